@@ -1,0 +1,56 @@
+"""Vision transformers that are native to Hugging Face. Importing the package registers its Auto classes."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .models.auto import register_auto_classes
+from .models.igpt import IGPTModel
+from .models.igpt_config import IGPTConfig
+from .models.igpt_heads import IGPTForCausalImageModeling, IGPTForImageClassification, IGPTForMaskedImageModeling
+from .models.igpt_processor import IGPTImageProcessor
+from .models.vit import PatchViTModel
+from .models.vit_classification import PatchViTForImageClassification
+from .models.vit_config import PatchViTConfig
+from .models.vit_processor import PatchViTImageProcessor
+from .models.vit_segmentation import PatchViTForSemanticSegmentation
+
+if TYPE_CHECKING:
+    from .data.loading import load_images
+    from .training.arguments import VisionTrainingArguments
+    from .training.trainer import VisionTrainer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "IGPTConfig",
+    "IGPTForCausalImageModeling",
+    "IGPTForImageClassification",
+    "IGPTForMaskedImageModeling",
+    "IGPTImageProcessor",
+    "IGPTModel",
+    "PatchViTConfig",
+    "PatchViTForImageClassification",
+    "PatchViTForSemanticSegmentation",
+    "PatchViTImageProcessor",
+    "PatchViTModel",
+    "VisionTrainer",
+    "VisionTrainingArguments",
+    "load_images",
+]
+
+# The training stack takes seconds to import, so it loads on first use.
+# VisionTrainer comes through `tasks`, whose import tells the trainer which tasks exist.
+_LAZY_NAMES = {
+    "VisionTrainer": ".tasks",
+    "VisionTrainingArguments": ".training.arguments",
+    "load_images": ".data.loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY_NAMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_LAZY_NAMES[name], __name__), name)
+
+
+register_auto_classes()

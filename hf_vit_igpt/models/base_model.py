@@ -1,0 +1,153 @@
+"""What every model shares: initialisation, strict loading, and the structure that training needs."""
+
+import copy
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel, initialization
+
+logger = logging.getLogger(__name__)
+
+_HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+
+
+@contextmanager
+def _without_load_report() -> Iterator[None]:
+    """Hide transformers' table of key problems: `from_pretrained` turns each into an error or one sentence."""
+
+    def keep(record: logging.LogRecord) -> bool:
+        return "LOAD REPORT" not in record.getMessage() or "CONVERSION" in record.getMessage()
+
+    source = logging.getLogger("transformers.modeling_utils")
+    source.addFilter(keep)
+    try:
+        yield
+    finally:
+        source.removeFilter(keep)
+
+
+def _listed(keys: set[str]) -> str:
+    names = sorted(keys)
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+class VisionPreTrainedModel(PreTrainedModel):
+    """A backbone under `base_model_prefix`; whatever lies beside it is the head."""
+
+    input_modalities = ("image",)
+    supports_gradient_checkpointing = True
+    _supports_sdpa = True
+    _no_split_modules = ["Block"]
+    # Losses are means over images, so Trainer must divide by the number of accumulation steps itself.
+    accepts_loss_kwargs = False
+    # No `forward` argument but `labels` may have "label" in its name: Trainer would expect it in every batch.
+
+    # Fields that change what the classifier reads, so a saved classifier is stale once they change.
+    _classifier_fields: ClassVar[tuple[str, ...]] = ()
+    # Fields whose tensors `_adapt` reshapes after loading.
+    _adaptable_fields: ClassVar[tuple[str, ...]] = ()
+    # Head tensors that `from_pretrained` had to start afresh.
+    untrained_keys: frozenset[str] = frozenset()
+
+    def _init_weights(self, module: nn.Module) -> None:
+        # Rules sit on leaf layers, since transformers skips modules that own no tensor.
+        if hasattr(module, "initialize"):
+            module.initialize()  # type: ignore[operator]
+        elif isinstance(module, nn.Linear | nn.Conv2d | nn.ConvTranspose2d | nn.Embedding):
+            if (std := getattr(module, "init_std", None)) is None:
+                initialization.xavier_uniform_(module.weight)
+            else:
+                initialization.normal_(module.weight, std=std)
+            if getattr(module, "bias", None) is not None:
+                initialization.zeros_(module.bias)
+        else:
+            super()._init_weights(module)
+
+    def depth_groups(self) -> list[nn.Module]:
+        """The backbone's parts from the input up, for layer-wise learning-rate decay."""
+        return [self.base_model.embeddings, *self.base_model.blocks]
+
+    def no_decay_parameters(self) -> set[str]:
+        """Tokens, positions, scales and biases: everything but the matrices of linear and convolution layers."""
+        matrices = (nn.Linear, nn.Conv2d, nn.ConvTranspose2d)
+        decayed = {f"{name}.weight" for name, module in self.named_modules() if isinstance(module, matrices)}
+        return {name for name, _ in self.named_parameters()} - decayed
+
+    def head_modules(self) -> list[nn.Module]:
+        return [] if self.base_model is self else [child for child in self.children() if child is not self.base_model]
+
+    def reset_classifier(self) -> None:
+        """Start the classifier afresh, for classes that are new though their number is not."""
+        for parameter in self.classifier.parameters():
+            parameter._is_hf_initialized = False
+        self.classifier.apply(self._init_weights)
+        self.untrained_keys |= {f"classifier.{name}" for name, _ in self.classifier.named_parameters()}
+
+    def _adapt(self, wanted: PreTrainedConfig) -> None:
+        """Reshape loaded tensors to the values that `wanted` has for `_adaptable_fields`."""
+
+    def _compare_with_saved(self, saved: PreTrainedConfig) -> None:
+        """Warn of overrides that load cleanly and still change what the weights mean."""
+
+    def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+        # The default writes the names of the foreign layout, which Trainer then fails to restore without an error.
+        kwargs["save_original_format"] = False
+        super().save_pretrained(save_directory, *args, **kwargs)
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        """Load as transformers does, but refuse a backbone that does not match, and replace a head on request."""
+        source = pretrained_model_name_or_path
+        if source is None:
+            return super().from_pretrained(source, *args, **kwargs)
+        hub = {name: kwargs[name] for name in _HUB_ARGUMENTS if kwargs.get(name) is not None}
+        wanted = kwargs.pop("config", None)
+        saved = cls.config_class.from_pretrained(source, **hub)
+        if not isinstance(wanted, PreTrainedConfig):
+            names = [name for name in kwargs if hasattr(saved, name) and name not in ("dtype", "torch_dtype")]
+            overrides = {name: kwargs.pop(name) for name in names}
+            wanted = cls.config_class.from_pretrained(wanted or source, **hub, **overrides)
+        as_saved = copy.deepcopy(wanted)
+        as_saved.update({name: getattr(saved, name) for name in cls._adaptable_fields})
+
+        return_info = kwargs.pop("output_loading_info", False)
+        allow_mismatch = kwargs.pop("ignore_mismatched_sizes", False)
+        with _without_load_report():
+            model, info = super().from_pretrained(
+                source, *args, config=as_saved, ignore_mismatched_sizes=True, output_loading_info=True, **kwargs
+            )
+        model._check_loaded(info, saved, allow_mismatch)
+        model._adapt(wanted)
+        return (model, info) if return_info else model
+
+    def _check_loaded(self, info: dict[str, Any], saved: PreTrainedConfig, allow_mismatch: bool) -> None:
+        backbone_parts = {name for name, _ in self.base_model.named_children()}
+
+        def in_backbone(key: str) -> bool:
+            return key.removeprefix(f"{self.base_model_prefix}.").split(".")[0] in backbone_parts
+
+        def changed(*names: str) -> bool:
+            return any(getattr(self.config, name) != getattr(saved, name) for name in names)
+
+        mismatched = {key for key, *_ in info["mismatched_keys"]}
+        fresh = set(info["missing_keys"]) | mismatched
+        head_may_be_new = type(self).__name__ not in (saved.architectures or []) or changed(
+            "num_labels", *(field.name for field in self.config.own_fields())
+        )
+        refused = {key for key in fresh if in_backbone(key) or not head_may_be_new}
+        if refused := refused - (mismatched if allow_mismatch else set()):
+            raise ValueError(f"{self.name_or_path} does not match its config: no weights that fit {_listed(refused)}")
+        unused = set(filter(in_backbone, info["unexpected_keys"]))
+        if unused and not changed("num_hidden_layers"):
+            raise ValueError(f"{self.name_or_path} has weights that its config has no place for: {_listed(unused)}")
+
+        self.untrained_keys = frozenset(fresh)
+        if changed(*self._classifier_fields):
+            self.reset_classifier()
+        if self.untrained_keys:
+            new = _listed(set(self.untrained_keys))
+            logger.warning(f"Untrained, as {self.name_or_path} has nothing that fits: {new}. Train before you predict.")
+        self._compare_with_saved(saved)

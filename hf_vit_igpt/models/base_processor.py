@@ -1,0 +1,104 @@
+"""What every image processor shares: reading and resizing, in steps that augmentation can come between."""
+
+import copy
+import inspect
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+from PIL.Image import Resampling
+from torch import Tensor
+from torch.nn import functional as F
+from transformers import BaseImageProcessor, BatchFeature
+
+from .base_config import height_and_width
+from .images import as_list, read_image
+
+_MODES = {
+    Resampling.NEAREST: "nearest-exact",
+    Resampling.BILINEAR: "bilinear",
+    Resampling.BICUBIC: "bicubic",
+    Resampling.LANCZOS: "lanczos",
+}
+
+
+def size_dict(size: Any) -> dict[str, int]:
+    """A number, a (height, width) pair or a dict, in transformers' dict form."""
+    if isinstance(size, int | Sequence):
+        return dict(zip(("height", "width"), height_and_width(size), strict=True))
+    sides = {name: side for name, side in dict(size).items() if side is not None}
+    if set(sides) not in ({"height", "width"}, {"shortest_edge"}):
+        raise ValueError(f"size={size} must have the keys height and width, or shortest_edge")
+    return sides
+
+
+def resize(pixels: Tensor, size: tuple[int, int], resample: int = Resampling.BILINEAR) -> Tensor:
+    """Resize (channels, height, width), with antialiasing."""
+    if pixels.shape[-2:] == size:
+        return pixels
+    mode = _MODES[Resampling(resample)]
+    return F.interpolate(pixels[None], size, mode=mode, antialias=mode != "nearest-exact")[0]
+
+
+def resize_mask(ids: Tensor, size: tuple[int, int]) -> Tensor:
+    return F.interpolate(ids[None, None].double(), size, mode="nearest-exact")[0, 0].long()
+
+
+class VisionImageProcessor(BaseImageProcessor):
+    """`read`, then `frame`, then `encode`. Subclasses take their settings as keyword arguments."""
+
+    num_channels: int
+    size: dict[str, int]
+
+    def __init__(self, resample: int, **kwargs: Any) -> None:
+        if resample not in _MODES:
+            raise ValueError(f"resample={resample} must be nearest (0), Lanczos (1), bilinear (2) or bicubic (3)")
+        # Files of other processors carry settings that mean nothing here and should not be saved again.
+        super().__init__(**{key: kwargs[key] for key in ("auto_map",) if key in kwargs})
+        self.resample = int(resample)
+
+    @classmethod
+    def _settings(cls) -> list[str]:
+        return [name for name in inspect.signature(cls.__init__).parameters if name not in ("self", "kwargs")]
+
+    @classmethod
+    def from_dict(cls, image_processor_dict: dict[str, Any], **kwargs: Any) -> Any:
+        overrides = {name: kwargs.pop(name) for name in cls._settings() if name in kwargs}
+        processor = cls(**{**image_processor_dict, **overrides})
+        return (processor, kwargs) if kwargs.pop("return_unused_kwargs", False) else processor
+
+    @classmethod
+    def for_new_model(cls, config: Any, images: Iterable[Any], seed: int) -> Self:
+        """A processor fitted to training images, for a model trained from scratch. May update `config` to match."""
+        raise NotImplementedError
+
+    def for_fine_tuning(self, overrides: dict[str, Any]) -> tuple[Self, dict[str, Any]]:
+        """This processor under a user's config overrides, and further overrides that make the model match it."""
+        raise NotImplementedError
+
+    def replace(self, **settings: Any) -> Self:
+        if unknown := sorted(set(settings) - set(self._settings())):
+            raise TypeError(f"{type(self).__name__} has no setting {', '.join(unknown)}")
+        return type(self)(**{**copy.deepcopy(self.to_dict()), **settings}) if settings else self
+
+    @property
+    def output_size(self) -> tuple[int, int] | None:
+        """Height and width after `frame`, or None where they depend on the image."""
+        return self.size["height"], self.size["width"]
+
+    def read(self, image: Any) -> Tensor:
+        return read_image(image, self.num_channels)
+
+    def frame(self, pixels: Tensor) -> Tensor:
+        """Bring one (channels, height, width) picture to the size that the model reads."""
+        return resize(pixels, (self.size["height"], self.size["width"]), self.resample)
+
+    def encode(self, frames: Sequence[Tensor]) -> dict[str, Tensor]:
+        """The model's inputs for framed pictures."""
+        raise NotImplementedError
+
+    def preprocess(self, images: Any, *, return_tensors: str | None = None, **settings: Any) -> BatchFeature:
+        processor = self.replace(**settings)
+        frames = [processor.frame(processor.read(image)) for image in as_list(images)]
+        if not frames:
+            raise ValueError("no images were given")
+        return BatchFeature(processor.encode(frames), tensor_type=return_tensors)

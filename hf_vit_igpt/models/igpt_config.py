@@ -1,0 +1,92 @@
+"""iGPT's config and presets."""
+
+from math import prod
+from typing import Any
+
+from transformers.activations import ACT2FN
+
+from .base_config import VisionConfig, height_and_width
+from .igpt_checkpoints import translate_config
+
+CAUSAL, MASKED = "causal", "masked"
+MAX_PIXELS = 128 * 128
+
+
+def _size(width: int, depth: int, heads: int, **others: Any) -> dict[str, Any]:
+    return {"hidden_size": width, "num_hidden_layers": depth, "num_attention_heads": heads, **others}
+
+
+class IGPTConfig(VisionConfig):
+    """A transformer over pixels. The defaults are iGPT-S; docs/igpt.md explains each field."""
+
+    model_type = "igpt"
+    foreign_types = ("imagegpt",)
+    keys_to_ignore_at_inference = ["cache"]
+    presets = {
+        "igpt-nano": _size(64, 4, 2, image_size=16, num_colors=32),
+        "igpt-tiny": _size(256, 8, 4),
+        "igpt-small": _size(512, 24, 8),
+        "igpt-medium": _size(1024, 36, 8),
+        "igpt-large": _size(1536, 48, 16),
+    }
+
+    hidden_size: int = 512
+    num_hidden_layers: int = 24
+    num_attention_heads: int = 8
+    intermediate_size: int | None = None
+    hidden_act: str = "quick_gelu"  # x * sigmoid(1.702 x)
+    layer_norm_eps: float = 1e-5
+    bias: bool = False
+    hidden_dropout_prob: float = 0.0
+    attention_probs_dropout_prob: float = 0.0
+
+    image_size: int | list[int] = 32
+    num_colors: int = 512
+
+    objective: str | None = None  # the first generative head sets it; a backbone without one attends causally
+    mask_ratio: float = 0.15
+    class_conditional: bool = False
+    class_dropout: float = 0.1
+
+    pooling_grid: int = 1
+    classifier_bias: bool = False
+    generative_loss_weight: float = 0.0
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        self._check_blocks()
+        self._require_at_least(1, "num_colors", "pooling_grid")
+        self._require_share("hidden_dropout_prob", "attention_probs_dropout_prob", "class_dropout")
+        self._require_choice("hidden_act", ACT2FN)
+        self._require_choice("objective", (CAUSAL, MASKED, None))
+        if not 0 < self.mask_ratio <= 1:
+            raise ValueError(f"mask_ratio={self.mask_ratio} must be over 0 and at most 1")
+        if self.generative_loss_weight < 0:
+            raise ValueError(f"generative_loss_weight={self.generative_loss_weight} must not be negative")
+        if self.num_pixels > MAX_PIXELS:
+            raise ValueError(f"image_size={self.image_size} makes {self.num_pixels} tokens; the limit is {MAX_PIXELS}")
+        if not isinstance(self.image_size, int):
+            self.image_size = list(self.image_size)
+        super().__post_init__(**kwargs)
+
+    @property
+    def num_pixels(self) -> int:
+        return prod(height_and_width(self.image_size))
+
+    @property
+    def start_token_id(self) -> int:
+        return self.num_colors
+
+    @property
+    def vocab_size(self) -> int:
+        """The name under which `generate` looks for the number of logits."""
+        return self.num_colors
+
+    @classmethod
+    def suited_to(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
+        # Enlarging small pictures would add tokens and no information.
+        fits = image_size is not None and prod(image_size) <= cls.from_preset(preset).num_pixels
+        return {"image_size": list(image_size)} if image_size and fits else {}
+
+    @classmethod
+    def translate(cls, foreign: dict[str, Any]) -> dict[str, Any]:
+        return translate_config(foreign)

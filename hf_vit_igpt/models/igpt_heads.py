@@ -1,0 +1,198 @@
+"""iGPT's heads: next-pixel prediction, masked-pixel prediction and classification."""
+
+import copy
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationMixin
+from transformers.modeling_outputs import ImageClassifierOutput
+from transformers.utils import ModelOutput, can_return_tuple
+
+from .igpt import IGPTModel, IGPTPreTrainedModel
+from .igpt_config import CAUSAL, MASKED, IGPTConfig
+from .igpt_filling import FillingMixin
+from .igpt_generate import PixelGenerationMixin
+from .igpt_sampling import SamplingMixin
+from .layers import output_layer, with_std
+from .losses import IGNORED, classification_loss, dense_loss
+
+
+@dataclass
+class PixelModelingOutput(ModelOutput):
+    loss: Tensor | None = None
+    logits: Tensor | None = None  # (batch, pixels, colours); row i is the distribution of pixel i
+    cache: Any = None
+    hidden_states: tuple[Tensor, ...] | None = None
+    attentions: tuple[Tensor, ...] | None = None
+
+
+def random_mask(shape: tuple[int, ...], ratio: float, generator: torch.Generator | None = None) -> Tensor:
+    """Hides each pixel with probability `ratio`, and at least one in every image."""
+    draws = torch.rand(shape, generator=generator)
+    return (draws < ratio) | (draws == draws.amin(-1, keepdim=True))
+
+
+def _with_objective(config: IGPTConfig, objective: str, other_class: str) -> IGPTConfig:
+    if config.objective not in (None, objective):
+        raise ValueError(
+            f"this model has the {config.objective} objective, not the {objective} one: open it with {other_class}, "
+            f"or pass objective={objective!r} to train it anew"
+        )
+    config = copy.deepcopy(config)
+    config.objective = objective
+    return config
+
+
+class IGPTForCausalImageModeling(PixelGenerationMixin, SamplingMixin, IGPTPreTrainedModel, GenerationMixin):
+    """Predicts each pixel from those before it. `labels` are the pixels themselves, unshifted."""
+
+    def __init__(self, config: IGPTConfig) -> None:
+        config = _with_objective(config, CAUSAL, "IGPTForMaskedImageModeling")
+        super().__init__(config)
+        self.igpt = IGPTModel(config)
+        self.lm_head = output_layer(config.hidden_size, config.num_colors, bias=False)
+        self.class_embeddings = None
+        if config.class_conditional:  # the last row stands for "any class"
+            self.class_embeddings = with_std(nn.Embedding(config.num_labels + 1, config.hidden_size), 0.02)
+        self.post_init()
+
+    def _condition(self, class_ids: Tensor | None) -> Tensor | None:
+        if self.class_embeddings is None:
+            if class_ids is not None:
+                raise ValueError("this model was not trained with class_conditional, so it takes no class")
+            return None
+        any_class = self.config.num_labels
+        if class_ids is None:
+            return self.class_embeddings.weight[any_class:]
+        if self.training:  # teaches the last row, so the model also works with no class given
+            dropped = torch.rand(class_ids.shape, device=class_ids.device) < self.config.class_dropout
+            class_ids = class_ids.masked_fill(dropped, any_class)
+        return self.class_embeddings(class_ids)
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        labels: Tensor | None = None,
+        *,
+        class_ids: Tensor | None = None,
+        cache: Any = None,
+        use_cache: bool = False,
+        smoothing: float = 0.0,
+        **kwargs: Any,
+    ) -> PixelModelingOutput:
+        condition = self._condition(class_ids)
+        outputs = self.igpt(
+            input_ids, condition=condition, cache=cache, use_cache=use_cache, return_dict=True, **kwargs
+        )
+        logits = self.lm_head(outputs.last_hidden_state)
+        loss = None if labels is None else dense_loss(logits.mT, labels, smoothing=smoothing)
+        return PixelModelingOutput(loss, logits, outputs.cache, outputs.hidden_states, outputs.attentions)
+
+
+class IGPTForMaskedImageModeling(FillingMixin, IGPTPreTrainedModel):
+    """Predicts the pixels in `bool_masked_pos` from all the others. The loss covers those pixels alone.
+
+    Given labels and no mask, it hides the pixels whose label is not -100 if any is; else it draws a mask, at random
+    in training and from a fixed seed in evaluation.
+    """
+
+    def __init__(self, config: IGPTConfig) -> None:
+        config = _with_objective(config, MASKED, "IGPTForCausalImageModeling")
+        if config.class_conditional:
+            raise ValueError("class_conditional works with the causal objective only")
+        super().__init__(config)
+        self.igpt = IGPTModel(config)
+        self.lm_head = output_layer(config.hidden_size, config.num_colors, bias=False)
+        self.post_init()
+
+    def _default_mask(self, labels: Tensor) -> Tensor:
+        if (labels == IGNORED).any():
+            return labels != IGNORED
+        if self.training:
+            return random_mask(labels.shape, self.config.mask_ratio).to(labels.device)
+        fixed = random_mask(labels.shape[1:], self.config.mask_ratio, torch.Generator().manual_seed(0))
+        return fixed.to(labels.device).expand_as(labels)
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        labels: Tensor | None = None,
+        bool_masked_pos: Tensor | None = None,
+        *,
+        smoothing: float = 0.0,
+        **kwargs: Any,
+    ) -> PixelModelingOutput:
+        if bool_masked_pos is None and labels is not None:
+            bool_masked_pos = self._default_mask(labels)
+        if bool_masked_pos is None and self.training and torch.is_grad_enabled():
+            warnings.warn(
+                "No pixel is hidden, so this step can only learn to copy. Pass labels or bool_masked_pos. The stock "
+                "Trainer withholds labels when it smooths them; VisionTrainer does not.",
+                stacklevel=2,
+            )
+        outputs = self.igpt(input_ids, bool_masked_pos, return_dict=True, **kwargs)
+        logits = self.lm_head(outputs.last_hidden_state)
+        loss = None
+        if labels is not None and bool_masked_pos is not None:
+            loss = dense_loss(logits.mT, labels.where(bool_masked_pos.bool(), IGNORED), smoothing=smoothing)
+        return PixelModelingOutput(loss, logits, None, outputs.hidden_states, outputs.attentions)
+
+
+class IGPTForImageClassification(IGPTPreTrainedModel):
+    """A linear head on the mean over positions, from either objective.
+
+    With `generative_loss_weight`, training adds that objective's own loss; the paper's joint loss is weight 1.
+    """
+
+    _classifier_fields = ("pooling_grid", "num_hidden_layers")
+
+    def __init__(self, config: IGPTConfig) -> None:
+        super().__init__(config)
+        self.igpt = IGPTModel(config)
+        num_features = config.hidden_size * config.pooling_grid**2
+        self.classifier = output_layer(num_features, config.num_labels, bias=config.classifier_bias)
+        self.lm_head = None
+        if config.generative_loss_weight:
+            self.lm_head = output_layer(config.hidden_size, config.num_colors, bias=False)
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        labels: Tensor | None = None,
+        *,
+        smoothing: float = 0.0,
+        class_weights: Tensor | None = None,
+        **kwargs: Any,
+    ) -> ImageClassifierOutput:
+        pixels = self.igpt.check_pixels(input_ids)
+        if pixels.shape[1] != self.config.num_pixels:
+            raise ValueError(
+                f"the classifier reads whole images of {self.config.num_pixels} pixels, not {pixels.shape[1]}"
+            )
+        pixel_head = self.lm_head if self.training else None
+        if pixel_head is not None and labels is None and torch.is_grad_enabled():
+            warnings.warn(
+                "Without labels the generative loss is left out. The stock Trainer withholds labels when it smooths "
+                "them; VisionTrainer does not.",
+                stacklevel=2,
+            )
+        hidden_pixels = None
+        if pixel_head is not None and not self.igpt.is_causal:
+            hidden_pixels = random_mask(pixels.shape, self.config.mask_ratio).to(pixels.device)
+        outputs = self.igpt(pixels, hidden_pixels, return_dict=True, **kwargs)
+        logits = self.classifier(outputs.pooler_output)
+        loss = None
+        if labels is not None:
+            loss = classification_loss(self.config, logits, labels, smoothing, class_weights)
+            if pixel_head is not None:
+                targets = pixels if hidden_pixels is None else pixels.where(hidden_pixels, IGNORED)
+                generative = dense_loss(pixel_head(outputs.last_hidden_state).mT, targets)
+                loss = loss + self.config.generative_loss_weight * generative
+        return ImageClassifierOutput(loss, logits, outputs.hidden_states, outputs.attentions)

@@ -1,0 +1,56 @@
+"""Learning a palette, and mapping pixels to it."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+MAX_SAMPLED_PIXELS = 200_000
+_DISTANCES_PER_CHUNK = 1 << 18  # 2 MB, which stays in the processor's cache
+
+
+def sample_pixels(frames: Iterable[Tensor], seed: int, limit: int = MAX_SAMPLED_PIXELS) -> np.ndarray:
+    """A uniform sample of at most `limit` pixels, as (pixels, channels), holding about twice that many at a time."""
+    random = np.random.default_rng(seed)
+    parts: list[np.ndarray] = []  # each row is a random key, then a colour; the lowest keys stay
+
+    def lowest() -> np.ndarray:
+        rows = np.concatenate(parts)
+        return rows[np.argsort(rows[:, 0])[:limit]]
+
+    num_held = 0
+    for frame in frames:
+        colors = frame.flatten(1).T.numpy()
+        parts.append(np.column_stack([random.random(len(colors)), colors]))
+        num_held += len(colors)
+        if num_held > 2 * limit:
+            parts, num_held = [lowest()], limit
+    if not parts:
+        raise ValueError("a palette needs at least one image")
+    return lowest()[:, 1:]
+
+
+def fit_palette(pixels: np.ndarray, num_colors: int, seed: int) -> np.ndarray:
+    """k-means centres as whole 0-255 values, dark to bright. Pixels with fewer colours give just those."""
+    try:  # guarded, so that saved models open where scikit-learn is absent
+        from sklearn.cluster import KMeans
+    except ImportError as error:
+        raise ImportError("fitting a palette needs scikit-learn") from error
+    if num_colors < 1:
+        raise ValueError(f"num_colors={num_colors} must be at least 1")
+    colors, counts = np.unique(pixels, axis=0, return_counts=True)
+    if len(colors) > num_colors:
+        centres = KMeans(num_colors, n_init=1, random_state=seed).fit(colors, sample_weight=counts).cluster_centers_
+        # Whole values make decoding and encoding exact inverses.
+        colors = np.unique(centres.round(), axis=0)
+    return colors[np.argsort(colors.sum(1), kind="stable")]
+
+
+def nearest_colors(pixels: Tensor, palette: Tensor) -> Tensor:
+    """For (pixels, channels), the index of the nearest palette row; of two equally near, the first."""
+    # In float32 the expanded square loses the digits that decide near ties.
+    palette = palette.double()
+    lengths = palette.square().sum(1)
+    chunks = pixels.split(max(1, _DISTANCES_PER_CHUNK // len(palette)))
+    return torch.cat([torch.addmm(lengths, chunk.double(), palette.T, alpha=-2).min(1).indices for chunk in chunks])

@@ -1,0 +1,132 @@
+"""Drawing images one pixel at a time."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Wraps the steps of a loop, as tqdm does.
+Progress = Callable[[range], Iterable[int]]
+
+
+@dataclass(frozen=True)
+class ColorChooser:
+    """Draws one colour from each row of logits. The defaults keep the model's whole distribution."""
+
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float | None = None
+    generator: torch.Generator | None = None
+
+    def __post_init__(self) -> None:
+        if not self.temperature >= 0:
+            raise ValueError(f"temperature={self.temperature} must be 0 (always the likeliest colour) or more")
+        if self.top_k is not None and self.top_k < 1:
+            raise ValueError(f"top_k={self.top_k} must be at least 1")
+        if self.top_p is not None and not 0 < self.top_p <= 1:
+            raise ValueError(f"top_p={self.top_p} must be over 0 and at most 1")
+
+    def uniform(self, like: Tensor) -> Tensor:
+        """Noise from the generator, which may live on another device than the model."""
+        device = like.device if self.generator is None else self.generator.device
+        return torch.rand(like.shape, generator=self.generator, device=device).to(like.device)
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        if self.temperature == 0:
+            return logits.argmax(-1)
+        logits = logits.float() / self.temperature
+        if self.top_k is not None or self.top_p is not None:
+            ranked, order = logits.sort(-1, descending=True)
+            if self.top_k is not None:
+                ranked[..., self.top_k :] = -torch.inf
+            if self.top_p is not None:
+                shares = ranked.softmax(-1)
+                ranked = ranked.masked_fill(shares.cumsum(-1) - shares >= self.top_p, -torch.inf)
+            logits = logits.scatter(-1, order, ranked)
+        gumbel = -(-self.uniform(logits).clamp(min=1e-20).log()).log()
+        return (logits + gumbel).argmax(-1)
+
+
+class PixelCache:
+    """Keys and values for a whole image, allocated once. It has the methods of transformers' caches that we call."""
+
+    def __init__(self, num_pixels: int) -> None:
+        self.num_pixels = num_pixels
+        self.length = 0  # the sampler advances it after each pass
+        self.layers: dict[int, Tensor] = {}  # (2, batch, heads, pixels, head width)
+
+    def get_seq_length(self) -> int:
+        return self.length
+
+    def get_mask_sizes(self, num_queries: int, layer: int) -> tuple[int, int]:
+        return self.length + num_queries, 0
+
+    def update(self, key: Tensor, value: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+        batch, heads, num_new, head_width = key.shape
+        if layer not in self.layers:
+            self.layers[layer] = key.new_empty(2, batch, heads, self.num_pixels, head_width)
+        keys, values = self.layers[layer][:, :, :, : self.length + num_new]
+        keys[:, :, self.length :], values[:, :, self.length :] = key, value
+        return keys, values
+
+
+@contextmanager
+def inference(model: Any) -> Iterator[None]:
+    """No dropout and no gradients, and the model's mode restored afterwards."""
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        model.train(was_training)
+
+
+class SamplingMixin:
+    def sample(
+        self: Any,
+        num_images: int = 1,
+        *,
+        prefix: Tensor | None = None,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        generator: torch.Generator | None = None,
+        class_ids: int | Tensor | None = None,
+        progress: Progress = iter,
+    ) -> Tensor:
+        """Draw palette indices of shape (num_images, height * width).
+
+        `prefix`, (1, n) or (num_images, n), gives the first pixels, which are kept and read in one pass. `class_ids`
+        is one class or one per image, for a class-conditional model. Pass `progress=tqdm` for a progress bar.
+        """
+        choose = ColorChooser(temperature, top_k, top_p, generator)
+        num_pixels = self.config.num_pixels
+        if num_images < 1:
+            raise ValueError(f"num_images={num_images} must be at least 1")
+        tokens = torch.full((num_images, 1 + num_pixels), self.config.start_token_id, device=self.device)
+        num_known = 0
+        if prefix is not None:
+            prefix = self.igpt.check_pixels(prefix)
+            num_known = prefix.shape[1]
+            if len(prefix) not in (1, num_images) or num_known > num_pixels:
+                expected = f"(1, n) or ({num_images}, n) with n at most {num_pixels}"
+                raise ValueError(f"prefix must have shape {expected}, not {tuple(prefix.shape)}")
+            tokens[:, 1 : 1 + num_known] = prefix
+        if class_ids is not None:
+            class_ids = torch.as_tensor(class_ids, device=self.device).expand(num_images)
+            if class_ids.min() < 0 or class_ids.max() >= self.config.num_labels:
+                raise ValueError(f"class_ids must run from 0 to {self.config.num_labels - 1}")
+
+        cache = PixelCache(num_pixels)
+        with inference(self):
+            condition = self._condition(class_ids)
+            for pixel in progress(range(num_known, num_pixels)):
+                unread = tokens[:, cache.length : pixel + 1]
+                hidden = self.igpt(previous_ids=unread, condition=condition, cache=cache)[0]
+                cache.length = pixel + 1
+                tokens[:, pixel + 1] = choose(self.lm_head(hidden[:, -1]))
+        return tokens[:, 1:].contiguous()

@@ -1,0 +1,180 @@
+"""Transformer parts that the architectures share."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import initialization
+from transformers.activations import ACT2FN
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+Layer = TypeVar("Layer", bound=nn.Module)
+
+
+def with_std(layer: Layer, std: float | None) -> Layer:
+    """Mark a layer for normal initialisation. Unmarked layers start Xavier-uniform."""
+    layer.init_std = std  # type: ignore[assignment]
+    return layer
+
+
+def output_layer(width: int, num_outputs: int, bias: bool = True) -> nn.Linear:
+    """Starts with nearly even logits. Exact zeros would give the layers below no gradient in the first step."""
+    return with_std(nn.Linear(width, num_outputs, bias=bias), 0.02 / width**0.5)
+
+
+class RMSNorm(nn.Module):
+    """Scales without centring or shifting. Works in float32, since squares overflow float16."""
+
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+        self.eps = eps
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return F.rms_norm(hidden.float(), self.weight.shape, self.weight.float(), self.eps).to(hidden.dtype)
+
+
+class LayerScale(nn.Module):
+    def __init__(self, width: int, initial_value: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(width))
+        self.initial_value = initial_value
+
+    def initialize(self) -> None:
+        initialization.constant_(self.weight, self.initial_value)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return hidden * self.weight
+
+
+class DropPath(nn.Module):
+    """Drops a whole residual branch for a random share of the images."""
+
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        self.rate = rate
+
+    def forward(self, branch: Tensor) -> Tensor:
+        if not self.training or not self.rate:
+            return branch
+        return branch * F.dropout(branch.new_ones(len(branch), 1, 1), self.rate)
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, *, mask: Tensor | None, causal: bool, dropout: float, explicit: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Attention over (batch, heads, tokens, head width). `mask` is true where a query may look.
+
+    `causal` holds only where queries and keys are the same tokens. The weights are returned when `explicit`.
+    """
+    if not explicit:
+        return F.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal=causal), None
+    scores = query @ key.mT * query.shape[-1] ** -0.5  # (batch, heads, queries, keys)
+    if causal:
+        mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -torch.inf)
+    weights = scores.softmax(-1, dtype=torch.float32).to(value.dtype)
+    return F.dropout(weights, dropout) @ value, weights
+
+
+class SelfAttention(nn.Module):
+    def __init__(
+        self,
+        width: int,
+        num_heads: int,
+        *,
+        qkv_bias: bool = True,
+        out_bias: bool = True,
+        dropout: float = 0.0,
+        qkv_std: float | None = None,
+        out_std: float | None = None,
+        cache_index: int = 0,
+    ) -> None:
+        super().__init__()
+        self.qkv = with_std(nn.Linear(width, 3 * width, bias=qkv_bias), qkv_std)
+        self.out = with_std(nn.Linear(width, width, bias=out_bias), out_std)
+        self.num_heads = num_heads
+        self.dropout = dropout
+        self.cache_index = cache_index
+
+    def forward(
+        self,
+        hidden: Tensor,
+        mask: Tensor | None = None,
+        causal: bool = False,
+        cache: Any = None,
+        explicit: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        fused = self.qkv(hidden).unflatten(-1, (3, self.num_heads, -1))  # (batch, tokens, 3, heads, head width)
+        query, key, value = (part.transpose(1, 2) for part in fused.unbind(2))  # (batch, heads, tokens, head width)
+        if cache is not None:
+            key, value = cache.update(key, value, self.cache_index)
+        dropout = self.dropout if self.training else 0.0
+        mixed, weights = attend(query, key, value, mask=mask, causal=causal, dropout=dropout, explicit=explicit)
+        return self.out(mixed.transpose(1, 2).flatten(2)), weights
+
+
+class MLP(nn.Module):
+    def __init__(self, width: int, inner: int, activation: str, *, bias: bool = True, std: float | None = None) -> None:
+        super().__init__()
+        self.fc1 = with_std(nn.Linear(width, inner, bias=bias), std)
+        self.activation = ACT2FN[activation]
+        self.fc2 = with_std(nn.Linear(inner, width, bias=bias), std)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.fc2(self.activation(self.fc1(hidden)))
+
+
+class Block(GradientCheckpointingLayer):
+    """A pre-norm block: attention, then an MLP, each on a residual branch."""
+
+    def __init__(
+        self,
+        attention: SelfAttention,
+        mlp: MLP,
+        make_norm: Callable[[], nn.Module],
+        *,
+        dropout: float = 0.0,
+        drop_path: float = 0.0,
+        layer_scale: float | None = None,
+    ) -> None:
+        super().__init__()
+        width = mlp.fc1.in_features
+        self.norm1 = make_norm()
+        self.attention = attention
+        self.scale1 = nn.Identity() if layer_scale is None else LayerScale(width, layer_scale)
+        self.norm2 = make_norm()
+        self.mlp = mlp
+        self.scale2 = nn.Identity() if layer_scale is None else LayerScale(width, layer_scale)
+        self.dropout = nn.Dropout(dropout)
+        self.drop_path = DropPath(drop_path)
+
+    def forward(self, hidden: Tensor, **attention_options: Any) -> tuple[Tensor, Tensor | None]:
+        attended, weights = self.attention(self.norm1(hidden), **attention_options)
+        hidden = hidden + self.drop_path(self.scale1(self.dropout(attended)))
+        hidden = hidden + self.drop_path(self.scale2(self.dropout(self.mlp(self.norm2(hidden)))))
+        return hidden, weights
+
+
+class StackOutput(NamedTuple):
+    hidden: Tensor
+    hidden_states: tuple[Tensor, ...] | None  # the input, then each block's output
+    attentions: tuple[Tensor, ...] | None
+
+
+def run_blocks(
+    blocks: nn.ModuleList, hidden: Tensor, keep_hidden: bool, keep_attentions: bool, **attention_options: Any
+) -> StackOutput:
+    hidden_states, attentions = [hidden], []
+    for block in blocks:
+        hidden, weights = block(hidden, **attention_options)
+        if keep_hidden:
+            hidden_states.append(hidden)
+        if keep_attentions:
+            attentions.append(weights)
+    return StackOutput(
+        hidden, tuple(hidden_states) if keep_hidden else None, tuple(attentions) if keep_attentions else None
+    )

@@ -1,0 +1,36 @@
+"""Losses. Each is a mean over images, so accumulated and distributed batches equal one large batch."""
+
+from torch import Tensor
+from torch.nn import functional as F
+from transformers import PreTrainedConfig
+
+IGNORED = -100
+MULTI_LABEL = "multi_label_classification"
+
+
+def classification_loss(
+    config: PreTrainedConfig, logits: Tensor, labels: Tensor, smoothing: float = 0.0, weights: Tensor | None = None
+) -> Tensor:
+    """`labels` are class ids (batch,) or shares (batch, classes), which a multi-label model reads one by one."""
+    logits = logits.float()
+    if config.problem_type == MULTI_LABEL:
+        targets = labels.float() * (1 - smoothing) + smoothing / 2
+        return F.binary_cross_entropy_with_logits(logits, targets, pos_weight=weights)
+    if config.problem_type == "regression" or config.num_labels == 1:
+        return F.mse_loss(logits, labels.float().view_as(logits))
+    if labels.ndim == 2:
+        labels = labels.float()
+        if ((labels.sum(-1) - 1).abs() > 0.01).any():
+            raise ValueError(f"a row of labels does not sum to 1; for several labels set problem_type={MULTI_LABEL!r}")
+    return F.cross_entropy(logits, labels, weights, reduction="none", label_smoothing=smoothing).mean()
+
+
+def dense_loss(
+    logits: Tensor, labels: Tensor, ignored: int = IGNORED, smoothing: float = 0.0, weights: Tensor | None = None
+) -> Tensor:
+    """Cross-entropy of (batch, classes, ...) logits, averaged over each image's counted positions, then over images."""
+    losses = F.cross_entropy(
+        logits.float(), labels, weights, ignore_index=ignored, reduction="none", label_smoothing=smoothing
+    )
+    counted = (labels != ignored).flatten(1).sum(1)
+    return (losses.flatten(1).sum(1) / counted.clamp(min=1)).mean()

@@ -1,0 +1,93 @@
+"""The ViT's config and presets."""
+
+from math import gcd
+from typing import Any
+
+from transformers.activations import ACT2FN
+
+from .base_config import VisionConfig, height_and_width
+from .vit_checkpoints import FOREIGN_TYPES, translate_config
+
+POOLINGS = ("cls", "mean", "cls_mean", "attention")
+SEGMENTATION_HEADS = ("linear", "conv")
+
+
+def _size(width: int, depth: int, heads: int, **others: Any) -> dict[str, Any]:
+    return {"hidden_size": width, "num_hidden_layers": depth, "num_attention_heads": heads, **others}
+
+
+class PatchViTConfig(VisionConfig):
+    """A vision transformer. The defaults are ViT-B/16; docs/vit.md explains each field."""
+
+    model_type = "patch_vit"
+    foreign_types = FOREIGN_TYPES
+    presets = {
+        "vit-nano": _size(96, 4, 4, image_size=32, patch_size=4),
+        "vit-tiny": _size(192, 12, 3),
+        "vit-small": _size(384, 12, 6),
+        "vit-base": _size(768, 12, 12),
+        "vit-large": _size(1024, 24, 16),
+        "vit-huge": _size(1280, 32, 16, patch_size=14),
+    }
+
+    hidden_size: int = 768
+    num_hidden_layers: int = 12
+    num_attention_heads: int = 12
+    intermediate_size: int | None = None
+    hidden_act: str = "gelu"
+    layer_norm_eps: float = 1e-6
+    qkv_bias: bool = True
+    layer_scale: float | None = None
+
+    image_size: int | list[int] = 224
+    patch_size: int = 16
+    num_channels: int = 3
+    num_register_tokens: int = 0
+    antialias_positions: bool = False
+
+    hidden_dropout_prob: float = 0.0
+    attention_probs_dropout_prob: float = 0.0
+    drop_path_rate: float = 0.0
+    patch_dropout: float = 0.0
+
+    pooling: str = "cls"
+    norm_after_pooling: bool = False
+    segmentation_head: str = "conv"
+    semantic_loss_ignore_index: int = 255
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        self._check_blocks()
+        self._require_at_least(1, "patch_size", "num_channels")
+        self._require_at_least(0, "num_register_tokens")
+        self._require_share("hidden_dropout_prob", "attention_probs_dropout_prob", "drop_path_rate", "patch_dropout")
+        self._require_choice("hidden_act", ACT2FN)
+        self._require_choice("pooling", POOLINGS)
+        self._require_choice("segmentation_head", SEGMENTATION_HEADS)
+        self.patch_grid(*height_and_width(self.image_size))
+        if not isinstance(self.image_size, int):
+            self.image_size = list(self.image_size)
+        super().__post_init__(**kwargs)
+
+    def patch_grid(self, height: int, width: int) -> tuple[int, int]:
+        """Rows and columns of patches in an image."""
+        if height % self.patch_size or width % self.patch_size:
+            raise ValueError(f"patch_size={self.patch_size} does not divide an image of {height}x{width} pixels")
+        return height // self.patch_size, width // self.patch_size
+
+    @property
+    def num_prefix_tokens(self) -> int:
+        return 1 + self.num_register_tokens
+
+    @classmethod
+    def suited_to(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
+        suited: dict[str, Any] = {"num_channels": num_channels}
+        if preset == "vit-nano" and image_size and max(image_size) <= 64:
+            # Small pictures keep their own size, cut into at most 8 patches a side.
+            patches = [side for side in range(2, 9) if gcd(*image_size) % side == 0 and max(image_size) <= 8 * side]
+            if patches:
+                suited.update(image_size=list(image_size), patch_size=patches[0])
+        return suited
+
+    @classmethod
+    def translate(cls, foreign: dict[str, Any]) -> dict[str, Any]:
+        return translate_config(foreign)

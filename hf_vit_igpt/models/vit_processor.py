@@ -1,0 +1,149 @@
+"""Pictures to `pixel_values`, and segmentation logits back to masks."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any, Self
+
+import torch
+from PIL.Image import Resampling
+from torch import Tensor
+from torch.nn import functional as F
+from transformers import BatchFeature
+
+from .base_processor import VisionImageProcessor, resize, resize_mask, size_dict
+from .images import as_list, read_image, read_mask
+
+_IMAGES_FOR_STATISTICS = 512
+
+
+def _per_channel(name: str, values: float | Sequence[float], num_channels: int) -> list[float]:
+    listed = [float(value) for value in torch.as_tensor(values, dtype=torch.float64).flatten()]
+    if len(set(listed)) == 1:
+        return listed[:1] * num_channels
+    if len(listed) != num_channels:
+        raise ValueError(f"{name} has {len(listed)} values for {num_channels} channels")
+    return listed
+
+
+class PatchViTImageProcessor(VisionImageProcessor):
+    """Resizes, crops and normalises. The settings have the names and meanings of transformers' ViT processor.
+
+    `round_crop` places an odd crop margin as torchvision and timm do; transformers rounds it down.
+    """
+
+    model_input_names = ["pixel_values"]
+
+    def __init__(
+        self,
+        size: Any = 224,
+        *,
+        do_resize: bool = True,
+        resample: int = Resampling.BILINEAR,
+        do_center_crop: bool = False,
+        crop_size: Any = None,
+        round_crop: bool = False,
+        do_rescale: bool = True,
+        rescale_factor: float = 1 / 255,
+        do_normalize: bool = True,
+        image_mean: float | Sequence[float] = 0.5,
+        image_std: float | Sequence[float] = 0.5,
+        num_channels: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(resample, **kwargs)
+        if do_center_crop and crop_size is None:
+            raise ValueError("do_center_crop needs a crop_size")
+        self.num_channels = num_channels or (len(image_mean) if isinstance(image_mean, Sequence) else 3)
+        self.do_resize, self.size = do_resize, size_dict(size)
+        self.do_center_crop, self.round_crop = bool(do_center_crop), round_crop
+        self.crop_size = size_dict(crop_size) if crop_size else {}
+        self.do_rescale, self.rescale_factor = do_rescale, rescale_factor
+        self.do_normalize = do_normalize
+        self.image_mean = _per_channel("image_mean", image_mean, self.num_channels)
+        self.image_std = _per_channel("image_std", image_std, self.num_channels)
+
+    @classmethod
+    def for_new_model(cls, config: Any, images: Iterable[Any], seed: int) -> Self:
+        processor = cls(config.image_size, num_channels=config.num_channels, do_normalize=False)
+        values = processor(islice(images, _IMAGES_FOR_STATISTICS))["pixel_values"]
+        std, mean = torch.std_mean(values, dim=(0, 2, 3))
+        return processor.replace(do_normalize=True, image_mean=mean.tolist(), image_std=std.clamp(min=0.01).tolist())
+
+    def for_fine_tuning(self, overrides: dict[str, Any]) -> tuple[Self, dict[str, Any]]:
+        settings: dict[str, Any] = {}
+        if "image_size" in overrides:
+            settings.update(size=overrides["image_size"], do_resize=True, do_center_crop=False, crop_size=None)
+        if overrides.get("num_channels", self.num_channels) != self.num_channels:
+            mean, std = (sum(values) / len(values) for values in (self.image_mean, self.image_std))
+            settings.update(num_channels=overrides["num_channels"], image_mean=mean, image_std=std)
+        processor = self.replace(**settings)
+        # Resizing the position table once is cheaper than resizing it in every step.
+        return processor, {"image_size": list(processor.output_size)} if processor.output_size else {}
+
+    @property
+    def output_size(self) -> tuple[int, int] | None:
+        size = self.crop_size if self.do_center_crop else self.size if self.do_resize else {}
+        return (size["height"], size["width"]) if "height" in size else None
+
+    def read(self, image: Any) -> Tensor:
+        return read_image(image, self.num_channels, check_range=self.do_rescale)
+
+    def frame(self, pixels: Tensor) -> Tensor:
+        return self._frame(pixels, partial(resize, resample=self.resample), fill=0)
+
+    def frame_mask(self, ids: Tensor) -> Tensor:
+        return self._frame(ids, resize_mask, fill=255)
+
+    def _frame(self, pixels: Tensor, resize_to: Callable[[Tensor, tuple[int, int]], Tensor], fill: int) -> Tensor:
+        if self.do_resize and "shortest_edge" in self.size:
+            height, width = pixels.shape[-2:]
+            edge, shortest = self.size["shortest_edge"], min(height, width)
+            pixels = resize_to(pixels, (edge * height // shortest, edge * width // shortest))
+        elif self.do_resize:
+            pixels = resize_to(pixels, (self.size["height"], self.size["width"]))
+        if self.do_center_crop:
+            margins = []
+            for side, kept in (
+                (pixels.shape[-1], self.crop_size["width"]),
+                (pixels.shape[-2], self.crop_size["height"]),
+            ):
+                before = (round if self.round_crop else int)((side - kept) / 2)
+                margins += [-before, kept - side + before]
+            pixels = F.pad(pixels, margins, value=fill)  # negative margins crop
+        return pixels
+
+    def encode(self, frames: Sequence[Tensor]) -> dict[str, Tensor]:
+        if len({frame.shape for frame in frames}) > 1:
+            raise ValueError("images of different sizes cannot share a batch; give the processor a height and width")
+        # Float pictures already run from 0 to 1.
+        scale = self.rescale_factor if self.do_rescale else 1.0
+        values = torch.stack([frame * scale if frame.dtype == torch.uint8 else frame for frame in frames])
+        if self.do_normalize:
+            mean, std = torch.tensor([self.image_mean, self.image_std])[..., None, None]
+            values = (values - mean) / std
+        return {"pixel_values": values.contiguous()}
+
+    def preprocess(
+        self, images: Any, segmentation_maps: Any = None, *, return_tensors: str | None = None, **settings: Any
+    ) -> BatchFeature:
+        features = dict(super().preprocess(images, **settings))
+        if segmentation_maps is not None:
+            processor = self.replace(**settings)
+            masks = as_list(segmentation_maps, image_axes=2)
+            features["labels"] = torch.stack([processor.frame_mask(read_mask(mask)) for mask in masks])
+        return BatchFeature(features, tensor_type=return_tensors)
+
+    def post_process_semantic_segmentation(
+        self, outputs: Any, target_sizes: Sequence[tuple[int, int]] | None = None
+    ) -> list[Tensor]:
+        """One (height, width) map of class ids for each image, at its target size."""
+        logits = outputs["logits"].float()
+        if target_sizes is None:
+            return list(logits.argmax(1))
+        if self.do_center_crop:
+            raise ValueError("this processor crops the centre, so its masks do not cover the picture; set a plain size")
+        return [
+            F.interpolate(image[None], tuple(map(int, size)), mode="bilinear")[0].max(0).indices
+            for image, size in zip(logits, target_sizes, strict=True)
+        ]

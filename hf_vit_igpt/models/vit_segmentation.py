@@ -1,0 +1,92 @@
+"""The ViT as a semantic segmenter: a head on the patch tokens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers.modeling_outputs import SemanticSegmenterOutput
+from transformers.utils import can_return_tuple
+
+from .layers import output_layer
+from .losses import dense_loss
+from .vit import PatchViTModel, PatchViTPreTrainedModel
+from .vit_config import PatchViTConfig
+
+
+class ChannelLayerNorm(nn.LayerNorm):
+    """LayerNorm over the channels of (batch, channels, height, width), so no pixel depends on the batch."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input.movedim(1, -1)).movedim(-1, 1)
+
+
+def _activated(convolution: nn.Conv2d | nn.ConvTranspose2d) -> nn.Sequential:
+    return nn.Sequential(convolution, ChannelLayerNorm(convolution.out_channels), nn.GELU())
+
+
+class ConvDecoder(nn.Module):
+    """Enlarges the patch grid four times, and takes the edges that patches blur from the picture itself."""
+
+    width = 64
+
+    def __init__(self, config: PatchViTConfig) -> None:
+        super().__init__()
+        self.enlarge = _activated(nn.ConvTranspose2d(config.hidden_size, 96, kernel_size=2, stride=2))
+        self.detail = nn.Sequential(
+            _activated(nn.Conv2d(config.num_channels, 32, kernel_size=4, stride=2, padding=1)),
+            _activated(nn.Conv2d(32, 32, kernel_size=3, padding=1)),
+        )
+        self.fuse = _activated(nn.Conv2d(96 + 32, self.width, kernel_size=3, padding=1))
+
+    def forward(self, grid: Tensor, pixel_values: Tensor) -> Tensor:
+        rows, columns = grid.shape[-2:]
+        meaning = F.interpolate(self.enlarge(grid), scale_factor=2, mode="bilinear")  # (batch, 96, 4 rows, 4 columns)
+        picture = F.interpolate(pixel_values, (8 * rows, 8 * columns), mode="bilinear").to(grid.dtype)
+        return self.fuse(torch.cat([meaning, self.detail(picture)], dim=1))
+
+
+class PatchViTForSemanticSegmentation(PatchViTPreTrainedModel):
+    """Logits are (batch, classes, height, width) at the size of the input. Labels may have any size."""
+
+    def __init__(self, config: PatchViTConfig) -> None:
+        super().__init__(config)
+        self.vit = PatchViTModel(config)
+        self.decoder = ConvDecoder(config) if config.segmentation_head == "conv" else None
+        # Not named `classifier`, or an image classifier's weights would load into it.
+        self.segmenter = output_layer(ConvDecoder.width if self.decoder else config.hidden_size, config.num_labels)
+        self.post_init()
+
+    @property
+    def classifier(self) -> nn.Linear:
+        return self.segmenter
+
+    def _adapt(self, wanted: PatchViTConfig) -> None:
+        channels_changed = wanted.num_channels != self.config.num_channels
+        super()._adapt(wanted)
+        if self.decoder is not None and channels_changed:
+            self.decoder = ConvDecoder(self.config).apply(self._init_weights).to(self.device, self.dtype)
+            self.reset_classifier()
+
+    @can_return_tuple
+    def forward(
+        self,
+        pixel_values: Tensor,
+        labels: Tensor | None = None,
+        *,
+        smoothing: float = 0.0,
+        class_weights: Tensor | None = None,
+        **kwargs: Any,
+    ) -> SemanticSegmenterOutput:
+        outputs = self.vit(pixel_values, may_drop_patches=False, return_dict=True, **kwargs)
+        grid = self.vit.as_grid(outputs.last_hidden_state, pixel_values)
+        if self.decoder is not None:
+            grid = self.decoder(grid, pixel_values)
+        coarse = self.segmenter(grid.movedim(1, -1)).movedim(-1, 1).contiguous()  # (batch, classes, rows, columns)
+        logits = F.interpolate(coarse, pixel_values.shape[-2:], mode="bilinear")
+        loss = None
+        if labels is not None:
+            same_size = labels.shape[-2:] == logits.shape[-2:]
+            scored = logits if same_size else F.interpolate(logits, labels.shape[-2:], mode="bilinear")
+            loss = dense_loss(scored, labels, self.config.semantic_loss_ignore_index, smoothing, class_weights)
+        return SemanticSegmenterOutput(loss, logits, outputs.hidden_states, outputs.attentions)
