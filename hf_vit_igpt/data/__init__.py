@@ -1,0 +1,1 @@
+"""From a folder, file or Hub id to data sets, and from their rows to augmented pictures."""

@@ -1,0 +1,63 @@
+"""Finding the image, label and mask columns, and giving them their standard names."""
+
+from collections.abc import Mapping, Sequence
+
+from datasets import Array2D, Array3D, ClassLabel, Dataset, Features, Image
+
+from .labels import encode_labels
+
+_USUAL_NAMES = {
+    "image": ("image", "img", "images", "picture", "photo", "pixel_values", "jpg", "png"),
+    "mask": ("mask", "masks", "annotation", "segmentation", "segmentation_mask", "label", "labels"),
+    "label": ("label", "labels", "fine_label", "class", "classes", "class_name", "category", "target", "cls", "tags"),
+}
+
+
+def _holds_pictures(feature: object) -> bool:
+    # Parquet written without `datasets` has the struct but not its Image annotation.
+    return isinstance(feature, Image | Array2D | Array3D) or (isinstance(feature, dict) and "bytes" in feature)
+
+
+def _choose(kind: str, given: str | None, fitting: Sequence[str], likely: Sequence[str]) -> str | None:
+    by_name = {name.lower(): name for name in fitting}
+    if given is not None:
+        if given not in fitting and given.lower() not in by_name:
+            raise ValueError(
+                f"{kind}_column={given!r} is not among the columns that fit: {', '.join(fitting) or 'none'}"
+            )
+        return given if given in fitting else by_name[given.lower()]
+    if usual := [by_name[name] for name in _USUAL_NAMES[kind] if name in by_name]:
+        return usual[0]
+    if len(likely) > 1:
+        raise ValueError(f"the {kind} column could be any of {', '.join(likely)}; name it with {kind}_column")
+    return likely[0] if likely else None
+
+
+def _find(features: Features, image: str | None, label: str | None, mask: str | None) -> dict[str, str]:
+    pictures = [name for name, feature in features.items() if _holds_pictures(feature)]
+    unmasked = [name for name in pictures if name != mask and name.lower() not in _USUAL_NAMES["mask"]]
+    image = _choose("image", image, pictures, unmasked)
+    if image is None:
+        raise ValueError(f"none of the columns holds images: {', '.join(features)}")
+    mask = _choose("mask", mask, [name for name in pictures if name != image], [])
+    others = [name for name in features if name not in pictures]
+    classes = [name for name in others if isinstance(getattr(features[name], "feature", features[name]), ClassLabel)]
+    label = _choose("label", label, others, classes)
+    return {old: new for old, new in ((image, "image"), (label, "label"), (mask, "mask")) if old is not None}
+
+
+def standardise(
+    splits: Mapping[str, Dataset], image: str | None = None, label: str | None = None, mask: str | None = None
+) -> dict[str, Dataset]:
+    """Keep the image, label and mask columns, under those names, with one list of classes for all splits."""
+    renamed = {}
+    for name, dataset in splits.items():
+        columns = _find(dataset.features, image, label, mask)
+        dataset = dataset.with_format(None).select_columns(list(columns))
+        if changes := {old: new for old, new in columns.items() if old != new}:
+            dataset = dataset.rename_columns(changes)
+        for column in {"image", "mask"} & set(dataset.features):
+            if isinstance(dataset.features[column], dict):
+                dataset = dataset.cast_column(column, Image())
+        renamed[name] = dataset
+    return encode_labels(renamed)

@@ -1,0 +1,56 @@
+"""Split names, and the validation split that is made where there is none."""
+
+import logging
+from collections.abc import Mapping
+
+import numpy as np
+from datasets import ClassLabel, Dataset, DatasetDict
+
+logger = logging.getLogger(__name__)
+
+_ALIASES = {
+    "train": ("train", "training"),
+    "validation": ("validation", "valid", "val", "dev"),
+    "test": ("test", "testing"),
+}
+
+
+def split_name(word: str) -> str | None:
+    return next((name for name, aliases in _ALIASES.items() if word.lower() in aliases), None)
+
+
+def rename_splits(splits: Mapping[str, Dataset]) -> dict[str, Dataset]:
+    renamed: dict[str, Dataset] = {}
+    for given, dataset in splits.items():
+        name = split_name(given) or ("train" if len(splits) == 1 else None)
+        if name is None or not len(dataset):
+            logger.warning(f"The split {given!r} was left out: it is {'empty' if name else 'of no known kind'}.")
+        elif name in renamed:
+            raise ValueError(f"two splits mean {name!r}, among {', '.join(splits)}; keep one")
+        else:
+            renamed[name] = dataset
+    if not renamed:
+        raise ValueError(f"found no images in a train, validation or test split, among {', '.join(splits)}")
+    return renamed
+
+
+def with_validation(splits: dict[str, Dataset], share: float, seed: int) -> DatasetDict:
+    if share and "train" in splits and "validation" not in splits:
+        train = splits["train"]
+        held_out = _held_out(train, share, seed)
+        if held_out.any():
+            rest, validation = train.select(np.flatnonzero(~held_out)), train.select(np.flatnonzero(held_out))
+            splits = {**splits, "train": rest, "validation": validation}
+    return DatasetDict({name: splits[name] for name in _ALIASES if name in splits})
+
+
+def _held_out(dataset: Dataset, share: float, seed: int) -> np.ndarray:
+    """About `share` of each class. Every class keeps an image to train on, and gives one if it has two."""
+    has_classes = isinstance(dataset.features.get("label"), ClassLabel)
+    groups = np.array(dataset["label"][:]) if has_classes else np.zeros(len(dataset))
+    random = np.random.default_rng(seed)
+    held_out = np.zeros(len(dataset), dtype=bool)
+    for group in np.unique(groups):
+        members = random.permutation(np.flatnonzero(groups == group))
+        held_out[members[: min(len(members) - 1, max(1, round(share * len(members))))]] = True
+    return held_out

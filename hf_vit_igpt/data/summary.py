@@ -1,0 +1,51 @@
+"""What a data set holds: a description for the user, and the shape of its pictures for a new model."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from datasets import Dataset, DatasetDict
+
+from ..models.images import read_image
+from .labels import UNLABELLED, class_names, is_multi_label
+from .rows import undecoded
+
+_CLASSES_SHOWN = 20
+_IMAGES_INSPECTED = 200
+
+
+def class_counts(dataset: Dataset) -> Counter[int]:
+    rows = dataset["label"][:]
+    if is_multi_label(dataset):
+        return Counter(index for row in rows for index in ([UNLABELLED] if row is None else row))
+    return Counter(UNLABELLED if index is None else index for index in rows)
+
+
+def describe(splits: DatasetDict) -> str:
+    lines = []
+    for split, dataset in splits.items():
+        line = f"{split}: {len(dataset):,} images" + (" with masks" if "mask" in dataset.features else "")
+        if names := class_names(dataset):
+            counts = class_counts(dataset)
+            shown = [f"{name}: {counts[index]}" for index, name in enumerate(names[:_CLASSES_SHOWN])]
+            shown += ["..."] * (len(names) > _CLASSES_SHOWN)
+            shown += [f"no label: {counts[UNLABELLED]}"] * (UNLABELLED in counts)
+            line += f" in {len(counts.keys() - {UNLABELLED})} classes ({', '.join(shown)})"
+        lines.append(line)
+    return "\n".join(lines)
+
+
+def shuffled_images(dataset: Dataset, seed: int = 0) -> Iterator[Any]:
+    """The pictures in random order, so that a prefix is a fair sample even where rows are sorted by class."""
+    rows = undecoded(dataset.select_columns("image"))
+    for index in np.random.default_rng(seed).permutation(len(rows)):
+        yield rows[int(index)]["image"]
+
+
+def picture_shape(dataset: Dataset) -> tuple[tuple[int, int] | None, int]:
+    """The size that a sample of the pictures shares, if it does, and the most channels that one has."""
+    shapes = {tuple(read_image(image).shape) for image in islice(shuffled_images(dataset), _IMAGES_INSPECTED)}
+    sizes = {(height, width) for _, height, width in shapes}
+    return sizes.pop() if len(sizes) == 1 else None, max(channels for channels, _, _ in shapes)

@@ -1,0 +1,1 @@
+"""VisionTrainer, with its arguments and callbacks."""

@@ -1,0 +1,61 @@
+"""`TrainingArguments` with timm's recipe added. Everything added is off by default."""
+
+from dataclasses import dataclass, fields
+from typing import Self
+
+import torch
+from transformers import TrainingArguments
+
+from ..data.augmentation import Augmentation, option
+from .hardware import has_accelerator, has_fast_bf16
+
+_LOWER_IS_BETTER = ("loss", "_per_pixel")
+
+
+@dataclass
+class VisionTrainingArguments(Augmentation, TrainingArguments):
+    layer_decay: float = option(1.0, "Each layer learns this many times as fast as the one above. 1 is off.")
+    head_learning_rate: float | None = option(None, "Learning rate of the head, where it should differ.")
+    freeze_backbone: bool = option(False, "Train the head alone.")
+    patch_dropout: float | None = option(None, "Share of its patches that a ViT classifier skips in training.")
+    class_weights: list[str] | None = option(None, "`balanced`, or one weight per class in the model's order.")
+    ema_decay: float | None = option(None, "Evaluate and save a moving average of the weights, such as 0.999.")
+    early_stopping_patience: int | None = option(None, "Stop after this many evaluations without a new best.")
+    auto_bf16: bool = option(False, "Use bf16 mixed precision if the hardware computes it natively.")
+    num_preview_images: int = option(0, "Samples that a generative model draws into samples/ at each evaluation.")
+
+    remove_unused_columns: bool = option(False, "Off, because the collator needs the raw image column.")
+    logging_nan_inf_filter: bool = option(False, "Off, so that a loss of NaN is not logged as a plausible number.")
+
+    def __post_init__(self) -> None:
+        self._check_recipe()
+        if not has_accelerator():
+            # Without this, processes under torchrun would each train a model of their own.
+            self.use_cpu = True
+        if self.use_cpu or not torch.cuda.is_available():
+            self.dataloader_pin_memory = False
+        if self.auto_bf16 and not self.fp16 and has_fast_bf16(self.use_cpu):
+            self.bf16 = True
+        if self.early_stopping_patience is not None:
+            if self.eval_strategy == "no":
+                raise ValueError("early_stopping_patience needs evaluations: set eval_strategy to epoch or steps")
+            self.load_best_model_at_end = self.restore_callback_states_from_checkpoint = True
+        metric: str | None = self.metric_for_best_model
+        if metric and metric.endswith(_LOWER_IS_BETTER) and getattr(self, "greater_is_better") is None:  # noqa: B009
+            self.greater_is_better = False
+        super().__post_init__()
+
+    def _check_recipe(self) -> None:
+        self.check_augmentation()
+        if not 0 < self.layer_decay <= 1:
+            raise ValueError(f"layer_decay={self.layer_decay} must be over 0 and at most 1")
+        for name in ("ema_decay", "patch_dropout", "label_smoothing_factor"):
+            if not 0 <= (getattr(self, name) or 0) < 1:
+                raise ValueError(f"{name}={getattr(self, name)} must be at least 0 and under 1")
+        for name in ("per_device_train_batch_size", "per_device_eval_batch_size", "early_stopping_patience"):
+            if getattr(self, name) is not None and getattr(self, name) < 1:
+                raise ValueError(f"{name}={getattr(self, name)} must be at least 1")
+
+    @classmethod
+    def from_stock(cls, stock: TrainingArguments) -> Self:
+        return cls(**{field.name: getattr(stock, field.name) for field in fields(TrainingArguments) if field.init})

@@ -1,0 +1,124 @@
+"""The interface between a task and everything that runs it: the trainer, evaluation and prediction."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, ClassVar
+
+from datasets import Dataset, DatasetDict
+from PIL import Image
+from torch import Tensor
+from transformers import TrainerCallback
+
+from ..data.augmentation import Augmentation, Augmenter
+from ..data.rows import Example, ImageRows, seeded
+from ..metrics.base import LocalMetric
+from ..models.auto import FAMILIES
+from .arguments import VisionTrainingArguments
+
+# A batch may keep what scoring needs under this key. The model never sees it.
+REFERENCES = "references"
+
+TASKS: dict[str, type["Task"]] = {}
+
+
+class Task:
+    """A subclass with a `name` is registered by being defined, and serves every model of its `auto_class`.
+
+    It holds a config and a processor but no weights, so it can be sent to DataLoader workers.
+    """
+
+    name: ClassVar[str]
+    auto_class: ClassVar[type]
+    main_metric: ClassVar[str]
+    # Arguments that mean nothing for this task. Setting one is an error, not a silent no-op.
+    unsupported: ClassVar[tuple[str, ...]] = ()
+    # Printed with the scores.
+    remark: ClassVar[str | None] = None
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            TASKS[cls.name] = cls
+
+    def __init__(self, config: Any, processor: Any) -> None:
+        self.config, self.processor = config, processor
+        self.augmenter = Augmenter(Augmentation(), processor)
+
+    # Starting a run
+
+    @classmethod
+    def config_for(cls, data: DatasetDict, source: Any, overrides: dict[str, Any]) -> dict[str, Any]:
+        """The config fields that the data decides, such as its classes. Raises if the data does not fit the task."""
+        return {}
+
+    def default_arguments(self, pretrained: bool, num_images: int) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def configure(self, args: VisionTrainingArguments) -> None:
+        defaults = {field.name: field.default for field in fields(args)}
+        for name in self.unsupported:
+            if getattr(args, name) != defaults[name]:
+                raise ValueError(f"{name} does not apply to the {self.name} task")
+        settings = Augmentation(**{field.name: getattr(args, field.name) for field in fields(Augmentation)})
+        self.augmenter = Augmenter(settings, self.processor)
+
+    def class_frequencies(self, rows: ImageRows) -> Tensor:
+        """The share of the training data that each class has, for balanced class weights."""
+        raise NotImplementedError
+
+    def callbacks(self, args: VisionTrainingArguments) -> list[TrainerCallback]:
+        return []
+
+    # Batches
+
+    def can_score(self, dataset: Dataset) -> bool:
+        return True
+
+    def rows(self, dataset: Dataset) -> ImageRows:
+        """Check a data set of standard columns against the model."""
+        return ImageRows(dataset)
+
+    def frame(self, example: Example) -> Tensor:
+        pixels = self.processor.read(example.image)
+        if not example.training:
+            return self.processor.frame(pixels)
+        with seeded(example.seed):
+            return self.augmenter(pixels)[0]
+
+    def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
+        raise NotImplementedError
+
+    # Scores
+
+    def metric(self) -> LocalMetric:
+        raise NotImplementedError
+
+    def summarise(self, logits: Tensor, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        """The metric's predictions and references, one small row per image."""
+        raise NotImplementedError
+
+    def write_report(self, folder: Path, rows: ImageRows, predictions: Tensor, references: Tensor) -> None:
+        """Tables and pictures that explain a score, from all that `summarise` returned."""
+        raise NotImplementedError
+
+    # Use
+
+    def predict(self, model: Any, pictures: Sequence[Tensor], outputs: Sequence[Path]) -> list[dict[str, Any]]:
+        """A JSON record per picture. A task that writes files starts their names with `outputs`."""
+        raise NotImplementedError
+
+    def inputs(self, model: Any, pictures: Sequence[Tensor]) -> dict[str, Tensor]:
+        encoded = self.processor.encode([self.processor.frame(picture) for picture in pictures])
+        return {name: value.to(model.device) for name, value in encoded.items()}
+
+    def draw(self, model: Any, request: Any) -> Image.Image:
+        """A sheet of generated pictures."""
+        raise ValueError(f"a {self.name} model does not generate images")
+
+
+def task_of(model_class: type) -> type[Task] | None:
+    for family in FAMILIES:
+        for task in TASKS.values():
+            if task.auto_class in family.models and issubclass(model_class, family.models[task.auto_class]):
+                return task
+    return None
