@@ -1,0 +1,1 @@
+"""Argument parsing and printing. The work is in `tasks` and `convert`."""

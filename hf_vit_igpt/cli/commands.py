@@ -1,0 +1,123 @@
+"""Each command's flags, and the function that it calls. That function is imported late, so `--help` is quick."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from .parsing import Parser
+
+
+def add_data_flags(parser: Parser, required: bool = True) -> None:
+    group = parser.add_argument_group("data")
+    group.add_argument("--data", required=required, help="a folder, Parquet, a Hub id, or digits")
+    group.add_argument("--data_config", help="the subset of a Hub data set")
+    for column in ("image", "label", "mask"):
+        group.add_argument(f"--{column}_column", help="where it is not found by itself")
+    group.add_argument("--validation_share", type=float, help="held out where there is no validation split (0.1)")
+    group.add_argument("--split_seed", type=int, help="seed of that split (0)")
+
+
+def _add_model(parser: Parser, batches: bool = True) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a model's folder or Hub id")
+    if batches:
+        parser.add_argument("--batch_size", type=int, help="images per pass")
+
+
+def _quickstart(parser: Parser) -> None:
+    parser.add_argument("--output_dir", help="(quickstart)")
+    parser.add_argument("--overwrite_output_dir", action="store_true", help="replace an earlier run")
+
+
+def _evaluate(parser: Parser) -> None:
+    _add_model(parser)
+    parser.add_argument("--split", help="(test, else validation, else all images)")
+    parser.add_argument(
+        "--report_dir", help="write a classifier's per-class scores, confusion matrix and mistakes here"
+    )
+    add_data_flags(parser)
+
+
+def _predict(parser: Parser) -> None:
+    _add_model(parser)
+    parser.add_argument("paths", metavar="PATH", nargs="+", help="pictures, or folders of them")
+    parser.add_argument("--output_dir", help="for segmentation masks and overlays (predictions)")
+
+
+def _embed(parser: Parser) -> None:
+    _add_model(parser)
+    parser.add_argument("paths", metavar="PATH", nargs="+", help="pictures, or folders of them")
+    parser.add_argument("--output", required=True, help="a .npz, .parquet or .jsonl file")
+    parser.add_argument("--layer", type=int, help="0 is the input, -1 the last layer (-1)")
+
+
+def _explain(parser: Parser) -> None:
+    _add_model(parser, batches=False)
+    parser.add_argument("image", metavar="IMAGE")
+    parser.add_argument("--output", required=True, help="the picture to write")
+
+
+def _sample(parser: Parser) -> None:
+    _add_model(parser)
+    parser.add_argument("--output", required=True, help="the picture to write")
+    parser.add_argument("--num_images", type=int, help="(16, or 6 endings for each picture to complete)")
+    parser.add_argument("--seed", type=int, help="(0)")
+    parser.add_argument("--temperature", type=float, help="under 1 is tamer; 0 takes the likeliest colour (1)")
+    parser.add_argument("--top_k", type=int, help="draw from this many likeliest colours (all)")
+    parser.add_argument("--top_p", type=float, help="draw from the likeliest colours that add up to this share (1)")
+    parser.add_argument("--label", help="the class to draw, for a class-conditional model")
+    parser.add_argument("--complete", metavar="IMAGE", nargs="+", help="pictures to complete")
+    parser.add_argument("--keep", type=float, help="share of each picture's rows to keep, from the top (0.5)")
+    parser.add_argument("--mask", metavar="IMAGE", help="white where a masked-pixel model should redraw")
+
+
+def _probe(parser: Parser) -> None:
+    _add_model(parser)
+    parser.add_argument("--output_dir", help="save the chosen probe as a classifier, with its plot and scores")
+    parser.add_argument("--overwrite_output_dir", action="store_true", help="replace an earlier model there")
+    parser.add_argument("--plot", help="the plot by layer (probe.png, inside output_dir if that is given)")
+    parser.add_argument("--max_train_images", type=int, help="fit on a random subset")
+    parser.add_argument("--pooling_grid", type=int, help="iGPT: average over this many regions a side (1)")
+    parser.add_argument("--pooling", choices=("cls", "mean", "cls_mean"), help="ViT (cls_mean)")
+    parser.add_argument("--image_size", type=int, help="ViT (the model's)")
+    parser.add_argument("--seed", type=int, help="of the subset and the untrained model (0)")
+    add_data_flags(parser)
+
+
+def _convert(parser: Parser) -> None:
+    parser.add_argument(
+        "source", metavar="SOURCE", help="a timm or transformers folder or Hub id, or a torchvision file"
+    )
+    parser.add_argument("--to", required=True, choices=("native",))
+    parser.add_argument("--output_dir", required=True)
+    parser.add_argument("--overwrite_output_dir", action="store_true", help="replace an earlier model there")
+    parser.add_argument("--num_attention_heads", type=int, help="for a torchvision file of no standard size")
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    function: str  # module:name, inside the package
+    add_flags: Callable[[Parser], None] | None = None  # without it, the function reads the words itself
+
+    def run(self, name: str, words: list[str]) -> Any:
+        arguments: dict[str, Any] = {"words": words}
+        if self.add_flags is not None:
+            parser = Parser(prog=f"hf-vit-igpt {name}", description=f"{self.summary}. Defaults are in brackets.")
+            self.add_flags(parser)
+            arguments = parser.read(words)
+        module, function = self.function.split(":")
+        return getattr(import_module(f"..{module}", __package__), function)(**arguments)
+
+
+COMMANDS = {
+    "quickstart": Command("Train a ViT and an iGPT on built-in digits", "tasks.quickstart:quickstart", _quickstart),
+    "train": Command("Train or fine-tune a model, and score it", "cli.train:run"),
+    "evaluate": Command("Score a model on a data set", "tasks.evaluation:evaluate", _evaluate),
+    "predict": Command("Print a line of JSON for each picture", "tasks.prediction:predict", _predict),
+    "embed": Command("Write a vector for each picture", "tasks.embedding:embed", _embed),
+    "explain": Command("Draw where a ViT looks in a picture", "tasks.explaining:explain", _explain),
+    "sample": Command("Draw or complete pictures with an iGPT", "tasks.sampling:sample", _sample),
+    "probe": Command("Fit a linear classifier to each layer's features", "tasks.probing:probe", _probe),
+    "convert": Command("Bring in another library's weights", "tasks.converting:convert", _convert),
+}

@@ -1,0 +1,68 @@
+"""The entry point: results go to standard output as JSON, and everything else to standard error."""
+
+import json
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from typing import TextIO
+
+import huggingface_hub.utils
+import transformers
+
+from .. import __version__
+from .commands import COMMANDS
+from .parsing import UsageError, suggestion
+
+# What a wrong path, file or value raises. Anything else is a bug, and keeps its traceback.
+_USER_ERRORS = (ValueError, OSError, FloatingPointError)
+
+
+def _overview() -> str:
+    lines = [f"  {name:<12}{command.summary}" for name, command in COMMANDS.items()]
+    return "\n".join(["usage: hf-vit-igpt COMMAND [--help]", "", *lines])
+
+
+def _run(name: str, words: list[str], results: TextIO) -> int:
+    if name not in COMMANDS:
+        raise UsageError(f"unknown command {name}{suggestion(name, COMMANDS) or '; see hf-vit-igpt --help'}")
+    wants_help = bool({"-h", "--help"} & set(words))
+    with redirect_stdout(results if wants_help else sys.stderr):  # Trainer prints its logs
+        result = COMMANDS[name].run(name, words)
+        failed = False
+        for record in [result] if isinstance(result, dict) else result:
+            print(json.dumps(record), file=results, flush=True)
+            if "error" in record:
+                print(f"error: {record['error']}", file=sys.stderr)
+                failed = True
+    return int(failed)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    name, *words = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("-h", "--help", "--version"):
+        print(__version__ if name == "--version" else _overview())
+        return 0
+    # A bar for every file read or written is noise; one for a download is not.
+    transformers.logging.disable_progress_bar()
+    if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
+        huggingface_hub.utils.enable_progress_bars()
+    logger, handler = logging.getLogger("hf_vit_igpt"), logging.StreamHandler()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        return _run(name, words, sys.stdout)
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except _USER_ERRORS as error:
+        if os.environ.get("HF_VIT_IGPT_DEBUG"):
+            raise
+        print("error:", *str(error).split(), file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    finally:
+        logger.removeHandler(handler)

@@ -1,0 +1,46 @@
+"""YAML recipes, read as the flags that they stand for."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from .parsing import Parser, UsageError, suggestion
+
+_NULLS = ("", "~", "null")
+
+
+class _RecipeLoader(yaml.BaseLoader):
+    """Leaves every value as text for the flag's own type to read; YAML's guesses make `no` false and `1e-4` text."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict:
+        keys = [key.value for key, _ in node.value]
+        if repeated := [key for key in keys if keys.count(key) > 1]:
+            raise yaml.YAMLError(f"the key {repeated[0]} appears twice")
+        return super().construct_mapping(node, deep)
+
+
+def read_recipe(file: Path, parser: Parser, keys: Collection[str]) -> dict[str, Any]:
+    if not file.is_file():
+        raise FileNotFoundError(f"the recipe {file} does not exist")
+    try:
+        recipe = yaml.load(file.read_bytes(), _RecipeLoader)  # builds only text, lists and dicts
+    except yaml.YAMLError as error:
+        raise UsageError(f"{file} is not valid YAML: {error}") from error
+    if not isinstance(recipe, dict):
+        raise UsageError(f"{file} must hold lines of the form `key: value`")
+    options = {}
+    for key, value in recipe.items():
+        if key.replace("-", "_") not in keys:
+            raise UsageError(f"{file} has the unknown key {key}{suggestion(key, keys)}")
+        if isinstance(value, list):
+            words = [f"--{key}", *map(str, value)]
+        else:
+            words = [f"--{key}={json.dumps(value) if isinstance(value, dict) else value}"]
+        try:
+            options |= {} if value in _NULLS else parser.read(words)
+        except UsageError as error:
+            raise UsageError(f"{file}: {error}") from error
+    return options

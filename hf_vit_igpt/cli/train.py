@@ -1,0 +1,69 @@
+"""The `train` command, whose flags are the fields of the training arguments and of every model's config."""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, get_args
+
+from transformers import HfArgumentParser
+from transformers.hf_argparser import string_to_bool
+
+from ..models.auto import FAMILIES
+from ..tasks import train
+from ..training.arguments import VisionTrainingArguments
+from ..training.task import TASKS
+from .commands import add_data_flags
+from .parsing import Parser, UsageError
+from .recipes import read_recipe
+
+_BARE_TRUE = {"nargs": "?", "const": True}
+
+
+def _add_training_flags(parser: Parser) -> None:
+    group = parser.add_argument_group("training (defaults depend on the task; a run's recipe.yaml lists them)")
+    for action in HfArgumentParser(VisionTrainingArguments, add_help=False)._actions:
+        action.default = argparse.SUPPRESS
+        if action.dest == "resume_from_checkpoint" or action.type is string_to_bool:
+            action.nargs, action.const = "?", True
+        group._add_action(action)
+
+
+def _add_config_flags(parser: Parser) -> None:
+    group = parser.add_argument_group("model config")
+    taken = {field.name for field in fields(VisionTrainingArguments)}
+    own_fields = {field.name: field for family in FAMILIES for field in family.config_class.own_fields()}
+    for name in [name for name in own_fields if name not in taken]:
+        kinds = get_args(own_fields[name].type) or (own_fields[name].type,)
+        kind: Callable[[str], Any] = string_to_bool if kinds[0] is bool else kinds[0]
+        shape: dict[str, Any] = _BARE_TRUE if kinds[0] is bool else {"nargs": "+"} if list[int] in kinds else {}
+        families = [family.name for family in FAMILIES if hasattr(family.config_class, name)]
+        group.add_argument(f"--{name}", type=kind, help=", ".join(families), **shape)
+
+
+def _option_parser() -> Parser:
+    parser = Parser(add_help=False)
+    parser.add_argument("--model", help="a preset such as vit-nano, a model's folder, or a Hub id")
+    parser.add_argument("--class_names", nargs="+", help="names for class ids 0, 1, ... where the data has only ids")
+    parser.add_argument("--overwrite_output_dir", type=string_to_bool, help="replace an earlier run", **_BARE_TRUE)  # type: ignore[arg-type]
+    add_data_flags(parser, required=False)
+    _add_training_flags(parser)
+    _add_config_flags(parser)
+    return parser
+
+
+def run(words: list[str]) -> dict[str, Any]:
+    option_parser = _option_parser()
+    usage = "%(prog)s TASK --model MODEL --data DATA --output_dir DIR [--config RECIPE] [flags]"
+    parser = Parser(prog="hf-vit-igpt train", usage=usage, parents=[option_parser])
+    parser.add_argument("task", choices=sorted(TASKS))
+    parser.add_argument("--config", type=Path, help="a YAML recipe with the flags as keys; flags win")
+    options = parser.read(words)
+    if "config" in options:
+        keys = {action.dest for action in option_parser._actions}
+        options = read_recipe(options.pop("config"), option_parser, keys) | options
+    if missing := [f"--{name}" for name in ("model", "data", "output_dir") if name not in options]:
+        raise UsageError(f"train needs {' and '.join(missing)}, as a flag or in the recipe")
+    if len(options.get("image_size", ())) == 1:
+        (options["image_size"],) = options["image_size"]
+    return train(**options)

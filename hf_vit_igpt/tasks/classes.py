@@ -1,0 +1,35 @@
+"""What tasks with one label per image share: naming a model's classes, and reading data in its numbering."""
+
+from typing import Any
+
+from datasets import Dataset
+
+from ..data.labels import UNLABELLED, class_names, match_classes
+from ..data.rows import ImageRows
+from ..data.summary import class_counts
+
+NO_LABELS = (
+    "the images have no labels: put them in one folder per class, add metadata.csv with a label column, "
+    "or name the column with label_column"
+)
+
+
+def classes_of(dataset: Dataset, overrides: dict[str, Any]) -> dict[int, str]:
+    names = class_names(dataset)
+    if names is None:
+        raise ValueError(NO_LABELS)
+    if len(names) < 2:
+        raise ValueError(f"the data has only the class {names[0]!r}; it needs at least two")
+    return overrides.get("id2label") or dict(enumerate(names))
+
+
+def labelled_rows(dataset: Dataset, config: Any) -> ImageRows:
+    names = class_names(dataset)
+    if names is None:
+        raise ValueError(NO_LABELS)
+    counts = class_counts(dataset)
+    if UNLABELLED in counts:
+        raise ValueError(f"{counts[UNLABELLED]} of {len(dataset)} images have no label; label them or move them away")
+    if config.class_names == [f"LABEL_{index}" for index in range(len(names))]:  # built from num_labels alone
+        config.id2label, config.label2id = dict(enumerate(names)), {name: index for index, name in enumerate(names)}
+    return ImageRows(dataset, match_classes(names, config.class_names, sorted(counts)))

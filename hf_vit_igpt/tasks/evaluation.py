@@ -1,0 +1,70 @@
+"""`evaluate`: a saved model's scores on one split."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import send_to_device
+from datasets import Dataset
+from torch.utils.data import DataLoader
+from tqdm.auto import tqdm
+
+from ..data.loading import Source, load_images
+from ..data.splits import split_name
+from ..training.task import REFERENCES, Task
+from .opening import ModelSource, open_trained
+
+logger = logging.getLogger(__name__)
+
+
+def evaluate(
+    model: ModelSource,
+    data: Source,
+    *,
+    split: str | None = None,
+    batch_size: int = 32,
+    report_dir: str | os.PathLike | None = None,
+    **data_options: Any,
+) -> dict[str, Any]:
+    """Score a saved model on `split`: by default the test split, else validation, else all the images.
+
+    `report_dir` gets a classifier's per-class table, confusion matrix and worst mistakes.
+    """
+    if split is None:
+        data_options["validation_share"] = 0
+    splits = load_images(data, **data_options)
+    network, task = open_trained(model)
+    if split is None:
+        usable = [name for name in ("test", "validation", "train") if name in splits and task.can_score(splits[name])]
+        name = usable[0] if usable else next(iter(splits))
+        if name == "train":
+            logger.warning(
+                "Scoring every image, as the data has no held-out split. If the model was trained on this data, "
+                "--split validation scores only the images that training left out."
+            )
+    elif (name := split_name(split) or split) not in splits:
+        raise ValueError(f"the data has no {split!r} split, only {', '.join(splits)}")
+    scores = score(network, task, splits[name], batch_size, Path(report_dir) if report_dir else None)
+    return {"task": task.name, "split": "all" if split is None and name == "train" else name, **scores}
+
+
+def score(model: Any, task: Task, dataset: Dataset, batch_size: int, report_dir: Path | None = None) -> dict[str, Any]:
+    if report_dir is not None and type(task).write_report is Task.write_report:
+        raise ValueError(f"the {task.name} task has no report")
+    rows, metric, summaries = task.rows(dataset), task.metric(), []
+    for batch in tqdm(DataLoader(rows, batch_size, collate_fn=task.collate), "Scoring", unit="batch", leave=False):
+        batch = send_to_device(batch, model.device)
+        with torch.no_grad():
+            logits = model(
+                **{name: value for name, value in batch.items() if name not in (REFERENCES, "labels")}
+            ).logits
+        predictions, references = task.summarise(logits, batch)
+        metric.add_batch(predictions=predictions.tolist(), references=references.tolist())
+        if report_dir is not None:
+            summaries.append((predictions.cpu(), references.cpu()))
+    if report_dir is not None:
+        report_dir.mkdir(parents=True, exist_ok=True)
+        task.write_report(report_dir, rows, *map(torch.cat, zip(*summaries, strict=True)))
+    return {"num_images": len(rows), **metric.compute(), **({"remark": task.remark} if task.remark else {})}

@@ -1,0 +1,95 @@
+"""From a preset name, folder or Hub id to a model and its processor."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import SafetensorError
+from transformers import AutoModel, PreTrainedConfig
+
+from ..data.loading import HUB_ID
+from ..models.auto import FAMILIES, Family
+from ..training.hardware import default_device
+from ..training.task import TASKS, Task, task_of
+
+ModelSource = str | os.PathLike
+
+
+class Opened(NamedTuple):
+    model: Any
+    task: Task
+
+
+def task_named(name: str) -> type[Task]:
+    if name not in TASKS:
+        raise ValueError(f"unknown task {name!r}; the tasks are {', '.join(sorted(TASKS))}")
+    return TASKS[name]
+
+
+def preset_family(source: ModelSource) -> Family | None:
+    """The family whose preset `source` names, unless a saved model has that path."""
+    if (Path(source) / "config.json").exists():
+        return None
+    return next((family for family in FAMILIES if source in family.config_class.presets), None)
+
+
+def saved_family(source: ModelSource) -> Family:
+    if preset_family(source):
+        raise ValueError(f"{source} is an untrained preset; give a model's folder or Hub id")
+    if not Path(source).is_dir():
+        if not isinstance(source, str) or not HUB_ID.fullmatch(source):
+            presets = ", ".join(name for family in FAMILIES for name in family.config_class.presets)
+            raise FileNotFoundError(f"{source} is no model folder, Hub id (owner/name) or preset ({presets})")
+    elif not (Path(source) / "config.json").exists():
+        raise FileNotFoundError(f"{source} holds no model: it has no config.json")
+    try:
+        saved, _ = PreTrainedConfig.get_config_dict(source)
+    except OSError as error:
+        if Path(source).is_dir():
+            raise
+        raise FileNotFoundError(
+            f"{source} is no local folder, and the Hub did not give a model of that name"
+        ) from error
+    for family in FAMILIES:
+        if saved.get("model_type") in (family.config_class.model_type, *family.config_class.foreign_types):
+            return family
+    if "pretrained_cfg" in saved:
+        raise ValueError(f"{source} is a timm model; run `hf-vit-igpt convert {source} --to native` first")
+    raise ValueError(f"{source} holds a {saved.get('model_type')!r} model, which this package cannot open")
+
+
+def model_class_for(family: Family, task: type[Task]) -> Any:
+    if task.auto_class not in family.models:
+        fitting = [name for name, other in TASKS.items() if other.auto_class in family.models]
+        raise ValueError(f"{family.name} does not fit the {task.name} task; its tasks are {', '.join(fitting)}")
+    return family.models[task.auto_class]
+
+
+def load_weights(model_class: Any, source: ModelSource, **overrides: Any) -> Any:
+    """In float32, whatever precision the file has: training needs it, and processors compute it fastest."""
+    try:
+        return model_class.from_pretrained(source, dtype="float32", **overrides)
+    except SafetensorError as error:
+        raise ValueError(f"the weights of {source} are damaged or incomplete: {error}") from error
+
+
+def saved_class(source: ModelSource) -> tuple[Family, Any]:
+    family = saved_family(source)
+    names = family.config_class.from_pretrained(source).architectures or []
+    return family, next((kind for kind in family.models.values() if kind.__name__ in names), family.models[AutoModel])
+
+
+def open_trained(source: ModelSource) -> Opened:
+    """A model with a trained head, on the best device, and its task."""
+    family, model_class = saved_class(source)
+    task_class = task_of(model_class)
+    if task_class is None:
+        raise ValueError(f"{source} is a backbone with no trained head; train one, or use embed or probe")
+    model = load_weights(model_class, source).to(default_device())
+    return Opened(model, task_class(model.config, family.processor_class.from_pretrained(source)))
+
+
+def open_as_saved(source: ModelSource) -> tuple[Any, Any]:
+    """A model with or without a head, on the best device, and its processor."""
+    family, model_class = saved_class(source)
+    return load_weights(model_class, source).to(default_device()), family.processor_class.from_pretrained(source)

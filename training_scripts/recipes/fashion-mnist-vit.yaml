@@ -1,0 +1,21 @@
+# hf-vit-igpt train classification --config fashion-mnist-vit.yaml --output_dir runs/fashion-vit
+model: vit-nano
+data: zalando-datasets/fashion_mnist
+
+image_size: 28
+patch_size: 4
+hidden_size: 96
+num_hidden_layers: 6
+num_attention_heads: 4
+intermediate_size: 192
+pooling: mean
+
+num_train_epochs: 5
+per_device_train_batch_size: 64
+per_device_eval_batch_size: 128
+learning_rate: 1.5e-3
+adam_beta2: 0.99
+weight_decay: 0.05
+label_smoothing_factor: 0.1
+# Five epochs are too few to overfit, so shifts would only slow the run down.
+random_shift: 0
