@@ -1,1 +1,1 @@
-"""What travels with a checkpoint. The folder is flat because the Hub's remote-code loader follows sibling files only."""
+"""What travels with a checkpoint. The folder is flat, as the Hub's remote-code loader follows only sibling files."""

@@ -20,6 +20,8 @@ class VisionConfig(PreTrainedConfig):
     presets: ClassVar[dict[str, dict[str, Any]]] = {}
     # Model types of transformers whose checkpoints this family opens.
     foreign_types: ClassVar[tuple[str, ...]] = ()
+    # The fields under which this family's classifier is a plain linear layer, with a bias, on pooled features.
+    probe_fields: ClassVar[dict[str, Any]] = {}
 
     format_version: int = FORMAT_VERSION
 

@@ -22,6 +22,7 @@ class IGPTConfig(VisionConfig):
     model_type = "igpt"
     foreign_types = ("imagegpt",)
     keys_to_ignore_at_inference = ["cache"]
+    probe_fields = {"classifier_bias": True, "generative_loss_weight": 0.0, "class_conditional": False}
     presets = {
         "igpt-nano": _size(64, 4, 2, image_size=16, num_colors=32),
         "igpt-tiny": _size(256, 8, 4),

@@ -55,22 +55,19 @@ class IGPTForCausalImageModeling(PixelGenerationMixin, SamplingMixin, IGPTPreTra
         self.igpt = IGPTModel(config)
         self.lm_head = output_layer(config.hidden_size, config.num_colors, bias=False)
         self.class_embeddings = None
-        if config.class_conditional:  # the last row stands for "any class"
-            self.class_embeddings = with_std(nn.Embedding(config.num_labels + 1, config.hidden_size), 0.02)
+        if config.class_conditional:
+            self.class_embeddings = with_std(nn.Embedding(config.num_labels, config.hidden_size), 0.02)
         self.post_init()
 
     def _condition(self, class_ids: Tensor | None) -> Tensor | None:
-        if self.class_embeddings is None:
-            if class_ids is not None:
-                raise ValueError("this model was not trained with class_conditional, so it takes no class")
-            return None
-        any_class = self.config.num_labels
         if class_ids is None:
-            return self.class_embeddings.weight[any_class:]
-        if self.training:  # teaches the last row, so the model also works with no class given
-            dropped = torch.rand(class_ids.shape, device=class_ids.device) < self.config.class_dropout
-            class_ids = class_ids.masked_fill(dropped, any_class)
-        return self.class_embeddings(class_ids)
+            return None
+        if self.class_embeddings is None:
+            raise ValueError("this model was not trained with class_conditional, so it takes no class")
+        condition = self.class_embeddings(class_ids)  # (batch, width)
+        if self.training:  # some images go without, so that the model and its backbone also work with no class
+            condition = condition * (torch.rand_like(condition[:, :1]) >= self.config.class_dropout)
+        return condition
 
     @can_return_tuple
     def forward(

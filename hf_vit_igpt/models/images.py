@@ -80,7 +80,7 @@ def _standard_dtype(pixels: Tensor, check_range: bool) -> Tensor:
         return pixels.to(torch.uint8)
     if check_range and not (pixels.is_floating_point() and low > -1e-3 and high < 1 + 1e-3):
         raise ValueError(
-            f"pixel values run from {low:g} to {high:g}; pass whole numbers from 0 to 255, uint16, or floats from 0 to 1"
+            f"pixel values run from {low:g} to {high:g}; pass integers from 0 to 255, uint16, or floats from 0 to 1"
         )
     return pixels.float()
 

@@ -69,6 +69,11 @@ def attend(
 
     `causal` holds only where queries and keys are the same tokens. The weights are returned when `explicit`.
     """
+    if not explicit and query.is_cpu and query.dtype == torch.bfloat16 and query.requires_grad:
+        # The CPU kernel's backward pass is slower in bf16 than in float32.
+        with torch.autocast("cpu", enabled=False):
+            mixed = F.scaled_dot_product_attention(query.float(), key.float(), value.float(), mask, dropout, causal)
+        return mixed.to(query.dtype), None
     if not explicit:
         return F.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal=causal), None
     scores = query @ key.mT * query.shape[-1] ** -0.5  # (batch, heads, queries, keys)

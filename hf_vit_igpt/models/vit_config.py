@@ -21,6 +21,7 @@ class PatchViTConfig(VisionConfig):
 
     model_type = "patch_vit"
     foreign_types = FOREIGN_TYPES
+    probe_fields = {"pooling": "cls_mean"}
     presets = {
         "vit-nano": _size(96, 4, 4, image_size=32, patch_size=4),
         "vit-tiny": _size(192, 12, 3),

@@ -17,6 +17,8 @@ from ..training.arguments import VisionTrainingArguments
 from .classes import classes_of, labelled_rows
 from .pixels import PixelTask, Previews, SampleRequest
 
+_MOST_COLUMNS = 20
+
 
 class NextPixel(PixelTask):
     name = "next-pixel"
@@ -55,23 +57,28 @@ class NextPixel(PixelTask):
     def draw(self, model: Any, request: SampleRequest) -> Image.Image:
         if request.mask is not None:
             raise ValueError("a next-pixel model can only continue downwards; filling a mask needs a masked-pixel one")
-        options = request.choice_options() | {"class_ids": self._class_id(request.label)}
         if request.complete:
             originals, region = self.processor(request.complete)["input_ids"], self.hidden_region(request)
             prefixes = originals[:, ~region].repeat_interleave(request.num_images or 6, dim=0)
         else:
             prefixes = torch.empty(request.num_images or 16, 0, dtype=torch.long)
-        chunks = prefixes.split(request.batch_size)
-        drawn = torch.cat([model.sample(len(chunk), prefix=chunk, **options) for chunk in chunks])
+        class_ids, options, parts = self._class_ids(request, len(prefixes)), request.choice_options(), []
+        for chunk in torch.arange(len(prefixes)).split(request.batch_size):
+            classes = None if class_ids is None else class_ids[chunk]
+            parts.append(model.sample(len(chunk), prefix=prefixes[chunk], class_ids=classes, **options))
         if request.complete:
-            return self.completion_sheet(originals, region, drawn)
-        return contact_sheet(self.processor.decode(drawn))
+            return self.completion_sheet(originals, region, torch.cat(parts))
+        by_class = class_ids is not None and request.label is None and self.config.num_labels <= _MOST_COLUMNS
+        return contact_sheet(self.processor.decode(torch.cat(parts)), self.config.num_labels if by_class else None)
 
-    def _class_id(self, label: str | None) -> int | None:
+    def _class_ids(self, request: SampleRequest, num_images: int) -> Tensor | None:
+        """The class asked for. Without one, new pictures take the classes in turn, and completions take none."""
+        label = request.label
         if label is None:
-            return None
+            in_turn = self.config.class_conditional and not request.complete
+            return torch.arange(num_images) % self.config.num_labels if in_turn else None
         if not self.config.class_conditional:
             raise ValueError("this model was not trained with class_conditional, so it takes no label")
         if label not in self.config.class_names:
             raise ValueError(f"the model has no class {label!r}, only {', '.join(self.config.class_names)}")
-        return self.config.class_names.index(label)
+        return torch.full((num_images,), self.config.class_names.index(label))

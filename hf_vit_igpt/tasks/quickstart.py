@@ -26,7 +26,8 @@ RUNS: dict[str, tuple[str, str, dict[str, Any]]] = {
         {
             "num_hidden_layers": 3,
             "num_colors": 17,
-            "num_train_epochs": 14,
+            "class_conditional": True,
+            "num_train_epochs": 20,
             "weight_decay": 0.1,
             "num_preview_images": 0,
         },
@@ -45,5 +46,5 @@ def quickstart(output_dir: str | os.PathLike = "quickstart", overwrite_output_di
         state = TrainerState.load_from_json(str(folder / name / "trainer_state.json"))
         histories[f"{preset}, {task}"] = History(state.log_history, task_named(task).main_metric)
     plot_learning_curves(histories, folder / "curves.png")
-    samples = sample(folder / "igpt", folder / "samples.png", num_images=64)
+    samples = sample(folder / "igpt", folder / "samples.png", num_images=60)
     return {**results, "samples": samples["output"], "curves": str(folder / "curves.png")}

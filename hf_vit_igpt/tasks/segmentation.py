@@ -1,7 +1,6 @@
 """The `segmentation` task: a class for every pixel."""
 
 import json
-import logging
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -19,8 +18,6 @@ from ..metrics.segmentation import MeanIoU, class_areas
 from ..models.images import read_mask, to_pil
 from ..plots.masks import mask_picture, overlay
 from ..training.task import REFERENCES, Task
-
-logger = logging.getLogger(__name__)
 
 _NO_MASKS = "the images have no masks: put images/ and masks/ folders side by side, or name the column with mask_column"
 _UNLABELLED = 255

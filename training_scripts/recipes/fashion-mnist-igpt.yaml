@@ -5,12 +5,9 @@ data: zalando-datasets/fashion_mnist
 
 image_size: 14
 num_colors: 16
-hidden_size: 96
-num_hidden_layers: 4
-num_attention_heads: 3
 
 num_train_epochs: 2
 per_device_train_batch_size: 32
 per_device_eval_batch_size: 64
-learning_rate: 3e-3
+learning_rate: 4e-3
 warmup_steps: 0.05
