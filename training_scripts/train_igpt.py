@@ -50,5 +50,7 @@ trainer.train()
 trainer.save_model()
 if "test" in data:
     print(trainer.evaluate(data["test"], metric_key_prefix="test"))
-for index, picture in enumerate(processor.decode(model.sample(8))):
-    picture.save(Path(options.output_dir) / f"sample-{index}.png")
+trainer.create_model_card(dataset=options.data)
+if trainer.is_world_process_zero():
+    for index, picture in enumerate(processor.decode(model.sample(8))):
+        picture.save(Path(options.output_dir) / f"sample-{index}.png")

@@ -57,3 +57,4 @@ trainer.train()
 trainer.save_model()
 if "test" in data:
     print(trainer.evaluate(data["test"], metric_key_prefix="test"))
+trainer.create_model_card(dataset=options.data)

@@ -5,17 +5,19 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
-from .parsing import Parser
+from .parsing import SWITCH, Parser
 
 
-def add_data_flags(parser: Parser, required: bool = True) -> None:
+def add_data_flags(parser: Parser, required: bool = True, streams: bool = True) -> None:
     group = parser.add_argument_group("data")
-    group.add_argument("--data", required=required, help="a folder, Parquet, a Hub id, or digits")
+    group.add_argument("--data", required=required, help="a folder, Parquet or WebDataset shards, a Hub id, or digits")
     group.add_argument("--data_config", help="the subset of a Hub data set")
     for column in ("image", "label", "mask"):
         group.add_argument(f"--{column}_column", help="where it is not found by itself")
     group.add_argument("--validation_share", type=float, help="held out where there is no validation split (0.1)")
     group.add_argument("--split_seed", type=int, help="seed of that split (0)")
+    if streams:
+        group.add_argument("--streaming", help="read training shards as they are needed", **SWITCH)
 
 
 def _add_model(parser: Parser, batches: bool = True) -> None:
@@ -81,17 +83,26 @@ def _probe(parser: Parser) -> None:
     parser.add_argument("--pooling", choices=("cls", "mean", "cls_mean"), help="ViT (cls_mean)")
     parser.add_argument("--image_size", type=int, help="ViT (the model's)")
     parser.add_argument("--seed", type=int, help="of the subset and the untrained model (0)")
-    add_data_flags(parser)
+    add_data_flags(parser, streams=False)
 
 
 def _convert(parser: Parser) -> None:
     parser.add_argument(
-        "source", metavar="SOURCE", help="a timm or transformers folder or Hub id, or a torchvision file"
+        "source", metavar="SOURCE", help="a model's folder or Hub id (timm's too), a LoRA adapter or a torchvision file"
     )
-    parser.add_argument("--to", required=True, choices=("native",))
+    parser.add_argument("--to", required=True, choices=("native", "transformers", "onnx"))
     parser.add_argument("--output_dir", required=True)
     parser.add_argument("--overwrite_output_dir", action="store_true", help="replace an earlier model there")
     parser.add_argument("--num_attention_heads", type=int, help="for a torchvision file of no standard size")
+
+
+def _push(parser: Parser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a model's folder")
+    parser.add_argument("repo_id", metavar="REPO_ID", help="owner/name; it is created if need be")
+    parser.add_argument("--private", action="store_true")
+    parser.add_argument("--revision", help="the branch (main)")
+    parser.add_argument("--license", help="for the card, such as apache-2.0")
+    parser.add_argument("--commit_message")
 
 
 @dataclass(frozen=True)
@@ -119,5 +130,6 @@ COMMANDS = {
     "explain": Command("Draw where a ViT looks in a picture", "tasks.explaining:explain", _explain),
     "sample": Command("Draw or complete pictures with an iGPT", "tasks.sampling:sample", _sample),
     "probe": Command("Fit a linear classifier to each layer's features", "tasks.probing:probe", _probe),
-    "convert": Command("Bring in another library's weights", "tasks.converting:convert", _convert),
+    "convert": Command("Bring weights in from another library, or export them", "tasks.converting:convert", _convert),
+    "push": Command("Upload a model to the Hugging Face Hub", "tasks.pushing:push", _push),
 }

@@ -12,11 +12,13 @@ import huggingface_hub.utils
 import transformers
 
 from .. import __version__
+from ..extras import MissingExtraError
+from ..training.processes import num_launched
 from .commands import COMMANDS
 from .parsing import UsageError, suggestion
 
 # What a wrong path, file or value raises. Anything else is a bug, and keeps its traceback.
-_USER_ERRORS = (ValueError, OSError, FloatingPointError)
+_USER_ERRORS = (ValueError, OSError, FloatingPointError, MissingExtraError)
 
 
 def _overview() -> str:
@@ -27,6 +29,8 @@ def _overview() -> str:
 def _run(name: str, words: list[str], results: TextIO) -> int:
     if name not in COMMANDS:
         raise UsageError(f"unknown command {name}{suggestion(name, COMMANDS) or '; see hf-vit-igpt --help'}")
+    if num_launched() > 1 and name != "train":
+        raise UsageError(f"only train runs in several processes; start {name} by itself")
     wants_help = bool({"-h", "--help"} & set(words))
     with redirect_stdout(results if wants_help else sys.stderr):  # Trainer prints its logs
         result = COMMANDS[name].run(name, words)
@@ -49,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
         huggingface_hub.utils.enable_progress_bars()
     logger, handler = logging.getLogger("hf_vit_igpt"), logging.StreamHandler()
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     logger.addHandler(handler)
     try:
         return _run(name, words, sys.stdout)

@@ -4,6 +4,11 @@ import argparse
 from difflib import get_close_matches
 from typing import Any, NoReturn
 
+from transformers.hf_argparser import string_to_bool
+
+# A flag that stands alone, or takes true or false as a recipe gives it.
+SWITCH: dict[str, Any] = {"type": string_to_bool, "nargs": "?", "const": True}
+
 
 class UsageError(ValueError):
     pass

@@ -31,7 +31,7 @@ def read_recipe(file: Path, parser: Parser, keys: Collection[str]) -> dict[str, 
         raise UsageError(f"{file} is not valid YAML: {error}") from error
     if not isinstance(recipe, dict):
         raise UsageError(f"{file} must hold lines of the form `key: value`")
-    options = {}
+    options: dict[str, Any] = {}
     for key, value in recipe.items():
         if key.replace("-", "_") not in keys:
             raise UsageError(f"{file} has the unknown key {key}{suggestion(key, keys)}")

@@ -1,11 +1,11 @@
 """The `train` command, whose flags are the fields of the training arguments and of every model's config."""
 
 import argparse
-from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, get_args
 
+import torch
 from transformers import HfArgumentParser
 from transformers.hf_argparser import string_to_bool
 
@@ -14,10 +14,8 @@ from ..tasks import train
 from ..training.arguments import VisionTrainingArguments
 from ..training.task import TASKS
 from .commands import add_data_flags
-from .parsing import Parser, UsageError
+from .parsing import SWITCH, Parser, UsageError
 from .recipes import read_recipe
-
-_BARE_TRUE = {"nargs": "?", "const": True}
 
 
 def _add_training_flags(parser: Parser) -> None:
@@ -35,24 +33,23 @@ def _add_config_flags(parser: Parser) -> None:
     own_fields = {field.name: field for family in FAMILIES for field in family.config_class.own_fields()}
     for name in [name for name in own_fields if name not in taken]:
         kinds = get_args(own_fields[name].type) or (own_fields[name].type,)
-        kind: Callable[[str], Any] = string_to_bool if kinds[0] is bool else kinds[0]
-        shape: dict[str, Any] = _BARE_TRUE if kinds[0] is bool else {"nargs": "+"} if list[int] in kinds else {}
+        reading = SWITCH if kinds[0] is bool else {"type": kinds[0], "nargs": "+" if list[int] in kinds else None}
         families = [family.name for family in FAMILIES if hasattr(family.config_class, name)]
-        group.add_argument(f"--{name}", type=kind, help=", ".join(families), **shape)
+        group.add_argument(f"--{name}", help=", ".join(families), **reading)
 
 
 def _option_parser() -> Parser:
     parser = Parser(add_help=False)
     parser.add_argument("--model", help="a preset such as vit-nano, a model's folder, or a Hub id")
     parser.add_argument("--class_names", nargs="+", help="names for class ids 0, 1, ... where the data has only ids")
-    parser.add_argument("--overwrite_output_dir", type=string_to_bool, help="replace an earlier run", **_BARE_TRUE)  # type: ignore[arg-type]
+    parser.add_argument("--overwrite_output_dir", help="replace an earlier run", **SWITCH)
     add_data_flags(parser, required=False)
     _add_training_flags(parser)
     _add_config_flags(parser)
     return parser
 
 
-def run(words: list[str]) -> dict[str, Any]:
+def run(words: list[str]) -> list[dict[str, Any]]:
     option_parser = _option_parser()
     usage = "%(prog)s TASK --model MODEL --data DATA --output_dir DIR [--config RECIPE] [flags]"
     parser = Parser(prog="hf-vit-igpt train", usage=usage, parents=[option_parser])
@@ -66,4 +63,9 @@ def run(words: list[str]) -> dict[str, Any]:
         raise UsageError(f"train needs {' and '.join(missing)}, as a flag or in the recipe")
     if len(options.get("image_size", ())) == 1:
         (options["image_size"],) = options["image_size"]
-    return train(**options)
+    try:
+        results = train(**options)
+    finally:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            torch.distributed.destroy_process_group()
+    return [results] if results else []

@@ -1,6 +1,7 @@
 """Finding the image, label and mask columns, and giving them their standard names."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from datasets import Array2D, Array3D, ClassLabel, Dataset, Features, Image
 
@@ -46,18 +47,20 @@ def _find(features: Features, image: str | None, label: str | None, mask: str | 
     return {old: new for old, new in ((image, "image"), (label, "label"), (mask, "mask")) if old is not None}
 
 
+def standard_columns(dataset: Any, image: str | None, label: str | None, mask: str | None) -> Any:
+    """Keep the image, label and mask columns of a data set or stream, under those names."""
+    columns = _find(dataset.features, image, label, mask)
+    dataset = dataset.with_format(None).select_columns(list(columns))
+    if changes := {old: new for old, new in columns.items() if old != new}:
+        dataset = dataset.rename_columns(changes)
+    for column in {"image", "mask"} & set(dataset.features):
+        if isinstance(dataset.features[column], dict):
+            dataset = dataset.cast_column(column, Image())
+    return dataset
+
+
 def standardise(
     splits: Mapping[str, Dataset], image: str | None = None, label: str | None = None, mask: str | None = None
 ) -> dict[str, Dataset]:
-    """Keep the image, label and mask columns, under those names, with one list of classes for all splits."""
-    renamed = {}
-    for name, dataset in splits.items():
-        columns = _find(dataset.features, image, label, mask)
-        dataset = dataset.with_format(None).select_columns(list(columns))
-        if changes := {old: new for old, new in columns.items() if old != new}:
-            dataset = dataset.rename_columns(changes)
-        for column in {"image", "mask"} & set(dataset.features):
-            if isinstance(dataset.features[column], dict):
-                dataset = dataset.cast_column(column, Image())
-        renamed[name] = dataset
-    return encode_labels(renamed)
+    """Standard columns, with one list of classes for all splits."""
+    return encode_labels({name: standard_columns(dataset, image, label, mask) for name, dataset in splits.items()})

@@ -3,16 +3,18 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from datasets import Array2D, Array3D, Dataset, Image
+from datasets import Array2D, Array3D, Dataset, Image, IterableDataset
+
+from .labels import UNLABELLED
 
 _EVALUATION_SEED = 0
 
 
-def undecoded(dataset: Dataset) -> Dataset:
+def undecoded(dataset: Dataset | IterableDataset) -> Any:
     """Leave decoding to `read_image`, which names a bad file and is the one way in."""
     for name, feature in dataset.features.items():
         if isinstance(feature, Image):
@@ -20,6 +22,8 @@ def undecoded(dataset: Dataset) -> Dataset:
     arrays = {name: feature for name, feature in dataset.features.items() if isinstance(feature, Array2D | Array3D)}
     if not arrays:
         return dataset
+    if isinstance(dataset, IterableDataset):
+        raise ValueError(f"streaming reads encoded pictures, but the column {next(iter(arrays))} holds arrays")
 
     def as_arrays(batch: dict[str, list]) -> dict[str, list]:
         typed = {name: [np.array(row, arrays[name].dtype) for row in batch[name]] for name in arrays if name in batch}
@@ -35,6 +39,14 @@ class Example:
     mask: Any
     seed: int
     training: bool
+    weight: float  # in the loss
+
+
+class Draw(NamedTuple):
+    seed: int
+    epoch: int
+    row: int
+    weight: float
 
 
 @contextmanager
@@ -46,11 +58,12 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 class ImageRows(torch.utils.data.Dataset):
-    """A plain index gives a row to evaluate; `EpochSampler`'s (seed, epoch, index) gives one to train on."""
+    """A plain index gives a row to evaluate, and a `Draw` one to train on. A stream's rows go through `example`."""
 
-    def __init__(self, dataset: Dataset, class_ids: Mapping[int, int] | None = None) -> None:
+    def __init__(self, dataset: Dataset | IterableDataset, class_ids: Mapping[int, int] | None = None) -> None:
         self.source = dataset
         self.rows = undecoded(dataset)
+        self.is_stream = isinstance(dataset, IterableDataset)
         self.class_ids = class_ids
         self.epoch = 0
 
@@ -60,26 +73,28 @@ class ImageRows(torch.utils.data.Dataset):
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, key: int | tuple[int, int, int]) -> Example:
+    def __getitem__(self, key: int | Draw) -> Example:
         return self.__getitems__([key])[0]
 
-    def __getitems__(self, keys: Sequence[int | tuple[int, int, int]]) -> list[Example]:
-        entropies = [key if isinstance(key, tuple) else (_EVALUATION_SEED, key) for key in keys]
-        rows = self.rows.__getitems__([entropy[-1] for entropy in entropies])
+    def __getitems__(self, keys: Sequence[int | Draw]) -> list[Example]:
+        rows = self.rows.__getitems__([key.row if isinstance(key, Draw) else key for key in keys])
         return [
-            Example(
-                image=_fetched(row["image"]),
-                label=self._model_label(row.get("label")),
-                mask=_fetched(row.get("mask")),
-                seed=int(np.random.SeedSequence(entropy).generate_state(1)[0]),
-                training=isinstance(key, tuple),
-            )
-            for key, entropy, row in zip(keys, entropies, rows, strict=True)
+            self.example(row, (key.seed, key.epoch, key.row), True, key.weight)
+            if isinstance(key, Draw)
+            else self.example(row, (_EVALUATION_SEED, key), False)
+            for key, row in zip(keys, rows, strict=True)
         ]
+
+    def example(self, row: dict[str, Any], entropy: tuple[int, ...], training: bool, weight: float = 1) -> Example:
+        seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+        label = self._model_label(row.get("label"))
+        return Example(_fetched(row["image"]), label, _fetched(row.get("mask")), seed, training, weight)
 
     def _model_label(self, label: Any) -> int | list[int] | None:
         if self.class_ids is None:
             return None
+        if label is None or label == UNLABELLED:  # stored data is checked before it is used
+            raise ValueError("an image in the stream has no label")
         return [self.class_ids[index] for index in label] if isinstance(label, list) else self.class_ids[label]
 
 
@@ -87,22 +102,3 @@ def _fetched(record: Any) -> Any:
     """Hub data sets may point into an archive or a repository, which only `datasets` can open."""
     is_remote = isinstance(record, dict) and record["bytes"] is None and "://" in record["path"]
     return Image().decode_example(record) if is_remote else record
-
-
-class EpochSampler(torch.utils.data.Sampler):
-    """An order that depends on the seed and the epoch alone."""
-
-    def __init__(self, rows: ImageRows, seed: int, shuffle: bool = True) -> None:
-        self.rows, self.seed, self.shuffle = rows, seed, shuffle
-
-    def set_epoch(self, epoch: int) -> None:
-        # Accelerate tells the sampler or, when it resumes several processes, only the data set.
-        self.rows.set_epoch(epoch)
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __iter__(self) -> Iterator[tuple[int, int, int]]:
-        epoch = self.rows.epoch
-        order = np.random.default_rng((self.seed, epoch)).permutation(len(self)) if self.shuffle else range(len(self))
-        return ((self.seed, epoch, int(index)) for index in order)

@@ -23,7 +23,7 @@ def rename_splits(splits: Mapping[str, Dataset]) -> dict[str, Dataset]:
     renamed: dict[str, Dataset] = {}
     for given, dataset in splits.items():
         name = split_name(given) or ("train" if len(splits) == 1 else None)
-        if name is None or not len(dataset):
+        if name is None or (isinstance(dataset, Dataset) and not len(dataset)):
             logger.warning(f"The split {given!r} was left out: it is {'empty' if name else 'of no known kind'}.")
         elif name in renamed:
             raise ValueError(f"two splits mean {name!r}, among {', '.join(splits)}; keep one")

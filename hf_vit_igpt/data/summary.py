@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-from datasets import Dataset, DatasetDict
+from datasets import Dataset, DatasetDict, IterableDataset
 
 from ..models.images import read_image
 from .labels import UNLABELLED, class_names, is_multi_label
@@ -26,6 +26,10 @@ def class_counts(dataset: Dataset) -> Counter[int]:
 def describe(splits: DatasetDict) -> str:
     lines = []
     for split, dataset in splits.items():
+        if isinstance(dataset, IterableDataset):
+            classes = f" in {len(names)} classes" if (names := class_names(dataset)) else ""
+            lines.append(f"{split}: a stream of images{classes}, from {dataset.num_shards} shards")
+            continue
         line = f"{split}: {len(dataset):,} images" + (" with masks" if "mask" in dataset.features else "")
         if names := class_names(dataset):
             counts = class_counts(dataset)
@@ -40,8 +44,9 @@ def describe(splits: DatasetDict) -> str:
 def shuffled_images(dataset: Dataset, seed: int = 0) -> Iterator[Any]:
     """The pictures in random order, so that a prefix is a fair sample even where rows are sorted by class."""
     rows = undecoded(dataset.select_columns("image"))
-    for index in np.random.default_rng(seed).permutation(len(rows)):
-        yield rows[int(index)]["image"]
+    if isinstance(rows, IterableDataset):
+        return (row["image"] for row in rows.shuffle(seed))
+    return (rows[int(index)]["image"] for index in np.random.default_rng(seed).permutation(len(rows)))
 
 
 def picture_shape(dataset: Dataset) -> tuple[tuple[int, int] | None, int]:

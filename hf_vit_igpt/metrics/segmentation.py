@@ -33,7 +33,7 @@ class MeanIoU(LocalMetric):
         if not true.any():
             raise ValueError("the masks have no labelled pixel to score")
         union = claimed + true - hits
-        ious = {index: float(hits[index] / union[index]) for index in np.flatnonzero(union)}
+        ious = {index: float(hits[index] / union[index]) for index in np.flatnonzero(union).tolist()}
         return {
             "mean_iou": float(np.mean(list(ious.values()))),
             "pixel_accuracy": float(hits.sum() / true.sum()),

@@ -1,4 +1,4 @@
-"""The table of model families, and its registration with transformers' Auto classes."""
+"""The table of model families, and its registration with transformers' Auto classes and pipelines."""
 
 from dataclasses import dataclass
 
@@ -11,6 +11,8 @@ from transformers import (
     AutoModelForMaskedImageModeling,
     AutoModelForSemanticSegmentation,
 )
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING_NAMES
+from transformers.pipelines import PIPELINE_REGISTRY
 
 from .base_config import VisionConfig
 from .base_model import VisionPreTrainedModel
@@ -18,6 +20,7 @@ from .base_processor import VisionImageProcessor
 from .igpt import IGPTModel
 from .igpt_config import IGPTConfig
 from .igpt_heads import IGPTForCausalImageModeling, IGPTForImageClassification, IGPTForMaskedImageModeling
+from .igpt_pipeline import ImageCompletionPipeline
 from .igpt_processor import IGPTImageProcessor
 from .vit import PatchViTModel
 from .vit_classification import PatchViTForImageClassification
@@ -67,3 +70,8 @@ def register_auto_classes() -> None:
         AutoImageProcessor.register(family.config_class, image_processor_classes=backends)
         for auto_class, model_class in family.models.items():
             auto_class.register(family.config_class, model_class)  # type: ignore[attr-defined]
+        # The segmentation pipeline calls a class unsupported unless its name is in this table.
+        if segmenter := family.models.get(AutoModelForSemanticSegmentation):
+            MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING_NAMES[family.config_class.model_type] = segmenter.__name__
+    generators = IGPTForCausalImageModeling, IGPTForMaskedImageModeling
+    PIPELINE_REGISTRY.register_pipeline("image-completion", ImageCompletionPipeline, generators, type="image")

@@ -6,6 +6,8 @@ from typing import Any, ClassVar, Self
 
 from transformers import PreTrainedConfig
 
+from .remote_code import CarriesCode
+
 FORMAT_VERSION = 1
 
 
@@ -16,7 +18,7 @@ def height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
     return sides[0], sides[1]
 
 
-class VisionConfig(PreTrainedConfig):
+class VisionConfig(CarriesCode, PreTrainedConfig):
     presets: ClassVar[dict[str, dict[str, Any]]] = {}
     # Model types of transformers whose checkpoints this family opens.
     foreign_types: ClassVar[tuple[str, ...]] = ()

@@ -9,6 +9,8 @@ from typing import Any, ClassVar
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, initialization
 
+from .remote_code import CarriesCode
+
 logger = logging.getLogger(__name__)
 
 _HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -34,7 +36,7 @@ def _listed(keys: set[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-class VisionPreTrainedModel(PreTrainedModel):
+class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
     """A backbone under `base_model_prefix`; whatever lies beside it is the head."""
 
     input_modalities = ("image",)
@@ -93,6 +95,9 @@ class VisionPreTrainedModel(PreTrainedModel):
         """Warn of overrides that load cleanly and still change what the weights mean."""
 
     def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+        self._check_room_for_code(save_directory)
+        if self._auto_class is not None:  # anew, as an earlier head's entry would name code that is not saved
+            self.config.auto_map = {"AutoModel": self.base_model._code_reference()}
         # The default writes the names of the foreign layout, which Trainer then fails to restore without an error.
         kwargs["save_original_format"] = False
         super().save_pretrained(save_directory, *args, **kwargs)

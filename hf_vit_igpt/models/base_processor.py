@@ -12,6 +12,7 @@ from transformers import BaseImageProcessor, BatchFeature
 
 from .base_config import height_and_width
 from .images import as_list, read_image
+from .remote_code import CarriesCode
 
 _MODES = {
     Resampling.NEAREST: "nearest-exact",
@@ -43,7 +44,7 @@ def resize_mask(ids: Tensor, size: tuple[int, int]) -> Tensor:
     return F.interpolate(ids[None, None].double(), size, mode="nearest-exact")[0, 0].long()
 
 
-class VisionImageProcessor(BaseImageProcessor):
+class VisionImageProcessor(CarriesCode, BaseImageProcessor):
     """`read`, then `frame`, then `encode`. Subclasses take their settings as keyword arguments."""
 
     num_channels: int
@@ -52,8 +53,7 @@ class VisionImageProcessor(BaseImageProcessor):
     def __init__(self, resample: int, **kwargs: Any) -> None:
         if resample not in _MODES:
             raise ValueError(f"resample={resample} must be nearest (0), Lanczos (1), bilinear (2) or bicubic (3)")
-        # Files of other processors carry settings that mean nothing here and should not be saved again.
-        super().__init__(**{key: kwargs[key] for key in ("auto_map",) if key in kwargs})
+        super().__init__()  # other processors' files carry settings that mean nothing here, and are not saved again
         self.resample = int(resample)
 
     @classmethod
@@ -65,6 +65,14 @@ class VisionImageProcessor(BaseImageProcessor):
         overrides = {name: kwargs.pop(name) for name in cls._settings() if name in kwargs}
         processor = cls(**{**image_processor_dict, **overrides})
         return (processor, kwargs) if kwargs.pop("return_unused_kwargs", False) else processor
+
+    def to_dict(self) -> dict[str, Any]:
+        code = {"auto_map": {self._auto_class: self._code_reference()}} if self._auto_class else {}
+        return {**super().to_dict(), **code}
+
+    def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
+        self._check_room_for_code(save_directory)
+        return super().save_pretrained(save_directory, *args, **kwargs)
 
     @classmethod
     def for_new_model(cls, config: Any, images: Iterable[Any], seed: int) -> Self:

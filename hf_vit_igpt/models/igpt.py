@@ -82,6 +82,8 @@ class IGPTModel(BackboneMixin, IGPTPreTrainedModel):
     Under the masked objective it has seen every pixel but those in `bool_masked_pos`.
     """
 
+    _auto_class = "AutoModel"
+
     def __init__(self, config: IGPTConfig) -> None:
         super().__init__(config)
         self.embeddings = PixelEmbeddings(config)
@@ -175,8 +177,8 @@ class IGPTModel(BackboneMixin, IGPTPreTrainedModel):
     ) -> list[Tensor]:
         """Chosen layers as `tokens` (batch, pixels, width), a `grid` of pixels, or `pooled` (batch, features)."""
         check_form(form)
-        shape = {"tokens": nn.Identity(), "grid": self._as_grid, "pooled": self._pool}[form]
+        shapes: dict[str, Any] = {"tokens": nn.Identity(), "grid": self._as_grid, "pooled": self._pool}
         pixels = self.check_pixels(input_ids)
         tokens, options = self._embed(self._previous_ids(pixels, None) if self.is_causal else pixels, None, None)
         states = self._raw_layers(tokens, layers, **options)
-        return [shape(layer_norm(raw) if norm else raw) for raw, layer_norm in states]
+        return [shapes[form](layer_norm(raw) if norm else raw) for raw, layer_norm in states]

@@ -19,6 +19,7 @@ def _size(width: int, depth: int, heads: int, **others: Any) -> dict[str, Any]:
 class IGPTConfig(VisionConfig):
     """A transformer over pixels. The defaults are iGPT-S; docs/igpt.md explains each field."""
 
+    _auto_class = "AutoConfig"
     model_type = "igpt"
     foreign_types = ("imagegpt",)
     keys_to_ignore_at_inference = ["cache"]

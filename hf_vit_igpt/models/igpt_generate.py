@@ -28,6 +28,8 @@ class PixelGenerationMixin:
         tokens = torch.cat([start, prefix], dim=1) if num_added else prefix
 
         settings = copy.deepcopy(generation_config or self.generation_config)
+        if settings.do_sample is None:
+            settings.do_sample = True
         kwargs = settings.update(**kwargs)
         limits = [1 + self.config.num_pixels - tokens.shape[1]]
         if settings.max_new_tokens is not None:
@@ -37,8 +39,6 @@ class PixelGenerationMixin:
         if min(limits) < 1:
             raise ValueError(f"nothing is left to generate after {prefix.shape[1]} tokens")
         settings.max_new_tokens, settings.max_length = min(limits), None
-        if settings.do_sample is None:
-            settings.do_sample = True
         if settings.do_sample and settings.top_k is None:
             settings.top_k = 0  # transformers would keep only the 50 likeliest colours
 
@@ -52,5 +52,5 @@ class PixelGenerationMixin:
         self, input_ids: Tensor, cache: Any = None, class_ids: Tensor | None = None, **kwargs: Any
     ) -> dict[str, Any]:
         num_read = 0 if cache is None else int(cache.get_seq_length())
-        outputs = {name: kwargs[name] for name in ("output_attentions", "output_hidden_states") if name in kwargs}
+        outputs = {name: value for name, value in kwargs.items() if name.startswith("output_")}
         return {"previous_ids": input_ids[:, num_read:], "cache": cache, "class_ids": class_ids, **outputs}

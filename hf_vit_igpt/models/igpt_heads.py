@@ -49,6 +49,8 @@ def _with_objective(config: IGPTConfig, objective: str, other_class: str) -> IGP
 class IGPTForCausalImageModeling(PixelGenerationMixin, SamplingMixin, IGPTPreTrainedModel, GenerationMixin):
     """Predicts each pixel from those before it. `labels` are the pixels themselves, unshifted."""
 
+    _auto_class = "AutoModelForCausalLM"
+
     def __init__(self, config: IGPTConfig) -> None:
         config = _with_objective(config, CAUSAL, "IGPTForMaskedImageModeling")
         super().__init__(config)
@@ -96,6 +98,8 @@ class IGPTForMaskedImageModeling(FillingMixin, IGPTPreTrainedModel):
     Given labels and no mask, it hides the pixels whose label is not -100 if any is; else it draws a mask, at random
     in training and from a fixed seed in evaluation.
     """
+
+    _auto_class = "AutoModelForMaskedImageModeling"
 
     def __init__(self, config: IGPTConfig) -> None:
         config = _with_objective(config, MASKED, "IGPTForCausalImageModeling")
@@ -146,6 +150,7 @@ class IGPTForImageClassification(IGPTPreTrainedModel):
     With `generative_loss_weight`, training adds that objective's own loss; the paper's joint loss is weight 1.
     """
 
+    _auto_class = "AutoModelForImageClassification"
     _classifier_fields = ("pooling_grid", "num_hidden_layers")
 
     def __init__(self, config: IGPTConfig) -> None:

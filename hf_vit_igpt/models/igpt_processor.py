@@ -36,6 +36,7 @@ def _checked_palette(palette: Any) -> list[list[float]]:
 class IGPTImageProcessor(VisionImageProcessor):
     """Resizes, then maps each pixel to the nearest row of `palette`: 0-255 values, one column for grey or three."""
 
+    _auto_class = "AutoImageProcessor"
     model_input_names = ["input_ids"]
 
     def __init__(
@@ -97,6 +98,15 @@ class IGPTImageProcessor(VisionImageProcessor):
         pixels = values.movedim(1, -1).flatten(0, 2)  # (batch * height * width, channels)
         ids = nearest_colors(pixels, torch.tensor(self.palette, dtype=torch.float64))
         return {"input_ids": ids.view(len(frames), -1)}
+
+    def region(self, keep: float = 0.5, mask: Any = None) -> Tensor:
+        """The pixels to redraw, (pixels,): the bright part of a `mask` picture, or all below the top share `keep`."""
+        height, width = self.size["height"], self.size["width"]
+        if mask is not None:
+            return to_bytes(resize(read_image(mask, 1), (height, width))).flatten() > 127
+        if not 0 <= keep <= 1:
+            raise ValueError(f"keep={keep} must be a share from 0 to 1")
+        return torch.arange(height * width) >= round(keep * height) * width
 
     def decode(self, input_ids: Any) -> list[Image.Image]:
         """One picture for each row of palette indices."""

@@ -1,5 +1,6 @@
 """Losses. Each is a mean over images, so accumulated and distributed batches equal one large batch."""
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 from transformers import PreTrainedConfig
@@ -23,6 +24,16 @@ def classification_loss(
         if ((labels.sum(-1) - 1).abs() > 0.01).any():
             raise ValueError(f"a row of labels does not sum to 1; for several labels set problem_type={MULTI_LABEL!r}")
     return F.cross_entropy(logits, labels, weights, reduction="none", label_smoothing=smoothing).mean()
+
+
+def dice_loss(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
+    """One minus the soft overlap of each class that an image holds, so that small classes count in full."""
+    counted = (labels != ignored).flatten(1)[:, None]  # (batch, 1, positions)
+    shares = logits.float().flatten(2).softmax(1) * counted  # (batch, classes, positions)
+    truth = labels.flatten(1)[:, None] == torch.arange(logits.shape[1], device=labels.device)[:, None]
+    areas = (truth & counted).sum(2)
+    overlaps = 2 * (shares * truth).sum(2) / (shares.sum(2) + areas).clamp(min=1)
+    return (((1 - overlaps) * (areas > 0)).sum(1) / areas.count_nonzero(1).clamp(min=1)).mean()
 
 
 def dense_loss(

@@ -48,6 +48,8 @@ def _block(config: PatchViTConfig, index: int) -> Block:
 class PatchViTModel(BackboneMixin, PatchViTPreTrainedModel):
     """Tokens come in the order class, registers, patches (row by row)."""
 
+    _auto_class = "AutoModel"
+
     def __init__(self, config: PatchViTConfig) -> None:
         super().__init__(config)
         self.embeddings = PatchEmbeddings(config)

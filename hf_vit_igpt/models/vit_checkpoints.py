@@ -8,7 +8,7 @@ from transformers.core_model_loading import WeightRenaming
 
 FOREIGN_TYPES = ("vit", "dinov2", "dinov2_with_registers")
 
-_SAME_FIELDS = (
+SAME_FIELDS = (
     "hidden_size",
     "num_hidden_layers",
     "num_attention_heads",
@@ -50,7 +50,7 @@ def translate_config(foreign: dict[str, Any]) -> dict[str, Any]:
     stock = AutoConfig.for_model(**foreign)  # fills in the defaults that older files leave out
     if getattr(stock, "use_swiglu_ffn", False):
         raise ValueError("this checkpoint has SwiGLU feed-forward layers (use_swiglu_ffn), which PatchViT lacks")
-    fields = {name: getattr(stock, name) for name in _SAME_FIELDS}
+    fields = {name: getattr(stock, name) for name in SAME_FIELDS}
     if not isinstance(stock.patch_size, int):
         if len(set(stock.patch_size)) > 1:
             raise ValueError(

@@ -31,6 +31,7 @@ class AttentionPooling(nn.Module):
 
 
 class PatchViTForImageClassification(PatchViTPreTrainedModel):
+    _auto_class = "AutoModelForImageClassification"
     _classifier_fields = ("pooling", "norm_after_pooling", "num_hidden_layers")
 
     def __init__(self, config: PatchViTConfig) -> None:

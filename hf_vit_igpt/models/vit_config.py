@@ -19,6 +19,7 @@ def _size(width: int, depth: int, heads: int, **others: Any) -> dict[str, Any]:
 class PatchViTConfig(VisionConfig):
     """A vision transformer. The defaults are ViT-B/16; docs/vit.md explains each field."""
 
+    _auto_class = "AutoConfig"
     model_type = "patch_vit"
     foreign_types = FOREIGN_TYPES
     probe_fields = {"pooling": "cls_mean"}
@@ -54,6 +55,7 @@ class PatchViTConfig(VisionConfig):
     pooling: str = "cls"
     norm_after_pooling: bool = False
     segmentation_head: str = "conv"
+    dice_loss_weight: float = 1.0
     semantic_loss_ignore_index: int = 255
 
     def __post_init__(self, **kwargs: Any) -> None:
@@ -64,6 +66,8 @@ class PatchViTConfig(VisionConfig):
         self._require_choice("hidden_act", ACT2FN)
         self._require_choice("pooling", POOLINGS)
         self._require_choice("segmentation_head", SEGMENTATION_HEADS)
+        if self.dice_loss_weight < 0:
+            raise ValueError(f"dice_loss_weight={self.dice_loss_weight} must not be negative")
         self.patch_grid(*height_and_width(self.image_size))
         if not isinstance(self.image_size, int):
             self.image_size = list(self.image_size)

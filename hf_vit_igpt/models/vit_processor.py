@@ -32,6 +32,7 @@ class PatchViTImageProcessor(VisionImageProcessor):
     `round_crop` places an odd crop margin as torchvision and timm do; transformers rounds it down.
     """
 
+    _auto_class = "AutoImageProcessor"
     model_input_names = ["pixel_values"]
 
     def __init__(

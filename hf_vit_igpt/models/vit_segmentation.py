@@ -9,7 +9,7 @@ from transformers.modeling_outputs import SemanticSegmenterOutput
 from transformers.utils import can_return_tuple
 
 from .layers import output_layer
-from .losses import dense_loss
+from .losses import dense_loss, dice_loss
 from .vit import PatchViTModel, PatchViTPreTrainedModel
 from .vit_config import PatchViTConfig
 
@@ -23,6 +23,10 @@ class ChannelLayerNorm(nn.LayerNorm):
 
 def _activated(convolution: nn.Conv2d | nn.ConvTranspose2d) -> nn.Sequential:
     return nn.Sequential(convolution, ChannelLayerNorm(convolution.out_channels), nn.GELU())
+
+
+def _per_position(layer: nn.Module, grid: Tensor) -> Tensor:
+    return layer(grid.movedim(1, -1)).movedim(-1, 1).contiguous()
 
 
 class ConvDecoder(nn.Module):
@@ -49,17 +53,21 @@ class ConvDecoder(nn.Module):
 class PatchViTForSemanticSegmentation(PatchViTPreTrainedModel):
     """Logits are (batch, classes, height, width) at the size of the input. Labels may have any size."""
 
+    _auto_class = "AutoModelForSemanticSegmentation"
+
     def __init__(self, config: PatchViTConfig) -> None:
         super().__init__(config)
         self.vit = PatchViTModel(config)
-        self.decoder = ConvDecoder(config) if config.segmentation_head == "conv" else None
         # Not named `classifier`, or an image classifier's weights would load into it.
-        self.segmenter = output_layer(ConvDecoder.width if self.decoder else config.hidden_size, config.num_labels)
+        self.segmenter = output_layer(config.hidden_size, config.num_labels)
+        self.decoder = ConvDecoder(config) if config.segmentation_head == "conv" else None
+        self.refiner = output_layer(ConvDecoder.width, config.num_labels) if self.decoder else None
         self.post_init()
 
     @property
-    def classifier(self) -> nn.Linear:
-        return self.segmenter
+    def classifier(self) -> nn.Module:
+        """The layers whose outputs are classes."""
+        return nn.ModuleList(filter(None, (self.segmenter, self.refiner)))
 
     def _adapt(self, wanted: PatchViTConfig) -> None:
         channels_changed = wanted.num_channels != self.config.num_channels
@@ -80,13 +88,18 @@ class PatchViTForSemanticSegmentation(PatchViTPreTrainedModel):
     ) -> SemanticSegmenterOutput:
         outputs = self.vit(pixel_values, may_drop_patches=False, return_dict=True, **kwargs)
         grid = self.vit.as_grid(outputs.last_hidden_state, pixel_values)
-        if self.decoder is not None:
-            grid = self.decoder(grid, pixel_values)
-        coarse = self.segmenter(grid.movedim(1, -1)).movedim(-1, 1).contiguous()  # (batch, classes, rows, columns)
+        coarse = _per_position(self.segmenter, grid)  # (batch, classes, rows, columns)
+        if self.decoder is not None and self.refiner is not None:
+            # The decoder only corrects the patches' own logits, which learn rare classes much sooner.
+            corrections = _per_position(self.refiner, self.decoder(grid, pixel_values))
+            coarse = corrections + F.interpolate(coarse, corrections.shape[-2:], mode="bilinear")
         logits = F.interpolate(coarse, pixel_values.shape[-2:], mode="bilinear")
         loss = None
         if labels is not None:
             same_size = labels.shape[-2:] == logits.shape[-2:]
             scored = logits if same_size else F.interpolate(logits, labels.shape[-2:], mode="bilinear")
-            loss = dense_loss(scored, labels, self.config.semantic_loss_ignore_index, smoothing, class_weights)
+            ignored = self.config.semantic_loss_ignore_index
+            loss = dense_loss(scored, labels, ignored, smoothing, class_weights)
+            if self.config.dice_loss_weight:
+                loss = loss + self.config.dice_loss_weight * dice_loss(scored, labels, ignored)
         return SemanticSegmenterOutput(loss, logits, outputs.hidden_states, outputs.attentions)

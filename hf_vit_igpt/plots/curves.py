@@ -23,8 +23,8 @@ def plot_learning_curves(histories: Mapping[str, History], path: Path) -> None:
                 (scores, f"eval_{metric}", "validation", "C1.-"),
             )
             for axes, key, label, style in curves:
-                if points := [(entry["epoch"], entry[key]) for entry in entries if key in entry]:
+                if points := [(entry["step"], entry[key]) for entry in entries if key in entry]:
                     axes.plot(*zip(*points, strict=True), style, label=label)
                     axes.legend(frameon=False)
-            losses.set(title=title, xlabel="epoch", ylabel="loss")
-            scores.set(title=title, xlabel="epoch", ylabel=metric.replace("_", " "), visible=bool(scores.lines))
+            losses.set(title=title, xlabel="step", ylabel="loss")
+            scores.set(title=title, xlabel="step", ylabel=metric.replace("_", " "), visible=bool(scores.lines))

@@ -35,7 +35,7 @@ def plot_confusion_matrix(counts: np.ndarray, names: Sequence[str], path: Path) 
         for row, column in np.argwhere(cells):
             color = "white" if shares[row, column] > 0.5 else "black"
             axes.text(column, row, str(cells[row, column]), ha="center", va="center", color=color, fontsize=8)
-        labels = [_short(names[index]) for index in shown]
+        labels = [_short(names[index]) for index in shown.tolist()]
         axes.set_xticks(range(len(shown)), labels, rotation=45, ha="right")
         axes.set_yticks(range(len(shown)), labels)
         axes.set(title=title, xlabel="predicted", ylabel="true")

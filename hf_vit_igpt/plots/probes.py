@@ -14,7 +14,7 @@ def plot_probes(results: dict[str, Any], path: Path) -> None:
         for probes, name, color in ((results, "trained", "C0"), (results["untrained"], "untrained", "C7")):
             axes.plot([layer["accuracy"] for layer in probes["layers"]], ".-", color=color, label=f"{name} model")
         axes.axhline(results["raw_pixels"]["accuracy"], linestyle="--", color="C1", label="raw pixels")
-        chosen = {"markersize": 11, "fillstyle": "none", "label": "chosen on validation data"}
+        chosen: dict[str, Any] = {"markersize": 11, "fillstyle": "none", "label": "chosen on validation data"}
         axes.plot(results["layer"], results["accuracy"], "C3o", **chosen)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.set(title="Linear probes", xlabel="layer (0 is the embedded input)", ylabel=f"{results['split']} accuracy")

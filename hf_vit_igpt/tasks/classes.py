@@ -1,8 +1,9 @@
 """What tasks with one label per image share: naming a model's classes, and reading data in its numbering."""
 
+from collections import Counter
 from typing import Any
 
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 
 from ..data.labels import UNLABELLED, class_names, match_classes
 from ..data.rows import ImageRows
@@ -27,7 +28,7 @@ def labelled_rows(dataset: Dataset, config: Any) -> ImageRows:
     names = class_names(dataset)
     if names is None:
         raise ValueError(NO_LABELS)
-    counts = class_counts(dataset)
+    counts = Counter(range(len(names))) if isinstance(dataset, IterableDataset) else class_counts(dataset)
     if UNLABELLED in counts:
         raise ValueError(f"{counts[UNLABELLED]} of {len(dataset)} images have no label; label them or move them away")
     if config.class_names == [f"LABEL_{index}" for index in range(len(names))]:  # built from num_labels alone

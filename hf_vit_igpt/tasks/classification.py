@@ -23,11 +23,20 @@ from .classification_report import write_classification_report
 _SMALL_SIDE = 64
 _SMALL_WIDTH = 128
 
+_USAGE = """
+from transformers import pipeline
+
+SOURCE
+classify = pipeline("image-classification", name, revision=revision, trust_remote_code=True)
+print(classify("photo.jpg"))
+"""
+
 
 class Classification(Task):
     name = "classification"
     auto_class = AutoModelForImageClassification
     main_metric = "accuracy"
+    hub_task, usage = "image-classification", _USAGE
     unsupported = ("num_preview_images",)
 
     @property

@@ -35,7 +35,7 @@ def write_classification_report(
     precision, recall, f1, support = precision_recall_fscore_support(truth, chosen, zero_division=0)
     per_class = [
         {"label": names[c], "precision": precision[c], "recall": recall[c], "f1": f1[c], "num_images": int(support[c])}
-        for c in np.flatnonzero((truth | chosen).any(0))
+        for c in np.flatnonzero((truth | chosen).any(0)).tolist()
     ]
     wrong = [index for index in losses.argsort(descending=True).tolist() if (truth[index] != chosen[index]).any()]
     examples = {index: rows[index].image for index in wrong[:_MISTAKES_SHOWN]}
@@ -43,8 +43,8 @@ def write_classification_report(
         {
             "row": index,
             "path": image.get("path") if isinstance(image, dict) else None,
-            "true": [names[c] for c in np.flatnonzero(truth[index])],
-            "predicted": [names[c] for c in np.flatnonzero(chosen[index])],
+            "true": [names[c] for c in np.flatnonzero(truth[index]).tolist()],
+            "predicted": [names[c] for c in np.flatnonzero(chosen[index]).tolist()],
             "score": float(scores[index].max()),
         }
         for index, image in examples.items()

@@ -51,7 +51,8 @@ def embed(
     files = list(dict.fromkeys(expand_paths(paths)))
     network, processor = open_as_saved(model)
     output.parent.mkdir(parents=True, exist_ok=True)
-    names, vectors = [], []
+    names: list[str] = []
+    vectors = []
     for batch in read_batches(processor, files, batch_size):
         good = {file: picture for file, picture in batch.items() if isinstance(picture, Tensor)}
         yield from ({"path": str(file), "error": str(error)} for file, error in batch.items() if file not in good)

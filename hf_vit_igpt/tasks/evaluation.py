@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
@@ -46,12 +46,16 @@ def evaluate(
             )
     elif (name := split_name(split) or split) not in splits:
         raise ValueError(f"the data has no {split!r} split, only {', '.join(splits)}")
+    if isinstance(splits[name], IterableDataset):
+        raise ValueError(
+            "with streaming, evaluate scores a validation or test split; put one of those in the shards' names"
+        )
     scores = score(network, task, splits[name], batch_size, Path(report_dir) if report_dir else None)
     return {"task": task.name, "split": "all" if split is None and name == "train" else name, **scores}
 
 
 def score(model: Any, task: Task, dataset: Dataset, batch_size: int, report_dir: Path | None = None) -> dict[str, Any]:
-    if report_dir is not None and type(task).write_report is Task.write_report:
+    if report_dir is not None and not task.has_report():
         raise ValueError(f"the {task.name} task has no report")
     rows, metric, summaries = task.rows(dataset), task.metric(), []
     for batch in tqdm(DataLoader(rows, batch_size, collate_fn=task.collate), "Scoring", unit="batch", leave=False):

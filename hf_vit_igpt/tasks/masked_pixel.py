@@ -15,10 +15,21 @@ from ..models.igpt_heads import random_mask
 from ..models.losses import IGNORED
 from .pixels import PixelTask, SampleRequest
 
+_USAGE = """
+from transformers import AutoImageProcessor, AutoModelForMaskedImageModeling
+
+SOURCE
+processor = AutoImageProcessor.from_pretrained(name, revision=revision, trust_remote_code=True)
+model = AutoModelForMaskedImageModeling.from_pretrained(name, revision=revision, trust_remote_code=True)
+pixels = processor("photo.jpg", return_tensors="pt")["input_ids"]
+processor.decode(model.fill(pixels, processor.region(keep=0.75)))[0].save("filled.png")
+"""
+
 
 class MaskedPixel(PixelTask):
     name = "masked-pixel"
     auto_class = AutoModelForMaskedImageModeling
+    hub_task, usage = "image-to-image", _USAGE
     unsupported = (*PixelTask.unsupported, "num_preview_images")
     remark = (
         "Likelihoods are over this model's palette indices, for hidden pixels given all the others: they do not "
@@ -48,7 +59,8 @@ class MaskedPixel(PixelTask):
             raise ValueError("a masked-pixel model fills parts of pictures and draws none from nothing: use --complete")
         if request.label is not None:
             raise ValueError("a masked-pixel model takes no label")
-        originals, region = self.processor(request.complete)["input_ids"], self.hidden_region(request)
+        originals = self.processor(request.complete)["input_ids"]
+        region = self.processor.region(request.keep, request.mask)
         chunks = originals.repeat_interleave(request.num_images or 6, dim=0).split(request.batch_size)
         options = request.choice_options()
         return self.completion_sheet(originals, region, torch.cat([model.fill(c, region, **options) for c in chunks]))

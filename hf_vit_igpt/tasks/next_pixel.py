@@ -19,10 +19,20 @@ from .pixels import PixelTask, Previews, SampleRequest
 
 _MOST_COLUMNS = 20
 
+_USAGE = """
+from transformers import AutoImageProcessor, AutoModelForCausalLM
+
+SOURCE
+processor = AutoImageProcessor.from_pretrained(name, revision=revision, trust_remote_code=True)
+model = AutoModelForCausalLM.from_pretrained(name, revision=revision, trust_remote_code=True)
+processor.decode(model.sample())[0].save("sample.png")
+"""
+
 
 class NextPixel(PixelTask):
     name = "next-pixel"
     auto_class = AutoModelForCausalLM
+    hub_task, usage = "unconditional-image-generation", _USAGE
 
     @classmethod
     def config_for(cls, data: DatasetDict, source: Any, overrides: dict[str, Any]) -> dict[str, Any]:
@@ -33,6 +43,9 @@ class NextPixel(PixelTask):
 
     def callbacks(self, args: VisionTrainingArguments) -> list[TrainerCallback]:
         return [Previews(self, args)] if args.num_preview_images else []
+
+    def illustrate(self, model: Any, folder: Path) -> None:
+        self.draw(model, SampleRequest()).save(folder / "samples.png")
 
     def rows(self, dataset: Dataset) -> ImageRows:
         if not self.config.class_conditional or "label" not in dataset.features:
@@ -58,7 +71,8 @@ class NextPixel(PixelTask):
         if request.mask is not None:
             raise ValueError("a next-pixel model can only continue downwards; filling a mask needs a masked-pixel one")
         if request.complete:
-            originals, region = self.processor(request.complete)["input_ids"], self.hidden_region(request)
+            originals = self.processor(request.complete)["input_ids"]
+            region = self.processor.region(request.keep, request.mask)
             prefixes = originals[:, ~region].repeat_interleave(request.num_images or 6, dim=0)
         else:
             prefixes = torch.empty(request.num_images or 16, 0, dtype=torch.long)

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from safetensors import SafetensorError
 from transformers import AutoModel, PreTrainedConfig
 
-from ..data.loading import HUB_ID
+from ..data.loading import is_hub_id
 from ..models.auto import FAMILIES, Family
 from ..training.hardware import default_device
+from ..training.lora import is_adapter
 from ..training.task import TASKS, Task, task_of
 
 ModelSource = str | os.PathLike
@@ -37,7 +38,7 @@ def saved_family(source: ModelSource) -> Family:
     if preset_family(source):
         raise ValueError(f"{source} is an untrained preset; give a model's folder or Hub id")
     if not Path(source).is_dir():
-        if not isinstance(source, str) or not HUB_ID.fullmatch(source):
+        if not is_hub_id(source):
             presets = ", ".join(name for family in FAMILIES for name in family.config_class.presets)
             raise FileNotFoundError(f"{source} is no model folder, Hub id (owner/name) or preset ({presets})")
     elif not (Path(source) / "config.json").exists():
@@ -67,6 +68,8 @@ def model_class_for(family: Family, task: type[Task]) -> Any:
 
 def load_weights(model_class: Any, source: ModelSource, **overrides: Any) -> Any:
     """In float32, whatever precision the file has: training needs it, and processors compute it fastest."""
+    if is_adapter(source):
+        raise ValueError(f"{source} is a LoRA adapter; merge it with `hf-vit-igpt convert --to native`")
     try:
         return model_class.from_pretrained(source, dtype="float32", **overrides)
     except SafetensorError as error:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from PIL import Image
@@ -16,9 +16,7 @@ from transformers import TrainerCallback
 from ..data.rows import Example
 from ..metrics.base import LocalMetric
 from ..metrics.likelihood import PixelLikelihood
-from ..models.base_processor import resize
 from ..models.igpt_sampling import Progress
-from ..models.images import read_image
 from ..models.losses import IGNORED
 from ..plots.sheets import contact_sheet
 from ..training.arguments import VisionTrainingArguments
@@ -40,8 +38,6 @@ class SampleRequest:
     progress: Progress = field(default=iter)
 
     def __post_init__(self) -> None:
-        if not 0 <= self.keep <= 1:
-            raise ValueError(f"keep={self.keep} must be a share from 0 to 1")
         if self.mask is not None and not self.complete:
             raise ValueError("mask marks a region of a picture: name that picture with complete")
         if min(self.batch_size, 1 if self.num_images is None else self.num_images) < 1:
@@ -56,7 +52,7 @@ class SampleRequest:
 
 class PixelTask(Task):
     main_metric = "nats_per_pixel"
-    unsupported: tuple[str, ...] = ("mixup_alpha", "cutmix_alpha", "class_weights", "random_erasing")  # type: ignore[misc]
+    unsupported: ClassVar[tuple[str, ...]] = ("mixup_alpha", "cutmix_alpha", "class_weights", "random_erasing")
     remark = "Likelihoods are over this model's palette indices: they do not compare across palettes or image sizes."
 
     def default_arguments(self, pretrained: bool, num_images: int) -> dict[str, Any]:
@@ -82,18 +78,11 @@ class PixelTask(Task):
         return nats.sum(1), (labels != IGNORED).sum(1)
 
     def tokens(self, examples: Sequence[Example]) -> Tensor:
-        return self.processor.encode([self.frame(example) for example in examples])["input_ids"]
+        return self.collate_inputs(examples)["input_ids"]
 
     @staticmethod
     def likelihood_records(nats_per_pixel: Tensor) -> list[dict[str, float]]:
         return [{"nats_per_pixel": nats, "bits_per_pixel": nats / math.log(2)} for nats in nats_per_pixel.tolist()]
-
-    def hidden_region(self, request: SampleRequest) -> Tensor:
-        """The pixels to redraw, (pixels,): the bright part of the mask, or all below the rows to keep."""
-        height, width = self.processor.output_size
-        if request.mask is not None:
-            return resize(read_image(request.mask, 1), (height, width)).flatten().float() > 127
-        return torch.arange(height * width) >= round(request.keep * height) * width
 
     def completion_sheet(self, originals: Tensor, region: Tensor, endings: Tensor) -> Image.Image:
         """A row for each picture: itself, the part that the model saw, then its endings."""

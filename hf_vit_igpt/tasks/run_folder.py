@@ -7,6 +7,8 @@ from typing import Any
 
 import yaml
 
+from ..training.model_card import PICTURES
+
 _SECRET_OPTIONS = ("hub_token",)
 
 
@@ -26,8 +28,9 @@ def clear_earlier_run(folder: Path) -> None:
     """Old checkpoints would be resumed from, or would push the new run's out of `save_total_limit`."""
     for checkpoint in _checkpoints(folder):
         shutil.rmtree(checkpoint)
-    for preview in folder.glob("samples/step-*.png"):
-        preview.unlink()
+    if (folder / "recipe.yaml").exists():  # the new card would show these as its own
+        for picture in (*folder.glob("samples/step-*.png"), *(folder / name for name in PICTURES)):
+            picture.unlink(missing_ok=True)
 
 
 def checkpoint_to_resume(folder: Path, requested: Any) -> Path | None:

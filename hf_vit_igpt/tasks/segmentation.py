@@ -21,12 +21,22 @@ from ..training.task import REFERENCES, Task
 
 _NO_MASKS = "the images have no masks: put images/ and masks/ folders side by side, or name the column with mask_column"
 _UNLABELLED = 255
+_MASKS_OF_A_STREAM = 1000  # an id that only later masks hold is refused when it comes
+
+_USAGE = """
+from transformers import pipeline
+
+SOURCE
+segment = pipeline("image-segmentation", name, revision=revision, trust_remote_code=True)
+for part in segment("photo.jpg"):
+    print(part["label"], part["mask"].getbbox())
+"""
 
 
 def _pixel_counts(rows: ImageRows) -> Counter[int]:
     counts: Counter[int] = Counter()
-    for index in range(len(rows)):
-        ids, areas = read_mask(rows[index].mask).unique(return_counts=True)
+    for row in rows.rows.shuffle(0).take(_MASKS_OF_A_STREAM) if rows.is_stream else rows.rows:
+        ids, areas = read_mask(rows.example(row, (0,), training=False).mask).unique(return_counts=True)
         counts.update(dict(zip(ids.tolist(), areas.tolist(), strict=True)))
     return counts
 
@@ -42,6 +52,7 @@ class Segmentation(Task):
     name = "segmentation"
     auto_class = AutoModelForSemanticSegmentation
     main_metric = "mean_iou"
+    hub_task, usage = "image-segmentation", _USAGE
     # RandAugment warps the picture alone, and the rest leave pixels without one true class.
     unsupported = ("randaugment_magnitude", "mixup_alpha", "cutmix_alpha", "patch_dropout", "num_preview_images")
 
@@ -72,7 +83,7 @@ class Segmentation(Task):
 
     def default_arguments(self, pretrained: bool, num_images: int) -> dict[str, Any]:
         epochs, least_steps = (5, 200) if pretrained else (40, 1000)
-        rates = {"learning_rate": 1e-4, "layer_decay": 0.8, "head_learning_rate": 2e-3}
+        rates = {"learning_rate": 3e-5, "layer_decay": 0.8, "head_learning_rate": 2e-3}
         return {
             "per_device_train_batch_size": 4,
             "per_device_eval_batch_size": 4,

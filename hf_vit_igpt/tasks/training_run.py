@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import shlex
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -11,29 +12,21 @@ from datasets import DatasetDict
 
 from ..data.loading import Source, load_images
 from ..data.summary import describe
-from ..plots.curves import History, plot_learning_curves
 from ..training.arguments import VisionTrainingArguments
+from ..training.hub import Repository
+from ..training.lora import is_adapter
 from ..training.task import Task
 from ..training.trainer import VisionTrainer
+from .defaults import with_defaults
 from .evaluation import score
-from .opening import ModelSource, model_class_for, open_trained, preset_family, saved_family, task_named
+from .opening import ModelSource, Opened, model_class_for, open_trained, preset_family, saved_family, task_named
+from .run_command import public_command
 from .run_folder import check_free, checkpoint_to_resume, clear_earlier_run, save_recipe
 from .starting import new_model, pretrained_model
 
 logger = logging.getLogger(__name__)
 
 DATA_OPTIONS = tuple(load_images.__kwdefaults__ or ())
-
-_COMMON_DEFAULTS = {
-    "lr_scheduler_type": "cosine",
-    "warmup_steps": 0.1,
-    "per_device_eval_batch_size": 32,
-    "eval_strategy": "epoch",
-    "save_strategy": "epoch",
-    "save_total_limit": 2,
-    "logging_steps": 0.02,
-    "disable_tqdm": False,
-}
 
 
 def train(
@@ -50,12 +43,17 @@ def train(
 
     `options` are fields of `VisionTrainingArguments` or of the model's config, or arguments of `load_images`.
     Those not given get defaults that suit the task, and differ between fine-tuning and training from scratch.
+    Of several processes, the first returns the scores and the others nothing.
     """
     task_class, folder = task_named(task), Path(output_dir).expanduser()
     from_scratch = preset_family(model) is not None
     family = preset_family(model) or saved_family(model)
     model_class = model_class_for(family, task_class)
     training, loading, overrides = _sort_options(options, family)
+    if training.get("lora_rank") and from_scratch:
+        raise ValueError(f"lora_rank adapts a trained model, but {model} is an untrained preset")
+    if loading.get("streaming") and training.get("max_steps", 0) < 1:
+        raise ValueError("a stream has no known length, so streaming needs max_steps")
     checkpoint = checkpoint_to_resume(folder, training.pop("resume_from_checkpoint", None))
     resumes_here = checkpoint is not None and checkpoint.parent.resolve() == folder.resolve()
     check_free(folder, overwrite_output_dir or resumes_here)
@@ -66,17 +64,18 @@ def train(
     logger.info(describe(splits))
     named = {"id2label": dict(enumerate(class_names))} if class_names else {}
     settings = {**overrides, **task_class.config_for(splits, data, {**overrides, **named})}
-    seed = training.get("seed", VisionTrainingArguments.seed)
-    if checkpoint is not None:  # its palette and statistics, not new ones
+    seed: int = training.setdefault("seed", int(VisionTrainingArguments.seed))
+    if checkpoint is not None and not is_adapter(checkpoint):  # its palette and statistics, not new ones
         network, processor = pretrained_model(family, model_class, checkpoint, _still_open(settings), seed)
     elif from_scratch:
         network, processor = new_model(family, model_class, str(model), splits["train"], settings, seed)
     else:
         network, processor = pretrained_model(family, model_class, model, settings, seed)
+    network._check_room_for_code(folder)
 
     runner = task_class(network.config, processor)
     held_out = _held_out_splits(runner, splits)
-    training = _with_defaults(training, runner, not from_scratch, len(splits["train"]), "validation" in held_out)
+    training = with_defaults(training, runner, not from_scratch, splits["train"], "validation" in held_out)
     args = VisionTrainingArguments(output_dir=str(folder), **training)
     trainer = VisionTrainer(network, args, None, splits["train"], held_out.get("validation"), processor)
     if trainer.is_world_process_zero():
@@ -86,23 +85,47 @@ def train(
         save_recipe(folder, {**sources, "class_names": class_names, **loading, **overrides, **training})
     logger.info(f"Training {network.num_parameters(only_trainable=True):,} parameters on {args.device}.")
     run = trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
-    trainer.save_model()
+    trainer.save_model(_internal_call=True)  # the push waits for the scores
     trainer.save_state()
+    if not trainer.is_world_process_zero():
+        return {}
 
+    # Scoring the saved files in float32 gives exactly what `evaluate` prints later.
+    saved = open_trained(folder)
+    scores = _final_scores(saved, held_out, args.per_device_eval_batch_size, folder)
     results = {
         "task": task,
         "output_dir": str(folder),
-        "num_parameters": network.num_parameters(),
+        "num_parameters": saved.model.num_parameters(),
         "train_seconds": round(run.metrics["train_runtime"], 1),
+        **scores,
     }
-    if trainer.is_world_process_zero():
-        plot_learning_curves({task: History(trainer.state.log_history, runner.main_metric)}, folder / "curves.png")
-        # Scoring the saved files in float32 gives exactly what `evaluate` prints later.
-        saved = open_trained(folder)
-        for name, dataset in held_out.items():
-            results[name] = score(*saved, dataset, args.per_device_eval_batch_size)
-        (folder / "results.json").write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
-    return results
+    (folder / "results.json").write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
+    saved.task.illustrate(saved.model, folder)
+    trainer.create_model_card(
+        finetuned_from="" if from_scratch else os.fspath(model),
+        dataset=os.fspath(data) if isinstance(data, str | os.PathLike) else None,
+        scores=scores,
+        command=public_command(task, model, data, {"class_names": class_names, **options}),
+    )
+    return results | (_push(trainer.repository, folder) if trainer.repository else {})
+
+
+def _final_scores(saved: Opened, held_out: dict[str, Any], batch_size: int, folder: Path) -> dict[str, Any]:
+    reported = list(held_out)[-1] if held_out and saved.task.has_report() else None
+    return {
+        name: score(*saved, dataset, batch_size, folder / "report" if name == reported else None)
+        for name, dataset in held_out.items()
+    }
+
+
+def _push(repository: Repository, folder: Path) -> dict[str, str]:
+    try:
+        return {"url": repository.upload(folder, "End of training").commit_url}
+    except OSError as error:
+        branch = ["--revision", repository.revision] if repository.revision else []
+        again = shlex.join(["hf-vit-igpt", "push", str(folder), repository.repo_id, *branch])
+        raise OSError(f"{error}. The model and its scores are saved; try again with `{again}`") from error
 
 
 def _sort_options(options: dict[str, Any], family: Any) -> tuple[dict[str, Any], ...]:
@@ -131,24 +154,3 @@ def _held_out_splits(task: Task, splits: DatasetDict) -> dict[str, Any]:
     if "test" in held_out:
         task.rows(held_out["test"])  # a mismatch should stop the run now, not after training
     return held_out
-
-
-def _with_defaults(
-    given: dict[str, Any], task: Task, pretrained: bool, num_images: int, has_validation: bool
-) -> dict[str, Any]:
-    defaults = _COMMON_DEFAULTS | task.default_arguments(pretrained, num_images)
-    defaults["metric_for_best_model"] = task.main_metric
-    if "learning_rate" in given and (given.get("freeze_backbone") or given["learning_rate"] > 1e-3):
-        defaults.pop("head_learning_rate", None)
-    if "bf16" in given:
-        defaults.pop("auto_bf16", None)
-    if "eval_steps" in given:
-        defaults.update(eval_strategy="steps", save_strategy="steps", save_steps=given["eval_steps"])
-    if "save_steps" in given:
-        defaults["save_strategy"] = "steps"
-    if not has_validation:
-        defaults["eval_strategy"] = "no"
-    merged = defaults | given
-    if merged["eval_strategy"] == "no" or merged["eval_strategy"] != merged["save_strategy"]:
-        defaults.pop("load_best_model_at_end", None)
-    return defaults | given

@@ -1,7 +1,7 @@
 """`TrainingArguments` with timm's recipe added. Everything added is off by default."""
 
 from dataclasses import dataclass, fields
-from typing import Self
+from typing import Any, Self
 
 import torch
 from transformers import TrainingArguments
@@ -23,6 +23,10 @@ class VisionTrainingArguments(Augmentation, TrainingArguments):
     early_stopping_patience: int | None = option(None, "Stop after this many evaluations without a new best.")
     auto_bf16: bool = option(False, "Use bf16 mixed precision if the hardware computes it natively.")
     num_preview_images: int = option(0, "Samples that a generative model draws into samples/ at each evaluation.")
+    lora_rank: int | None = option(None, "Train low-rank adapters of this rank, and the head, not the whole model.")
+    lora_alpha: float | None = option(None, "Adapters are scaled by this over their rank. The default is the rank.")
+    license: str | None = option(None, "The model's licence, for its card, as a Hub identifier such as apache-2.0.")
+    dataset_name: str | None = option(None, "The data's name or Hub id, for the card.")
 
     remove_unused_columns: bool = option(False, "Off, because the collator needs the raw image column.")
     logging_nan_inf_filter: bool = option(False, "Off, so that a loss of NaN is not logged as a plausible number.")
@@ -47,14 +51,29 @@ class VisionTrainingArguments(Augmentation, TrainingArguments):
 
     def _check_recipe(self) -> None:
         self.check_augmentation()
+        if self.lora_rank and self.freeze_backbone:
+            raise ValueError("lora_rank freezes the backbone's own weights already; leave freeze_backbone out")
         if not 0 < self.layer_decay <= 1:
             raise ValueError(f"layer_decay={self.layer_decay} must be over 0 and at most 1")
         for name in ("ema_decay", "patch_dropout", "label_smoothing_factor"):
             if not 0 <= (getattr(self, name) or 0) < 1:
                 raise ValueError(f"{name}={getattr(self, name)} must be at least 0 and under 1")
-        for name in ("per_device_train_batch_size", "per_device_eval_batch_size", "early_stopping_patience"):
+        for name in (
+            "per_device_train_batch_size",
+            "per_device_eval_batch_size",
+            "early_stopping_patience",
+            "lora_rank",
+        ):
             if getattr(self, name) is not None and getattr(self, name) < 1:
                 raise ValueError(f"{name}={getattr(self, name)} must be at least 1")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "hub_token": None}  # Trainer pickles its arguments into every checkpoint
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(vars(self))
+        return twin
 
     @classmethod
     def from_stock(cls, stock: TrainingArguments) -> Self:

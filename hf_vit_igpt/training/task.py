@@ -31,6 +31,9 @@ class Task:
     name: ClassVar[str]
     auto_class: ClassVar[type]
     main_metric: ClassVar[str]
+    # For the model card: the Hub's name for the task, and an example in which SOURCE sets `name` and `revision`.
+    hub_task: ClassVar[str]
+    usage: ClassVar[str]
     # Arguments that mean nothing for this task. Setting one is an error, not a silent no-op.
     unsupported: ClassVar[tuple[str, ...]] = ()
     # Printed with the scores.
@@ -88,6 +91,9 @@ class Task:
     def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
         raise NotImplementedError
 
+    def collate_inputs(self, examples: Sequence[Example]) -> dict[str, Any]:
+        return self.processor.encode([self.frame(example) for example in examples])
+
     # Scores
 
     def metric(self) -> LocalMetric:
@@ -100,6 +106,13 @@ class Task:
     def write_report(self, folder: Path, rows: ImageRows, predictions: Tensor, references: Tensor) -> None:
         """Tables and pictures that explain a score, from all that `summarise` returned."""
         raise NotImplementedError
+
+    @classmethod
+    def has_report(cls) -> bool:
+        return cls.write_report is not Task.write_report
+
+    def illustrate(self, model: Any, folder: Path) -> None:
+        """Pictures for the model card that need no data."""
 
     # Use
 

@@ -4,10 +4,11 @@ model: facebook/dinov2-small
 
 image_size: [336, 448]
 segmentation_head: conv
+dice_loss_weight: 1
 
-num_train_epochs: 4
+num_train_epochs: 3
 per_device_train_batch_size: 2
-learning_rate: 1e-4
+learning_rate: 3e-5
 layer_decay: 0.8
 head_learning_rate: 2e-3
 warmup_steps: 0.05

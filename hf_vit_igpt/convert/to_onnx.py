@@ -1,0 +1,62 @@
+"""Our models as ONNX graphs with a free batch size."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..extras import import_extra
+from ..models.igpt_heads import IGPTForMaskedImageModeling
+from .checking import checked_difference, trial_inputs
+
+
+class _Positional(nn.Module):
+    def __init__(self, model: nn.Module, input_names: list[str], output_names: list[str]) -> None:
+        super().__init__()
+        self.model, self.input_names, self.output_names = model, input_names, output_names
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        outputs = self.model(**dict(zip(self.input_names, inputs, strict=True)), return_dict=True)
+        return tuple(outputs[name] for name in self.output_names)
+
+
+def _inputs(model: Any, processor: Any, batch_size: int) -> dict[str, Tensor]:
+    inputs = trial_inputs(model, processor, batch_size)
+    if isinstance(model, IGPTForMaskedImageModeling):
+        inputs["bool_masked_pos"] = torch.arange(inputs["input_ids"].numel()).view(batch_size, -1) % 3 == 0
+    elif getattr(model, "class_embeddings", None) is not None:
+        inputs["class_ids"] = torch.arange(batch_size) % model.config.num_labels
+    return inputs
+
+
+@torch.no_grad()
+def to_onnx(model: Any, processor: Any, folder: Path) -> dict[str, Any]:
+    import_extra("onnxscript", "onnx")
+    runtime, file = import_extra("onnxruntime", "onnx"), folder / "model.onnx"
+    inputs = _inputs(model, processor, 2)
+    output_names = ["last_hidden_state", "pooler_output"] if model.base_model is model else ["logits"]
+    graph = _Positional(model, list(inputs), output_names).eval()
+    with warnings.catch_warnings(action="ignore"):  # the exporter's remarks on its own internals
+        program = torch.onnx.export(
+            graph,
+            tuple(inputs.values()),
+            input_names=list(inputs),
+            output_names=output_names,
+            dynamic_shapes=(tuple({0: "batch"} for _ in inputs),),
+            verbose=False,
+        )
+    for node in program.model.graph.all_nodes():  # type: ignore[union-attr]
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    program.save(file)  # type: ignore[union-attr]
+
+    session = runtime.InferenceSession(file, providers=["CPUExecutionProvider"])
+    differences: list[float] = []
+    for batch_size in (1, 3):  # neither is the size that was traced
+        trial = _inputs(model, processor, batch_size)
+        outputs = session.run(output_names, {name: value.numpy() for name, value in trial.items()})
+        differences += map(checked_difference, map(torch.from_numpy, outputs), graph(*trial.values()))
+    model.config.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return {"inputs": list(inputs), "outputs": output_names, "largest_difference": max(differences)}

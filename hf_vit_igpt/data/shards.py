@@ -1,0 +1,41 @@
+"""Local Parquet files and WebDataset archives, grouped into splits by their names."""
+
+import glob
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from datasets import Dataset, IterableDataset, load_dataset
+
+from .files import is_picture
+from .splits import split_name
+
+SHARD_SUFFIXES = (".parquet", ".tar")
+
+
+def shards_among(files: list[Path]) -> list[Path]:
+    """Beside loose pictures, an archive is what they came in, and a table is data only if it holds pictures too."""
+    tables, archives = ([file for file in files if file.suffix.lower() == suffix] for suffix in SHARD_SUFFIXES)
+    if any(map(is_picture, files)):
+        return [table for table in tables if any(map(pa.types.is_struct, pq.read_schema(table).types))]
+    return tables or archives
+
+
+def read_shards(files: list[Path], root: Path, streaming: bool) -> dict[str, Any]:
+    by_split = defaultdict(list)
+    for file in files:
+        words = re.split(r"[^A-Za-z]+", str(file.relative_to(root)))
+        by_split[next(filter(None, map(split_name, reversed(words))), None)].append(file)
+    if None in by_split and len(by_split) > 1:
+        raise ValueError(f"cannot tell the split of {by_split[None][0]}: put train, validation or test in its name")
+    return {name or "train": _open(shards, streaming) for name, shards in by_split.items()}
+
+
+def _open(shards: list[Path], streaming: bool) -> Dataset | IterableDataset:
+    patterns = [glob.escape(str(file.absolute())) for file in shards]
+    if shards[0].suffix.lower() == ".tar":
+        return load_dataset("webdataset", data_files=patterns, split="train", streaming=streaming)
+    return (IterableDataset if streaming else Dataset).from_parquet(patterns)

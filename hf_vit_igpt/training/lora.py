@@ -1,0 +1,54 @@
+"""Low-rank adapters, through `peft`."""
+
+import copy
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from transformers.utils import ADAPTER_CONFIG_NAME
+
+from ..extras import import_extra
+
+_ADAPTED_LAYERS = ["qkv", "out", "fc1", "fc2"]
+
+
+def with_lora(model: Any, rank: int, alpha: float | None) -> Any:
+    """Adapters on every block's matrices. The head trains whole, and is saved with them."""
+    peft, heads = import_extra("peft", "lora"), model.head_modules()
+    head_names = [name for name, child in model.named_children() if child in heads]
+    config = peft.LoraConfig(
+        r=rank, lora_alpha=alpha or rank, target_modules=_ADAPTED_LAYERS, modules_to_save=head_names
+    )
+    if model.name_or_path and Path(model.name_or_path).exists():  # the adapter records it, to be merged from anywhere
+        model.name_or_path = str(Path(model.name_or_path).resolve())
+    return peft.get_peft_model(model, config)
+
+
+def unwrapped(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def merged_copy(adapted: Any) -> Any:
+    return copy.deepcopy(adapted.base_model).merge_and_unload()
+
+
+def is_adapter(folder: Any) -> bool:
+    return (Path(folder) / ADAPTER_CONFIG_NAME).is_file()
+
+
+def merge_adapter(model_class: Any, folder: Any) -> Any:
+    """An adapter's base model, built to the config saved beside the adapter, with the adapter folded in."""
+    peft = import_extra("peft", "lora")
+    source = json.loads((Path(folder) / ADAPTER_CONFIG_NAME).read_bytes())["base_model_name_or_path"]
+    if not source:
+        raise ValueError(
+            f"{folder} was trained on a model that had never been saved, so there is nothing to merge into"
+        )
+    logger = logging.getLogger("hf_vit_igpt.models.base_model")
+    logger.disabled = True  # it would call the head untrained, which the adapter is about to fill
+    try:
+        base = model_class.from_pretrained(source, config=folder, dtype="float32")
+    finally:
+        logger.disabled = False
+    return peft.PeftModel.from_pretrained(base, folder).merge_and_unload()
