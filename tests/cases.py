@@ -1,0 +1,94 @@
+"""Every model class, with a tiny config and a batch. A new class joins the contract suite by adding a line."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+import transformers as hf
+from tiny import igpt_config, igpt_processor, vit_config, vit_processor
+
+import hf_vit_igpt as ours
+
+
+def pictures(size):
+    return {"pixel_values": torch.randn(size, 3, 8, 8)}
+
+
+def labelled_pictures(size):
+    return {**pictures(size), "labels": torch.arange(size) % 3}
+
+
+def masked_pictures(size):
+    labels = (torch.arange(size) % 3)[:, None, None].repeat(1, 8, 8)
+    labels[0, :5] = 255  # images differ in how much of them counts
+    return {**pictures(size), "labels": labels}
+
+
+def pixels(size):
+    return {"input_ids": torch.randint(5, (size, 16))}
+
+
+def labelled_pixels(size):
+    return {**pixels(size), "labels": torch.arange(size) % 3}
+
+
+def next_pixels(size):
+    batch = pixels(size)
+    return {**batch, "labels": batch["input_ids"]}
+
+
+def hidden_pixels(size):
+    return {**next_pixels(size), "bool_masked_pos": torch.arange(16) <= torch.arange(size)[:, None]}
+
+
+def classed_pixels(size):
+    return {**next_pixels(size), "class_ids": torch.arange(size) % 3}
+
+
+@dataclass(frozen=True)
+class Case:
+    model_class: type
+    auto_class: type
+    batch: Callable[[int], dict]
+    fields: dict = field(default_factory=dict)
+
+    def __str__(self):
+        return "-".join([self.model_class.__name__, *self.fields])
+
+    @property
+    def has_head(self):
+        return self.auto_class is not hf.AutoModel
+
+    def model(self):
+        make_config, _ = TINY[self.model_class.config_class]
+        return self.model_class(make_config(**self.fields))
+
+    def processor(self):
+        _, make_processor = TINY[self.model_class.config_class]
+        return make_processor()
+
+
+TINY = {ours.PatchViTConfig: (vit_config, vit_processor), ours.IGPTConfig: (igpt_config, igpt_processor)}
+
+_DINOV2_LIKE = {"layer_scale": 0.5, "num_register_tokens": 2, "pooling": "attention"}
+_CONDITIONAL = {"class_conditional": True, "class_dropout": 0.0}
+_JOINT = {"generative_loss_weight": 0.1, "pooling_grid": 2}
+_CLASSIFIER, _SEGMENTER = hf.AutoModelForImageClassification, hf.AutoModelForSemanticSegmentation
+
+CASES = [
+    Case(ours.PatchViTModel, hf.AutoModel, pictures),
+    Case(ours.PatchViTForImageClassification, _CLASSIFIER, labelled_pictures),
+    Case(ours.PatchViTForImageClassification, _CLASSIFIER, labelled_pictures, _DINOV2_LIKE),
+    Case(ours.PatchViTForSemanticSegmentation, _SEGMENTER, masked_pictures),
+    Case(ours.PatchViTForSemanticSegmentation, _SEGMENTER, masked_pictures, {"segmentation_head": "linear"}),
+    Case(ours.IGPTModel, hf.AutoModel, pixels),
+    Case(ours.IGPTForCausalImageModeling, hf.AutoModelForCausalLM, next_pixels),
+    Case(ours.IGPTForCausalImageModeling, hf.AutoModelForCausalLM, classed_pixels, _CONDITIONAL),
+    Case(ours.IGPTForMaskedImageModeling, hf.AutoModelForMaskedImageModeling, hidden_pixels),
+    Case(ours.IGPTForImageClassification, _CLASSIFIER, labelled_pixels),
+    Case(ours.IGPTForImageClassification, _CLASSIFIER, labelled_pixels, _JOINT),
+]
+
+
+def main_output(outputs):
+    return outputs.logits if "logits" in outputs else outputs.last_hidden_state

@@ -1,0 +1,134 @@
+import json
+import socket
+from types import SimpleNamespace
+
+import datasets
+import huggingface_hub.constants
+import huggingface_hub.hf_api
+import pytest
+import torch
+import transformers.utils.hub
+from fake_hub import WRITE_TOKEN, FakeHub
+from tiny import write_class_folders, write_masked_folders
+
+from hf_vit_igpt.cli.main import main
+from hf_vit_igpt.tasks import train
+
+
+def pytest_addoption(parser):
+    parser.addoption("--download", action="store_true", help="also run the tests that fetch published checkpoints")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "download" in item.keywords and not config.getoption("--download"):
+            item.add_marker(pytest.mark.skip(reason="needs --download"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    datasets.config.HF_DATASETS_CACHE = tmp_path_factory.mktemp("datasets")
+
+
+@pytest.fixture(autouse=True)
+def isolated(request, monkeypatch, tmp_path):
+    torch.manual_seed(0)
+    monkeypatch.chdir(tmp_path)
+    if "download" not in request.keywords:
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+        monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+        monkeypatch.setattr(socket, "getaddrinfo", _loopback_only)
+
+
+def _loopback_only(host, *args, resolve=socket.getaddrinfo, **kwargs):
+    assert host in ("127.0.0.1", "localhost"), f"a test tried to reach {host}"
+    return resolve(host, *args, **kwargs)
+
+
+@pytest.fixture
+def hub(isolated, monkeypatch, tmp_path):
+    """An empty Hub on loopback and an empty cache, for this process and for those it starts."""
+    server, home = FakeHub(), tmp_path / "hub-home"
+    shared = {"HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_XET": True, "HF_HUB_DISABLE_TELEMETRY": True}
+    shared |= {"HF_HUB_CACHE": str(home / "hub"), "HF_TOKEN_PATH": str(home / "token")}
+    others = {"HF_ENDPOINT": server.url, "HF_HOME": home, "HF_TOKEN": WRITE_TOKEN, "no_proxy": "127.0.0.1"}
+    for name, value in (shared | others).items():
+        monkeypatch.setenv(name, str(value))
+    # The libraries read the environment once, when they are imported.
+    file_url = huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(
+        huggingface_hub.constants.ENDPOINT, server.url
+    )
+    for name, value in (shared | {"ENDPOINT": server.url, "HUGGINGFACE_CO_URL_TEMPLATE": file_url}).items():
+        monkeypatch.setattr(huggingface_hub.constants, name, value)
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
+    monkeypatch.setattr(transformers.utils.hub, "_hf_api", None)
+    monkeypatch.setattr(datasets.config, "HF_ENDPOINT", server.url)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    monkeypatch.setattr(datasets.config, "USE_PARQUET_EXPORT", False)
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process. `records` are its lines of JSON, and `error` its last line of standard error."""
+
+    def run(*words, fails=False):
+        capsys.readouterr()
+        status = main([str(word) for word in words])
+        out, err = capsys.readouterr()
+        assert bool(status) == fails, err
+        records = [json.loads(line) for line in out.splitlines()]
+        error = err.splitlines()[-1] if fails else None
+        return SimpleNamespace(records=records, result=records[-1] if records else None, error=error, log=err)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def shades(tmp_path_factory):
+    """Split folders of dark and bright 8x8 pictures."""
+    root = tmp_path_factory.mktemp("shades")
+    for seed, (split, count) in enumerate((("train", 20), ("test", 6))):
+        write_class_folders(root / split, count, seed)
+    return root
+
+
+@pytest.fixture(scope="session")
+def boxes(tmp_path_factory):
+    """Pictures of a bright box on a dark ground, with their masks."""
+    root = tmp_path_factory.mktemp("boxes")
+    for seed, (split, count) in enumerate((("train", 16), ("validation", 5))):
+        write_masked_folders(root / split, count, seed)
+    (root / "id2label.json").write_text(json.dumps({"0": "ground", "1": "box"}))
+    return root
+
+
+def _trained(factory, task, preset, data, **options):
+    folder = factory.mktemp(task)
+    small = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "max_steps": 30, "eval_steps": 15}
+    train(task, preset, data, folder, **{**small, "learning_rate": 5e-3, **options})
+    return folder
+
+
+@pytest.fixture(scope="session")
+def classifier(tmp_path_factory, shades):
+    return _trained(tmp_path_factory, "classification", "vit-nano", shades)
+
+
+@pytest.fixture(scope="session")
+def segmenter(tmp_path_factory, boxes):
+    return _trained(tmp_path_factory, "segmentation", "vit-nano", boxes, image_size=16, max_steps=60)
+
+
+@pytest.fixture(scope="session")
+def next_pixel_model(tmp_path_factory, shades):
+    return _trained(tmp_path_factory, "next-pixel", "igpt-nano", shades, num_colors=6, class_conditional=True)
+
+
+@pytest.fixture(scope="session")
+def masked_pixel_model(tmp_path_factory, shades):
+    return _trained(tmp_path_factory, "masked-pixel", "igpt-nano", shades, num_colors=6)

@@ -1,0 +1,61 @@
+"""Each metric, fed in uneven batches, against scikit-learn on all the data at once."""
+
+import math
+
+import evaluate
+import pytest
+import torch
+from sklearn import metrics as reference
+
+from hf_vit_igpt.metrics.classification import Accuracy, MultiLabelScores
+from hf_vit_igpt.metrics.likelihood import PixelLikelihood
+from hf_vit_igpt.metrics.segmentation import MeanIoU, class_areas
+
+
+def in_batches(metric, predictions, references):
+    assert isinstance(metric, evaluate.Metric)
+    for some, truths in zip(predictions.split(7), references.split(7), strict=True):
+        metric.add_batch(predictions=some.tolist(), references=truths.tolist())
+    return metric.compute()
+
+
+def test_accuracy():
+    labels = torch.arange(50) % 8
+    logits = torch.randn(50, 8) + torch.eye(8)[labels]
+    assert in_batches(Accuracy(), logits, labels) == pytest.approx(
+        {
+            "accuracy": reference.accuracy_score(labels, logits.argmax(1)),
+            "macro_f1": reference.f1_score(labels, logits.argmax(1), average="macro"),
+            "top5_accuracy": reference.top_k_accuracy_score(labels, logits, k=5),
+        }
+    )
+
+
+def test_multi_label_scores():
+    labels = (torch.rand(50, 4) < 0.4).float()
+    logits = torch.randn(50, 4) + 2 * labels - 1
+    assert in_batches(MultiLabelScores(), logits, labels) == pytest.approx(
+        {
+            "accuracy": reference.accuracy_score(labels, logits > 0),
+            "micro_f1": reference.f1_score(labels, logits > 0, average="micro"),
+            "macro_f1": reference.f1_score(labels, logits > 0, average="macro"),
+            "map": reference.average_precision_score(labels, logits),
+        }
+    )
+
+
+def test_mean_iou_leaves_out_unlabelled_pixels_and_absent_classes():
+    truth, predicted = torch.tensor([0, 1, 3, 255])[torch.randint(4, (9, 5, 6))], torch.randint(2, (9, 5, 6))
+    areas = [class_areas(*pair, num_classes=4, ignored=255) for pair in zip(predicted, truth, strict=True)]
+    scores = in_batches(MeanIoU("abcd"), *map(torch.stack, zip(*areas, strict=True)))
+    pairs = truth[truth != 255], predicted[truth != 255]
+    ious = reference.jaccard_score(*pairs, average=None)
+    per_class = dict(zip(["iou/a", "iou/b", "iou/d"], ious, strict=True))
+    assert scores == pytest.approx(
+        {"mean_iou": ious.mean(), "pixel_accuracy": reference.accuracy_score(*pairs), **per_class}
+    )
+
+
+def test_likelihood_weighs_pixels_not_images():
+    scores = in_batches(PixelLikelihood(), torch.tensor([1.0, 9.0]), torch.tensor([1, 3]))
+    assert scores == pytest.approx({"nats_per_pixel": 2.5, "bits_per_pixel": 2.5 / math.log(2)})

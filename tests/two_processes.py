@@ -1,0 +1,60 @@
+"""Run by test_processes.py, under torchrun and alone. Each rank saves what it saw, learned and scored."""
+
+import os
+import sys
+
+import torch
+from safetensors.torch import save_file
+from tiny import igpt_config, vit_config, vit_processor
+
+from hf_vit_igpt import (
+    IGPTForMaskedImageModeling,
+    IGPTImageProcessor,
+    PatchViTForImageClassification,
+    VisionTrainer,
+    VisionTrainingArguments,
+    load_images,
+)
+
+RANK, WORLD_SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def run(name, data, resume=None):
+    torch.manual_seed(RANK)  # so that the ranks start from different weights, and fit different palettes
+    if name == "vit":
+        model, processor = PatchViTForImageClassification(vit_config(num_labels=2)), vit_processor()
+    else:
+        model = IGPTForMaskedImageModeling(igpt_config())
+        processor = IGPTImageProcessor.fit(data["train"]["image"][RANK:], 5, 4, seed=RANK)
+    # 36 images in steps of 10 or 8 leave a last step of 6 or 4: a short share for the second rank, or none.
+    total_batch_size = 10 if name == "vit" else 8
+    args = VisionTrainingArguments(
+        f"{name}-of-{WORLD_SIZE}",
+        per_device_train_batch_size=total_batch_size // WORLD_SIZE,
+        per_device_eval_batch_size=3,
+        num_train_epochs=2,
+        optim="sgd",
+        learning_rate=0.5,
+        random_shift=1,
+        ema_decay=0.9,
+        save_steps=6,
+        ddp_backend="gloo" if WORLD_SIZE > 1 else None,  # with stock arguments, this makes the ranks diverge
+        use_cpu=torch.accelerator.is_available(),
+    )
+    trainer, seen = VisionTrainer(model, args, None, data["train"], None, processor), []
+    collate = trainer.data_collator
+    trainer.data_collator = lambda rows: (
+        seen.extend(row.seed for row in rows if row.training and row.weight) or collate(rows)
+    )
+    trainer.train(resume and f"{args.output_dir}/checkpoint-6")
+    scores = trainer.evaluate(data["test"].select(range(11)))
+    found = {"seen": torch.tensor(seen), "palette": torch.tensor(getattr(processor, "palette", []))}
+    found["score"] = torch.tensor(scores.get("eval_nats_per_pixel", scores.get("eval_macro_f1")))
+    save_file(found | model.state_dict(), f"{name}-{RANK}-of-{WORLD_SIZE}{'-resumed' * bool(resume)}.safetensors")
+
+
+if __name__ == "__main__":
+    for name in ("vit", "igpt"):
+        run(name, load_images(sys.argv[1]))
+    run("vit", load_images(sys.argv[1]), resume=True)
+    torch.distributed.destroy_process_group()
