@@ -78,11 +78,11 @@ def main():
     parser.add_argument("--data", required=True)
     parser.add_argument("--model", default="facebook/dinov2-small")
     parser.add_argument("--image_size", type=int, default=112)
-    parser.add_argument("--max_images", type=int, default=9000, help="of each split")
+    parser.add_argument("--max_images", type=int, default=3000, help="of each split")
     options = parser.parse_args()
 
     backbone = PatchViTModel.from_pretrained(options.model, image_size=options.image_size)
-    processor = PatchViTImageProcessor.from_pretrained(options.model, size=options.image_size, do_center_crop=False)
+    processor = PatchViTImageProcessor.from_pretrained(options.model, size=options.image_size)
     features = {
         name: output_tokens(backbone, processor, split.shuffle(seed=0).take(min(len(split), options.max_images)))
         for name, split in load_images(options.data).items()

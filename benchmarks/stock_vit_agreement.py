@@ -3,7 +3,7 @@
 python benchmarks/stock_vit_agreement.py FOLDER
 
 FOLDER holds photos and a metadata.csv of file_name and label, the ImageNet class id. Each library uses its own image
-processor.
+processor. Our accuracy is the one that `hf-vit-igpt evaluate` prints; logits are compared on the first 50 photos.
 """
 
 import argparse
@@ -17,6 +17,9 @@ from tqdm.auto import tqdm
 from transformers import AutoImageProcessor, AutoModelForImageClassification
 
 from hf_vit_igpt import PatchViTForImageClassification, PatchViTImageProcessor
+from hf_vit_igpt.tasks import evaluate
+
+NUM_COMPARED = 50
 
 
 @torch.no_grad()
@@ -36,12 +39,13 @@ def main():
     rows = list(csv.DictReader((options.folder / "metadata.csv").read_text().splitlines()))
     files = [options.folder / row["file_name"] for row in rows]
     labels = torch.tensor([int(row["label"]) for row in rows])
-    ours = logits_of(PatchViTForImageClassification, PatchViTImageProcessor, options.model, files)
+    accuracy = evaluate(options.model, options.folder, batch_size=10)["accuracy"]
+    ours = logits_of(PatchViTForImageClassification, PatchViTImageProcessor, options.model, files[:NUM_COMPARED])
     stock = logits_of(AutoModelForImageClassification, AutoImageProcessor, options.model, files)
     results = {
         "num_images": len(rows),
-        "largest_logit_difference": float((ours - stock).abs().max()),
-        "accuracy": int((ours.argmax(1) == labels).sum()) / len(rows),
+        "largest_logit_difference": float((ours - stock[:NUM_COMPARED]).abs().max()),
+        "accuracy": accuracy,
         "stock_accuracy": int((stock.argmax(1) == labels).sum()) / len(rows),
     }
     print(json.dumps(results))

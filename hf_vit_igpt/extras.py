@@ -4,12 +4,8 @@ from importlib import import_module
 from typing import Any
 
 
-class MissingExtraError(ImportError):
-    pass
-
-
 def import_extra(module: str, extra: str) -> Any:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        raise MissingExtraError(f"this needs {module}: install the package with its [{extra}] extra") from error
+        raise ImportError(f"this needs {module}: install the package with its [{extra}] extra") from error

@@ -49,7 +49,9 @@ def test_a_classifier_becomes_a_stock_one(cli, fields, stock_type):
 def test_a_backbone_becomes_a_stock_one(cli, fields):
     model, pixels = ours.PatchViTModel(vit_config(**fields)), torch.randn(2, 3, 8, 8)
     export(cli, model, vit_processor(), "transformers")
-    torch.testing.assert_close(hf.AutoModel.from_pretrained("exported")(pixels)[0], model(pixels)[0], atol=1e-4, rtol=0)
+    stock, info = hf.AutoModel.from_pretrained("exported", output_loading_info=True)
+    torch.testing.assert_close(stock(pixels)[0], model(pixels)[0], atol=1e-4, rtol=0)
+    assert not info["missing_keys"]
 
 
 def test_an_igpt_becomes_an_image_gpt(cli):

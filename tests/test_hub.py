@@ -68,6 +68,22 @@ def test_training_pushes_checkpoints_then_the_scored_model_and_nothing_private(c
     assert cli("evaluate", "owner/model", "--data", shades).result.items() >= result["test"].items()
 
 
+def test_a_later_push_keeps_the_licence_and_a_card_written_on_the_hub(cli, hub, classifier):
+    cli("push", classifier, "owner/model", "--license", "mit")
+    cli("push", classifier, "owner/model")
+    repo = hub.repos["owner/model"]
+    assert ModelCard(repo.files()["README.md"].decode()).data.license == "mit"
+    repo.commit({"README.md": b"My own words"})
+    cli("push", classifier, "owner/model")
+    assert repo.files()["README.md"] == b"My own words"
+
+
+def test_commands_open_a_branch(cli, hub, classifier, shades):
+    cli("push", classifier, "owner/model", "--revision", "v1")
+    assert "owner/model@BRANCH" in cli("evaluate", "owner/model", "--data", shades, fails=True).error
+    assert cli("evaluate", "owner/model@v1", "--data", shades).result["accuracy"] == 1
+
+
 def test_whole_checkpoints_go_up_on_request(train, hub):
     train("--hub_strategy", "checkpoint")
     assert {"last-checkpoint/optimizer.pt", "last-checkpoint/trainer_state.json"} < set(hub.repos["owner/run"].files())

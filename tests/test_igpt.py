@@ -90,6 +90,12 @@ def test_the_norm_does_not_overflow_in_float16():
     torch.testing.assert_close(RMSNorm(64, 1e-5)(hidden.half()).float(), RMSNorm(64, 1e-5)(hidden), rtol=0.01, atol=0)
 
 
+def test_the_mlp_agrees_with_the_papers_formula(causal):
+    mlp, hidden = causal.igpt.blocks[0].mlp, torch.randn(3, 16)
+    inner = mlp.fc1(hidden)
+    torch.testing.assert_close(mlp(hidden), mlp.fc2(inner * (1.702 * inner).sigmoid()))
+
+
 def test_a_hidden_pixel_changes_no_logit_and_a_seen_one_changes_all(masked, ids):
     hidden = (torch.arange(16) == 6).expand(2, -1)
     logits = masked(ids, bool_masked_pos=hidden).logits

@@ -1,3 +1,4 @@
+import csv
 import json
 
 import numpy as np
@@ -57,6 +58,71 @@ def test_split_names_are_not_labels_but_a_class_may_be_called_train(tmp_path):
     assert labels_of(load_images(tmp_path / "vehicles")["train"]) == ["bus", "train"]
 
 
+@pytest.mark.parametrize(
+    "layout", ["{split}/{split}/{name}", "seg_{split}/{name}", "{name}/{split}", "all/{split}ing set/{name}"]
+)
+def test_other_common_layouts_keep_the_test_images_apart(tmp_path, layout):
+    for split, names in (("train", ["cat", "dog"]), ("test", ["dog"])):
+        for name in names:
+            save_picture(tmp_path / layout.format(split=split, name=name) / "1.png")
+    assert {name: labels_of(split) for name, split in load_images(tmp_path).items()} == {
+        "train": ["cat", "dog"],
+        "test": ["dog"],
+    }
+
+
+def test_splits_below_images_and_masks(tmp_path):
+    for name in ("train/1", "train/2", "val/1"):
+        for kind in ("images", "masks"):
+            save_picture(tmp_path / kind / f"{name}.png")
+    assert sizes(load_images(tmp_path)) == {"train": 2, "validation": 1}
+
+
+def test_a_split_column_is_obeyed(tmp_path):
+    for index in range(3):
+        save_picture(tmp_path / f"{index}.png")
+    (tmp_path / "metadata.csv").write_text("file_name,label,Split\n0.png,a,train\n1.png,b,Test\n2.png,a,val")
+    assert {name: labels_of(split) for name, split in load_images(tmp_path).items()} == {
+        "train": ["a"],
+        "validation": ["a"],
+        "test": ["b"],
+    }
+    (tmp_path / "metadata.csv").write_text("file_name,label,split\n0.png,a,train\n1.png,b,holdout")
+    with pytest.raises(ValueError, match="holds 'holdout'"):
+        load_images(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["['a b' 'c']", "c"], [["a b", "c"], ["c"]]),
+        (['["it\'s", "c"]', "[]"], [["it's", "c"], []]),
+        (["[true, false]", "[False  True]"], [["0"], ["1"]]),
+        (["[1. 0. 1.]", "[0, 1, 0]"], [["0", "2"], ["1"]]),
+        (["[unknown]", "[1] x"], ["[unknown]", "[1] x"]),
+    ],
+)
+def test_lists_in_cells(tmp_path, cells, expected):
+    with (tmp_path / "metadata.csv").open("w", newline="") as file:
+        rows = [(save_picture(tmp_path / f"{index}.png").name, cell) for index, cell in enumerate(cells)]
+        csv.writer(file).writerows([("file_name", "labels"), *rows])
+    split = load_images(tmp_path, validation_share=0)["train"]
+    feature = getattr(split.features["label"], "feature", split.features["label"])
+    assert [feature.int2str(row) for row in split["label"]] == expected
+
+
+@pytest.mark.parametrize("name", ["train.parquet", "train.tar"])
+def test_a_damaged_shard_is_named(tmp_path, name):
+    (tmp_path / name).write_bytes(b"PAR1 and no more")
+    with pytest.raises(ValueError, match=f"{name} is damaged"):
+        load_images(tmp_path / name)
+
+
+def test_a_transform_is_not_dropped_in_silence():
+    with pytest.raises(ValueError, match="transform would be skipped"):
+        load_images(table().with_transform(dict))
+
+
 def test_litter_is_passed_over_and_new_files_are_seen(tmp_path):
     write_class_folders(tmp_path, 2)
     for name in ("dark/._0.png", "__MACOSX/dark/0.png", ".ipynb_checkpoints/0.png"):
@@ -77,12 +143,29 @@ def test_metadata_labels_stay_as_typed(tmp_path, kind):
 
 
 @pytest.mark.parametrize(
+    "content",
+    [
+        "sep=;\r\nFile Name;Label;\r\n\r\n.\\0.png; a b ;\r\n;;",
+        'label\tfilename\n"a b"\t./0.png',
+        ",file_name,label\n0,0.png,a b",
+    ],
+)
+def test_tables_as_spreadsheets_and_pandas_save_them(tmp_path, content):
+    save_picture(tmp_path / "0.png")
+    (tmp_path / "metadata.csv").write_bytes(content.encode())
+    assert labels_of(load_images(tmp_path)["train"]) == ["a b"]
+
+
+@pytest.mark.parametrize(
     ("content", "message"),
     [
         ("file_name,label\n9.png,a", "line 2: there is no image '9.png'"),
         ("file_name,label\n0.png,a\n0.png,b", "listed twice"),
         ("name,label\n0.png,a", "needs a file_name column"),
         ("file_name,label\n0.png,a,b", "3 cells"),
+        ("file_name,label\n,a", "file name is empty"),
+        ("file_name,label,label\n0.png,a,b", "two columns named 'label'"),
+        ("file_name,label\n", "has no rows"),
     ],
 )
 def test_bad_metadata_is_explained(tmp_path, content, message):

@@ -89,6 +89,14 @@ def test_users_names_stay_text(shades, tmp_path):
     assert dataset in shlex.split(code_in("run", "sh"))
 
 
+def test_a_card_goes_with_the_model_that_it_describes(cli, classifier, segmenter):
+    shutil.copytree(classifier, "run")
+    cli("convert", segmenter, "--to", "native", "--output_dir", "run", "--overwrite_output_dir")
+    assert not [
+        name for name in ("README.md", "curves.png", "report/confusion_matrix.png") if Path("run", name).exists()
+    ]
+
+
 def test_a_users_own_readme_is_kept(shades):
     Path("run").mkdir()
     Path("run/README.md").write_text("My notes")

@@ -91,6 +91,13 @@ def test_masks_keep_their_ids(ids, as_palette):
     assert (labels.dtype, labels.shape, labels.unique().tolist()) == (torch.int64, (1, 13, 13), ids)
 
 
+def test_a_new_size_or_channel_count_brings_the_other_settings_along():
+    BitImageProcessor(size={"shortest_edge": 36}, crop_size={"height": 32, "width": 32}).save_pretrained("stock")
+    processor = PatchViTImageProcessor.from_pretrained("stock", size=16, num_channels=1)
+    pixels = processor(Image.new("L", (50, 40), 200))["pixel_values"]
+    assert (pixels.shape, len(pixels.unique())) == ((1, 1, 16, 16), 1)
+
+
 def test_an_unknown_setting_is_refused():
     with pytest.raises(TypeError, match="do_resise"):
         PatchViTImageProcessor()(noise_picture(), do_resise=False)

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -80,6 +81,9 @@ def test_an_earlier_run_is_not_overwritten_unasked(train):
         (("--config", "typo.yaml"), {}, "unknown key max_step; did you mean max_steps?"),
         (("--image_size", 30, "--patch_size", 4), {}, "does not divide"),
         (("--class_weights", 1, 2, 3), {}, "2 numbers"),
+        (("--metric_for_best_model", "f1"), {}, "not among this task's scores: loss, accuracy, macro_f1"),
+        (("--report_to", "nowhere"), {}, "nowhere"),
+        (("--gradient_accumulation_steps", 0), {}, "at least 1"),
         (("--resume_from_checkpoint",), {}, "no checkpoint to resume"),
     ],
     ids=str,
@@ -90,6 +94,30 @@ def test_a_mistake_gets_one_line_before_training(train, flags, others, message):
     assert run.error.startswith("error: ")
     assert message in run.error
     assert not list(Path().glob("run/*"))
+
+
+def test_a_run_inside_its_data_is_no_class_and_spares_the_users_files(train, shades):
+    shutil.copytree(shades / "train", "photos")
+    save_picture(Path("photos/run/samples.png"))
+    Path("photos/run/recipe.yaml").write_text("max_steps: 1\ndataloader_drop_last: true\n")
+    for _ in range(2):
+        flags = (*SMALL, "--config", "photos/run/recipe.yaml", "--overwrite_output_dir")
+        assert "36 images in 2 classes" in train(*flags, data="photos", output_dir="photos/run").log
+        assert Path("photos/run/recipe.yaml").read_text().startswith("max_steps")
+
+
+def test_a_run_does_not_replace_what_it_starts_from(train, classifier):
+    shutil.copytree(classifier, "run")
+    for model, flags in (("run/checkpoint-15", ()), ("run", ("--lora_rank", 2))):
+        assert "which it starts from" in train("--overwrite_output_dir", *flags, model=model, fails=True).error
+
+
+def test_masks_numbered_otherwise_than_the_model_are_not_mixed_up(cli, train, segmenter, boxes):
+    shutil.copytree(boxes, "renamed")
+    Path("renamed/id2label.json").write_text(json.dumps({"0": "box", "1": "ground"}))
+    assert "id 0 means 'box'" in cli("evaluate", segmenter, "--data", "renamed", fails=True).error
+    assert "starts afresh" in train("--max_steps", 1, task="segmentation", model=segmenter, data="renamed").log
+    assert json.loads(Path("run/config.json").read_text())["id2label"] == {"0": "box", "1": "ground"}
 
 
 def test_unlabelled_pictures_train_an_igpt_but_no_classifier(train, shades):

@@ -73,6 +73,11 @@ def test_an_untrained_head_is_announced(saved, caplog):
     assert "Untrained" in caplog.text
 
 
+def test_an_override_that_changes_what_the_weights_mean_is_announced(saved, caplog):
+    PatchViTForImageClassification.from_pretrained("saved", num_attention_heads=4)
+    assert "trained with another num_attention_heads" in caplog.text
+
+
 def test_another_pooling_does_not_reuse_the_head(saved):
     model = PatchViTForImageClassification.from_pretrained("saved", pooling="mean")
     assert model.untrained_keys == {"classifier.weight", "classifier.bias"}

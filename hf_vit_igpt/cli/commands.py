@@ -10,12 +10,15 @@ from .parsing import SWITCH, Parser
 
 def add_data_flags(parser: Parser, required: bool = True, streams: bool = True) -> None:
     group = parser.add_argument_group("data")
-    group.add_argument("--data", required=required, help="a folder, Parquet or WebDataset shards, a Hub id, or digits")
+    group.add_argument(
+        "--data", required=required, help="a folder or zip, Parquet or WebDataset shards, a Hub id, or digits"
+    )
     group.add_argument("--data_config", help="the subset of a Hub data set")
     for column in ("image", "label", "mask"):
         group.add_argument(f"--{column}_column", help="where it is not found by itself")
     group.add_argument("--validation_share", type=float, help="held out where there is no validation split (0.1)")
     group.add_argument("--split_seed", type=int, help="seed of that split (0)")
+    group.add_argument("--skip_bad_images", help="list the files that cannot be read, and go on", **SWITCH)
     if streams:
         group.add_argument("--streaming", help="read training shards as they are needed", **SWITCH)
 
@@ -117,6 +120,8 @@ class Command:
             parser = Parser(prog=f"hf-vit-igpt {name}", description=f"{self.summary}. Defaults are in brackets.")
             self.add_flags(parser)
             arguments = parser.read(words)
+        for source in {"model", "source"} & arguments.keys():
+            arguments[source] = import_module("..tasks.opening", __package__).located(arguments[source])
         module, function = self.function.split(":")
         return getattr(import_module(f"..{module}", __package__), function)(**arguments)
 

@@ -4,21 +4,24 @@ import json
 import logging
 import os
 import sys
+import tarfile
+import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import TextIO
 
 import huggingface_hub.utils
+import PIL.Image
 import transformers
 
 from .. import __version__
-from ..extras import MissingExtraError
 from ..training.processes import num_launched
 from .commands import COMMANDS
 from .parsing import UsageError, suggestion
 
-# What a wrong path, file or value raises. Anything else is a bug, and keeps its traceback.
-_USER_ERRORS = (ValueError, OSError, FloatingPointError, MissingExtraError)
+# What a wrong path, file or value, or a missing library, raises. Anything else is a bug, and keeps its traceback.
+_USER_ERRORS = (ValueError, OSError, FloatingPointError, ImportError, tarfile.TarError)
+_MOST_PIXELS = 300_000_000
 
 
 def _overview() -> str:
@@ -52,6 +55,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     transformers.logging.disable_progress_bar()
     if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
         huggingface_hub.utils.enable_progress_bars()
+    # Pillow refuses twice this, and by default stops short of a phone's 200 megapixels.
+    PIL.Image.MAX_IMAGE_PIXELS = _MOST_PIXELS // 2
+    warnings.simplefilter("ignore", PIL.Image.DecompressionBombWarning)
     logger, handler = logging.getLogger("hf_vit_igpt"), logging.StreamHandler()
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     logger.addHandler(handler)

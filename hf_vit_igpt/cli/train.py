@@ -11,6 +11,7 @@ from transformers.hf_argparser import string_to_bool
 
 from ..models.auto import FAMILIES
 from ..tasks import train
+from ..tasks.opening import located
 from ..training.arguments import VisionTrainingArguments
 from ..training.task import TASKS
 from .commands import add_data_flags
@@ -49,20 +50,25 @@ def _option_parser() -> Parser:
     return parser
 
 
-def run(words: list[str]) -> list[dict[str, Any]]:
-    option_parser = _option_parser()
+def train_parser() -> Parser:
     usage = "%(prog)s TASK --model MODEL --data DATA --output_dir DIR [--config RECIPE] [flags]"
-    parser = Parser(prog="hf-vit-igpt train", usage=usage, parents=[option_parser])
+    parser = Parser(prog="hf-vit-igpt train", usage=usage, parents=[_option_parser()])
     parser.add_argument("task", choices=sorted(TASKS))
     parser.add_argument("--config", type=Path, help="a YAML recipe with the flags as keys; flags win")
-    options = parser.read(words)
+    return parser
+
+
+def run(words: list[str]) -> list[dict[str, Any]]:
+    options = train_parser().read(words)
     if "config" in options:
+        option_parser = _option_parser()
         keys = {action.dest for action in option_parser._actions}
         options = read_recipe(options.pop("config"), option_parser, keys) | options
     if missing := [f"--{name}" for name in ("model", "data", "output_dir") if name not in options]:
         raise UsageError(f"train needs {' and '.join(missing)}, as a flag or in the recipe")
     if len(options.get("image_size", ())) == 1:
         (options["image_size"],) = options["image_size"]
+    options["model"] = located(options["model"])
     try:
         results = train(**options)
     finally:

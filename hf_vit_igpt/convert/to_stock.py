@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from ..models.base_config import height_and_width
 from ..models.igpt import IGPTModel
 from ..models.igpt_heads import IGPTForCausalImageModeling
+from ..models.images import LUMA
 from ..models.vit import PatchViTModel
 from ..models.vit_checkpoints import SAME_FIELDS
 from ..models.vit_classification import PatchViTForImageClassification
@@ -72,8 +73,14 @@ def _vit(model: Any) -> tuple[Any, StateDict]:
         },
     )
     fields = {name: getattr(config, name) for name in (*SAME_FIELDS, "id2label", "label2id", "problem_type")}
+    if config.num_channels == 1:  # pipelines make every picture RGB, so the filters take its brightness
+        (name,) = [name for name in tensors if name.endswith("projection.weight")]
+        tensors[name], fields["num_channels"] = tensors[name] * torch.tensor(LUMA)[:, None, None], 3
     reads_patches = has_head and config.pooling != "cls"
     if config.layer_scale is None and not config.num_register_tokens and not reads_patches:
+        if not has_head:  # without these, the stock pooler would be random on every load
+            tensors["pooler.dense.weight"] = torch.eye(config.hidden_size)
+            tensors["pooler.dense.bias"] = torch.zeros(config.hidden_size)
         return hf.ViTConfig(intermediate_size=config.intermediate_size, **fields), renamed(tensors, _VIT_NAMES)
 
     # DINOv2 has room for the rest: missing scales are ones, and the half of its head that we lack is zeros.
@@ -104,6 +111,8 @@ def _vit(model: Any) -> tuple[Any, StateDict]:
 def _vit_processor(processor: Any) -> Any:
     if processor.do_center_crop and processor.round_crop:
         logger.warning("transformers rounds an odd crop margin down, so some crops will move by one pixel.")
+    if processor.num_channels == 1:
+        processor = processor.replace(num_channels=3)
     settings = {name: value for name, value in vars(processor).items() if name.startswith(("do_", "image_", "res"))}
     stock_class = hf.BitImageProcessor if processor.do_center_crop else hf.ViTImageProcessor
     sizes = {"size": processor.size} | ({"crop_size": processor.crop_size} if processor.do_center_crop else {})
@@ -163,8 +172,9 @@ def to_stock(model: Any, processor: Any, folder: Path) -> dict[str, Any]:
     original = model(**inputs)[0]
     if "input_ids" in inputs:  # ImageGPT leaves the start token and the shift to its user
         inputs["input_ids"] = torch.nn.functional.pad(inputs["input_ids"], (1, -1), value=config.vocab_size - 1)
-    unpooled = {"add_pooling_layer": False} if config.model_type == "vit" and stock_class is hf.AutoModel else {}
-    stock = stock_class.from_pretrained(folder, **unpooled)
+    else:
+        inputs["pixel_values"] = inputs["pixel_values"].expand(-1, config.num_channels, -1, -1)
+    stock = stock_class.from_pretrained(folder)
     difference = checked_difference(stock(**inputs)[0], original)
     config.architectures = [type(stock).__name__]
     config.save_pretrained(folder)

@@ -9,6 +9,8 @@ from torchvision.transforms import v2
 
 from ..models.base_processor import VisionImageProcessor, resize, resize_mask
 
+_BOX_AXES = (("top", "height"), ("left", "width"))
+
 
 def option(default: Any, help: str) -> Any:
     """A dataclass field that is also a documented command-line flag."""
@@ -85,7 +87,7 @@ class Augmenter:
         aspect = shown[1] / shown[0]
         crop = v2.RandomResizedCrop(size, (self.settings.min_crop_area, 1), (aspect * 3 / 4, aspect * 4 / 3))
         box = crop.make_params([pixels])
-        window = ..., slice(box["top"], box["top"] + box["height"]), slice(box["left"], box["left"] + box["width"])
+        window = ..., *(slice(box[start], box[start] + max(1, box[side])) for start, side in _BOX_AXES)
         if mask is not None:
             mask = resize_mask(mask[window], size)
         return resize(pixels[window], size, self.processor.resample), mask

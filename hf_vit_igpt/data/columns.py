@@ -49,6 +49,11 @@ def _find(features: Features, image: str | None, label: str | None, mask: str | 
 
 def standard_columns(dataset: Any, image: str | None, label: str | None, mask: str | None) -> Any:
     """Keep the image, label and mask columns of a data set or stream, under those names."""
+    if isinstance(dataset, Dataset) and dataset.format["type"] == "custom":
+        raise ValueError(
+            "this data set's transform would be skipped: augment through VisionTrainingArguments, or let the "
+            "transform return the model's inputs"
+        )
     columns = _find(dataset.features, image, label, mask)
     dataset = dataset.with_format(None).select_columns(list(columns))
     if changes := {old: new for old, new in columns.items() if old != new}:

@@ -1,14 +1,31 @@
 """Which files in a folder are a user's images."""
 
+import logging
 import os
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
+
+logger = logging.getLogger(__name__)
 
 IMAGE_SUFFIXES = frozenset(
     ".avif .bmp .gif .jfif .jp2 .jpe .jpeg .jpg .pbm .pgm .png .pnm .ppm .tga .tif .tiff .webp".split()  # noqa: SIM905
 )
 UNREADABLE_SUFFIXES = frozenset(".arw .cr2 .cr3 .dcm .dng .heic .heif .jxl .nef .svg".split())  # noqa: SIM905
-_LITTER = ("__macosx", "thumbs.db", "desktop.ini")
+_LITTER = ("__macosx", "thumbs.db", "desktop.ini", "icon\r")
+_MARKS_OF_A_RUN = ("preprocessor_config.json", "recipe.yaml")
+
+
+def composed(text: str) -> str:
+    """macOS stores é as e and an accent, and other systems as one character."""
+    return unicodedata.normalize("NFC", text)
+
+
+def is_visible(entry: Path) -> bool:
+    """Not hidden, not system litter, and not the folder of a run or a model, whose plots are no data."""
+    if entry.name.startswith(".") or entry.name.lower() in _LITTER:
+        return False
+    return is_picture(entry) or not any((entry / name).is_file() for name in _MARKS_OF_A_RUN)
 
 
 def visible_files(folder: Path, ancestors: frozenset[Path] = frozenset()) -> list[Path]:
@@ -17,7 +34,7 @@ def visible_files(folder: Path, ancestors: frozenset[Path] = frozenset()) -> lis
         return []
     files = []
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if not entry.name.startswith(".") and entry.name.lower() not in _LITTER:
+        if is_visible(Path(entry)):
             files += visible_files(Path(entry), ancestors | {real}) if entry.is_dir() else [Path(entry)]
     return files
 
@@ -27,14 +44,23 @@ def is_picture(file: Path) -> bool:
     return file.suffix.lower() in IMAGE_SUFFIXES | UNREADABLE_SUFFIXES
 
 
+def warn_of_others(files: list[Path]) -> None:
+    if files:
+        logger.warning(f"Files without a picture's extension were left out: {len(files)}, such as {files[0]}")
+
+
 def expand_paths(paths: Iterable[str | os.PathLike]) -> list[Path]:
     """Files as given, and the pictures below each folder."""
     files = []
     for path in map(Path, paths):
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist")
-        found = list(filter(is_picture, visible_files(path))) if path.is_dir() else [path]
-        if not found:
+        if not path.is_dir():
+            files.append(path)
+            continue
+        found = visible_files(path)
+        if not any(map(is_picture, found)):
             raise FileNotFoundError(f"{path} holds no images")
-        files += found
+        warn_of_others([file for file in found if not is_picture(file)])
+        files += filter(is_picture, found)
     return files

@@ -1,14 +1,16 @@
-"""Folders of images: class folders, split folders, a metadata table, or `images/` beside `masks/`."""
+"""Folders of images: class folders, a metadata table, or `images/` beside `masks/`."""
 
 import logging
-from collections import defaultdict
-from pathlib import Path
+import os
+import re
+from pathlib import Path, PurePath
+from typing import Any
 
 from datasets import Dataset, Image
 
-from .files import UNREADABLE_SUFFIXES, is_picture
+from .files import UNREADABLE_SUFFIXES, composed, is_picture, is_visible, warn_of_others
+from .layouts import Tree, by_folder, find_splits
 from .metadata import METADATA_NAMES, read_metadata
-from .splits import split_name
 
 logger = logging.getLogger(__name__)
 
@@ -20,19 +22,15 @@ def read_folder(root: Path, files: list[Path]) -> dict[str, Dataset]:
         raise ValueError(f"cannot read {kind} files such as {unreadable[0]}; convert them to JPEG or PNG")
     if not pictures:
         raise ValueError(f"{root} holds no images")
+    if garbled := [file for file in pictures if re.search("[\udc80-\udcff]", str(file))]:
+        raise ValueError(f"the name of {os.fsencode(garbled[0])!r} is not UTF-8; rename it")
     tables = [file for file in files if file.name.lower() in METADATA_NAMES]
-    if others := sorted(set(files) - {*pictures, *tables, root / "id2label.json"}):
-        logger.info(f"Files that are not images were left out: {len(others)}, such as {others[0]}")
+    warn_of_others(sorted({file for file in files if file.name != "id2label.json"} - {*pictures, *tables}))
 
-    columns = read_metadata(tables, pictures) if tables else {}
+    described = read_metadata(tables, pictures) if tables else None
     splits = {}
-    for name, (folder, members) in _split_folders(root, pictures).items():
-        if tables:
-            rows = [columns[file] for file in members if file in columns]
-            keys = dict.fromkeys(key for row in columns.values() for key in row)
-            content = {key: [row.get(key) for row in rows] for key in keys}
-        else:
-            content = _masked_images(folder, members) or _labelled_by_folder(folder, members)
+    for name, tree in find_splits({file.parts[len(root.parts) :]: file for file in pictures}).items():
+        content = _from_table(tree, described) if described else _masked_images(tree) or _labelled_by_folder(tree)
         dataset = Dataset.from_dict(content)
         for column in {"image", "mask"} & set(content):
             dataset = dataset.cast_column(column, Image())
@@ -40,46 +38,36 @@ def read_folder(root: Path, files: list[Path]) -> dict[str, Dataset]:
     return splits
 
 
-def _by_subfolder(folder: Path, files: list[Path]) -> dict[str | None, list[Path]]:
-    """The files under each of the folder's subfolders; those that lie in the folder itself are under None."""
-    groups = defaultdict(list)
-    for file in files:
-        first, *rest = file.parts[len(folder.parts) :]
-        groups[first if rest else None].append(file)
-    return groups
-
-
-def _split_folders(root: Path, pictures: list[Path]) -> dict[str, tuple[Path, list[Path]]]:
-    groups = _by_subfolder(root, pictures)
-    splits = {name: (root / name, files) for name, files in groups.items() if name and split_name(name)}
-    if len(splits) == len(groups):
-        return splits
-    if len(groups) == 1 and (only := next(iter(groups))) and None not in _by_subfolder(root / only, pictures):
-        return _split_folders(root / only, pictures)  # the wrapper that unpacking an archive leaves
-    # One flat folder named "train" beside "bus" and "car" is a class.
-    if len(splits) > 1 or any(None not in _by_subfolder(*split) for split in splits.values()):
-        stray = next(files[0] for name, files in groups.items() if name not in splits)
-        raise ValueError(f"{stray} lies outside the split folders ({', '.join(splits)}); move it into one, or away")
-    return {"train": (root, pictures)}
-
-
-def _labelled_by_folder(folder: Path, pictures: list[Path]) -> dict[str, list]:
-    groups = _by_subfolder(folder, pictures)
-    content: dict[str, list] = {"image": [str(file.absolute()) for files in groups.values() for file in files]}
-    if set(groups) != {None}:
-        content["label"] = [name for name, files in groups.items() for _ in files]
+def _from_table(tree: Tree, described: dict[Path, dict[str, Any]]) -> dict[str, list]:
+    content = {}
+    for key in dict.fromkeys(key for row in described.values() for key in row):
+        cells = [described[file].get(key) for file in tree.values() if file in described]
+        has_lists = any(isinstance(row.get(key), list) for row in described.values())
+        content[key] = [[cell] if has_lists and isinstance(cell, str) else cell for cell in cells]
     return content
 
 
-def _masked_images(folder: Path, pictures: list[Path]) -> dict[str, list] | None:
-    groups = {(name or "").lower(): (name or "", files) for name, files in _by_subfolder(folder, pictures).items()}
+def _labelled_by_folder(tree: Tree) -> dict[str, list]:
+    groups = by_folder(tree)
+    content: dict[str, list] = {"image": [str(file.absolute()) for files in groups.values() for file in files.values()]}
+    if set(groups) != {None}:
+        content["label"] = [name and composed(name) for name, files in groups.items() for _ in files]
+    names, file = next(iter(tree.items()))
+    if file.parts[-len(names) :] == names:  # the classes lie side by side
+        for entry in sorted(file.parents[len(names) - 1].iterdir()):
+            if entry.is_dir() and is_visible(entry) and entry.name not in groups:
+                logger.warning(f"{entry} holds no images, so it is no class.")
+    return content
+
+
+def _masked_images(tree: Tree) -> dict[str, list] | None:
+    groups = {(name or "").lower(): files for name, files in by_folder(tree).items()}
     if not {"images", "masks"} <= set(groups):
         return None
-    by_stem: dict[str, dict[Path, Path]] = {"images": {}, "masks": {}}
+    by_stem: dict[str, dict[PurePath, Path]] = {"images": {}, "masks": {}}
     for kind, found in by_stem.items():
-        name, files = groups.pop(kind)
-        for file in files:
-            if (twin := found.setdefault(file.relative_to(folder / name).with_suffix(""), file)) != file:
+        for names, file in groups.pop(kind).items():
+            if (twin := found.setdefault(PurePath(*names).with_suffix(""), file)) != file:
                 raise ValueError(f"{twin} and {file} differ only in their extension, so they cannot be paired")
     images, masks = by_stem.values()
     if unpaired := sorted(images.keys() ^ masks.keys()):
@@ -87,8 +75,9 @@ def _masked_images(folder: Path, pictures: list[Path]) -> dict[str, list] | None
         raise ValueError(
             f"{(images | masks)[unpaired[0]]} has no {lacking} of the same name ({len(unpaired)} unpaired)"
         )
-    for _, files in groups.values():
-        logger.warning(f"Pictures outside images/ and masks/ were left out: {len(files)}, such as {files[0]}")
+    for files in groups.values():
+        example = next(iter(files.values()))
+        logger.warning(f"Pictures outside images/ and masks/ were left out: {len(files)}, such as {example}")
     return {
         "image": [str(file.absolute()) for file in images.values()],
         "mask": [str(masks[stem].absolute()) for stem in images],

@@ -10,6 +10,7 @@ from datasets import ClassLabel, Dataset, List
 logger = logging.getLogger(__name__)
 
 UNLABELLED = -1
+_MARKS = dict.fromkeys((0, "0", "0.", "0.0", "false"), False) | dict.fromkeys((1, "1", "1.", "1.0", "true"), True)
 
 
 def class_names(dataset: Dataset) -> list[str] | None:
@@ -33,10 +34,10 @@ def _as_name(value: Any) -> str:
 
 
 def _is_multi_hot(rows: list[Any]) -> bool:
-    """Rows such as [0, 1, 0] mark classes; as lists of classes they would repeat one."""
+    """Rows such as [0, 1, 0] mark classes; as lists of classes they would all say the same."""
     filled = [row for row in rows if row is not None]
-    binary = all(value in (0, 1, "0", "1", "0.0", "1.0") for row in filled for value in row)
-    return binary and len({len(row) for row in filled}) == 1 and any(len(set(row)) < len(row) for row in filled)
+    lengths = {len(row) for row in filled}
+    return all(value in _MARKS for row in filled for value in row) and len(lengths) == 1 and min(lengths) > 1
 
 
 def _names_by_row(dataset: Dataset) -> tuple[list[Any], list[str]]:
@@ -44,7 +45,7 @@ def _names_by_row(dataset: Dataset) -> tuple[list[Any], list[str]]:
     rows, declared = dataset["label"][:], class_names(dataset) or []
     if is_multi_label(dataset) and not declared and _is_multi_hot(rows):
         declared = [str(index) for index in range(len(next(filter(None, rows))))]
-        rows = [row and [index for index, flag in enumerate(row) if float(flag)] for row in rows]
+        rows = [row and [index for index, flag in enumerate(row) if _MARKS[flag]] for row in rows]
 
     def name(value: Any) -> Any:
         if isinstance(value, list):

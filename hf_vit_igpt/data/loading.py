@@ -8,12 +8,14 @@ from typing import Any, TypeAlias
 
 from datasets import Dataset, DatasetDict, IterableDataset, load_dataset
 
+from .archives import unzipped
+from .bad_images import without_bad_images
 from .columns import standardise
 from .digits import load_digits
 from .files import visible_files
 from .folders import read_folder
 from .shards import SHARD_SUFFIXES, read_shards, shards_among
-from .splits import rename_splits, with_validation
+from .splits import by_split_column, rename_splits, with_validation
 from .streams import standardise_streams
 
 Source: TypeAlias = str | os.PathLike | Dataset | IterableDataset | Mapping[str, Any]
@@ -34,22 +36,30 @@ def load_images(
     validation_share: float = 0.1,
     split_seed: int = 0,
     streaming: bool = False,
+    skip_bad_images: bool = False,
 ) -> DatasetDict:
-    """Load a folder, Parquet or WebDataset shards, a Hub data set (`data_config` picks its subset) or `"digits"`.
+    """Load a folder or zip, Parquet or WebDataset shards, a Hub id (`data_config` picks its subset) or `"digits"`.
 
     The splits are `train`, `validation` and `test`, and the columns `image` and, where they exist, `label` or `mask`.
     A source with no validation split gives `validation_share` of each class for one. With `streaming`, `train` is an
-    `IterableDataset`. docs/data.md has the layouts.
+    `IterableDataset`. `skip_bad_images` decodes every file first, and warns of each that it leaves out.
+    docs/data.md has the layouts.
     """
     if not 0 <= validation_share < 1:
         raise ValueError(f"validation_share={validation_share} must be at least 0 and under 1")
-    splits = rename_splits(_read(source, data_config, streaming))
+    splits = rename_splits(by_split_column(_read(source, data_config, streaming)))
     columns = image_column, label_column, mask_column
-    if all(isinstance(split, IterableDataset) for split in splits.values()):
-        return DatasetDict(standardise_streams(splits, columns, validation_share, split_seed))
+    if any(isinstance(split, IterableDataset) for split in splits.values()):
+        splits = {
+            name: each.to_iterable_dataset() if isinstance(each, Dataset) else each for name, each in splits.items()
+        }
+        return DatasetDict(standardise_streams(splits, columns, validation_share, split_seed, skip_bad_images))
     if streaming:
         raise ValueError("streaming is for Parquet and WebDataset shards; loose pictures are read one by one anyway")
-    return with_validation(standardise(splits, *columns), validation_share, split_seed)
+    splits = standardise(splits, *columns)
+    if skip_bad_images:
+        splits = {name: without_bad_images(dataset, name) for name, dataset in splits.items()}
+    return with_validation(splits, validation_share, split_seed)
 
 
 def _read(source: Source, data_config: str | None, streaming: bool) -> Mapping[str, Any]:
@@ -59,10 +69,10 @@ def _read(source: Source, data_config: str | None, streaming: bool) -> Mapping[s
         return source
     if source == "digits" and not Path(source).exists():
         return load_digits()
-    path = Path(source).expanduser()
+    path = unzipped(Path(source).expanduser())
     if path.is_file():
         if path.suffix.lower() not in SHARD_SUFFIXES:
-            raise ValueError(f"{source} is neither Parquet nor a .tar shard; give the folder that holds the images")
+            raise ValueError(f"{source} is not a zip, Parquet or a .tar shard; give the folder that holds the images")
         return read_shards([path], path.parent, streaming)
     if path.is_dir():
         files = visible_files(path)

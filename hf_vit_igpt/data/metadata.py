@@ -10,20 +10,23 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from .files import composed
+
 logger = logging.getLogger(__name__)
 
 METADATA_NAMES = ("metadata.csv", "metadata.jsonl")
 _FILE_COLUMNS = ("file_name", "filename", "image_file_name", "image", "path", "file")
-_WRITTEN_LIST = re.compile(r"\[.*\]")
+_LIST_ITEM = r"""'(?:[^'\\]|\\['\\])*'|"(?:[^"\\]|\\["\\]|\\u[0-9a-f]{4})*"|[0-9][0-9.]*+|[Tt]rue|[Ff]alse"""
 
 
 def read_metadata(tables: list[Path], pictures: list[Path]) -> dict[Path, dict[str, Any]]:
     """The columns of each listed picture, with its absolute path as `image`."""
-    known = {os.path.normpath(file): file for file in pictures}
+    known = {composed(os.path.normpath(file)): file for file in pictures}
     rows: dict[Path, dict[str, Any]] = {}
     for table in tables:
         for line, row in _rows(table):
-            file_column = next((name for name in _FILE_COLUMNS if name in row), None)
+            spellings = {re.sub(r"[\s-]", "_", name): name for name in row}
+            file_column = next((spellings[name] for name in _FILE_COLUMNS if name in spellings), None)
             if file_column is None:
                 raise ValueError(f"{table} needs a file_name column; line {line} has {', '.join(row)}")
             names = {"image": row.pop(file_column)}
@@ -31,13 +34,17 @@ def read_metadata(tables: list[Path], pictures: list[Path]) -> dict[Path, dict[s
                 names["mask"] = row.pop("mask_file_name")
             files = {}
             for column, name in names.items():
-                file = known.get(os.path.normpath(table.parent / str(name).replace("\\", "/")))
+                if name is None:
+                    raise ValueError(f"{table}, line {line}: the {column}'s file name is empty")
+                file = known.get(composed(os.path.normpath(table.parent / str(name).replace("\\", "/"))))
                 if file is None:
                     raise FileNotFoundError(f"{table}, line {line}: there is no image {name!r}")
                 files[column] = file
             if files["image"] in rows:
                 raise ValueError(f"{table}, line {line}: {names['image']!r} is listed twice")
             rows[files["image"]] = row | {column: str(file.absolute()) for column, file in files.items()}
+    if not rows:
+        raise ValueError(f"{tables[0]} has no rows; fill it in, or remove it")
     masks = {row.get("mask") for row in rows.values()}
     if unlisted := [file for file in pictures if file not in rows and str(file.absolute()) not in masks]:
         logger.warning(f"Images that no metadata row names were left out: {len(unlisted)}, such as {unlisted[0]}")
@@ -46,7 +53,7 @@ def read_metadata(tables: list[Path], pictures: list[Path]) -> dict[Path, dict[s
 
 def _rows(table: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     try:
-        lines = table.read_text(encoding="utf-8-sig").split("\n")
+        lines = composed(table.read_text(encoding="utf-8-sig")).split("\n")
     except UnicodeDecodeError as error:
         raise ValueError(f"{table} is not UTF-8 text; save it as UTF-8") from error
     for line, row in _csv_rows(table, lines) if table.suffix.lower() == ".csv" else _json_rows(table, lines):
@@ -54,10 +61,13 @@ def _rows(table: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def _csv_rows(table: Path, lines: list[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    lines = ["" if re.match(r"sep=.$", line) else line for line in lines]  # Excel's note of the delimiter
     delimiter = max(",;\t", key=next(filter(str.strip, lines), "").count)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     filled = (cells for cells in reader if "".join(cells).strip())
     header = next(filled, [])
+    if twice := [name for name in filter(str.strip, header) if header.count(name) > 1]:
+        raise ValueError(f"{table} has two columns named {twice[0]!r}")
     for cells in filled:
         if "".join(cells[len(header) :]).strip():
             raise ValueError(f"{table}, line {reader.line_num}: {len(cells)} cells under a header of {len(header)}")
@@ -65,11 +75,11 @@ def _csv_rows(table: Path, lines: list[str]) -> Iterator[tuple[int, dict[str, An
 
 
 def _list_or_text(cell: str) -> Any:
-    """pandas writes a list of labels as `['cat', 'dog']`."""
-    try:
-        return ast.literal_eval(cell.strip()) if _WRITTEN_LIST.fullmatch(cell.strip()) else cell
-    except (ValueError, SyntaxError):
+    """pandas writes a list as `['cat', 'dog']`, and a NumPy array the same without commas."""
+    if not re.fullmatch(rf"\[(?:\s*+(?:{_LIST_ITEM})\s*+,?)*+\s*\]", cell.strip()):
         return cell
+    items = re.findall(_LIST_ITEM, cell)
+    return [ast.literal_eval(item) if item[0] in "'\"" else item.lower() for item in items]
 
 
 def _json_rows(table: Path, lines: list[str]) -> Iterator[tuple[int, dict[str, Any]]]:

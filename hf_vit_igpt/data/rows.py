@@ -88,7 +88,7 @@ class ImageRows(torch.utils.data.Dataset):
     def example(self, row: dict[str, Any], entropy: tuple[int, ...], training: bool, weight: float = 1) -> Example:
         seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
         label = self._model_label(row.get("label"))
-        return Example(_fetched(row["image"]), label, _fetched(row.get("mask")), seed, training, weight)
+        return Example(fetched(row["image"]), label, fetched(row.get("mask")), seed, training, weight)
 
     def _model_label(self, label: Any) -> int | list[int] | None:
         if self.class_ids is None:
@@ -98,7 +98,7 @@ class ImageRows(torch.utils.data.Dataset):
         return [self.class_ids[index] for index in label] if isinstance(label, list) else self.class_ids[label]
 
 
-def _fetched(record: Any) -> Any:
+def fetched(record: Any) -> Any:
     """Hub data sets may point into an archive or a repository, which only `datasets` can open."""
     is_remote = isinstance(record, dict) and record["bytes"] is None and "://" in record["path"]
     return Image().decode_example(record) if is_remote else record

@@ -2,6 +2,7 @@
 
 import glob
 import re
+import tarfile
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets import Dataset, IterableDataset, load_dataset
+from datasets.exceptions import DatasetGenerationError
 
 from .files import is_picture
 from .splits import split_name
@@ -36,6 +38,10 @@ def read_shards(files: list[Path], root: Path, streaming: bool) -> dict[str, Any
 
 def _open(shards: list[Path], streaming: bool) -> Dataset | IterableDataset:
     patterns = [glob.escape(str(file.absolute())) for file in shards]
-    if shards[0].suffix.lower() == ".tar":
-        return load_dataset("webdataset", data_files=patterns, split="train", streaming=streaming)
-    return (IterableDataset if streaming else Dataset).from_parquet(patterns)
+    try:
+        if shards[0].suffix.lower() == ".tar":
+            return load_dataset("webdataset", data_files=patterns, split="train", streaming=streaming)
+        return (IterableDataset if streaming else Dataset).from_parquet(patterns)
+    except (DatasetGenerationError, tarfile.TarError, pa.ArrowInvalid) as error:
+        where = shards[0] if len(shards) == 1 else f"a shard in {shards[0].parent}"
+        raise ValueError(f"{where} is damaged, or unlike the others: {error.__cause__ or error}") from error

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from datasets import ClassLabel, Dataset, DatasetDict
@@ -13,10 +14,31 @@ _ALIASES = {
     "validation": ("validation", "valid", "val", "dev"),
     "test": ("test", "testing"),
 }
+_SPLIT_COLUMNS = ("split", "set", "subset", "usage")
 
 
 def split_name(word: str) -> str | None:
     return next((name for name, aliases in _ALIASES.items() if word.lower() in aliases), None)
+
+
+def by_split_column(splits: Mapping[str, Any]) -> Mapping[str, Any]:
+    """One table whose rows name their own splits, as those splits."""
+    dataset = next(iter(splits.values()), None)
+    column = next((name for name in getattr(dataset, "features", None) or () if name.lower() in _SPLIT_COLUMNS), None)
+    if dataset is None or column is None or len(splits) > 1:
+        return splits
+    if not isinstance(dataset, Dataset):
+        raise ValueError(f"a stream cannot be split by its column {column!r}; put each split in shards of its own")
+    values = dataset[column][:]
+    if isinstance(feature := dataset.features[column], ClassLabel):
+        values = feature.int2str(values)
+    names = np.array([split_name(str(value)) or "" for value in values])
+    if not all(names) and (column.lower() == "split" or any(names)):
+        raise ValueError(
+            f"the column {column!r} holds {values[names.tolist().index('')]!r}, not train, validation or test"
+        )
+    rows = dataset.remove_columns(column)
+    return {name: rows.select(np.flatnonzero(names == name)) for name in _ALIASES if name in names} or splits
 
 
 def rename_splits(splits: Mapping[str, Dataset]) -> dict[str, Dataset]:

@@ -1,18 +1,15 @@
 """Splits of data too large to store. The training split stays a stream; the held-out ones are copied to disk."""
 
-import atexit
 import hashlib
 import logging
-import shutil
-import tempfile
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import datasets
 from datasets import Dataset, Features, Image, IterableDataset
 
+from .archives import scratch_folder
+from .bad_images import are_readable, picture_columns
 from .columns import standard_columns
 from .labels import class_names, encode_labels
 from .rows import undecoded
@@ -23,11 +20,19 @@ _ROWS_FOR_VALIDATION = 10_000  # `validation_share` is a share of these
 
 
 def standardise_streams(
-    splits: Mapping[str, IterableDataset], columns: tuple[str | None, ...], validation_share: float, seed: int
+    splits: Mapping[str, IterableDataset],
+    columns: tuple[str | None, ...],
+    validation_share: float,
+    seed: int,
+    skip_bad: bool,
 ) -> dict[str, Any]:
     if not all(stream.features for stream in splits.values()):
         raise ValueError("streaming needs Parquet or WebDataset shards, whose columns are known before they are read")
     streams = {name: undecoded(standard_columns(undecoded(stream), *columns)) for name, stream in splits.items()}
+    if skip_bad:
+        streams = {
+            name: each.filter(are_readable, input_columns=picture_columns(each)) for name, each in streams.items()
+        }
     train = streams.pop("train", None)
     held_out = {name: _stored(stream) for name, stream in streams.items()}
     if train is not None and validation_share and "validation" not in held_out:
@@ -41,11 +46,8 @@ def standardise_streams(
 
 
 def _stored(stream: IterableDataset) -> Dataset:
-    """A copy that lasts as long as this process, since a cache could not tell when the source has changed."""
-    Path(datasets.config.HF_DATASETS_CACHE).mkdir(parents=True, exist_ok=True)
-    folder = tempfile.mkdtemp(prefix="held-out-", dir=datasets.config.HF_DATASETS_CACHE)
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Dataset.from_generator(stream.__iter__, stream.features, folder, fingerprint=Path(folder).name)
+    folder = scratch_folder()
+    return Dataset.from_generator(stream.__iter__, stream.features, str(folder), fingerprint=folder.name)
 
 
 def _decoded(split: Any) -> Any:

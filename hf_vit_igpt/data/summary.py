@@ -41,6 +41,15 @@ def describe(splits: DatasetDict) -> str:
     return "\n".join(lines)
 
 
+def classes_never_trained(splits: DatasetDict) -> list[str]:
+    """Those that only the held-out splits have."""
+    names = class_names(splits["train"])
+    if names is None or isinstance(splits["train"], IterableDataset):
+        return []
+    used = {index for split in splits.values() if class_names(split) for index in class_counts(split)}
+    return [names[index] for index in sorted(used - {UNLABELLED, *class_counts(splits["train"])})]
+
+
 def shuffled_images(dataset: Dataset, seed: int = 0) -> Iterator[Any]:
     """The pictures in random order, so that a prefix is a fair sample even where rows are sorted by class."""
     rows = undecoded(dataset.select_columns("image"))

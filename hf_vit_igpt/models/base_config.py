@@ -11,6 +11,11 @@ from .remote_code import CarriesCode
 FORMAT_VERSION = 1
 
 
+def check_format(version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise ValueError(f"this model has format version {version}: upgrade hf-vit-igpt to open it")
+
+
 def height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
     sides = [size, size] if isinstance(size, int) else list(size)
     if len(sides) != 2 or not all(isinstance(side, int) and side > 0 for side in sides):
@@ -28,8 +33,7 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:
-        if self.format_version > FORMAT_VERSION:
-            raise ValueError(f"this model has format version {self.format_version}: upgrade hf-vit-igpt to open it")
+        check_format(self.format_version)
         super().__post_init__(**kwargs)
         self.label2id = {name: index for index, name in self.id2label.items()}
 

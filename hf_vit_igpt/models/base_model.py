@@ -155,4 +155,6 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
         if self.untrained_keys:
             new = _listed(set(self.untrained_keys))
             logger.warning(f"Untrained, as {self.name_or_path} has nothing that fits: {new}. Train before you predict.")
+        for name in filter(changed, ("num_attention_heads", "hidden_act")):
+            logger.warning(f"{self.name_or_path} was trained with another {name}. Train it again before you predict.")
         self._compare_with_saved(saved)

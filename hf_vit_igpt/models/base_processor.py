@@ -1,6 +1,5 @@
 """What every image processor shares: reading and resizing, in steps that augmentation can come between."""
 
-import copy
 import inspect
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
@@ -10,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import BaseImageProcessor, BatchFeature
 
-from .base_config import height_and_width
+from .base_config import FORMAT_VERSION, check_format, height_and_width
 from .images import as_list, read_image
 from .remote_code import CarriesCode
 
@@ -54,16 +53,22 @@ class VisionImageProcessor(CarriesCode, BaseImageProcessor):
         if resample not in _MODES:
             raise ValueError(f"resample={resample} must be nearest (0), Lanczos (1), bilinear (2) or bicubic (3)")
         super().__init__()  # other processors' files carry settings that mean nothing here, and are not saved again
-        self.resample = int(resample)
+        check_format(kwargs.get("format_version", FORMAT_VERSION))
+        self.resample, self.format_version = int(resample), FORMAT_VERSION
 
     @classmethod
     def _settings(cls) -> list[str]:
         return [name for name in inspect.signature(cls.__init__).parameters if name not in ("self", "kwargs")]
 
     @classmethod
+    def _overridden(cls, saved: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+        """The settings after `overrides`, with those that depend on them brought along."""
+        return saved | overrides
+
+    @classmethod
     def from_dict(cls, image_processor_dict: dict[str, Any], **kwargs: Any) -> Any:
         overrides = {name: kwargs.pop(name) for name in cls._settings() if name in kwargs}
-        processor = cls(**{**image_processor_dict, **overrides})
+        processor = cls(**cls._overridden(image_processor_dict, overrides))
         return (processor, kwargs) if kwargs.pop("return_unused_kwargs", False) else processor
 
     def to_dict(self) -> dict[str, Any]:
@@ -86,7 +91,7 @@ class VisionImageProcessor(CarriesCode, BaseImageProcessor):
     def replace(self, **settings: Any) -> Self:
         if unknown := sorted(set(settings) - set(self._settings())):
             raise TypeError(f"{type(self).__name__} has no setting {', '.join(unknown)}")
-        return type(self)(**{**copy.deepcopy(self.to_dict()), **settings}) if settings else self
+        return type(self)(**self._overridden(self.to_dict(), settings)) if settings else self
 
     @property
     def output_size(self) -> tuple[int, int] | None:

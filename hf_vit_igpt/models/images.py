@@ -10,7 +10,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 _GREY_MODES = ("1", "L", "LA", "La", "I", "F")
-_LUMA = (0.299, 0.587, 0.114)
+LUMA = (0.299, 0.587, 0.114)
 
 
 def open_image(source: Any) -> Image.Image:
@@ -19,14 +19,18 @@ def open_image(source: Any) -> Image.Image:
     if isinstance(source, dict):
         name = source.get("path") or "an image stored in the data set"
         source = source["path"] if source.get("bytes") is None else io.BytesIO(source["bytes"])
+    if source is None:
+        raise OSError("a row of the data set holds no image")
     try:
         if isinstance(source, Image.Image):
             return ImageOps.exif_transpose(source)
         with Image.open(source) as image:
             return ImageOps.exif_transpose(image)
+    except Image.DecompressionBombError as error:
+        raise OSError(f"cannot read {name}: it has more than {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels") from error
     except UnidentifiedImageError as error:
         raise OSError(f"cannot read {name}: it is empty, or not in a format that Pillow opens") from error
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+    except Exception as error:  # decoders and EXIF parsers raise all kinds, from struct.error to RuntimeError
         raise OSError(f"cannot read {getattr(name, 'filename', name)}: {error}") from error
 
 
@@ -96,7 +100,7 @@ def _with_channels(pixels: Tensor, num_channels: int | None) -> Tensor:
         alpha = converted[-1:] / white
         converted = converted[:-1] * alpha + white * (1 - alpha)
     if len(converted) == 3 and num_channels == 1:
-        converted = (converted * torch.tensor(_LUMA)[:, None, None]).sum(0, keepdim=True)
+        converted = (converted * torch.tensor(LUMA)[:, None, None]).sum(0, keepdim=True)
     if pixels.dtype == torch.uint8:
         converted = converted.round().to(torch.uint8)
     return converted.expand(num_channels or len(converted), -1, -1)
@@ -107,7 +111,7 @@ def read_image(source: Any, num_channels: int | None = None, *, check_range: boo
 
     Transparent pixels show white. Without `num_channels`, grey stays grey and colour stays colour.
     """
-    if _is_encoded(source):
+    if source is None or _is_encoded(source):
         pixels = _decode(open_image(source), num_channels)
     else:
         pixels = _channels_first(_as_tensor(source), num_channels, isinstance(source, Tensor))

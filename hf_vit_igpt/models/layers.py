@@ -12,6 +12,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 Layer = TypeVar("Layer", bound=nn.Module)
 
+_QUICK_GELU_SLOPE = 1.702
+
 
 def with_std(layer: Layer, std: float | None) -> Layer:
     """Mark a layer for normal initialisation. Unmarked layers start Xavier-uniform."""
@@ -128,8 +130,12 @@ class MLP(nn.Module):
         self.fc1 = with_std(nn.Linear(width, inner, bias=bias), std)
         self.activation = ACT2FN[activation]
         self.fc2 = with_std(nn.Linear(inner, width, bias=bias), std)
+        self.is_scaled_silu = activation == "quick_gelu" and not bias
 
     def forward(self, hidden: Tensor) -> Tensor:
+        if self.is_scaled_silu:
+            # x * sigmoid(ax) is silu(ax) / a. Without biases the factors can move to the narrow tensors.
+            return self.fc2(F.silu(self.fc1(hidden * _QUICK_GELU_SLOPE))) / _QUICK_GELU_SLOPE
         return self.fc2(self.activation(self.fc1(hidden)))
 
 

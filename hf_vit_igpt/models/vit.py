@@ -66,6 +66,7 @@ class PatchViTModel(BackboneMixin, PatchViTPreTrainedModel):
         pixel_values: Tensor,
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
+        *,
         may_drop_patches: bool = True,
         **kwargs: Any,
     ) -> BaseModelOutputWithPooling:

@@ -10,6 +10,7 @@ from .vit_checkpoints import FOREIGN_TYPES, translate_config
 
 POOLINGS = ("cls", "mean", "cls_mean", "attention")
 SEGMENTATION_HEADS = ("linear", "conv")
+MAX_PATCHES = 256 * 256
 
 
 def _size(width: int, depth: int, heads: int, **others: Any) -> dict[str, Any]:
@@ -77,7 +78,12 @@ class PatchViTConfig(VisionConfig):
         """Rows and columns of patches in an image."""
         if height % self.patch_size or width % self.patch_size:
             raise ValueError(f"patch_size={self.patch_size} does not divide an image of {height}x{width} pixels")
-        return height // self.patch_size, width // self.patch_size
+        rows, columns = height // self.patch_size, width // self.patch_size
+        if rows * columns > MAX_PATCHES:
+            raise ValueError(
+                f"an image of {height}x{width} pixels makes {rows * columns} patches; the limit is {MAX_PATCHES}"
+            )
+        return rows, columns
 
     @property
     def num_prefix_tokens(self) -> int:

@@ -15,6 +15,13 @@ from .base_processor import VisionImageProcessor, resize, resize_mask, size_dict
 from .images import as_list, read_image, read_mask
 
 _IMAGES_FOR_STATISTICS = 512
+_LONGEST_ASPECT = 64  # a thinner strip is cut before it is enlarged, as the crop keeps only its middle anyway
+_MOST_PIXELS = 8192**2
+
+
+def _middle(pixels: Tensor, longest_side: int) -> Tensor:
+    top, left = (max(0, side - longest_side) // 2 for side in pixels.shape[-2:])
+    return pixels[..., top : pixels.shape[-2] - top, left : pixels.shape[-1] - left]
 
 
 def _per_channel(name: str, values: float | Sequence[float], num_channels: int) -> list[float]:
@@ -65,6 +72,18 @@ class PatchViTImageProcessor(VisionImageProcessor):
         self.image_std = _per_channel("image_std", image_std, self.num_channels)
 
     @classmethod
+    def _overridden(cls, saved: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+        implied: dict[str, Any] = {}
+        # The saved crop would cut a new size down, or pad it with black.
+        if "size" in overrides and "crop_size" not in overrides and "height" in size_dict(overrides["size"]):
+            implied["do_center_crop"] = False
+        for name in ("image_mean", "image_std"):
+            values = saved.get(name)
+            if isinstance(values, Sequence) and (overrides.get("num_channels") or len(values)) != len(values):
+                implied[name] = sum(values) / len(values)
+        return saved | implied | overrides
+
+    @classmethod
     def for_new_model(cls, config: Any, images: Iterable[Any], seed: int) -> Self:
         processor = cls(config.image_size, num_channels=config.num_channels, do_normalize=False)
         values = processor(islice(images, _IMAGES_FOR_STATISTICS))["pixel_values"]
@@ -72,12 +91,9 @@ class PatchViTImageProcessor(VisionImageProcessor):
         return processor.replace(do_normalize=True, image_mean=mean.tolist(), image_std=std.clamp(min=0.01).tolist())
 
     def for_fine_tuning(self, overrides: dict[str, Any]) -> tuple[Self, dict[str, Any]]:
-        settings: dict[str, Any] = {}
+        settings = {"num_channels": overrides.get("num_channels", self.num_channels)}
         if "image_size" in overrides:
-            settings.update(size=overrides["image_size"], do_resize=True, do_center_crop=False, crop_size=None)
-        if overrides.get("num_channels", self.num_channels) != self.num_channels:
-            mean, std = (sum(values) / len(values) for values in (self.image_mean, self.image_std))
-            settings.update(num_channels=overrides["num_channels"], image_mean=mean, image_std=std)
+            settings.update(size=overrides["image_size"], do_resize=True)
         processor = self.replace(**settings)
         # Resizing the position table once is cheaper than resizing it in every step.
         return processor, {"image_size": list(processor.output_size)} if processor.output_size else {}
@@ -98,8 +114,14 @@ class PatchViTImageProcessor(VisionImageProcessor):
 
     def _frame(self, pixels: Tensor, resize_to: Callable[[Tensor, tuple[int, int]], Tensor], fill: int) -> Tensor:
         if self.do_resize and "shortest_edge" in self.size:
+            if self.do_center_crop:
+                pixels = _middle(pixels, _LONGEST_ASPECT * min(pixels.shape[-2:]))
             height, width = pixels.shape[-2:]
             edge, shortest = self.size["shortest_edge"], min(height, width)
+            if edge**2 * max(height, width) // shortest > _MOST_PIXELS:
+                raise ValueError(
+                    f"a picture of {height}x{width} pixels is too thin for shortest_edge={edge} without a crop"
+                )
             pixels = resize_to(pixels, (edge * height // shortest, edge * width // shortest))
         elif self.do_resize:
             pixels = resize_to(pixels, (self.size["height"], self.size["width"]))

@@ -1,5 +1,6 @@
 """The `classification` task: one label for each image, or several."""
 
+import logging
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,13 +13,15 @@ from transformers import AutoModelForImageClassification
 
 from ..data.labels import is_multi_label
 from ..data.rows import Example, ImageRows, seeded
-from ..data.summary import class_counts
+from ..data.summary import class_counts, classes_never_trained
 from ..metrics.base import LocalMetric
 from ..metrics.classification import Accuracy, MultiLabelScores
 from ..models.losses import MULTI_LABEL
 from ..training.task import Task
 from .classes import classes_of, labelled_rows
 from .classification_report import write_classification_report
+
+logger = logging.getLogger(__name__)
 
 _SMALL_SIDE = 64
 _SMALL_WIDTH = 128
@@ -36,6 +39,7 @@ class Classification(Task):
     name = "classification"
     auto_class = AutoModelForImageClassification
     main_metric = "accuracy"
+    other_metrics = ("macro_f1", "top5_accuracy", "micro_f1", "map")
     hub_task, usage = "image-classification", _USAGE
     unsupported = ("num_preview_images",)
 
@@ -45,6 +49,8 @@ class Classification(Task):
 
     @classmethod
     def config_for(cls, data: DatasetDict, source: Any, overrides: dict[str, Any]) -> dict[str, Any]:
+        if unseen := classes_never_trained(data):
+            logger.warning(f"These classes have no training image, so they cannot be learned: {', '.join(unseen)}")
         problem_type = MULTI_LABEL if is_multi_label(data["train"]) else "single_label_classification"
         return {"id2label": classes_of(data["train"], overrides), "problem_type": problem_type}
 

@@ -14,6 +14,7 @@ from ..convert.to_stock import to_stock
 from ..convert.torchvision_vit import from_torchvision
 from ..data.loading import is_hub_id
 from ..training.lora import is_adapter, merge_adapter
+from ..training.model_card import remove_card
 from .opening import open_as_saved, saved_class
 from .run_folder import check_free
 
@@ -63,6 +64,8 @@ def convert(
     with tempfile.TemporaryDirectory() as staging:  # an export that fails its check leaves nothing behind
         result = _WRITERS[to](model.cpu().eval(), processor, Path(staging))
         folder.mkdir(parents=True, exist_ok=True)
+        if to != "onnx":  # which may stand beside the model that it came from
+            remove_card(folder)
         for file in Path(staging).iterdir():
             shutil.move(file, folder / file.name)
     return {"output_dir": str(folder), **result}

@@ -50,6 +50,9 @@ def with_defaults(
     if not has_validation:
         defaults["eval_strategy"] = "no"
     merged = defaults | given
-    if merged["eval_strategy"] == "no" or merged["eval_strategy"] != merged["save_strategy"]:
+    in_step = merged["eval_strategy"] == merged["save_strategy"] and merged.get("eval_steps") == merged.get(
+        "save_steps"
+    )
+    if merged["eval_strategy"] == "no" or not in_step:
         defaults.pop("load_best_model_at_end", None)
     return defaults | given

@@ -36,19 +36,20 @@ def evaluate(
         data_options["validation_share"] = 0
     splits = load_images(data, **data_options)
     network, task = open_trained(model)
+    task.check_source(data)
     if split is None:
         usable = [name for name in ("test", "validation", "train") if name in splits and task.can_score(splits[name])]
         name = usable[0] if usable else next(iter(splits))
         if name == "train":
             logger.warning(
                 "Scoring every image, as the data has no held-out split. If the model was trained on this data, "
-                "--split validation scores only the images that training left out."
+                "--split validation with training's data flags scores only the images that it left out."
             )
     elif (name := split_name(split) or split) not in splits:
         raise ValueError(f"the data has no {split!r} split, only {', '.join(splits)}")
     if isinstance(splits[name], IterableDataset):
         raise ValueError(
-            "with streaming, evaluate scores a validation or test split; put one of those in the shards' names"
+            "with streaming, evaluate scores only held-out splits: name the shards so, or pass --split validation"
         )
     scores = score(network, task, splits[name], batch_size, Path(report_dir) if report_dir else None)
     return {"task": task.name, "split": "all" if split is None and name == "train" else name, **scores}

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 from transformers import AutoModel, PreTrainedConfig
 
@@ -19,6 +20,14 @@ ModelSource = str | os.PathLike
 class Opened(NamedTuple):
     model: Any
     task: Task
+
+
+def located(source: str) -> str:
+    """A name as typed, with ~ expanded and `owner/name@revision` downloaded."""
+    name, _, revision = source.partition("@")
+    if revision and is_hub_id(name) and not Path(source).exists():
+        return snapshot_download(name, revision=revision, allow_patterns=["*.json", "*.safetensors"])
+    return str(Path(source).expanduser()) if source.startswith("~/") else source
 
 
 def task_named(name: str) -> type[Task]:
@@ -54,6 +63,8 @@ def saved_family(source: ModelSource) -> Family:
     for family in FAMILIES:
         if saved.get("model_type") in (family.config_class.model_type, *family.config_class.foreign_types):
             return family
+    if not saved:
+        raise FileNotFoundError(f"{source} has no config.json; for a model on a branch, write {source}@BRANCH")
     if "pretrained_cfg" in saved:
         raise ValueError(f"{source} is a timm model; run `hf-vit-igpt convert {source} --to native` first")
     raise ValueError(f"{source} holds a {saved.get('model_type')!r} model, which this package cannot open")

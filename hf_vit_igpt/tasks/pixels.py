@@ -52,6 +52,7 @@ class SampleRequest:
 
 class PixelTask(Task):
     main_metric = "nats_per_pixel"
+    other_metrics = ("bits_per_pixel",)
     unsupported: ClassVar[tuple[str, ...]] = ("mixup_alpha", "cutmix_alpha", "class_weights", "random_erasing")
     remark = "Likelihoods are over this model's palette indices: they do not compare across palettes or image sizes."
 

@@ -24,6 +24,7 @@ from ..models.images import to_bytes
 from ..plots.probes import plot_probes
 from ..training.hardware import default_device
 from ..training.linear_probe import Labelled, LinearProbe, fit_probe
+from ..training.model_card import remove_card
 from .classes import classes_of, labelled_rows
 from .opening import ModelSource, load_weights, saved_family
 from .run_folder import check_free
@@ -84,6 +85,7 @@ def probe(
     plot_probes(results, plot_path)
     results["plot"] = str(plot_path)
     if output_dir is not None:
+        remove_card(Path(output_dir))
         classifier_class = family.models[AutoModelForImageClassification]
         _as_classifier(classifier_class, trained, results["layer"], best).save_pretrained(output_dir)
         processor.save_pretrained(output_dir)

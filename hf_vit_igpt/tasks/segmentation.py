@@ -4,6 +4,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from datasets import Dataset, DatasetDict
 from torch import Tensor
 from transformers import AutoModelForSemanticSegmentation
 
+from ..data.archives import unzipped
 from ..data.rows import Example, ImageRows, seeded
 from ..metrics.base import LocalMetric
 from ..metrics.segmentation import MeanIoU, class_areas
@@ -41,7 +43,11 @@ def _pixel_counts(rows: ImageRows) -> Counter[int]:
     return counts
 
 
-def _read_class_names(file: Path) -> dict[int, str]:
+def _read_class_names(source: Any) -> dict[int, str]:
+    folder = unzipped(Path(source).expanduser()) if isinstance(source, str | Path) else None
+    file = folder and next(chain(folder.glob("id2label.json"), folder.glob("*/id2label.json")), None)
+    if file is None:
+        return {}
     try:
         return {int(key): str(name) for key, name in json.loads(file.read_text(encoding="utf-8-sig")).items()}
     except (AttributeError, ValueError) as error:
@@ -52,6 +58,8 @@ class Segmentation(Task):
     name = "segmentation"
     auto_class = AutoModelForSemanticSegmentation
     main_metric = "mean_iou"
+    other_metrics = ("pixel_accuracy", "iou/")
+    renumbers_classes = False
     hub_task, usage = "image-segmentation", _USAGE
     # RandAugment warps the picture alone, and the rest leave pixels without one true class.
     unsupported = ("randaugment_magnitude", "mixup_alpha", "cutmix_alpha", "patch_dropout", "num_preview_images")
@@ -69,8 +77,7 @@ class Segmentation(Task):
         ignored = overrides.get("semantic_loss_ignore_index", _UNLABELLED)
         splits = [ImageRows(split) for split in data.values() if "mask" in split.features]
         found = {index for rows in splits for index in _pixel_counts(rows)} - {ignored}
-        file = Path(source) / "id2label.json" if isinstance(source, str | Path) else None
-        names = overrides.get("id2label") or (_read_class_names(file) if file and file.is_file() else {})
+        names = overrides.get("id2label") or _read_class_names(source)
         names = {index: name for index, name in names.items() if index != ignored}
         if names and (unnamed := sorted(found - names.keys())):
             raise ValueError(f"the masks hold ids that have no class name: {', '.join(map(str, unnamed[:10]))}")
@@ -80,6 +87,12 @@ class Segmentation(Task):
                 "Save black-and-white masks as 0 and 1, not 0 and 255"
             )
         return {"id2label": {index: names.get(index, str(index)) for index in range(max(found | set(names)) + 1)}}
+
+    def check_source(self, source: Any) -> None:
+        ours = self.config.id2label
+        for index, name in _read_class_names(source).items():
+            if ours.get(index, name) not in (name, str(index), f"LABEL_{index}"):
+                raise ValueError(f"the masks' id {index} means {name!r}, but the model's means {ours[index]!r}")
 
     def default_arguments(self, pretrained: bool, num_images: int) -> dict[str, Any]:
         epochs, least_steps = (5, 200) if pretrained else (40, 1000)

@@ -28,13 +28,13 @@ def new_model(
 
 
 def pretrained_model(
-    family: Family, model_class: Any, source: ModelSource, overrides: dict[str, Any], seed: int
+    family: Family, model_class: Any, source: ModelSource, overrides: dict[str, Any], seed: int, any_order: bool
 ) -> tuple[Any, Any]:
     processor, matching = family.processor_class.from_pretrained(source).for_fine_tuning(overrides)
     saved = family.config_class.from_pretrained(source)
     overrides = {**matching, **overrides}
     names = list(overrides.get("id2label", {}).values())
-    same_classes = sorted(names) == sorted(saved.class_names)
+    same_classes = sorted(names) == sorted(saved.class_names) if any_order else names == saved.class_names
     if same_classes:  # the trained head stays, and the data is matched to it by name
         del overrides["id2label"]
     set_seed(seed)

@@ -10,6 +10,7 @@ from typing import Any
 
 from datasets import DatasetDict
 
+from ..data.bad_images import check_readable
 from ..data.loading import Source, load_images
 from ..data.summary import describe
 from ..training.arguments import VisionTrainingArguments
@@ -21,7 +22,7 @@ from .defaults import with_defaults
 from .evaluation import score
 from .opening import ModelSource, Opened, model_class_for, open_trained, preset_family, saved_family, task_named
 from .run_command import public_command
-from .run_folder import check_free, checkpoint_to_resume, clear_earlier_run, save_recipe
+from .run_folder import check_free, check_not_source, checkpoint_to_resume, clear_earlier_run, save_recipe
 from .starting import new_model, pretrained_model
 
 logger = logging.getLogger(__name__)
@@ -57,6 +58,8 @@ def train(
     checkpoint = checkpoint_to_resume(folder, training.pop("resume_from_checkpoint", None))
     resumes_here = checkpoint is not None and checkpoint.parent.resolve() == folder.resolve()
     check_free(folder, overwrite_output_dir or resumes_here)
+    if not resumes_here:
+        check_not_source(folder, model, needs_source=bool(training.get("lora_rank")))
 
     splits = load_images(data, **loading)
     if "train" not in splits:
@@ -66,30 +69,34 @@ def train(
     settings = {**overrides, **task_class.config_for(splits, data, {**overrides, **named})}
     seed: int = training.setdefault("seed", int(VisionTrainingArguments.seed))
     if checkpoint is not None and not is_adapter(checkpoint):  # its palette and statistics, not new ones
-        network, processor = pretrained_model(family, model_class, checkpoint, _still_open(settings), seed)
+        network, processor = pretrained_model(family, model_class, checkpoint, _still_open(settings), seed, True)
     elif from_scratch:
         network, processor = new_model(family, model_class, str(model), splits["train"], settings, seed)
     else:
-        network, processor = pretrained_model(family, model_class, model, settings, seed)
+        network, processor = pretrained_model(family, model_class, model, settings, seed, task_class.renumbers_classes)
     network._check_room_for_code(folder)
 
     runner = task_class(network.config, processor)
     held_out = _held_out_splits(runner, splits)
+    if not loading.get("skip_bad_images"):  # training would meet these files last
+        for name, dataset in held_out.items():
+            check_readable(dataset, name)
     training = with_defaults(training, runner, not from_scratch, splits["train"], "validation" in held_out)
     args = VisionTrainingArguments(output_dir=str(folder), **training)
     trainer = VisionTrainer(network, args, None, splits["train"], held_out.get("validation"), processor)
-    if trainer.is_world_process_zero():
-        if not resumes_here:
-            clear_earlier_run(folder)
-        sources = {"model": model, "data": data if isinstance(data, str | os.PathLike) else None}
-        save_recipe(folder, {**sources, "class_names": class_names, **loading, **overrides, **training})
+    sources = {"model": model, "data": data if isinstance(data, str | os.PathLike) else None}
+    recipe = {**sources, "class_names": class_names, **loading, **overrides, **training}
+    if trainer.is_world_process_zero() and not resumes_here:
+        clear_earlier_run(folder)
+        save_recipe(folder, recipe)
     logger.info(f"Training {network.num_parameters(only_trainable=True):,} parameters on {args.device}.")
-    run = trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    run = trainer.train(resume_from_checkpoint=checkpoint)
     trainer.save_model(_internal_call=True)  # the push waits for the scores
     trainer.save_state()
     if not trainer.is_world_process_zero():
         return {}
 
+    save_recipe(folder, recipe)  # a resumed run may have had other flags
     # Scoring the saved files in float32 gives exactly what `evaluate` prints later.
     saved = open_trained(folder)
     scores = _final_scores(saved, held_out, args.per_device_eval_batch_size, folder)

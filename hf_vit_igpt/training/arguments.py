@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import torch
 from transformers import TrainingArguments
+from transformers.integrations import get_available_reporting_integrations
 
 from ..data.augmentation import Augmentation, option
 from .hardware import has_accelerator, has_fast_bf16
@@ -48,6 +49,8 @@ class VisionTrainingArguments(Augmentation, TrainingArguments):
         if metric and metric.endswith(_LOWER_IS_BETTER) and getattr(self, "greater_is_better") is None:  # noqa: B009
             self.greater_is_better = False
         super().__post_init__()
+        if missing := sorted(set(self.report_to or ()) - set(get_available_reporting_integrations())):
+            raise ValueError(f"report_to={missing[0]} is unknown, or its library is not installed")
 
     def _check_recipe(self) -> None:
         self.check_augmentation()
@@ -63,6 +66,7 @@ class VisionTrainingArguments(Augmentation, TrainingArguments):
             "per_device_eval_batch_size",
             "early_stopping_patience",
             "lora_rank",
+            "gradient_accumulation_steps",
         ):
             if getattr(self, name) is not None and getattr(self, name) < 1:
                 raise ValueError(f"{name}={getattr(self, name)} must be at least 1")

@@ -1,14 +1,52 @@
 """What the trainer saves and restores: averaged weights and adapters where there are any, and never half a model."""
 
-from contextlib import nullcontext
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
 from torch import nn
 from transformers import Trainer
+from transformers.trainer import TRAINER_STATE_NAME
 
 from .ema import WeightAverage
-from .lora import merged_copy, unwrapped
+from .lora import adapter_rank, merged_copy, unwrapped
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    found = [path for path in folder.glob("checkpoint-*") if path.name.removeprefix("checkpoint-").isdecimal()]
+    return sorted(found, key=lambda path: int(path.name.removeprefix("checkpoint-")))
+
+
+def is_whole(checkpoint: Path) -> bool:
+    """Trainer writes its state last, so a checkpoint without one was cut short."""
+    try:
+        return "global_step" in json.loads((checkpoint / TRAINER_STATE_NAME).read_bytes())
+    except (OSError, ValueError):
+        return False
+
+
+def newest_whole_checkpoint(folder: Path) -> Path | None:
+    return next(filter(is_whole, reversed(checkpoints_in(folder))), None)
+
+
+@contextmanager
+def _explained_write(folder: Path) -> Iterator[None]:
+    """PyTorch and safetensors report a full disk in errors of their own, PyTorch without saying so."""
+    try:
+        yield
+    except (SafetensorError, RuntimeError, OSError) as error:
+        is_ours = isinstance(error, OSError) and error.errno is None
+        if is_ours or (isinstance(error, RuntimeError) and "inline_container" not in str(error)):
+            raise
+        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        raise OSError(
+            f"could not write {folder}, whose disk has {shutil.disk_usage(existing).free // 10**6:,} MB free "
+            f"({error}). Earlier checkpoints are kept: make room, then resume"
+        ) from error
 
 
 class CheckpointsMixin(Trainer):
@@ -42,18 +80,45 @@ class CheckpointsMixin(Trainer):
             if self.processing_class is not None:
                 self.processing_class.save_pretrained(folder)
 
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        with _explained_write(Path(output_dir or self.args.output_dir)):
+            super().save_model(output_dir, _internal_call=True)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save")
+
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        if self.weight_average is not None and self.args.should_save and not self.args.save_only_model:
-            folder = Path(self._get_output_dir(trial)) / f"checkpoint-{self.state.global_step}"
-            self.weight_average.save_training_weights(folder)
+        # The loss is checked only when it is logged, and a spoiled checkpoint would push out the good ones.
+        if not self.is_fsdp_enabled and not all(parameter.isfinite().all() for parameter in self.model.parameters()):
+            raise FloatingPointError(f"the weights became nan by step {self.state.global_step}; lower learning_rate")
+        folder = Path(self._get_output_dir(trial)) / f"checkpoint-{self.state.global_step}"
         self._saves_checkpoint = True
         try:
-            with self._averaged():
-                super()._save_checkpoint(model, trial)
+            with _explained_write(folder):
+                if self.args.should_save:
+                    (folder / TRAINER_STATE_NAME).unlink(missing_ok=True)  # an earlier try's would vouch for this one
+                    if self.weight_average is not None and not self.args.save_only_model:
+                        self.weight_average.save_training_weights(folder)
+                with self._averaged():
+                    super()._save_checkpoint(model, trial)
+        except OSError:
+            if not is_whole(folder):
+                shutil.rmtree(folder, ignore_errors=True)
+            raise
         finally:
             self._saves_checkpoint = False
 
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        self.accelerator.wait_for_everyone()  # the state is written next, and marks every process's files as whole
+
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        if not is_whole(Path(resume_from_checkpoint)):
+            raise FileNotFoundError(f"{resume_from_checkpoint} is no checkpoint, or was cut short while it was written")
+        saved_rank = adapter_rank(resume_from_checkpoint)
+        if saved_rank != (None if self.network is self.model else self.model.active_peft_config.r):
+            raise ValueError(
+                f"{resume_from_checkpoint} was trained with lora_rank={saved_rank}; resume it with the same"
+            )
         super()._load_from_checkpoint(resume_from_checkpoint, model)
         if self.weight_average is not None:
             self.weight_average.resume_from = Path(resume_from_checkpoint)

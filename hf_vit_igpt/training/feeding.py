@@ -39,6 +39,11 @@ class FeedingMixin(Trainer):
 
     def _adopt(self, task: Task) -> None:
         task.configure(self.args)
+        known = ("loss", task.main_metric, *task.other_metrics)
+        chosen = (self.args.metric_for_best_model or "loss").removeprefix("eval_")
+        is_ours = self.compute_metrics is None and not isinstance(self.eval_dataset, dict)
+        if is_ours and "".join(chosen.partition("/")[:2]) not in known:
+            raise ValueError(f"metric_for_best_model={chosen} is not among this task's scores: {', '.join(known)}")
         self.data_collator: Any = WeighingCollator(task.collate)
         if isinstance(self.train_dataset, IterableDataset):
             self.train_dataset: Any = task.rows(load_images(self.train_dataset, validation_share=0)["train"])
@@ -69,7 +74,12 @@ class FeedingMixin(Trainer):
     def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> torch.utils.data.DataLoader:
         if isinstance(dataset, ImageRows) and dataset.is_stream:
             return StreamLoader(dataset, self.data_collator, self._train_batch_size, self._data_seed, self.args)
-        return super()._get_dataloader(self._as_rows(dataset), *args, **kwargs)
+        drop_last = self.args.dataloader_drop_last
+        self.args.dataloader_drop_last = drop_last and kwargs.get("is_training", False)  # a score covers every image
+        try:
+            return super()._get_dataloader(self._as_rows(dataset), *args, **kwargs)
+        finally:
+            self.args.dataloader_drop_last = drop_last
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> torch.utils.data.DataLoader:
         if not isinstance(dataloader, StreamLoader):

@@ -1,6 +1,8 @@
 """Uploading a model's folder to the Hub."""
 
 import json
+import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,14 +14,18 @@ from huggingface_hub import CommitInfo, CommitOperationAdd, HfApi, ModelCard, Mo
 from huggingface_hub.errors import HfHubHTTPError
 from transformers.dynamic_module_utils import get_relative_import_files
 
-from .model_card import CARD_NAME, PICTURES, published_card
+from .model_card import CARD_NAME, PICTURES, is_generated, published_card
 
+logger = logging.getLogger(__name__)
+
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _CONFIGS = ("config.json", "preprocessor_config.json", "generation_config.json")
 
 
 def shared_files(folder: Path) -> list[Path]:
     """A model, its code and its card. Recipes, logs and pickles stay: they hold local paths, and may hold a token."""
-    files = [folder / name for name in (*_CONFIGS, CARD_NAME, *PICTURES)] + sorted(folder.glob("model*.safetensors*"))
+    files = [folder / name for name in (*_CONFIGS, CARD_NAME, *PICTURES)]
+    files += sorted(file for file in folder.iterdir() if _WEIGHTS.fullmatch(file.name))
     for config in filter(Path.is_file, files[: len(_CONFIGS)]):
         for reference in json.loads(config.read_bytes()).get("auto_map", {}).values():
             module = folder / f"{reference.split('.')[0]}.py"
@@ -68,9 +74,20 @@ class Repository:
     def upload(self, folder: Path, message: str, license: str | None = None) -> CommitInfo:
         """One commit, so that a failure leaves the repository as it was. The folder is only read."""
         contents: dict[str, Any] = {file.relative_to(folder).as_posix(): file for file in shared_files(folder)}
-        if CARD_NAME in contents:
-            contents[CARD_NAME] = published_card(contents[CARD_NAME], self.repo_id, self.revision, license).encode()
+        if card := contents.pop(CARD_NAME, None):
+            earlier = self._current_card()
+            # A repository made on the website may start with a card that holds only a licence.
+            if earlier and is_generated(card) and not is_generated(earlier) and ModelCard.load(earlier).text.strip():
+                logger.warning(f"The card of {self.repo_id} is your own, so it stays. Check that it still holds.")
+            else:
+                contents[CARD_NAME] = published_card(card, self.repo_id, self.revision, license, earlier).encode()
         return self.commit(contents, message)
+
+    def _current_card(self) -> Path | None:
+        with _explained(f"read {self.repo_id}"):
+            if not self.api.file_exists(self.repo_id, CARD_NAME, revision=self.revision):
+                return None
+            return Path(self.api.hf_hub_download(self.repo_id, CARD_NAME, revision=self.revision))
 
     def commit(self, contents: dict[str, Any], message: str) -> CommitInfo:
         operations = [CommitOperationAdd(name, content) for name, content in contents.items()]

@@ -37,6 +37,10 @@ def is_adapter(folder: Any) -> bool:
     return (Path(folder) / ADAPTER_CONFIG_NAME).is_file()
 
 
+def adapter_rank(folder: Any) -> int | None:
+    return json.loads((Path(folder) / ADAPTER_CONFIG_NAME).read_bytes()).get("r") if is_adapter(folder) else None
+
+
 def merge_adapter(model_class: Any, folder: Any) -> Any:
     """An adapter's base model, built to the config saved beside the adapter, with the adapter folded in."""
     peft = import_extra("peft", "lora")

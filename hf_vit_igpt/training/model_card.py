@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -52,7 +53,8 @@ def _code(language: str, code: str) -> str:
 
 
 def _dataset_name(dataset: str) -> str:
-    return Path(dataset).resolve().name if Path(dataset).exists() else dataset
+    path = os.path.expanduser(dataset)  # noqa: PTH111, as free text need not be a valid path
+    return Path(path).resolve().name if os.path.exists(path) else dataset  # noqa: PTH110
 
 
 def _metrics(scores: dict[str, Any]) -> dict[str, float]:
@@ -106,9 +108,23 @@ def _score_table(scores: dict[str, dict[str, Any]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
+def is_generated(card: Path) -> bool:
+    """Written by this package, or the card that transformers uploads with its fields still empty."""
+    content = card.read_bytes()
+    is_blank = b"This model card has been automatically generated." in content and content.count(b"Needed]") >= 30
+    return _SIGNATURE.encode() in content or is_blank
+
+
+def remove_card(folder: Path) -> None:
+    """For when the model that it describes is replaced."""
+    if (folder / CARD_NAME).exists() and is_generated(folder / CARD_NAME):
+        for name in (CARD_NAME, *PICTURES):
+            (folder / name).unlink(missing_ok=True)
+
+
 def write_card(folder: Path, task: Any, model: Any, facts: RunFacts) -> None:
     file = folder / CARD_NAME
-    if file.exists() and _SIGNATURE.encode() not in file.read_bytes():
+    if file.exists() and not is_generated(file):
         logger.warning(f"{file} is your own, so no model card replaces it.")
         return
     parts: list[str | None] = [_SIGNATURE, f"# {_text(facts.name)}", _summary(task, model, facts)]
@@ -122,9 +138,11 @@ def write_card(folder: Path, task: Any, model: Any, facts: RunFacts) -> None:
     file.write_text(f"---\n{_metadata(task, facts).to_yaml()}\n---\n\n{body}\n", encoding="utf-8")
 
 
-def published_card(file: Path, repo_id: str, revision: str | None, license: str | None) -> str:
-    """The card with its example pointing at the repository."""
+def published_card(file: Path, repo_id: str, revision: str | None, license: str | None, earlier: Path | None) -> str:
+    """The card with its example pointing at the repository. It keeps the licence of the `earlier` card there."""
     source = f"name, revision = {json.dumps(repo_id)}, {json.dumps(revision or 'main')}"
     card = ModelCard(file.read_text(encoding="utf-8-sig").replace(_LOCAL_SOURCE, source))
-    card.data["license"] = license or card.data.get("license")
+    card.data["license"] = (
+        license or card.data.get("license") or (earlier and ModelCard.load(earlier).data.get("license"))
+    )
     return str(card)

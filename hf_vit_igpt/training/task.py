@@ -36,6 +36,10 @@ class Task:
     usage: ClassVar[str]
     # Arguments that mean nothing for this task. Setting one is an error, not a silent no-op.
     unsupported: ClassVar[tuple[str, ...]] = ()
+    # What the metric gives beside `main_metric`; a name that ends in / stands for one score per class.
+    other_metrics: ClassVar[tuple[str, ...]] = ()
+    # Whether the data's classes may come in another order than the model's.
+    renumbers_classes: ClassVar[bool] = True
     # Printed with the scores.
     remark: ClassVar[str | None] = None
 
@@ -53,6 +57,9 @@ class Task:
     def config_for(cls, data: DatasetDict, source: Any, overrides: dict[str, Any]) -> dict[str, Any]:
         """The config fields that the data decides, such as its classes. Raises if the data does not fit the task."""
         return {}
+
+    def check_source(self, source: Any) -> None:
+        """Refuse data whose files beside the images contradict the model."""
 
     def default_arguments(self, pretrained: bool, num_images: int) -> dict[str, Any]:
         raise NotImplementedError

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Sized
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from ..metrics.base import LocalMetric
 from ..models.base_model import VisionPreTrainedModel
 from .arguments import VisionTrainingArguments
 from .batches import LOSS_SCALE
-from .checkpoints import CheckpointsMixin
+from .callbacks import SaveOnSignal, StepSeeds
+from .checkpoints import CheckpointsMixin, newest_whole_checkpoint
 from .class_weights import resolve_class_weights
 from .ema import WeightAverage
 from .feeding import FeedingMixin
@@ -72,6 +74,9 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
             self.add_callback(self.weight_average)
         if args.early_stopping_patience is not None:
             self.add_callback(EarlyStoppingCallback(args.early_stopping_patience))
+        self._signals = SaveOnSignal(self.accelerator)
+        self.add_callback(self._signals)
+        self.add_callback(StepSeeds())
         self.scores_since_training: dict[str, dict[str, Any]] = {}
         self._metric: LocalMetric | None = None
         self._keeps_logits = False
@@ -96,9 +101,24 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
 
     # Optimisation
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         self.scores_since_training = {}
-        return super().train(*args, **kwargs)
+        if resume_from_checkpoint is True:  # Trainer would take the newest, whole or not
+            resume_from_checkpoint = newest_whole_checkpoint(Path(self.args.output_dir))
+            if resume_from_checkpoint is None:
+                raise FileNotFoundError(f"there is no checkpoint to resume in {self.args.output_dir}")
+        with self._signals.listening():
+            return super().train(resume_from_checkpoint and str(resume_from_checkpoint), *args, **kwargs)
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        # Resumed from its last checkpoint, a run that had finished or stopped early would take one step more.
+        patience = self.args.early_stopping_patience
+        stoppers = [each for each in self.callback_handler.callbacks if isinstance(each, EarlyStoppingCallback)]
+        ran_out = patience is not None and any(each.early_stopping_patience_counter >= patience for each in stoppers)
+        if self.state.global_step >= self.state.max_steps or (ran_out and self.state.global_step):
+            self.control.should_training_stop = True
+        else:
+            super()._run_epoch(*args, **kwargs)
 
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
         spared = self.network.no_decay_parameters()
@@ -150,7 +170,7 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
             output.metrics.update(
                 {f"{metric_key_prefix}_{name}": value for name, value in self._metric.compute().items()}
             )
-        if not self.is_in_train and (scores := split_scores(output.metrics, metric_key_prefix)):
+        if not (self.is_in_train or self._keeps_logits) and (scores := split_scores(output.metrics, metric_key_prefix)):
             is_validation = dataloader.dataset is self.eval_dataset
             split = "validation" if is_validation else metric_key_prefix
             self.scores_since_training[split] = {"num_images": output.num_samples, **scores}
