@@ -9,8 +9,6 @@ from torchvision.transforms import v2
 
 from ..models.base_processor import VisionImageProcessor, resize, resize_mask
 
-_BOX_AXES = (("top", "height"), ("left", "width"))
-
 
 def option(default: Any, help: str) -> Any:
     """A dataclass field that is also a documented command-line flag."""
@@ -87,7 +85,8 @@ class Augmenter:
         aspect = shown[1] / shown[0]
         crop = v2.RandomResizedCrop(size, (self.settings.min_crop_area, 1), (aspect * 3 / 4, aspect * 4 / 3))
         box = crop.make_params([pixels])
-        window = ..., *(slice(box[start], box[start] + max(1, box[side])) for start, side in _BOX_AXES)
+        top, left, height, width = box["top"], box["left"], max(1, box["height"]), max(1, box["width"])
+        window = ..., slice(top, top + height), slice(left, left + width)
         if mask is not None:
             mask = resize_mask(mask[window], size)
         return resize(pixels[window], size, self.processor.resample), mask

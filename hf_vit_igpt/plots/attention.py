@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from .figure import saved_figure
+from .figure import saved_figure, shortened
 
 
 def plot_attention(photo: Image.Image, heat: np.ndarray, label: str | None, path: Path) -> None:
@@ -15,11 +15,11 @@ def plot_attention(photo: Image.Image, heat: np.ndarray, label: str | None, path
         plain, tinted = figure.subplots(1, 2)
         plain.imshow(photo)
         tinted.imshow(photo.convert("L"), cmap="gray", vmin=0, vmax=255)
-        # ViTs park a great deal of attention on a few patches, which would darken all the others.
-        ceiling = np.percentile(heat, 98)
+        # ViTs park a great deal of attention on a few lone patches, which would darken all the others.
+        heat = np.minimum(heat, np.percentile(heat, 95))
         extent = (-0.5, photo.width - 0.5, photo.height - 0.5, -0.5)
-        tinted.imshow(heat, cmap="inferno", alpha=0.65, vmax=ceiling, extent=extent, interpolation="bicubic")
-        plain.set_title(label or "What the model saw")
+        tinted.imshow(heat, cmap="inferno", alpha=0.65, extent=extent, interpolation="bicubic")
+        plain.set_title(shortened(label, 50) if label else "What the model saw")
         tinted.set_title("Attention rollout (brighter is more)")
         for axes in (plain, tinted):
             axes.set_axis_off()

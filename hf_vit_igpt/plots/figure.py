@@ -11,6 +11,10 @@ from matplotlib.figure import Figure
 _STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
 
 
+def shortened(name: str, length: int) -> str:
+    return name if len(name) <= length else name[: length - 1] + "…"
+
+
 @contextmanager
 def saved_figure(path: Path, width: float, height: float) -> Iterator[Figure]:
     with rc_context(_STYLE):  # type: ignore[arg-type]

@@ -7,14 +7,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from .figure import saved_figure
+from .figure import saved_figure, shortened
 
 _CLASSES_SHOWN = 30
 _COLUMNS = 6
-
-
-def _short(name: str, length: int = 22) -> str:
-    return name if len(name) <= length else name[: length - 1] + "…"
 
 
 def plot_confusion_matrix(counts: np.ndarray, names: Sequence[str], path: Path) -> None:
@@ -35,7 +31,7 @@ def plot_confusion_matrix(counts: np.ndarray, names: Sequence[str], path: Path) 
         for row, column in np.argwhere(cells):
             color = "white" if shares[row, column] > 0.5 else "black"
             axes.text(column, row, str(cells[row, column]), ha="center", va="center", color=color, fontsize=8)
-        labels = [_short(names[index]) for index in shown.tolist()]
+        labels = [shortened(names[index], 22) for index in shown.tolist()]
         axes.set_xticks(range(len(shown)), labels, rotation=45, ha="right")
         axes.set_yticks(range(len(shown)), labels)
         axes.set(title=title, xlabel="predicted", ylabel="true")
@@ -50,5 +46,5 @@ def plot_mistakes(pictures: Sequence[Image.Image], mistakes: Sequence[dict], pat
             axes.set_axis_off()
         for axes, picture, mistake in zip(cells, pictures, mistakes, strict=False):
             axes.imshow((ImageOps.contain(picture, (256, 256)) if max(picture.size) > 256 else picture).convert("RGB"))
-            true, said = (_short(", ".join(mistake[key]) or "nothing", 18) for key in ("true", "predicted"))
+            true, said = (shortened(", ".join(mistake[key]) or "nothing", 18) for key in ("true", "predicted"))
             axes.set_title(f"true: {true}\nsaid: {said} {mistake['score']:.2f}", fontsize=8)
