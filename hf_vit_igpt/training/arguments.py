@@ -30,6 +30,7 @@ class VisionTrainingArguments(Augmentation, TrainingArguments):
     dataset_name: str | None = option(None, "The data's name or Hub id, for the card.")
 
     remove_unused_columns: bool = option(False, "Off, because the collator needs the raw image column.")
+    ddp_find_unused_parameters: bool | None = option(False, "Off, since every parameter gets a gradient.")
     logging_nan_inf_filter: bool = option(False, "Off, so that a loss of NaN is not logged as a plausible number.")
 
     def __post_init__(self) -> None:

@@ -44,7 +44,7 @@ class RunFacts:
 
 def _text(words: Any) -> str:
     """Users' words on one line, with nothing that Markdown or HTML would act on."""
-    return re.sub(r"([!-+./:-@\[-`{-~])", r"\\\1", " ".join(str(words).split()))
+    return re.sub(r"([!-+.:-@\[-`{-~])", r"\\\1", " ".join(str(words).split()))
 
 
 def _code(language: str, code: str) -> str:
@@ -96,7 +96,7 @@ def _summary(task: Any, model: Any, facts: RunFacts) -> str:
         sentences.append(f"The training data is {_text(_dataset_name(facts.dataset))}.")
     if (names := model.config.class_names)[0] != "LABEL_0":
         more = f" and {len(names) - _CLASSES_SHOWN} more" * (len(names) > _CLASSES_SHOWN)
-        sentences.append(f"\n\nClasses: {', '.join(map(_text, names[:_CLASSES_SHOWN]))}{more}.")
+        sentences.append(f"Its classes are: {', '.join(map(_text, names[:_CLASSES_SHOWN]))}{more}.")
     return " ".join(sentences)
 
 
