@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from threadpoolctl import threadpool_limits
 from tiny import vit_config, vit_processor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import TrainerCallback
@@ -40,7 +41,9 @@ def run(kind, data, folder, *flags, prepare=lambda: None):
     """The command's exit status and log."""
 
     def child():
-        torch.set_num_threads(1)  # the parent's thread pool does not survive a fork
+        torch.set_num_threads(1)  # the parent's thread pools do not survive a fork
+        threadpool_limits(1)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
         with Path("log.txt").open("w") as sys.stderr:
             prepare()
             status = main(["train", *RUNS[kind].split(), "--data", str(data), "--output_dir", folder, *flags])

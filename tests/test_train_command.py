@@ -174,7 +174,7 @@ def test_shipped_recipes_take_steps(cli, recipe, request):
         stand_in = "next_pixel_model" if "igpt" in recipe.name else "classifier"
         flags += ["--model", request.getfixturevalue(stand_in), "--image_size", 8]
     else:
-        flags += ["--hidden_size", 24, "--num_hidden_layers", 1, "--image_size", 8]
+        flags += ["--hidden_size", 24, "--num_hidden_layers", 1, "--image_size", settings.get("patch_size", 8)]
     flags += ["--max_steps", 2, "--gradient_accumulation_steps", 1, "--output_dir", "run"]
     cli("train", task, "--config", recipe, *flags)
     assert json.loads(Path("run/trainer_state.json").read_text())["global_step"] == 2
