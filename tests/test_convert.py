@@ -52,6 +52,14 @@ def test_timm_classifiers(cli, architecture, arguments):
     assert_same_pixels(timm.data.create_transform(**timm.data.resolve_model_data_config(source)))
 
 
+def test_a_timm_hub_id(cli, hub):
+    source, pixels = save_timm("vit_tiny_patch16_224"), torch.randn(2, 3, 32, 32)
+    hub.add("timm/tiny", {file.name: file.read_bytes() for file in Path("timm").iterdir()})
+    cli("convert", "timm/tiny", "--to", "native", "--output_dir", "native")
+    model = AutoModelForImageClassification.from_pretrained("native")
+    torch.testing.assert_close(model(pixels).logits, source(pixels), atol=1e-4, rtol=0)
+
+
 def test_a_timm_backbone(cli):
     source, pixels = save_timm("vit_small_patch14_dinov2", num_classes=0), torch.randn(2, 3, 32, 32)
     cli("convert", "timm", "--to", "native", "--output_dir", "native")

@@ -1,6 +1,7 @@
 """Finding the rows whose files cannot be decoded, to refuse them early or to leave them out."""
 
 import logging
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from datasets import Dataset, Image
@@ -16,10 +17,20 @@ def picture_columns(split: Any) -> list[str]:
     return [name for name, feature in split.features.items() if isinstance(feature, Image)]
 
 
+def _pictures_by_row(dataset: Dataset, split: str) -> Iterator[list[Any]]:
+    columns = picture_columns(dataset)
+    for row in tqdm(undecoded(dataset), f"Checking {split}", unit="image", leave=False):
+        yield [row[name] for name in columns]
+
+
+def _decode(pictures: Iterable[Any]) -> None:
+    for picture in pictures:
+        open_image(fetched(picture))
+
+
 def are_readable(*pictures: Any) -> bool:
     try:
-        for picture in pictures:
-            open_image(fetched(picture))
+        _decode(pictures)
     except OSError as error:
         logger.warning(f"Skipped: {error}")
         return False
@@ -27,20 +38,16 @@ def are_readable(*pictures: Any) -> bool:
 
 
 def check_readable(dataset: Dataset, split: str) -> None:
-    columns = picture_columns(dataset)
-    for row in tqdm(undecoded(dataset), f"Checking {split}", unit="image", leave=False):
+    for pictures in _pictures_by_row(dataset, split):
         try:
-            for name in columns:
-                open_image(fetched(row[name]))
+            _decode(pictures)
         except OSError as error:
             raise OSError(f"{error}. To go on without such files, pass --skip_bad_images") from error
 
 
 def without_bad_images(dataset: Dataset, split: str) -> Dataset:
-    columns = picture_columns(dataset)
-    rows = tqdm(undecoded(dataset), f"Checking {split}", unit="image", leave=False)
     # Not `filter`, whose cache would hide a file that has been repaired since.
-    kept = [index for index, row in enumerate(rows) if are_readable(*(row[name] for name in columns))]
+    kept = [index for index, pictures in enumerate(_pictures_by_row(dataset, split)) if are_readable(*pictures)]
     if not kept:
         raise ValueError(f"no image of the {split} split can be read")
     if len(kept) < len(dataset):

@@ -12,6 +12,7 @@ IMAGE_SUFFIXES = frozenset(
     ".avif .bmp .gif .jfif .jp2 .jpe .jpeg .jpg .pbm .pgm .png .pnm .ppm .tga .tif .tiff .webp".split()  # noqa: SIM905
 )
 UNREADABLE_SUFFIXES = frozenset(".arw .cr2 .cr3 .dcm .dng .heic .heif .jxl .nef .svg".split())  # noqa: SIM905
+_PICTURE_SUFFIXES = IMAGE_SUFFIXES | UNREADABLE_SUFFIXES
 _LITTER = ("__macosx", "thumbs.db", "desktop.ini", "icon\r")
 _MARKS_OF_A_RUN = ("preprocessor_config.json", "recipe.yaml")
 
@@ -41,7 +42,7 @@ def visible_files(folder: Path, ancestors: frozenset[Path] = frozenset()) -> lis
 
 def is_picture(file: Path) -> bool:
     """True also for formats that cannot be read, so that they are reported and not passed over."""
-    return file.suffix.lower() in IMAGE_SUFFIXES | UNREADABLE_SUFFIXES
+    return file.suffix.lower() in _PICTURE_SUFFIXES
 
 
 def warn_of_others(files: list[Path]) -> None:

@@ -49,6 +49,10 @@ class Draw(NamedTuple):
     weight: float
 
 
+def seed_from(*entropy: int) -> int:
+    return int(np.random.SeedSequence(entropy).generate_state(1)[0])
+
+
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed what torchvision draws, and leave the global stream as it was."""
@@ -86,7 +90,7 @@ class ImageRows(torch.utils.data.Dataset):
         ]
 
     def example(self, row: dict[str, Any], entropy: tuple[int, ...], training: bool, weight: float = 1) -> Example:
-        seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+        seed = seed_from(*entropy)
         label = self._model_label(row.get("label"))
         return Example(fetched(row["image"]), label, fetched(row.get("mask")), seed, training, weight)
 

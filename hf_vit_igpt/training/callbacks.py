@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import TrainerCallback
+
+from ..data.rows import seed_from
 
 logger = logging.getLogger(__name__)
 
@@ -20,8 +21,7 @@ class StepSeeds(TrainerCallback):
     """Dropout then depends on the step and the process, and not on the evaluations or restarts before it."""
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        entropy = np.random.SeedSequence((args.seed, state.global_step, args.process_index))
-        torch.manual_seed(int(entropy.generate_state(1)[0]))
+        torch.manual_seed(seed_from(args.seed, state.global_step, args.process_index))
 
 
 class SaveOnSignal(TrainerCallback):

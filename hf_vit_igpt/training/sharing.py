@@ -118,7 +118,8 @@ class SharingMixin(Trainer):
         if files:
             # Training goes on, and may delete the checkpoint before the upload ends.
             staging = tempfile.TemporaryDirectory(prefix="_upload-", dir=args.output_dir)
-            copies = {name: shutil.copy(file, staging.name) for name, file in files.items()}
+            staged = {file: shutil.copy(file, staging.name) for file in set(files.values())}
+            copies = {name: staged[file] for name, file in files.items()}
             job = self.repository.api.run_as_future(self._upload_staged, staging, copies, self.state.global_step)
             self.push_in_progress = PushInProgress([*(self.push_in_progress.jobs if busy else ()), job])
 
