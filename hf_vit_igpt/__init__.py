@@ -16,6 +16,7 @@ from .models.vit_segmentation import PatchViTForSemanticSegmentation
 
 if TYPE_CHECKING:
     from .data.loading import load_images
+    from .speed.optimizing import optimize
     from .training.arguments import VisionTrainingArguments
     from .training.trainer import VisionTrainer
 
@@ -36,6 +37,7 @@ __all__ = [
     "VisionTrainer",
     "VisionTrainingArguments",
     "load_images",
+    "optimize",
 ]
 
 # The training stack takes seconds to import, so it loads on first use.
@@ -44,6 +46,7 @@ _LAZY_NAMES = {
     "VisionTrainer": ".tasks",
     "VisionTrainingArguments": ".training.arguments",
     "load_images": ".data.loading",
+    "optimize": ".speed.optimizing",
 }
 
 

@@ -1,6 +1,5 @@
 from pathlib import Path
 
-import onnxruntime
 import pytest
 import torch
 import transformers as hf
@@ -8,6 +7,7 @@ from cases import CASES
 from tiny import igpt_config, igpt_processor, noise_picture, scrambled, vit_config, vit_processor
 
 import hf_vit_igpt as ours
+from hf_vit_igpt.speed.runtime import onnxruntime
 
 PHOTOS = [noise_picture(30, 21, seed) for seed in range(5)]
 CROPPING = ours.PatchViTImageProcessor(

@@ -29,6 +29,10 @@ def _add_model(parser: Parser, batches: bool = True) -> None:
         parser.add_argument("--batch_size", type=int, help="images per pass")
 
 
+def _add_optimize(parser: Parser) -> None:
+    parser.add_argument("--optimize", metavar="MODE", help="exact, fast, or some of int8, bf16 and merge with commas")
+
+
 def _quickstart(parser: Parser) -> None:
     parser.add_argument("--output_dir", help="(quickstart)")
     parser.add_argument("--overwrite_output_dir", action="store_true", help="replace an earlier run")
@@ -36,6 +40,7 @@ def _quickstart(parser: Parser) -> None:
 
 def _evaluate(parser: Parser) -> None:
     _add_model(parser)
+    _add_optimize(parser)
     parser.add_argument("--split", help="(test, else validation, else all images)")
     parser.add_argument(
         "--report_dir", help="write a classifier's per-class scores, confusion matrix and mistakes here"
@@ -45,6 +50,7 @@ def _evaluate(parser: Parser) -> None:
 
 def _predict(parser: Parser) -> None:
     _add_model(parser)
+    _add_optimize(parser)
     parser.add_argument("paths", metavar="PATH", nargs="+", help="pictures, or folders of them")
     parser.add_argument("--output_dir", help="for segmentation masks and overlays (predictions)")
 
@@ -64,6 +70,7 @@ def _explain(parser: Parser) -> None:
 
 def _sample(parser: Parser) -> None:
     _add_model(parser)
+    _add_optimize(parser)
     parser.add_argument("--output", required=True, help="the picture to write")
     parser.add_argument("--num_images", type=int, help="(16, or 6 endings for each picture to complete)")
     parser.add_argument("--seed", type=int, help="(0)")

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..extras import import_extra
 from ..models.igpt_heads import IGPTForMaskedImageModeling
+from ..speed.runtime import onnxruntime
 from .checking import checked_difference, trial_inputs
 
 
@@ -34,7 +35,7 @@ def _inputs(model: Any, processor: Any, batch_size: int) -> dict[str, Tensor]:
 @torch.no_grad()
 def to_onnx(model: Any, processor: Any, folder: Path) -> dict[str, Any]:
     import_extra("onnxscript", "onnx")
-    runtime, file = import_extra("onnxruntime", "onnx"), folder / "model.onnx"
+    file = folder / "model.onnx"
     inputs = _inputs(model, processor, 2)
     output_names = ["last_hidden_state", "pooler_output"] if model.base_model is model else ["logits"]
     graph = _Positional(model, list(inputs), output_names).eval()
@@ -51,7 +52,7 @@ def to_onnx(model: Any, processor: Any, folder: Path) -> dict[str, Any]:
         node.metadata_props.clear()  # stack traces, with this machine's paths
     program.save(file)  # type: ignore[union-attr]
 
-    session = runtime.InferenceSession(file, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
     differences: list[float] = []
     for batch_size in (1, 3):  # neither is the size that was traced
         trial = _inputs(model, processor, batch_size)

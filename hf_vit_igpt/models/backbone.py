@@ -1,6 +1,6 @@
 """Reading and cutting a stack of blocks at any depth."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -23,12 +23,16 @@ class BackboneMixin:
     config: Any
     blocks: nn.ModuleList
     norm: nn.Module
+    # `optimize` sets this on its copy: a faster way from the tokens to the last block's output.
+    engine: Callable[..., Tensor] | None = None
 
     def _run(
         self, hidden: Tensor, keep_hidden: bool | None, keep_attentions: bool | None, **options: Any
     ) -> StackOutput:
         keep_hidden = self.config.output_hidden_states if keep_hidden is None else keep_hidden
         keep_attentions = self.config.output_attentions if keep_attentions is None else keep_attentions
+        if self.engine is not None and not (keep_hidden or keep_attentions or "cache" in options):
+            return StackOutput(self.engine(hidden, **options), None, None)
         # The fused kernel returns no weights, so asking for them takes the explicit path.
         explicit = keep_attentions or self.config._attn_implementation == "eager"
         return run_blocks(self.blocks, hidden, keep_hidden, keep_attentions, explicit=explicit, **options)

@@ -98,6 +98,11 @@ class VisionImageProcessor(CarriesCode, BaseImageProcessor):
         """Height and width after `frame`, or None where they depend on the image."""
         return self.size["height"], self.size["width"]
 
+    @property
+    def least_side(self) -> int | None:
+        """A picture may shrink to this short side before `frame` and lose little. None if `frame` keeps its scale."""
+        return max(self.size.values()) if getattr(self, "do_resize", True) else None
+
     def read(self, image: Any) -> Tensor:
         return read_image(image, self.num_channels)
 

@@ -34,9 +34,15 @@ class ColorChooser:
         device = like.device if self.generator is None else self.generator.device
         return torch.rand(like.shape, generator=self.generator, device=device).to(like.device)
 
-    def __call__(self, logits: Tensor) -> Tensor:
+    def noise(self, like: Tensor) -> Tensor:
+        """Gumbel noise: the largest sum of it and `scores` is a draw from their softmax."""
         if self.temperature == 0:
-            return logits.argmax(-1)
+            return torch.zeros_like(like)
+        return -(-self.uniform(like).clamp(min=1e-20).log()).log()
+
+    def scores(self, logits: Tensor) -> Tensor:
+        if self.temperature == 0:
+            return logits
         logits = logits.float() / self.temperature
         if self.top_k is not None or self.top_p is not None:
             ranked, order = logits.sort(-1, descending=True)
@@ -46,8 +52,10 @@ class ColorChooser:
                 shares = ranked.softmax(-1)
                 ranked = ranked.masked_fill(shares.cumsum(-1) - shares >= self.top_p, -torch.inf)
             logits = logits.scatter(-1, order, ranked)
-        gumbel = -(-self.uniform(logits).clamp(min=1e-20).log()).log()
-        return (logits + gumbel).argmax(-1)
+        return logits
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        return (self.scores(logits) + self.noise(logits)).argmax(-1)
 
 
 class PixelCache:
@@ -86,6 +94,9 @@ def inference(model: Any) -> Iterator[None]:
 
 
 class SamplingMixin:
+    # `optimize` sets this on its copy, to stand in for `_draw`.
+    sampler: Callable[..., Tensor] | None = None
+
     def sample(
         self: Any,
         num_images: int = 1,
@@ -121,12 +132,18 @@ class SamplingMixin:
             if class_ids.min() < 0 or class_ids.max() >= self.config.num_labels:
                 raise ValueError(f"class_ids must run from 0 to {self.config.num_labels - 1}")
 
-        cache = PixelCache(num_pixels)
         with inference(self):
-            condition = self._condition(class_ids)
-            for pixel in progress(range(num_known, num_pixels)):
-                unread = tokens[:, cache.length : pixel + 1]
-                hidden = self.igpt(previous_ids=unread, condition=condition, cache=cache)[0]
-                cache.length = pixel + 1
-                tokens[:, pixel + 1] = choose(self.lm_head(hidden[:, -1]))
+            tokens = (self.sampler or self._draw)(tokens, num_known, self._condition(class_ids), choose, progress)
         return tokens[:, 1:].contiguous()
+
+    def _draw(
+        self: Any, tokens: Tensor, num_known: int, condition: Tensor | None, choose: ColorChooser, progress: Progress
+    ) -> Tensor:
+        """Complete `tokens`, (batch, 1 + pixels), which hold the start token and `num_known` pixels."""
+        cache = PixelCache(self.config.num_pixels)
+        for pixel in progress(range(num_known, self.config.num_pixels)):
+            unread = tokens[:, cache.length : pixel + 1]
+            hidden = self.igpt(previous_ids=unread, condition=condition, cache=cache)[0]
+            cache.length = pixel + 1
+            tokens[:, pixel + 1] = choose(self.lm_head(hidden[:, -1]))
+        return tokens

@@ -13,8 +13,11 @@ _GREY_MODES = ("1", "L", "LA", "La", "I", "F")
 LUMA = (0.299, 0.587, 0.114)
 
 
-def open_image(source: Any) -> Image.Image:
-    """Decode a path, a PIL image or a `datasets` record of `bytes` and `path`, turned upright."""
+def open_image(source: Any, least_side: int | None = None) -> Image.Image:
+    """Decode a path, a PIL image or a `datasets` record of `bytes` and `path`, turned upright.
+
+    With `least_side`, a JPEG file is decoded at a half, a quarter or an eighth of its size, where that leaves enough.
+    """
     name = source
     if isinstance(source, dict):
         name = source.get("path") or "an image stored in the data set"
@@ -25,6 +28,8 @@ def open_image(source: Any) -> Image.Image:
         if isinstance(source, Image.Image):
             return ImageOps.exif_transpose(source)
         with Image.open(source) as image:
+            if least_side is not None:
+                image.draft(None, (least_side, least_side))
             return ImageOps.exif_transpose(image)
     except Image.DecompressionBombError as error:
         raise OSError(f"cannot read {name}: it has more than {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels") from error

@@ -114,12 +114,14 @@ class SelfAttention(nn.Module):
         causal: bool = False,
         cache: Any = None,
         explicit: bool = False,
+        num_queries: int | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         fused = self.qkv(hidden).unflatten(-1, (3, self.num_heads, -1))  # (batch, tokens, 3, heads, head width)
         query, key, value = (part.transpose(1, 2) for part in fused.unbind(2))  # (batch, heads, tokens, head width)
         if cache is not None:
             key, value = cache.update(key, value, self.cache_index)
         dropout = self.dropout if self.training else 0.0
+        query = query[:, :, :num_queries]
         mixed, weights = attend(query, key, value, mask=mask, causal=causal, dropout=dropout, explicit=explicit)
         return self.out(mixed.transpose(1, 2).flatten(2)), weights
 
@@ -163,11 +165,13 @@ class Block(GradientCheckpointingLayer):
         self.dropout = nn.Dropout(dropout)
         self.drop_path = DropPath(drop_path)
 
-    def forward(self, hidden: Tensor, **attention_options: Any) -> tuple[Tensor, Tensor | None]:
-        attended, weights = self.attention(self.norm1(hidden), **attention_options)
-        hidden = hidden + self.drop_path(self.scale1(self.dropout(attended)))
-        hidden = hidden + self.drop_path(self.scale2(self.dropout(self.mlp(self.norm2(hidden)))))
-        return hidden, weights
+    def forward(self, hidden: Tensor, num_queries: int | None = None, **options: Any) -> tuple[Tensor, Tensor | None]:
+        """With `num_queries`, all tokens are read but only the first few come out."""
+        attended, weights = self.attention(self.norm1(hidden), num_queries=num_queries, **options)
+        return self.feed_forward(hidden[:, :num_queries] + self.drop_path(self.scale1(self.dropout(attended)))), weights
+
+    def feed_forward(self, hidden: Tensor) -> Tensor:
+        return hidden + self.drop_path(self.scale2(self.dropout(self.mlp(self.norm2(hidden)))))
 
 
 class StackOutput(NamedTuple):
@@ -177,11 +181,18 @@ class StackOutput(NamedTuple):
 
 
 def run_blocks(
-    blocks: nn.ModuleList, hidden: Tensor, keep_hidden: bool, keep_attentions: bool, **attention_options: Any
+    blocks: nn.ModuleList,
+    hidden: Tensor,
+    keep_hidden: bool = False,
+    keep_attentions: bool = False,
+    num_needed: int | None = None,
+    **attention_options: Any,
 ) -> StackOutput:
+    """Where a head reads only the first `num_needed` tokens, the last block leaves the others out."""
     hidden_states, attentions = [hidden], []
-    for block in blocks:
-        hidden, weights = block(hidden, **attention_options)
+    for number, block in enumerate(blocks, start=1):
+        is_cut = number == len(blocks) and not (keep_hidden or keep_attentions)
+        hidden, weights = block(hidden, num_queries=num_needed if is_cut else None, **attention_options)
         if keep_hidden:
             hidden_states.append(hidden)
         if keep_attentions:

@@ -68,9 +68,13 @@ class PatchViTModel(BackboneMixin, PatchViTPreTrainedModel):
         output_attentions: bool | None = None,
         *,
         may_drop_patches: bool = True,
+        pooled_only: bool = False,
         **kwargs: Any,
     ) -> BaseModelOutputWithPooling:
-        stack = self._run(self.embeddings(pixel_values, may_drop_patches), output_hidden_states, output_attentions)
+        """With `pooled_only`, `last_hidden_state` may lack the tokens that pooling does not read."""
+        embedded = self.embeddings(pixel_values, may_drop_patches)
+        num_needed = 1 if pooled_only and self.config.pooling == "cls" else None
+        stack = self._run(embedded, output_hidden_states, output_attentions, num_needed=num_needed)
         tokens = self.norm(stack.hidden)
         return BaseModelOutputWithPooling(
             last_hidden_state=tokens,

@@ -52,7 +52,7 @@ class PatchViTForImageClassification(PatchViTPreTrainedModel):
         class_weights: Tensor | None = None,
         **kwargs: Any,
     ) -> ImageClassifierOutput:
-        outputs = self.vit(pixel_values, return_dict=True, **kwargs)
+        outputs = self.vit(pixel_values, pooled_only=True, return_dict=True, **kwargs)
         logits = self.classifier(outputs.pooler_output if self.pool is None else self.pool(outputs.last_hidden_state))
         loss = None
         if labels is not None:

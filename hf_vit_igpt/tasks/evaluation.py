@@ -26,6 +26,7 @@ def evaluate(
     split: str | None = None,
     batch_size: int = 32,
     report_dir: str | os.PathLike | None = None,
+    optimize: str | None = None,
     **data_options: Any,
 ) -> dict[str, Any]:
     """Score a saved model on `split`: by default the test split, else validation, else all the images.
@@ -35,7 +36,7 @@ def evaluate(
     if split is None:
         data_options["validation_share"] = 0
     splits = load_images(data, **data_options)
-    network, task = open_trained(model)
+    network, task = open_trained(model, optimize)
     task.check_source(data)
     if split is None:
         usable = [name for name in ("test", "validation", "train") if name in splits and task.can_score(splits[name])]

@@ -9,8 +9,9 @@ from safetensors import SafetensorError
 from transformers import AutoModel, PreTrainedConfig
 
 from ..data.loading import is_hub_id
+from ..hardware import default_device
 from ..models.auto import FAMILIES, Family
-from ..training.hardware import default_device
+from ..speed.optimizing import optimize
 from ..training.lora import is_adapter
 from ..training.task import TASKS, Task, task_of
 
@@ -93,13 +94,15 @@ def saved_class(source: ModelSource) -> tuple[Family, Any]:
     return family, next((kind for kind in family.models.values() if kind.__name__ in names), family.models[AutoModel])
 
 
-def open_trained(source: ModelSource) -> Opened:
-    """A model with a trained head, on the best device, and its task."""
+def open_trained(source: ModelSource, mode: str | None = None) -> Opened:
+    """A model with a trained head, on the best device, and its task. `mode` is that of `optimize`."""
     family, model_class = saved_class(source)
     task_class = task_of(model_class)
     if task_class is None:
         raise ValueError(f"{source} is a backbone with no trained head; train one, or use embed or probe")
     model = load_weights(model_class, source).to(default_device())
+    if mode is not None:
+        model = optimize(model, mode)
     return Opened(model, task_class(model.config, family.processor_class.from_pretrained(source)))
 
 

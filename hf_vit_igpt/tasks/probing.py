@@ -19,10 +19,10 @@ from ..data.labels import is_multi_label
 from ..data.loading import Source, load_images
 from ..data.splits import with_validation
 from ..data.summary import describe
+from ..hardware import default_device
 from ..models.base_processor import resize
 from ..models.images import to_bytes
 from ..plots.probes import plot_probes
-from ..training.hardware import default_device
 from ..training.linear_probe import Labelled, LinearProbe, fit_probe
 from ..training.model_card import remove_card
 from .classes import classes_of, labelled_rows

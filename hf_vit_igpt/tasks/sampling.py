@@ -22,11 +22,13 @@ def picture_path(output: str | os.PathLike) -> Path:
     return path
 
 
-def sample(model: ModelSource, output: str | os.PathLike, **options: Any) -> dict[str, Any]:
+def sample(
+    model: ModelSource, output: str | os.PathLike, *, optimize: str | None = None, **options: Any
+) -> dict[str, Any]:
     """`options` are the fields of `SampleRequest`."""
     request = SampleRequest(**options, progress=partial(tqdm, desc="Drawing", leave=False))
     request.complete = expand_paths(request.complete)
     path = picture_path(output)
-    network, task = open_trained(model)
+    network, task = open_trained(model, optimize)
     task.draw(network, request).save(path)
     return {"output": str(path), "seed": request.seed}

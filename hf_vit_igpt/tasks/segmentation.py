@@ -58,6 +58,7 @@ class Segmentation(Task):
     name = "segmentation"
     auto_class = AutoModelForSemanticSegmentation
     main_metric = "mean_iou"
+    predicts_places = True
     other_metrics = ("pixel_accuracy", "iou/")
     renumbers_classes = False
     hub_task, usage = "image-segmentation", _USAGE

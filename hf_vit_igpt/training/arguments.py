@@ -8,7 +8,7 @@ from transformers import TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 
 from ..data.augmentation import Augmentation, option
-from .hardware import has_accelerator, has_fast_bf16
+from ..hardware import has_accelerator, has_fast_bf16
 
 _LOWER_IS_BETTER = ("loss", "_per_pixel")
 

@@ -40,6 +40,8 @@ class Task:
     other_metrics: ClassVar[tuple[str, ...]] = ()
     # Whether the data's classes may come in another order than the model's.
     renumbers_classes: ClassVar[bool] = True
+    # Whether `predict` answers in the picture's own pixels, so that it must be decoded whole.
+    predicts_places: ClassVar[bool] = False
     # Printed with the scores.
     remark: ClassVar[str | None] = None
 

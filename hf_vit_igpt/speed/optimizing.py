@@ -1,0 +1,101 @@
+"""`optimize`: choosing techniques for a model and a machine, and fitting them to a copy."""
+
+import copy
+import logging
+from math import prod
+from typing import Any, TypeVar
+
+from torch import nn
+
+from ..hardware import has_fast_bf16
+from ..models.base_model import VisionPreTrainedModel
+from ..models.igpt_sampling import SamplingMixin
+from ..models.vit_classification import PatchViTForImageClassification
+from .graph_layers import has_activation
+from .merging import Merging
+from .onnx_decoder import OnnxDecoder
+from .onnx_stack import OnnxStack
+from .predictive import Decoder, PredictiveSampler
+from .torch_decoder import TorchDecoder
+from .torch_stack import TorchStack
+
+logger = logging.getLogger(__name__)
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_TECHNIQUES = ("int8", "bf16", "merge")
+_MERGED_SHARE = 0.5
+_LEAST_PATCHES_TO_MERGE = 196  # with fewer, too few are alike for `fast` to merge them unasked
+
+
+def _obstacle(technique: str, model: Any) -> str | None:
+    """Why a technique does not apply, if it does not."""
+    if technique == "int8" and model.device.type != "cpu":
+        return f"it runs on a processor, and the model is on {model.device}"
+    if technique == "int8" and not has_activation(model.config.hidden_act):
+        return f"the int8 engine has no {model.config.hidden_act} activation"
+    if technique == "merge" and not (
+        isinstance(model, PatchViTForImageClassification) and model.config.pooling == "cls"
+    ):
+        return "it needs a ViT classifier with cls pooling, whose head reads no patch"
+    return None
+
+
+def _techniques(mode: str, model: Any) -> set[str]:
+    if mode == "exact":
+        return set()
+    if mode == "fast":
+        chosen = {name for name in ("int8", "merge") if not _obstacle(name, model)}
+        if "merge" in chosen and prod(model.base_model.embeddings.native_grid) < _LEAST_PATCHES_TO_MERGE:
+            chosen.remove("merge")
+        if "int8" not in chosen and has_fast_bf16(model.device.type == "cpu"):
+            chosen.add("bf16")
+        logger.info(f"The fast mode uses {' and '.join(sorted(chosen)) or 'nothing beyond exact'} here.")
+        return chosen
+    chosen = {name.strip() for name in str(mode).split(",")}
+    if not chosen <= set(_TECHNIQUES):
+        raise ValueError(f"mode={mode!r} must be exact, fast, or some of {', '.join(_TECHNIQUES)} joined by commas")
+    if {"int8", "bf16"} <= chosen:
+        raise ValueError("int8 and bf16 are two ways to compute the same products; choose one")
+    for name in sorted(chosen):
+        if reason := _obstacle(name, model):
+            raise ValueError(f"{name} does not apply to this {type(model).__name__}: {reason}")
+    if "bf16" in chosen and not has_fast_bf16(model.device.type == "cpu"):
+        logger.warning("This hardware emulates bf16, which is slower than float32.")
+    return chosen
+
+
+def _refuse_training(model: nn.Module, inputs: Any) -> None:
+    if model.training:
+        raise RuntimeError("an optimized model is for inference; train the model that it was made from")
+
+
+def optimize(model: Model, mode: str = "exact") -> Model:
+    """A copy of `model` for inference on the device where it is now. It is called the same way.
+
+    `exact` keeps float32 results within 1e-4. `fast` trades a little accuracy for speed, by what suits the hardware and
+    the model. Or name techniques yourself: `int8`, `bf16` or `merge` (token merging), or two joined by a comma.
+    """
+    if not isinstance(model, VisionPreTrainedModel):
+        raise TypeError(f"optimize takes this package's models, with any adapter merged, not {type(model).__name__}")
+    techniques = _techniques(mode, model)
+    optimized = copy.deepcopy(model).eval().requires_grad_(False)
+    if model.device.type == "cpu":
+        optimized.float()
+    backbone = optimized.base_model
+    for part in (optimized, backbone):
+        part.register_forward_pre_hook(_refuse_training)
+    if not backbone.blocks:
+        return optimized
+
+    merging = Merging(model.config.num_prefix_tokens, _MERGED_SHARE) if "merge" in techniques else None
+    decoder: Decoder
+    if "bf16" in techniques or _obstacle("int8", model):
+        backbone.engine = TorchStack(backbone, "bf16" in techniques, merging)
+        decoder = TorchDecoder(optimized, backbone.engine)
+    else:
+        backbone.engine = OnnxStack(backbone, "int8" in techniques, merging)
+        decoder = OnnxDecoder(optimized, "int8" in techniques)
+    if isinstance(optimized, SamplingMixin):
+        optimized.sampler = PredictiveSampler(optimized.config, decoder)
+    return optimized
