@@ -1,0 +1,67 @@
+"""A folder of 12-megapixel JPEGs through ViT-B/16: `predict` beside the stock pipeline. Each turn loads the model anew.
+
+python benchmarks/large_photos.py FOLDER
+
+FOLDER's photos are enlarged to 4000x3000, and given grain so that they weigh what a camera's files do.
+"""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from transformers import pipeline
+from turns import arguments, print_hardware, print_table, race
+
+from hf_vit_igpt.data.files import expand_paths
+from hf_vit_igpt.tasks import predict
+from hf_vit_igpt.tasks.opening import located
+
+MODEL = "google/vit-base-patch16-224"
+SIZE = 4000, 3000
+
+
+def enlarge(files, folder):
+    grain = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*SIZE[::-1], 3), dtype=np.uint8))
+    for index, file in enumerate(files):
+        picture = Image.open(file).convert("RGB").resize(SIZE, Image.Resampling.BILINEAR)
+        Image.blend(picture, grain, 0.08).save(folder / f"{index:04d}.jpg", quality=90)
+    return sorted(folder.iterdir())
+
+
+def stock(model):
+    def run(files):
+        classify = pipeline("image-classification", model, device="cpu")
+        return [best["label"] for (best,) in classify([*map(str, files)], batch_size=8, top_k=1)]
+
+    return run
+
+
+def ours(model, mode):
+    return lambda files: [record["label"] for record in predict(model, files, optimize=mode)]
+
+
+def main():
+    parser = arguments(__doc__, turns=3)
+    parser.add_argument("folder")
+    parser.add_argument("--num_images", type=int, default=64)
+    options = parser.parse_args()
+    print_hardware()
+    model = located(f"{MODEL}@main")  # a local folder, so that no turn waits for the Hub
+    contenders = {"pipeline": partial(stock, model), "predict --optimize fast": partial(ours, model, "fast")}
+    with tempfile.TemporaryDirectory() as folder:
+        files = enlarge(expand_paths([options.folder])[: options.num_images], Path(folder))
+        megabytes = sum(file.stat().st_size for file in files) / len(files) / 1e6
+        for _, results in race(contenders, [files], options.turns):
+            expected = np.array(results["pipeline"].output)
+            print_table(
+                f"{len(files)} photos of {megabytes:.1f} MB",
+                results,
+                "pipeline",
+                same_label=lambda _, result, labels=expected: f"{(labels == result.output).sum()} of {len(labels)}",
+            )
+
+
+if __name__ == "__main__":
+    main()

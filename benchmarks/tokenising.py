@@ -1,0 +1,50 @@
+"""32x32 pictures to the indices of 512 colours: our processor beside transformers'.
+
+python benchmarks/tokenising.py DATA --palette PALETTE.npy
+
+The palette has ImageGPT's form, with colours from -1 to 1.
+"""
+
+from functools import partial
+
+import numpy as np
+from transformers import ImageGPTImageProcessor
+from turns import arguments, print_hardware, print_table, race
+
+from hf_vit_igpt import IGPTImageProcessor, load_images
+
+NUM_IMAGES = 512
+
+
+def tokenising(processor_class, clusters, pictures):
+    processor = processor_class(clusters=clusters, size={"height": 32, "width": 32})
+
+    def run(size):
+        batches = (pictures[start : start + size] for start in range(0, len(pictures), size))
+        return np.concatenate([processor(batch, return_tensors="pt")["input_ids"].numpy() for batch in batches])
+
+    return run
+
+
+def main():
+    parser = arguments(__doc__)
+    parser.add_argument("data")
+    parser.add_argument("--palette", required=True)
+    options = parser.parse_args()
+    print_hardware()
+    pictures = load_images(options.data)["train"].shuffle(seed=0)[:NUM_IMAGES]["image"]
+    pictures, clusters = [picture.convert("RGB").resize((32, 32)) for picture in pictures], np.load(options.palette)
+    classes = {"transformers": ImageGPTImageProcessor, "ours": IGPTImageProcessor}
+    contenders = {name: partial(tokenising, kind, clusters.tolist(), pictures) for name, kind in classes.items()}
+    for size, results in race(contenders, (8, 64), options.turns):
+        expected = results["transformers"].output
+        print_table(
+            f"{len(pictures)} pictures in batches of {size}",
+            results,
+            "transformers",
+            tokens_that_differ=lambda _, result, ids=expected: f"{(result.output != ids).sum()} of {ids.size:,}",
+        )
+
+
+if __name__ == "__main__":
+    main()
