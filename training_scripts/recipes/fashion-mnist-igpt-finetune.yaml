@@ -3,7 +3,10 @@
 # MODEL is a folder trained with fashion-mnist-igpt.yaml, under either objective.
 data: zalando-datasets/fashion_mnist
 
-num_train_epochs: 1
+# One mean over the whole picture would lose where things are, which a model this small cannot make up for.
+pooling_grid: 7
+
+num_train_epochs: 2
 per_device_train_batch_size: 32
 per_device_eval_batch_size: 64
 learning_rate: 2e-3
