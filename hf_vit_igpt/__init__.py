@@ -4,10 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .models.auto import register_auto_classes
+from .models.cvt import StagedCvTForImageClassification, StagedCvTModel
+from .models.cvt_config import StagedCvTConfig
+from .models.detr import QueryDETRForObjectDetection, QueryDETRModel
+from .models.detr_config import QueryDETRConfig
+from .models.detr_processor import QueryDETRImageProcessor
 from .models.igpt import IGPTModel
 from .models.igpt_config import IGPTConfig
 from .models.igpt_heads import IGPTForCausalImageModeling, IGPTForImageClassification, IGPTForMaskedImageModeling
 from .models.igpt_processor import IGPTImageProcessor
+from .models.tnt import TNTForImageClassification, TNTModel
+from .models.tnt_config import TNTConfig
 from .models.vit import PatchViTModel
 from .models.vit_classification import PatchViTForImageClassification
 from .models.vit_config import PatchViTConfig
@@ -34,6 +41,16 @@ __all__ = [
     "PatchViTForSemanticSegmentation",
     "PatchViTImageProcessor",
     "PatchViTModel",
+    "QueryDETRConfig",
+    "QueryDETRForObjectDetection",
+    "QueryDETRImageProcessor",
+    "QueryDETRModel",
+    "StagedCvTConfig",
+    "StagedCvTForImageClassification",
+    "StagedCvTModel",
+    "TNTConfig",
+    "TNTForImageClassification",
+    "TNTModel",
     "VisionTrainer",
     "VisionTrainingArguments",
     "load_images",

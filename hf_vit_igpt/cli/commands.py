@@ -8,7 +8,7 @@ from typing import Any
 from .parsing import SWITCH, Parser
 
 
-def add_data_flags(parser: Parser, required: bool = True, streams: bool = True) -> None:
+def add_data_flags(parser: Parser, required: bool = True, streams: bool = True, boxes: bool = True) -> None:
     group = parser.add_argument_group("data")
     group.add_argument(
         "--data", required=required, help="a folder or zip, Parquet or WebDataset shards, a Hub id, or digits"
@@ -16,6 +16,10 @@ def add_data_flags(parser: Parser, required: bool = True, streams: bool = True) 
     group.add_argument("--data_config", help="the subset of a Hub data set")
     for column in ("image", "label", "mask"):
         group.add_argument(f"--{column}_column", help="where it is not found by itself")
+    if boxes:
+        group.add_argument(
+            "--box_format", help="of an objects column: xyxy, xywh or cxcywh, or relative_ and one of them"
+        )
     group.add_argument("--validation_share", type=float, help="held out where there is no validation split (0.1)")
     group.add_argument("--split_seed", type=int, help="seed of that split (0)")
     group.add_argument("--skip_bad_images", help="list the files that cannot be read, and go on", **SWITCH)
@@ -52,7 +56,9 @@ def _predict(parser: Parser) -> None:
     _add_model(parser)
     _add_optimize(parser)
     parser.add_argument("paths", metavar="PATH", nargs="+", help="pictures, or folders of them")
-    parser.add_argument("--output_dir", help="for segmentation masks and overlays (predictions)")
+    parser.add_argument("--output_dir", help="for masks, overlays and drawn boxes (predictions)")
+    parser.add_argument("--threshold", type=float, help="the least score of a detected object (0.5)")
+    parser.add_argument("--draw", action="store_true", help="draw the detected boxes on copies of the pictures")
 
 
 def _embed(parser: Parser) -> None:
@@ -93,7 +99,7 @@ def _probe(parser: Parser) -> None:
     parser.add_argument("--pooling", choices=("cls", "mean", "cls_mean"), help="ViT (cls_mean)")
     parser.add_argument("--image_size", type=int, help="ViT (the model's)")
     parser.add_argument("--seed", type=int, help="of the subset and the untrained model (0)")
-    add_data_flags(parser, streams=False)
+    add_data_flags(parser, streams=False, boxes=False)
 
 
 def _convert(parser: Parser) -> None:

@@ -47,14 +47,16 @@ def _find(features: Features, image: str | None, label: str | None, mask: str | 
     return {old: new for old, new in ((image, "image"), (label, "label"), (mask, "mask")) if old is not None}
 
 
-def standard_columns(dataset: Any, image: str | None, label: str | None, mask: str | None) -> Any:
-    """Keep the image, label and mask columns of a data set or stream, under those names."""
+def standard_columns(dataset: Any, image: str | None, label: str | None, mask: str | None, boxes: bool = False) -> Any:
+    """Keep the image, label and mask columns of a data set or stream, under those names, and `objects` if asked."""
     if isinstance(dataset, Dataset) and dataset.format["type"] == "custom":
         raise ValueError(
             "this data set's transform would be skipped: augment through VisionTrainingArguments, or let the "
             "transform return the model's inputs"
         )
     columns = _find(dataset.features, image, label, mask)
+    if boxes and "objects" in dataset.features:
+        columns["objects"] = "objects"
     dataset = dataset.with_format(None).select_columns(list(columns))
     if changes := {old: new for old, new in columns.items() if old != new}:
         dataset = dataset.rename_columns(changes)
@@ -65,7 +67,14 @@ def standard_columns(dataset: Any, image: str | None, label: str | None, mask: s
 
 
 def standardise(
-    splits: Mapping[str, Dataset], image: str | None = None, label: str | None = None, mask: str | None = None
+    splits: Mapping[str, Dataset],
+    image: str | None = None,
+    label: str | None = None,
+    mask: str | None = None,
+    *,
+    boxes: bool = True,
 ) -> dict[str, Dataset]:
     """Standard columns, with one list of classes for all splits."""
-    return encode_labels({name: standard_columns(dataset, image, label, mask) for name, dataset in splits.items()})
+    return encode_labels(
+        {name: standard_columns(dataset, image, label, mask, boxes) for name, dataset in splits.items()}
+    )

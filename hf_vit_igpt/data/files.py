@@ -22,6 +22,13 @@ def composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+def read_text(file: Path) -> str:
+    try:
+        return composed(file.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{file} is not UTF-8 text; save it as UTF-8") from error
+
+
 def is_visible(entry: Path) -> bool:
     """Not hidden, not system litter, and not the folder of a run or a model, whose plots are no data."""
     if entry.name.startswith(".") or entry.name.lower() in _LITTER:

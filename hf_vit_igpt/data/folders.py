@@ -1,4 +1,4 @@
-"""Folders of images: class folders, a metadata table, or `images/` beside `masks/`."""
+"""Folders of images: class folders, a metadata table, `images/` beside `masks/`, or files of boxes."""
 
 import logging
 import os
@@ -8,6 +8,7 @@ from typing import Any
 
 from datasets import Dataset, Image
 
+from .box_folders import read_box_folder
 from .files import UNREADABLE_SUFFIXES, composed, is_picture, is_visible, warn_of_others
 from .layouts import Tree, by_folder, find_splits
 from .metadata import METADATA_NAMES, read_metadata
@@ -15,7 +16,7 @@ from .metadata import METADATA_NAMES, read_metadata
 logger = logging.getLogger(__name__)
 
 
-def read_folder(root: Path, files: list[Path]) -> dict[str, Dataset]:
+def read_folder(root: Path, files: list[Path], boxes: bool) -> dict[str, Dataset]:
     pictures = list(filter(is_picture, files))
     if unreadable := [file for file in pictures if file.suffix.lower() in UNREADABLE_SUFFIXES]:
         kind = unreadable[0].suffix[1:].upper()
@@ -25,6 +26,8 @@ def read_folder(root: Path, files: list[Path]) -> dict[str, Dataset]:
     if garbled := [file for file in pictures if re.search("[\udc80-\udcff]", str(file))]:
         raise ValueError(f"the name of {os.fsencode(garbled[0])!r} is not UTF-8; rename it")
     tables = [file for file in files if file.name.lower() in METADATA_NAMES]
+    if boxes and not tables and (annotated := read_box_folder(root, files, pictures)):
+        return annotated
     warn_of_others(sorted({file for file in files if file.name != "id2label.json"} - {*pictures, *tables}))
 
     described = read_metadata(tables, pictures) if tables else None

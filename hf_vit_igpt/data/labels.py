@@ -22,12 +22,12 @@ def is_multi_label(dataset: Dataset) -> bool:
     return hasattr(dataset.features.get("label"), "feature")
 
 
-def _natural_order(name: str) -> tuple[list[Any], str]:
+def natural_order(name: str) -> tuple[list[Any], str]:
     """Sorts class 2 before class 10."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))], name
 
 
-def _as_name(value: Any) -> str:
+def as_name(value: Any) -> str:
     if isinstance(value, float) and not value.is_integer():
         raise ValueError(f"the label {value} is a fraction; labels must name classes")
     return str(int(value) if isinstance(value, float) else value)
@@ -52,7 +52,7 @@ def _names_by_row(dataset: Dataset) -> tuple[list[Any], list[str]]:
             return [name(item) for item in value]
         if value is None or value == UNLABELLED:
             return None
-        return declared[value] if declared else _as_name(value)
+        return declared[value] if declared else as_name(value)
 
     return [name(row) for row in rows], declared
 
@@ -72,7 +72,7 @@ def encode_labels(splits: dict[str, Dataset]) -> dict[str, Dataset]:
 
     used = {name for rows, _ in labelled.values() for row in rows for name in (row if isinstance(row, list) else [row])}
     declared_names = [name for declared in declarations for name in declared]
-    names = list(dict.fromkeys([*declared_names, *sorted(used - {None}, key=_natural_order)]))
+    names = list(dict.fromkeys([*declared_names, *sorted(used - {None}, key=natural_order)]))
     ids = {None: UNLABELLED} | {name: index for index, name in enumerate(names)}
     for split, (rows, _) in labelled.items():
         if is_multi_label(splits[split]):

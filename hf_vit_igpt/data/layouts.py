@@ -25,6 +25,11 @@ def _meaning(folder: str | None) -> tuple[str | None, tuple[str, ...]]:
     return splits[0] if len(splits) == 1 else None, tuple(word for word in words if not split_name(word))
 
 
+def split_in_path(names: tuple[str, ...]) -> str | None:
+    """The split that the innermost of these names stands for, as `val2017` and `instances_val2017.json` do."""
+    return next(filter(None, (_meaning(name)[0] for name in reversed(names))), None)
+
+
 def _split_folders(groups: dict[str | None, Tree]) -> list[str]:
     meanings = {folder: _meaning(folder) for folder in groups if folder and _meaning(folder)[0]}
     others = [rest for _, rest in meanings.values()]

@@ -14,6 +14,8 @@ from .columns import standardise
 from .digits import load_digits
 from .files import visible_files
 from .folders import read_folder
+from .object_columns import encode_objects
+from .objects import BOX_FORMATS
 from .shards import SHARD_SUFFIXES, read_shards, shards_among
 from .splits import by_split_column, rename_splits, with_validation
 from .streams import standardise_streams
@@ -32,6 +34,8 @@ def load_images(
     image_column: str | None = None,
     label_column: str | None = None,
     mask_column: str | None = None,
+    boxes: bool = True,
+    box_format: str | None = None,
     data_config: str | None = None,
     validation_share: float = 0.1,
     split_seed: int = 0,
@@ -40,14 +44,17 @@ def load_images(
 ) -> DatasetDict:
     """Load a folder or zip, Parquet or WebDataset shards, a Hub id (`data_config` picks its subset) or `"digits"`.
 
-    The splits are `train`, `validation` and `test`, and the columns `image` and, where they exist, `label` or `mask`.
+    The splits are `train`, `validation` and `test`, and the columns `image` and, where they exist, `label`, `mask` or
+    `objects`. `box_format` tells how an `objects` column gives its boxes; `boxes=False` reads no boxes at all.
     A source with no validation split gives `validation_share` of each class for one. With `streaming`, `train` is an
     `IterableDataset`. `skip_bad_images` decodes every file first, and warns of each that it leaves out.
     docs/data.md has the layouts.
     """
     if not 0 <= validation_share < 1:
         raise ValueError(f"validation_share={validation_share} must be at least 0 and under 1")
-    splits = rename_splits(by_split_column(_read(source, data_config, streaming)))
+    if box_format not in (None, *BOX_FORMATS):
+        raise ValueError(f"box_format={box_format!r} must be one of {', '.join(BOX_FORMATS)}")
+    splits = rename_splits(by_split_column(_read(source, data_config, streaming, boxes)))
     columns = image_column, label_column, mask_column
     if any(isinstance(split, IterableDataset) for split in splits.values()):
         splits = {
@@ -56,13 +63,13 @@ def load_images(
         return DatasetDict(standardise_streams(splits, columns, validation_share, split_seed, skip_bad_images))
     if streaming:
         raise ValueError("streaming is for Parquet and WebDataset shards; loose pictures are read one by one anyway")
-    splits = standardise(splits, *columns)
+    splits = encode_objects(standardise(splits, *columns, boxes=boxes), box_format)
     if skip_bad_images:
         splits = {name: without_bad_images(dataset, name) for name, dataset in splits.items()}
     return with_validation(splits, validation_share, split_seed)
 
 
-def _read(source: Source, data_config: str | None, streaming: bool) -> Mapping[str, Any]:
+def _read(source: Source, data_config: str | None, streaming: bool, boxes: bool) -> Mapping[str, Any]:
     if isinstance(source, Dataset | IterableDataset):
         return {"train": source}
     if isinstance(source, Mapping):
@@ -76,7 +83,8 @@ def _read(source: Source, data_config: str | None, streaming: bool) -> Mapping[s
         return read_shards([path], path.parent, streaming)
     if path.is_dir():
         files = visible_files(path)
-        return read_shards(shards, path, streaming) if (shards := shards_among(files)) else read_folder(path, files)
+        shards = shards_among(files)
+        return read_shards(shards, path, streaming) if shards else read_folder(path, files, boxes)
     if not is_hub_id(source):
         raise FileNotFoundError(f"{source} does not exist; data is a folder, shards, a Hub id (owner/name) or digits")
     try:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .files import composed
+from .files import composed, read_text
 
 logger = logging.getLogger(__name__)
 
@@ -52,10 +52,7 @@ def read_metadata(tables: list[Path], pictures: list[Path]) -> dict[Path, dict[s
 
 
 def _rows(table: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    try:
-        lines = composed(table.read_text(encoding="utf-8-sig")).split("\n")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{table} is not UTF-8 text; save it as UTF-8") from error
+    lines = read_text(table).split("\n")
     for line, row in _csv_rows(table, lines) if table.suffix.lower() == ".csv" else _json_rows(table, lines):
         yield line, {key.strip().lower(): _as_text(value) for key, value in row.items() if key.strip()}
 

@@ -40,6 +40,7 @@ class Example:
     seed: int
     training: bool
     weight: float  # in the loss
+    objects: dict[str, list] | None = None  # their labels in the model's numbering
 
 
 class Draw(NamedTuple):
@@ -100,6 +101,12 @@ class ImageRows(torch.utils.data.Dataset):
         if label is None or label == UNLABELLED:  # stored data is checked before it is used
             raise ValueError("an image in the stream has no label")
         return [self.class_ids[index] for index in label] if isinstance(label, list) else self.class_ids[label]
+
+
+class ObjectRows(ImageRows):
+    def example(self, row: dict[str, Any], entropy: tuple[int, ...], training: bool, weight: float = 1) -> Example:
+        objects = row["objects"] | {"label": self._model_label(row["objects"]["label"])}
+        return Example(fetched(row["image"]), None, None, seed_from(*entropy), training, weight, objects)
 
 
 def fetched(record: Any) -> Any:

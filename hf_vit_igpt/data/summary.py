@@ -10,6 +10,7 @@ from datasets import Dataset, DatasetDict, IterableDataset
 
 from ..models.images import read_image
 from .labels import UNLABELLED, class_names, is_multi_label
+from .objects import object_classes, object_counts
 from .rows import undecoded
 
 _CLASSES_SHOWN = 20
@@ -23,6 +24,12 @@ def class_counts(dataset: Dataset) -> Counter[int]:
     return Counter(UNLABELLED if index is None else index for index in rows)
 
 
+def _counts(dataset: Dataset) -> Counter[int]:
+    if object_classes(dataset):
+        return object_counts(dataset)
+    return class_counts(dataset) if class_names(dataset) else Counter()
+
+
 def describe(splits: DatasetDict) -> str:
     lines = []
     for split, dataset in splits.items():
@@ -31,8 +38,9 @@ def describe(splits: DatasetDict) -> str:
             lines.append(f"{split}: a stream of images{classes}, from {dataset.num_shards} shards")
             continue
         line = f"{split}: {len(dataset):,} images" + (" with masks" if "mask" in dataset.features else "")
-        if names := class_names(dataset):
-            counts = class_counts(dataset)
+        if names := object_classes(dataset) or class_names(dataset):
+            counts = _counts(dataset)
+            line += f" with {counts.total():,} boxes" if object_classes(dataset) else ""
             shown = [f"{name}: {counts[index]}" for index, name in enumerate(names[:_CLASSES_SHOWN])]
             shown += ["..."] * (len(names) > _CLASSES_SHOWN)
             shown += [f"no label: {counts[UNLABELLED]}"] * (UNLABELLED in counts)
@@ -43,11 +51,11 @@ def describe(splits: DatasetDict) -> str:
 
 def classes_never_trained(splits: DatasetDict) -> list[str]:
     """Those that only the held-out splits have."""
-    names = class_names(splits["train"])
+    names = object_classes(splits["train"]) or class_names(splits["train"])
     if names is None or isinstance(splits["train"], IterableDataset):
         return []
-    used = {index for split in splits.values() if class_names(split) for index in class_counts(split)}
-    return [names[index] for index in sorted(used - {UNLABELLED, *class_counts(splits["train"])})]
+    used = {index for split in splits.values() for index in _counts(split)}
+    return [names[index] for index in sorted(used - {UNLABELLED, *_counts(splits["train"])})]
 
 
 def shuffled_images(dataset: Dataset, seed: int = 0) -> Iterator[Any]:

@@ -9,19 +9,27 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageClassification,
     AutoModelForMaskedImageModeling,
+    AutoModelForObjectDetection,
     AutoModelForSemanticSegmentation,
 )
-from transformers.models.auto.modeling_auto import MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING_NAMES
+from transformers.models.auto import modeling_auto
 from transformers.pipelines import PIPELINE_REGISTRY
 
 from .base_config import VisionConfig
 from .base_model import VisionPreTrainedModel
 from .base_processor import VisionImageProcessor
+from .cvt import StagedCvTForImageClassification, StagedCvTModel
+from .cvt_config import StagedCvTConfig
+from .detr import QueryDETRForObjectDetection, QueryDETRModel
+from .detr_config import QueryDETRConfig
+from .detr_processor import QueryDETRImageProcessor
 from .igpt import IGPTModel
 from .igpt_config import IGPTConfig
 from .igpt_heads import IGPTForCausalImageModeling, IGPTForImageClassification, IGPTForMaskedImageModeling
 from .igpt_pipeline import ImageCompletionPipeline
 from .igpt_processor import IGPTImageProcessor
+from .tnt import TNTForImageClassification, TNTModel
+from .tnt_config import TNTConfig
 from .vit import PatchViTModel
 from .vit_classification import PatchViTForImageClassification
 from .vit_config import PatchViTConfig
@@ -59,7 +67,31 @@ FAMILIES = (
             AutoModelForImageClassification: IGPTForImageClassification,
         },
     ),
+    Family(
+        "CvT",
+        StagedCvTConfig,
+        PatchViTImageProcessor,
+        {AutoModel: StagedCvTModel, AutoModelForImageClassification: StagedCvTForImageClassification},
+    ),
+    Family(
+        "TNT",
+        TNTConfig,
+        PatchViTImageProcessor,
+        {AutoModel: TNTModel, AutoModelForImageClassification: TNTForImageClassification},
+    ),
+    Family(
+        "DETR",
+        QueryDETRConfig,
+        QueryDETRImageProcessor,
+        {AutoModel: QueryDETRModel, AutoModelForObjectDetection: QueryDETRForObjectDetection},
+    ),
 )
+
+# These pipelines call a class unsupported unless its name is in their table.
+_NAME_TABLES: dict[type, dict[str, str]] = {
+    AutoModelForSemanticSegmentation: modeling_auto.MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING_NAMES,
+    AutoModelForObjectDetection: modeling_auto.MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES,
+}
 
 
 def register_auto_classes() -> None:
@@ -70,8 +102,7 @@ def register_auto_classes() -> None:
         AutoImageProcessor.register(family.config_class, image_processor_classes=backends)
         for auto_class, model_class in family.models.items():
             auto_class.register(family.config_class, model_class)  # type: ignore[attr-defined]
-        # The segmentation pipeline calls a class unsupported unless its name is in this table.
-        if segmenter := family.models.get(AutoModelForSemanticSegmentation):
-            MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING_NAMES[family.config_class.model_type] = segmenter.__name__
+            if auto_class in _NAME_TABLES:
+                _NAME_TABLES[auto_class][family.config_class.model_type] = model_class.__name__
     generators = IGPTForCausalImageModeling, IGPTForMaskedImageModeling
     PIPELINE_REGISTRY.register_pipeline("image-completion", ImageCompletionPipeline, generators, type="image")

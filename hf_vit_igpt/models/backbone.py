@@ -29,12 +29,9 @@ class BackboneMixin:
     def _run(
         self, hidden: Tensor, keep_hidden: bool | None, keep_attentions: bool | None, **options: Any
     ) -> StackOutput:
-        keep_hidden = self.config.output_hidden_states if keep_hidden is None else keep_hidden
-        keep_attentions = self.config.output_attentions if keep_attentions is None else keep_attentions
+        keep_hidden, keep_attentions, explicit = self.config.insides_wanted(keep_hidden, keep_attentions)
         if self.engine is not None and not (keep_hidden or keep_attentions or "cache" in options):
             return StackOutput(self.engine(hidden, **options), None, None)
-        # The fused kernel returns no weights, so asking for them takes the explicit path.
-        explicit = keep_attentions or self.config._attn_implementation == "eager"
         return run_blocks(self.blocks, hidden, keep_hidden, keep_attentions, explicit=explicit, **options)
 
     def _layer_number(self, layer: int) -> int:

@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 from .remote_code import CarriesCode
 
 FORMAT_VERSION = 1
+MAX_PATCHES = 256 * 256
 
 
 def check_format(version: int) -> None:
@@ -23,6 +24,31 @@ def height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
     return sides[0], sides[1]
 
 
+def require_foreign(foreign: dict[str, Any], family: str, **supported: Any) -> None:
+    """Refuse another library's config where a setting, or any stage's entry of it, has a value that we lack."""
+    for name, value in supported.items():
+        given = foreign.get(name)
+        if given is not None and any(each != value for each in (given if isinstance(given, list) else [given])):
+            raise ValueError(f"this checkpoint has {name}={given}, which {family} lacks")
+
+
+class PatchGrid:
+    """For a config whose images are cut into square patches."""
+
+    patch_size: int
+
+    def patch_grid(self, height: int, width: int) -> tuple[int, int]:
+        """Rows and columns of patches in an image."""
+        if height % self.patch_size or width % self.patch_size:
+            raise ValueError(f"patch_size={self.patch_size} does not divide an image of {height}x{width} pixels")
+        rows, columns = height // self.patch_size, width // self.patch_size
+        if rows * columns > MAX_PATCHES:
+            raise ValueError(
+                f"an image of {height}x{width} pixels makes {rows * columns} patches; the limit is {MAX_PATCHES}"
+            )
+        return rows, columns
+
+
 class VisionConfig(CarriesCode, PreTrainedConfig):
     presets: ClassVar[dict[str, dict[str, Any]]] = {}
     # Model types of transformers whose checkpoints this family opens.
@@ -34,6 +60,9 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
 
     def __post_init__(self, **kwargs: Any) -> None:
         check_format(self.format_version)
+        for field in self.own_fields():  # so that a config equals the one that JSON gives back
+            if isinstance(value := getattr(self, field.name), tuple | list):
+                setattr(self, field.name, list(value))
         super().__post_init__(**kwargs)
         self.label2id = {name: index for index, name in self.id2label.items()}
 
@@ -93,11 +122,25 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
     def class_names(self) -> list[str]:
         return [str(self.id2label[index]) for index in range(self.num_labels)]
 
+    def insides_wanted(self, hidden_states: bool | None, attentions: bool | None) -> tuple[bool, bool, bool]:
+        """Whether a call keeps hidden states and attention weights, and must attend explicitly."""
+        hidden_states = self.output_hidden_states if hidden_states is None else hidden_states
+        attentions = self.output_attentions if attentions is None else attentions
+        # The fused kernel returns no weights.
+        return hidden_states, attentions, attentions or self._attn_implementation == "eager"
+
     def _require_at_least(self, minimum: int, *names: str) -> None:
         for name in names:
             value = getattr(self, name)
             if not isinstance(value, int) or value < minimum:
                 raise ValueError(f"{name}={value!r} must be a whole number of at least {minimum}")
+
+    def _require_per_stage(self, minimum: int, *names: str) -> None:
+        num_stages = len(getattr(self, names[0]))
+        for name in names:
+            values = getattr(self, name)
+            if not values or len(values) != num_stages or min(values) < minimum:
+                raise ValueError(f"{name}={values} must have {num_stages} numbers, one a stage, of at least {minimum}")
 
     def _require_share(self, *names: str) -> None:
         for name in names:

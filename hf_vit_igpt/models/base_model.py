@@ -51,6 +51,8 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
     _classifier_fields: ClassVar[tuple[str, ...]] = ()
     # Fields whose tensors `_adapt` reshapes after loading.
     _adaptable_fields: ClassVar[tuple[str, ...]] = ()
+    # What a head's output is scored and exported by.
+    main_outputs: ClassVar[tuple[str, ...]] = ("logits",)
     # Head tensors that `from_pretrained` had to start afresh.
     untrained_keys: frozenset[str] = frozenset()
 
@@ -72,6 +74,13 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
         """The backbone's parts from the input up, for layer-wise learning-rate decay."""
         return [self.base_model.embeddings, *self.base_model.blocks]
 
+    def pretrained_part(self) -> nn.Module:
+        """What `backbone_learning_rate` applies to."""
+        return self.base_model
+
+    def load_pretrained_part(self) -> None:
+        """Fetch the weights that a preset starts from, if it has any."""
+
     def no_decay_parameters(self) -> set[str]:
         """Tokens, positions, scales and biases: everything but the matrices of linear and convolution layers."""
         matrices = (nn.Linear, nn.Conv2d, nn.ConvTranspose2d)
@@ -90,6 +99,8 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
 
     def _adapt(self, wanted: PreTrainedConfig) -> None:
         """Reshape loaded tensors to the values that `wanted` has for `_adaptable_fields`."""
+        for name in self._adaptable_fields:
+            getattr(self.base_model.embeddings, f"set_{name}")(getattr(wanted, name))
 
     def _compare_with_saved(self, saved: PreTrainedConfig) -> None:
         """Warn of overrides that load cleanly and still change what the weights mean."""
@@ -135,7 +146,7 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
             return key.removeprefix(f"{self.base_model_prefix}.").split(".")[0] in backbone_parts
 
         def changed(*names: str) -> bool:
-            return any(getattr(self.config, name) != getattr(saved, name) for name in names)
+            return any(getattr(self.config, name, None) != getattr(saved, name, None) for name in names)
 
         mismatched = {key for key, *_ in info["mismatched_keys"]}
         fresh = set(info["missing_keys"]) | mismatched
@@ -155,6 +166,6 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
         if self.untrained_keys:
             new = _listed(set(self.untrained_keys))
             logger.warning(f"Untrained, as {self.name_or_path} has nothing that fits: {new}. Train before you predict.")
-        for name in filter(changed, ("num_attention_heads", "hidden_act")):
+        for name in filter(changed, ("num_attention_heads", "stage_heads", "num_inner_heads", "hidden_act")):
             logger.warning(f"{self.name_or_path} was trained with another {name}. Train it again before you predict.")
         self._compare_with_saved(saved)

@@ -126,6 +126,31 @@ class SelfAttention(nn.Module):
         return self.out(mixed.transpose(1, 2).flatten(2)), weights
 
 
+class Attention(nn.Module):
+    """Attention whose queries, keys and values come from different tokens, each (batch, tokens, width)."""
+
+    def __init__(
+        self, width: int, num_heads: int, *, bias: bool = True, dropout: float = 0.0, std: float | None = None
+    ) -> None:
+        super().__init__()
+        self.query, self.key, self.value = (with_std(nn.Linear(width, width, bias=bias), std) for _ in range(3))
+        self.out = with_std(nn.Linear(width, width), std)
+        self.num_heads, self.dropout = num_heads, dropout
+
+    def forward(
+        self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None, explicit: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        return self._mix(self.query(queries), self.key(keys), self.value(values), mask, explicit)
+
+    def _mix(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, explicit: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        by_head = (part.unflatten(-1, (self.num_heads, -1)).transpose(1, 2) for part in (query, key, value))
+        dropout = self.dropout if self.training else 0.0
+        mixed, weights = attend(*by_head, mask=mask, causal=False, dropout=dropout, explicit=explicit)
+        return self.out(mixed.transpose(1, 2).flatten(2)), weights
+
+
 class MLP(nn.Module):
     def __init__(self, width: int, inner: int, activation: str, *, bias: bool = True, std: float | None = None) -> None:
         super().__init__()
@@ -146,7 +171,7 @@ class Block(GradientCheckpointingLayer):
 
     def __init__(
         self,
-        attention: SelfAttention,
+        attention: nn.Module,
         mlp: MLP,
         make_norm: Callable[[], nn.Module],
         *,

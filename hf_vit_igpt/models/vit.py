@@ -26,10 +26,6 @@ class PatchViTPreTrainedModel(VisionPreTrainedModel):
     _keys_to_ignore_on_load_unexpected = [r"embeddings\.mask_token"]  # used only in DINOv2's pre-training
     _adaptable_fields = ("image_size", "num_channels")
 
-    def _adapt(self, wanted: PatchViTConfig) -> None:
-        self.base_model.embeddings.set_image_size(wanted.image_size)
-        self.base_model.embeddings.set_num_channels(wanted.num_channels)
-
 
 def _block(config: PatchViTConfig, index: int) -> Block:
     width = config.hidden_size

@@ -3,11 +3,9 @@
 from typing import Any
 
 from torch import Tensor, nn
-from transformers.modeling_outputs import ImageClassifierOutput
-from transformers.utils import can_return_tuple
 
+from .classifier import PooledClassifier
 from .layers import output_layer, with_std
-from .losses import classification_loss
 from .vit import PatchViTModel, PatchViTPreTrainedModel
 from .vit_config import PatchViTConfig
 
@@ -30,7 +28,7 @@ class AttentionPooling(nn.Module):
         return (slices * self.weights(tokens)[..., None]).sum(1).flatten(1)
 
 
-class PatchViTForImageClassification(PatchViTPreTrainedModel):
+class PatchViTForImageClassification(PooledClassifier, PatchViTPreTrainedModel):
     _auto_class = "AutoModelForImageClassification"
     _classifier_fields = ("pooling", "norm_after_pooling", "num_hidden_layers")
 
@@ -42,19 +40,5 @@ class PatchViTForImageClassification(PatchViTPreTrainedModel):
         self.classifier = output_layer(2 * width if config.pooling == "cls_mean" else width, config.num_labels)
         self.post_init()
 
-    @can_return_tuple
-    def forward(
-        self,
-        pixel_values: Tensor,
-        labels: Tensor | None = None,
-        *,
-        smoothing: float = 0.0,
-        class_weights: Tensor | None = None,
-        **kwargs: Any,
-    ) -> ImageClassifierOutput:
-        outputs = self.vit(pixel_values, pooled_only=True, return_dict=True, **kwargs)
-        logits = self.classifier(outputs.pooler_output if self.pool is None else self.pool(outputs.last_hidden_state))
-        loss = None
-        if labels is not None:
-            loss = classification_loss(self.config, logits, labels, smoothing, class_weights)
-        return ImageClassifierOutput(loss, logits, outputs.hidden_states, outputs.attentions)
+    def _pooled(self, outputs: Any) -> Tensor:
+        return outputs.pooler_output if self.pool is None else self.pool(outputs.last_hidden_state)

@@ -5,19 +5,18 @@ from typing import Any
 
 from transformers.activations import ACT2FN
 
-from .base_config import VisionConfig, height_and_width
+from .base_config import PatchGrid, VisionConfig, height_and_width
 from .vit_checkpoints import FOREIGN_TYPES, translate_config
 
 POOLINGS = ("cls", "mean", "cls_mean", "attention")
 SEGMENTATION_HEADS = ("linear", "conv")
-MAX_PATCHES = 256 * 256
 
 
 def _size(width: int, depth: int, heads: int, **others: Any) -> dict[str, Any]:
     return {"hidden_size": width, "num_hidden_layers": depth, "num_attention_heads": heads, **others}
 
 
-class PatchViTConfig(VisionConfig):
+class PatchViTConfig(PatchGrid, VisionConfig):
     """A vision transformer. The defaults are ViT-B/16; docs/vit.md explains each field."""
 
     _auto_class = "AutoConfig"
@@ -70,20 +69,7 @@ class PatchViTConfig(VisionConfig):
         if self.dice_loss_weight < 0:
             raise ValueError(f"dice_loss_weight={self.dice_loss_weight} must not be negative")
         self.patch_grid(*height_and_width(self.image_size))
-        if not isinstance(self.image_size, int):
-            self.image_size = list(self.image_size)
         super().__post_init__(**kwargs)
-
-    def patch_grid(self, height: int, width: int) -> tuple[int, int]:
-        """Rows and columns of patches in an image."""
-        if height % self.patch_size or width % self.patch_size:
-            raise ValueError(f"patch_size={self.patch_size} does not divide an image of {height}x{width} pixels")
-        rows, columns = height // self.patch_size, width // self.patch_size
-        if rows * columns > MAX_PATCHES:
-            raise ValueError(
-                f"an image of {height}x{width} pixels makes {rows * columns} patches; the limit is {MAX_PATCHES}"
-            )
-        return rows, columns
 
     @property
     def num_prefix_tokens(self) -> int:

@@ -33,6 +33,15 @@ def _per_channel(name: str, values: float | Sequence[float], num_channels: int) 
     return listed
 
 
+def _convnext_framing(saved: dict[str, Any]) -> dict[str, Any]:
+    """transformers' CvT has ConvNeXt's processor, whose one size means a crop under 384 pixels and a squeeze above."""
+    side = saved["size"] if isinstance(saved["size"], int) else saved["size"]["shortest_edge"]
+    if side >= 384:
+        return {"size": side, "do_center_crop": False}
+    resized = int(side / (saved.get("crop_pct") or 0.875))
+    return {"size": {"shortest_edge": resized}, "do_center_crop": True, "crop_size": side}
+
+
 class PatchViTImageProcessor(VisionImageProcessor):
     """Resizes, crops and normalises. The settings have the names and meanings of transformers' ViT processor.
 
@@ -70,6 +79,13 @@ class PatchViTImageProcessor(VisionImageProcessor):
         self.do_normalize = do_normalize
         self.image_mean = _per_channel("image_mean", image_mean, self.num_channels)
         self.image_std = _per_channel("image_std", image_std, self.num_channels)
+
+    @classmethod
+    def from_dict(cls, image_processor_dict: dict[str, Any], **kwargs: Any) -> Any:
+        saved = image_processor_dict
+        if str(saved.get("image_processor_type") or saved.get("feature_extractor_type")).startswith("ConvNext"):
+            saved = saved | _convnext_framing(saved)
+        return super().from_dict(saved, **kwargs)
 
     @classmethod
     def _overridden(cls, saved: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

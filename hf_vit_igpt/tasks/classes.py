@@ -1,13 +1,16 @@
-"""What tasks with one label per image share: naming a model's classes, and reading data in its numbering."""
+"""What tasks with named classes share: naming a model's classes, and reading data in its numbering."""
 
+import logging
 from collections import Counter
 from typing import Any
 
-from datasets import Dataset, IterableDataset
+from datasets import Dataset, DatasetDict, IterableDataset
 
 from ..data.labels import UNLABELLED, class_names, match_classes
 from ..data.rows import ImageRows
-from ..data.summary import class_counts
+from ..data.summary import class_counts, classes_never_trained
+
+logger = logging.getLogger(__name__)
 
 NO_LABELS = (
     "the images have no labels: put them in one folder per class, add metadata.csv with a label column, "
@@ -31,6 +34,15 @@ def labelled_rows(dataset: Dataset, config: Any) -> ImageRows:
     counts = Counter(range(len(names))) if isinstance(dataset, IterableDataset) else class_counts(dataset)
     if UNLABELLED in counts:
         raise ValueError(f"{counts[UNLABELLED]} of {len(dataset)} images have no label; label them or move them away")
+    return ImageRows(dataset, model_ids(names, config, sorted(counts)))
+
+
+def model_ids(names: list[str], config: Any, used: list[int]) -> dict[int, int]:
     if config.class_names == [f"LABEL_{index}" for index in range(len(names))]:  # built from num_labels alone
         config.id2label, config.label2id = dict(enumerate(names)), {name: index for index, name in enumerate(names)}
-    return ImageRows(dataset, match_classes(names, config.class_names, sorted(counts)))
+    return match_classes(names, config.class_names, used)
+
+
+def warn_of_untrained_classes(data: DatasetDict) -> None:
+    if unseen := classes_never_trained(data):
+        logger.warning(f"These classes have no training image, so they cannot be learned: {', '.join(unseen)}")

@@ -1,6 +1,5 @@
 """The `classification` task: one label for each image, or several."""
 
-import logging
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,15 +12,13 @@ from transformers import AutoModelForImageClassification
 
 from ..data.labels import is_multi_label
 from ..data.rows import Example, ImageRows, seeded
-from ..data.summary import class_counts, classes_never_trained
+from ..data.summary import class_counts
 from ..metrics.base import LocalMetric
 from ..metrics.classification import Accuracy, MultiLabelScores
 from ..models.losses import MULTI_LABEL
 from ..training.task import Task
-from .classes import classes_of, labelled_rows
+from .classes import classes_of, labelled_rows, warn_of_untrained_classes
 from .classification_report import write_classification_report
-
-logger = logging.getLogger(__name__)
 
 _SMALL_SIDE = 64
 _SMALL_WIDTH = 128
@@ -49,8 +46,7 @@ class Classification(Task):
 
     @classmethod
     def config_for(cls, data: DatasetDict, source: Any, overrides: dict[str, Any]) -> dict[str, Any]:
-        if unseen := classes_never_trained(data):
-            logger.warning(f"These classes have no training image, so they cannot be learned: {', '.join(unseen)}")
+        warn_of_untrained_classes(data)
         problem_type = MULTI_LABEL if is_multi_label(data["train"]) else "single_label_classification"
         return {"id2label": classes_of(data["train"], overrides), "problem_type": problem_type}
 

@@ -17,6 +17,7 @@ from accelerate.utils import send_to_device
 from torch import Tensor
 
 from ..data.files import expand_paths
+from ..models.backbone import BackboneMixin
 from .opening import ModelSource, open_as_saved
 from .prediction import read_batches
 
@@ -57,6 +58,12 @@ def _write_jsonl(output: Path, paths: list[str], values: Path, width: int) -> No
 _WRITERS = {".npz": _write_npz, ".parquet": _write_parquet, ".jsonl": _write_jsonl}
 
 
+def _pooled(backbone: Any, inputs: dict[str, Tensor], layer: int) -> Tensor:
+    if isinstance(backbone, BackboneMixin):
+        return backbone.features(**inputs, layers=[layer], form="pooled")[0]  # type: ignore[attr-defined]
+    return backbone(**inputs).pooler_output
+
+
 def embed(
     model: ModelSource,
     paths: Iterable[str | os.PathLike],
@@ -71,18 +78,20 @@ def embed(
         raise ValueError(f"{output} must end in {', '.join(_WRITERS)}, so that paths and vectors stay together")
     files = list(dict.fromkeys(expand_paths(paths)))
     network, processor = open_as_saved(model)
+    if layer != -1 and not isinstance(network.base_model, BackboneMixin):
+        raise ValueError(f"layer does not apply to {type(network).__name__}, which gives its last layer alone")
     output.parent.mkdir(parents=True, exist_ok=True)
     names: list[str] = []
     # Vectors wait on disk, so memory stays flat, and an earlier output stands until the new one is whole.
     with TemporaryDirectory(dir=output.parent, prefix=".embed-") as folder:
         values, whole = Path(folder, "values"), Path(folder, f"whole{suffix}")
-        for batch in read_batches(processor, files, batch_size):
+        for batch in read_batches(processor, files, batch_size if processor.output_size else 1):
             good = {file: picture for file, picture in batch.items() if isinstance(picture, Tensor)}
             yield from ({"path": str(file), "error": str(error)} for file, error in batch.items() if file not in good)
             if good:
                 inputs = send_to_device(processor.encode([*map(processor.frame, good.values())]), network.device)
                 with torch.no_grad(), values.open("ab") as spool:
-                    (pooled,) = network.base_model.features(**inputs, layers=[layer], form="pooled")
+                    pooled = _pooled(network.base_model, inputs, layer)
                     spool.write(pooled.cpu().numpy().astype("<f4").tobytes())
                 names += map(str, good)
         if not names:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +36,8 @@ def evaluate(
     """
     if split is None:
         data_options["validation_share"] = 0
-    splits = load_images(data, **data_options)
     network, task = open_trained(model, optimize)
+    splits = load_images(data, **{"boxes": task.reads_boxes, **data_options})
     task.check_source(data)
     if split is None:
         usable = [name for name in ("test", "validation", "train") if name in splits and task.can_score(splits[name])]
@@ -60,13 +61,12 @@ def score(model: Any, task: Task, dataset: Dataset, batch_size: int, report_dir:
     if report_dir is not None and not task.has_report():
         raise ValueError(f"the {task.name} task has no report")
     rows, metric, summaries = task.rows(dataset), task.metric(), []
-    for batch in tqdm(DataLoader(rows, batch_size, collate_fn=task.collate), "Scoring", unit="batch", leave=False):
+    loader = DataLoader(rows, task.scoring_batch_size(batch_size), collate_fn=task.collate)
+    for batch in tqdm(loader, "Scoring", unit="batch", leave=False):
         batch = send_to_device(batch, model.device)
         with torch.no_grad():
-            logits = model(
-                **{name: value for name, value in batch.items() if name not in (REFERENCES, "labels")}
-            ).logits
-        predictions, references = task.summarise(logits, batch)
+            outputs = model(**{name: value for name, value in batch.items() if name not in (REFERENCES, "labels")})
+        predictions, references = task.summarise(itemgetter(*model.main_outputs)(outputs), batch)
         metric.add_batch(predictions=predictions.tolist(), references=references.tolist())
         if report_dir is not None:
             summaries.append((predictions.cpu(), references.cpu()))

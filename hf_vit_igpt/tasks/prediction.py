@@ -66,20 +66,24 @@ def predict(
     batch_size: int = 16,
     output_dir: str | os.PathLike = "predictions",
     optimize: str | None = None,
+    **task_options: Any,
 ) -> Iterator[dict[str, Any]]:
     """Yield a record for each file, and for each picture below each folder. A bad file's record holds `error`.
 
     Only tasks whose results are pictures write into `output_dir`. `optimize="fast"` also decodes large JPEG files at
-    a reduced size.
+    a reduced size. A detector takes `threshold` and `draw`.
     """
     files = list(dict.fromkeys(expand_paths([paths] if isinstance(paths, str | os.PathLike) else paths)))
     network, task = open_trained(model, optimize)
+    if unknown := sorted(task_options.keys() - set(task.predict_options)):
+        raise ValueError(f"{unknown[0]} does not apply to the {task.name} task")
     least_side = task.processor.least_side if optimize == "fast" and not task.predicts_places else None
     stems = _output_stems(files, Path(output_dir))
     for batch in read_batches(task.processor, files, batch_size, least_side):
         good = {file: picture for file, picture in batch.items() if isinstance(picture, Tensor)}
         with torch.no_grad():
-            results = task.predict(network, list(good.values()), [stems[file] for file in good]) if good else []
+            outputs = [stems[file] for file in good]
+            results = task.predict(network, list(good.values()), outputs, **task_options) if good else []
         records = dict(zip(good, results, strict=True))
         for file, picture in batch.items():
             yield {"path": str(file), **records.get(file, {"error": str(picture)})}

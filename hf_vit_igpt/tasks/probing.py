@@ -20,6 +20,7 @@ from ..data.loading import Source, load_images
 from ..data.splits import with_validation
 from ..data.summary import describe
 from ..hardware import default_device
+from ..models.backbone import BackboneMixin
 from ..models.base_processor import resize
 from ..models.images import to_bytes
 from ..plots.probes import plot_probes
@@ -57,12 +58,14 @@ def probe(
     the chosen layer is saved with the probe as an ordinary classifier.
     """
     family = saved_family(model)
+    if not issubclass(family.models[AutoModel], BackboneMixin):
+        raise ValueError(f"probe does not apply to {family.name}; train with --freeze_backbone to fit a head alone")
     loading = {name: options.pop(name) for name in DATA_OPTIONS if name in options}
     if unknown := options.keys() - {field.name for field in family.config_class.own_fields()}:
         raise ValueError(f"{', '.join(sorted(unknown))} does not apply to {family.name}")
     if output_dir is not None:
         check_free(Path(output_dir), overwrite_output_dir)
-    splits, scored_split = _three_splits(load_images(data, **loading), max_train_images, seed)
+    splits, scored_split = _three_splits(load_images(data, **{"boxes": False, **loading}), max_train_images, seed)
     logger.info(describe(splits))
     plot_path = picture_path(plot or Path(output_dir or "") / "probe.png")
 

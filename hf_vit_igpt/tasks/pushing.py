@@ -23,11 +23,11 @@ def push(
     folder = Path(model).expanduser()
     if not folder.is_dir():
         raise FileNotFoundError(f"{model} is not a folder; push takes a saved model")
-    network, _ = open_as_saved(folder)  # what does not open here should not be shared
+    network, processor = open_as_saved(folder)  # what does not open here should not be shared
     repository = Repository.prepare(repo_id, private, revision, None, license)
     is_ours = "auto_map" in (folder / "config.json").read_text(encoding="utf-8")
     if is_ours and (task := task_of(type(network))) and not (folder / CARD_NAME).exists():
-        write_card(folder, task, network, RunFacts(repository.repo_id.split("/")[-1], license=license))
+        write_card(folder, task, network, processor, RunFacts(repository.repo_id.split("/")[-1], license=license))
     commit = repository.upload(folder, commit_message, license)
     return {
         "repo_id": repository.repo_id,

@@ -24,7 +24,9 @@ def new_model(
     config = family.config_class.from_preset(preset, **{**suited, **overrides})
     processor = family.processor_class.for_new_model(config, shuffled_images(images, seed), seed)
     set_seed(seed)
-    return model_class(config), processor
+    model = model_class(config)
+    model.load_pretrained_part()
+    return model, processor
 
 
 def pretrained_model(

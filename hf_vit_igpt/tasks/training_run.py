@@ -61,7 +61,7 @@ def train(
     if not resumes_here:
         check_not_source(folder, model, needs_source=bool(training.get("lora_rank")))
 
-    splits = load_images(data, **loading)
+    splits = load_images(data, **{"boxes": task_class.reads_boxes, **loading})
     if "train" not in splits:
         raise ValueError(f"the data has no train split, only {', '.join(splits)}")
     logger.info(describe(splits))

@@ -17,6 +17,7 @@ _LOWER_IS_BETTER = ("loss", "_per_pixel")
 class VisionTrainingArguments(Augmentation, TrainingArguments):
     layer_decay: float = option(1.0, "Each layer learns this many times as fast as the one above. 1 is off.")
     head_learning_rate: float | None = option(None, "Learning rate of the head, where it should differ.")
+    backbone_learning_rate: float | None = option(None, "Learning rate of the backbone; in DETR, of its ResNet.")
     freeze_backbone: bool = option(False, "Train the head alone.")
     patch_dropout: float | None = option(None, "Share of its patches that a ViT classifier skips in training.")
     class_weights: list[str] | None = option(None, "`balanced`, or one weight per class in the model's order.")

@@ -10,7 +10,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME
 
 from ..extras import import_extra
 
-_ADAPTED_LAYERS = ["qkv", "out", "fc1", "fc2"]
+_ADAPTED_LAYERS = ["qkv", "query", "key", "value", "out", "fc1", "fc2"]
 
 
 def with_lora(model: Any, rank: int, alpha: float | None) -> Any:

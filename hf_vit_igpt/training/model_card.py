@@ -82,11 +82,13 @@ def _metadata(task: Any, facts: RunFacts) -> ModelCardData:
     )
 
 
-def _summary(task: Any, model: Any, facts: RunFacts) -> str:
+def _summary(task: Any, model: Any, processor: Any, facts: RunFacts) -> str:
     height, width = height_and_width(model.config.image_size)
+    is_fixed = getattr(processor, "output_size", True)
+    size = f"{height} pixels high and {width} wide" if is_fixed else "of any shape"
     sentences = [
         f"`{type(model).__name__}` with {model.num_parameters():,} parameters, for the {task.name} task, "
-        f"on pictures {height} pixels high and {width} wide."
+        f"on pictures {size}."
     ]
     if facts.base_model:
         sentences.append(
@@ -122,12 +124,12 @@ def remove_card(folder: Path) -> None:
             (folder / name).unlink(missing_ok=True)
 
 
-def write_card(folder: Path, task: Any, model: Any, facts: RunFacts) -> None:
+def write_card(folder: Path, task: Any, model: Any, processor: Any, facts: RunFacts) -> None:
     file = folder / CARD_NAME
     if file.exists() and not is_generated(file):
         logger.warning(f"{file} is your own, so no model card replaces it.")
         return
-    parts: list[str | None] = [_SIGNATURE, f"# {_text(facts.name)}", _summary(task, model, facts)]
+    parts: list[str | None] = [_SIGNATURE, f"# {_text(facts.name)}", _summary(task, model, processor, facts)]
     parts += ["## Use", _code("python", task.usage.replace("SOURCE", _LOCAL_SOURCE))]
     parts.append("The model's code is saved with it. After `import hf_vit_igpt`, `trust_remote_code` is not needed.")
     if facts.scores:

@@ -77,7 +77,7 @@ class SharingMixin(Trainer):
             command=command,
             tags=[tags] if isinstance(tags, str) else tags or (),
         )
-        write_card(folder, task, self.plain_model(), facts)
+        write_card(folder, task, self.plain_model(), self.processing_class, facts)
 
     def push_to_hub(
         self,

@@ -42,6 +42,10 @@ class Task:
     renumbers_classes: ClassVar[bool] = True
     # Whether `predict` answers in the picture's own pixels, so that it must be decoded whole.
     predicts_places: ClassVar[bool] = False
+    # Keyword arguments that `predict` takes.
+    predict_options: ClassVar[tuple[str, ...]] = ()
+    reads_boxes: ClassVar[bool] = False
+    augmenter_class: ClassVar[type[Augmenter]] = Augmenter
     # Printed with the scores.
     remark: ClassVar[str | None] = None
 
@@ -51,7 +55,7 @@ class Task:
 
     def __init__(self, config: Any, processor: Any) -> None:
         self.config, self.processor = config, processor
-        self.augmenter = Augmenter(Augmentation(), processor)
+        self.augmenter = self.augmenter_class(Augmentation(), processor)
 
     # Starting a run
 
@@ -72,7 +76,7 @@ class Task:
             if getattr(args, name) != defaults[name]:
                 raise ValueError(f"{name} does not apply to the {self.name} task")
         settings = Augmentation(**{field.name: getattr(args, field.name) for field in fields(Augmentation)})
-        self.augmenter = Augmenter(settings, self.processor)
+        self.augmenter = self.augmenter_class(settings, self.processor)
 
     def class_frequencies(self, rows: ImageRows) -> Tensor:
         """The share of the training data that each class has, for balanced class weights."""
@@ -108,8 +112,11 @@ class Task:
     def metric(self) -> LocalMetric:
         raise NotImplementedError
 
-    def summarise(self, logits: Tensor, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        """The metric's predictions and references, one small row per image."""
+    def scoring_batch_size(self, wanted: int) -> int:
+        return wanted
+
+    def summarise(self, logits: Any, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        """The metric's predictions and references, one small row per image. Several main outputs come as a tuple."""
         raise NotImplementedError
 
     def write_report(self, folder: Path, rows: ImageRows, predictions: Tensor, references: Tensor) -> None:

@@ -13,6 +13,7 @@ from transformers import EarlyStoppingCallback, TrainingArguments
 from ..data.augmentation import Augmentation
 from ..metrics.base import LocalMetric
 from ..models.base_model import VisionPreTrainedModel
+from ..models.losses import IGNORED
 from .arguments import VisionTrainingArguments
 from .batches import LOSS_SCALE
 from .callbacks import SaveOnSignal, StepSeeds
@@ -128,10 +129,8 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
         is_new = self.optimizer is None
         optimizer, args = super().create_optimizer(model), self.args
-        if is_new and (args.layer_decay < 1 or args.head_learning_rate is not None):
-            optimizer.param_groups[:] = layered_groups(
-                self.network, optimizer.param_groups, args.layer_decay, args.learning_rate, args.head_learning_rate
-            )
+        if is_new and (args.layer_decay < 1 or {args.head_learning_rate, args.backbone_learning_rate} != {None}):
+            optimizer.param_groups[:] = layered_groups(self.network, optimizer.param_groups, args)
         return optimizer
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
@@ -155,7 +154,8 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
         if self.task is None or self._metric is None or labels is None:
             return loss, logits, labels
         # Gathering drops the images that were repeated to give every process a whole batch.
-        predictions, references = self.gather_function(self.task.summarise(logits, self._prepare_inputs(inputs)))
+        summary = self.task.summarise(logits, self._prepare_inputs(inputs))
+        predictions, references = self.gather_function(self.accelerator.pad_across_processes(summary, 1, IGNORED))
         self._metric.add_batch(predictions=predictions.tolist(), references=references.tolist())
         return (loss, logits, labels) if self._keeps_logits else (loss, None, None)
 

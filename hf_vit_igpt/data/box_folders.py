@@ -1,0 +1,53 @@
+"""A folder with COCO, Pascal VOC or YOLO annotations, as splits of pictures and their objects."""
+
+import logging
+from collections import defaultdict
+from pathlib import Path
+
+from datasets import Dataset, Image
+
+from .box_formats import Pictures, read_coco, read_voc, read_yolo
+from .files import read_text
+from .objects import Annotation, with_objects
+from .splits import split_name
+
+logger = logging.getLogger(__name__)
+
+
+def _listed_splits(files: list[Path], pictures: Pictures) -> dict[Path, str]:
+    """From lists such as train.txt. Those of VOC's other tasks name only some of the pictures."""
+    lists = [file for file in files if file.suffix == ".txt" and (split_name(file.stem) or file.stem == "trainval")]
+    lists = [file for file in lists if file.stem not in pictures.by_name]  # the labels of test.jpg
+    lists = [file for file in lists if file.parent.name == "Main"] or lists
+    splits: dict[Path, str] = {}
+    for file in sorted(lists, key=lambda file: file.stem == "trainval"):
+        split = split_name(file.stem)
+        for name in filter(None, map(str.strip, read_text(file).splitlines())):
+            picture = pictures.find(name, file, split)
+            earlier = splits.setdefault(picture, split or "train")
+            if earlier != split and (split or earlier == "test"):
+                raise ValueError(f"{file} lists {name}, which is in the {earlier} split too")
+    return splits
+
+
+def read_box_folder(root: Path, files: list[Path], picture_files: list[Path]) -> dict[str, Dataset] | None:
+    pictures = Pictures(root, picture_files)
+    reading = read_coco(files, pictures) or read_voc(files, pictures) or read_yolo(files, pictures)
+    if reading is None:
+        return None
+    listed = {} if all(entry.split for entry in reading.entries) else _listed_splits(files, pictures)
+    found: dict[str, dict[Path, Annotation]] = defaultdict(dict)
+    places: dict[Path, str] = {}
+    for picture, annotation, split in reading.entries:
+        if picture in places:
+            raise ValueError(f"{picture} is annotated twice, in {places[picture]} and {annotation.place}")
+        places[picture] = annotation.place
+        if split := listed.get(picture) or split or pictures.split_of(picture) or (None if listed else "train"):
+            found[split][picture] = annotation
+    if left_out := sorted(set(picture_files).difference(*found.values())):
+        logger.warning(f"Pictures with no annotation or split were left out: {len(left_out)}, such as {left_out[0]}")
+    splits = {}
+    for split, annotations in found.items():
+        images = Dataset.from_dict({"image": [str(file.absolute()) for file in annotations]})
+        splits[split] = images.cast_column("image", Image()), list(annotations.values())
+    return with_objects(splits, reading.box_format, reading.classes)

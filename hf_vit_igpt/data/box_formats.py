@@ -1,0 +1,187 @@
+"""Readers of COCO JSON, Pascal VOC and YOLO annotations. Each gives None for a folder that is not in its format."""
+
+import json
+import logging
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
+
+import yaml
+
+from .files import composed, read_text
+from .layouts import split_in_path
+from .objects import Annotation
+
+logger = logging.getLogger(__name__)
+
+
+class Entry(NamedTuple):
+    picture: Path
+    annotation: Annotation
+    split: str | None = None  # where the annotation file names one
+
+
+class Reading(NamedTuple):
+    entries: list[Entry]
+    box_format: str
+    classes: list[str]
+
+
+def _shared(first: Any, second: Any) -> int:
+    pairs = [composed(one) == composed(other) for one, other in zip(first, second, strict=False)]
+    return [*pairs, False].index(False)
+
+
+class Pictures:
+    """Annotations name their pictures by stem, by file name, or by a path from some other machine."""
+
+    def __init__(self, root: Path, files: list[Path]) -> None:
+        self.root, self.files = root, files
+        self.by_name: dict[str, list[Path]] = defaultdict(list)
+        for file in files:
+            for name in (file.name, file.stem):
+                self.by_name[composed(name)].append(file)
+
+    def split_of(self, file: Path, by_name: bool = False) -> str | None:
+        return split_in_path(file.relative_to(self.root).parts[: None if by_name else -1])
+
+    def find(self, name: str, named_in: Path, split: str | None = None) -> Path:
+        parts = PurePosixPath(name.replace("\\", "/")).parts or ("",)
+        found = self.by_name.get(composed(parts[-1]))
+        if not found:
+            raise FileNotFoundError(f"{named_in} is about a picture {name!r} that is not in {self.root}")
+
+        def fit(file: Path) -> tuple[int, ...]:
+            same_ending = _shared(file.parent.parts[::-1], parts[-2::-1])
+            return same_ending, self.split_of(file) == split, _shared(file.parts, named_in.parts)
+
+        best, *others = sorted(found, key=fit, reverse=True) if found[1:] else found
+        if others and fit(others[0]) == fit(best):
+            raise ValueError(f"{named_in} is about {name!r}, which could be {best} or {others[0]}")
+        return best
+
+
+def _coco_entries(file: Path, content: dict[str, Any], names: dict[Any, str], pictures: Pictures) -> Iterator[Entry]:
+    by_image: dict[Any, list[dict]] = {image["id"]: [] for image in content["images"]}
+    if len(by_image) < len(content["images"]) or len(names) < len(content["categories"]):
+        raise ValueError(f"{file} gives two images, or two categories, the same id")
+    for found in content["annotations"]:
+        for key, known in (("image_id", by_image), ("category_id", names)):
+            if found[key] not in known:
+                raise ValueError(f"{file} has an annotation with the {key} {found[key]!r}, which it does not list")
+        by_image[found["image_id"]].append(found)
+    split = pictures.split_of(file, by_name=True)
+    for image in content["images"]:
+        objects = by_image[image["id"]]
+        annotation = Annotation(
+            f"{file}, image {image['file_name']}",
+            [found["bbox"] for found in objects],
+            [names[found["category_id"]] for found in objects],
+            [bool(int(found.get("iscrowd") or 0)) for found in objects],
+            (float(image.get("width") or 0), float(image.get("height") or 0)),
+        )
+        yield Entry(pictures.find(image["file_name"], file, split), annotation, split)
+
+
+def read_coco(files: list[Path], pictures: Pictures) -> Reading | None:
+    tables = [file for file in files if file.suffix.lower() == ".json"]
+    entries, classes = [], []
+    # COCO's own download has captions and keypoints of the same pictures.
+    for file in [file for file in tables if file.name.startswith("instances_")] or tables:
+        text = file.read_bytes()
+        if not all(key in text.replace(b"\0", b"") for key in (b'"images"', b'"annotations"')):
+            continue
+        try:
+            content = json.loads(text)
+            categories = sorted(content["categories"], key=lambda category: category["id"])
+            names = {category["id"]: composed(str(category["name"])) for category in categories}
+            entries += _coco_entries(file, content, names, pictures)
+        except (json.JSONDecodeError, UnicodeDecodeError, TypeError, AttributeError) as error:
+            raise ValueError(f"{file} is not valid COCO JSON: {error}") from error
+        except KeyError as error:
+            raise ValueError(f"{file} is not valid COCO JSON: it lacks a {error} key") from error
+        classes += names.values()
+    return Reading(entries, "xywh", classes) if entries else None
+
+
+def _voc_annotation(file: Path, root: Any) -> Annotation:
+    objects = root.findall("object")
+    names = [composed(found.findtext("name", "").strip()) for found in objects]
+    if not all(names):
+        raise ValueError(f"{file} has an object without a name")
+    boxes = [[found.findtext(f"bndbox/{side}") for side in ("xmin", "ymin", "xmax", "ymax")] for found in objects]
+    hard = [found.findtext("difficult", "").strip().lower() in ("1", "true") for found in objects]
+    width, height = (float(root.findtext(f"size/{side}") or 0) for side in ("width", "height"))
+    return Annotation(str(file), boxes, names, hard, (width, height))
+
+
+def read_voc(files: list[Path], pictures: Pictures) -> Reading | None:
+    entries = []
+    tables = [file for file in files if file.suffix.lower() == ".xml"]
+    if not any(composed(file.stem) in pictures.by_name for file in tables):
+        return None
+    for file in tables:
+        try:
+            root = ElementTree.parse(file).getroot()
+        except ElementTree.ParseError as error:
+            raise ValueError(f"{file} is not valid XML: {error}") from error
+        if root.tag == "annotation":  # paired by its own name, as the one inside goes stale when files are renamed
+            split = pictures.split_of(file)
+            entries.append(Entry(pictures.find(file.stem, file, split), _voc_annotation(file, root), split))
+    return Reading(entries, "xyxy", []) if entries else None
+
+
+def _yolo_classes(files: list[Path]) -> dict[int, str] | None:
+    for file in sorted(files, key=lambda file: file.suffix != ".yaml"):
+        if file.suffix.lower() in (".yaml", ".yml"):
+            try:
+                content = yaml.load(read_text(file), yaml.BaseLoader)  # builds only text, so "no" stays a name
+            except yaml.YAMLError as error:
+                raise ValueError(f"{file} is not valid YAML") from error
+            names = content.get("names") if isinstance(content, dict) else None
+            if isinstance(names, list | dict):
+                pairs = names.items() if isinstance(names, dict) else enumerate(names)
+                return dict(sorted((int(index), composed(name)) for index, name in pairs))
+        elif file.name.lower() == "classes.txt" or file.suffix.lower() == ".names":
+            return dict(enumerate(line.strip() for line in read_text(file).rstrip().splitlines()))
+    return None
+
+
+def _yolo_annotation(file: Path, classes: dict[int, str] | None) -> Annotation:
+    boxes, names = [], []
+    for number, line in enumerate(read_text(file).splitlines(), start=1):
+        if not (words := line.split()):
+            continue
+        index = words[0].removesuffix(".0")
+        if len(words) != 5 or not index.isdecimal():
+            raise ValueError(f"{file}, line {number}: a YOLO box is a class number, centre x and y, width and height")
+        if classes is not None and int(index) not in classes:
+            raise ValueError(f"{file}, line {number}: the class {index} is not among the {len(classes)} with names")
+        boxes.append(words[1:])
+        names.append(str(int(index)) if classes is None else classes[int(index)])
+    return Annotation(str(file), boxes, names, [False] * len(names))
+
+
+def read_yolo(files: list[Path], pictures: Pictures) -> Reading | None:
+    def key(file: Path) -> tuple[str, ...]:
+        folders = file.parent.relative_to(pictures.root).parts
+        return *(composed(name) for name in folders if name.lower() not in ("images", "labels")), composed(file.stem)
+
+    def in_labels(file: Path) -> bool:
+        return "labels" in map(str.lower, file.parent.relative_to(pictures.root).parts)
+
+    texts = {key(file): file for file in files if file.suffix.lower() == ".txt" and file.name.lower() != "classes.txt"}
+    paired = {picture: texts[key(picture)] for picture in pictures.files if key(picture) in texts}
+    classes = _yolo_classes(files) if paired else None
+    if classes is None and not any(map(in_labels, paired.values())):  # text beside a picture may be a caption
+        return None
+    if orphans := sorted(set(filter(in_labels, texts.values())) - set(paired.values())):
+        logger.warning(f"Label files without a picture were left out: {len(orphans)}, such as {orphans[0]}")
+    entries = [Entry(picture, _yolo_annotation(file, classes)) for picture, file in paired.items()]
+    labelled_splits = set(map(pictures.split_of, paired))
+    if bare := [file for file in pictures.files if file not in paired and pictures.split_of(file) in labelled_splits]:
+        logger.warning(f"Pictures without a label file count as holding no object: {len(bare)}, such as {bare[0]}")
+        entries += [Entry(file, Annotation(str(file), [], [], [])) for file in bare]
+    return Reading(entries, "relative_cxcywh", list((classes or {}).values()))

@@ -1,0 +1,172 @@
+"""The convolutional vision transformer (Wu et al., 2021)."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import initialization
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+from transformers.utils import can_return_tuple
+
+from .base_model import VisionPreTrainedModel
+from .classifier import PooledClassifier
+from .cvt_config import StagedCvTConfig
+from .embeddings import PixelReader, check_pixel_values
+from .layers import MLP, Attention, Block, StackOutput, output_layer, run_blocks, with_std
+
+
+class LocalFilter(nn.Module):
+    """A depthwise 3x3 convolution and a batch norm."""
+
+    def __init__(self, width: int, stride: int) -> None:
+        super().__init__()
+        self.convolution = with_std(nn.Conv2d(width, width, 3, stride, 1, groups=width, bias=False), 0.1)
+        self.normalization = nn.BatchNorm2d(width)
+
+    def forward(self, grid: Tensor) -> Tensor:
+        grid, norm = self.convolution(grid), self.normalization
+        # A frozen backbone must keep its statistics too, and a single value has none.
+        if norm.weight.requires_grad and self.training and grid[:, 0].numel() > 1:
+            grid = norm(grid)
+        else:
+            grid = F.batch_norm(grid, norm.running_mean, norm.running_var, norm.weight, norm.bias, eps=norm.eps)
+        return grid.flatten(2).mT  # (batch, cells, width)
+
+
+class ConvAttention(Attention):
+    def __init__(self, config: Any, stage: int) -> None:
+        width, stride, dropout = (
+            config.hidden_sizes[stage],
+            config.key_strides[stage],
+            config.attention_probs_dropout_prob,
+        )
+        super().__init__(width, config.stage_heads[stage], bias=config.qkv_bias, dropout=dropout)
+        self.query_filter, self.key_filter, self.value_filter = (LocalFilter(width, by) for by in (1, stride, stride))
+
+    def forward(  # type: ignore[override]
+        self, hidden: Tensor, shape: tuple[int, int], explicit: bool = False, num_queries: int | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        num_prefix = hidden.shape[1] - shape[0] * shape[1]  # the class token passes the filters by
+        prefix, grid = hidden[:, :num_prefix], hidden[:, num_prefix:].mT.unflatten(-1, shape)
+        filters = self.query_filter, self.key_filter, self.value_filter
+        queries, keys, values = (
+            torch.cat([prefix, each(grid)], dim=1) if num_prefix else each(grid) for each in filters
+        )
+        query = self.query(queries[:, :num_queries]) * self.num_heads**-0.5  # scores scale by the whole width
+        return self._mix(query, self.key(keys), self.value(values), None, explicit)
+
+
+def _patchify(config: StagedCvTConfig, stage: int) -> nn.Conv2d:
+    inputs, size = (config.num_channels, *config.hidden_sizes)[stage], config.patch_sizes[stage]
+    layer = nn.Conv2d(
+        inputs, config.hidden_sizes[stage], size, config.patch_strides[stage], config.patch_paddings[stage]
+    )
+    return with_std(layer, (inputs * size**2) ** -0.5)
+
+
+class Stage(nn.Module):
+    def __init__(self, config: Any, index: int) -> None:
+        super().__init__()
+        width, depth, is_last = config.hidden_sizes[index], config.depths[index], index == len(config.depths) - 1
+        make_norm = partial(nn.LayerNorm, width, config.layer_norm_eps)
+        self.patchify = _patchify(config, index) if index else nn.Identity()
+        self.norm = make_norm()
+        self.class_token = nn.Parameter(torch.empty(1, 1, width)) if is_last and config.pooling == "cls" else None
+        self.dropout = nn.Dropout(config.hidden_dropout_prob)
+        self.blocks = nn.ModuleList(
+            Block(
+                ConvAttention(config, index),
+                MLP(width, config.intermediate_sizes[index], config.hidden_act),
+                make_norm,
+                dropout=config.hidden_dropout_prob,
+                drop_path=is_last * config.drop_path_rate * number / max(1, depth - 1),
+            )
+            for number in range(depth)
+        )
+
+    def initialize(self) -> None:
+        if self.class_token is not None:
+            initialization.normal_(self.class_token, std=0.02)
+
+    def forward(self, grid: Tensor, *wanted: Any, **options: Any) -> tuple[StackOutput, torch.Size]:
+        grid = self.patchify(grid)  # (batch, width, rows, columns)
+        tokens = self.norm(grid.flatten(2).mT)
+        if self.class_token is not None:
+            tokens = torch.cat([self.class_token.expand(tokens.shape[0], -1, -1), tokens], dim=1)
+        return run_blocks(self.blocks, self.dropout(tokens), *wanted, shape=grid.shape[2:], **options), grid.shape[2:]
+
+
+class _Stem(PixelReader):
+    def set_image_size(self, image_size: int | list[int]) -> None:
+        self.config.image_size = image_size  # no tensor depends on it
+
+    def forward(self, pixel_values: Tensor) -> Tensor:
+        check_pixel_values(pixel_values, self.config.num_channels)
+        self.config.check_size(*pixel_values.shape[2:])
+        return self.patchify(pixel_values.to(self.patchify.weight.dtype))
+
+
+class StagedCvTPreTrainedModel(VisionPreTrainedModel):
+    config_class = StagedCvTConfig
+    base_model_prefix = "cvt"
+    main_input_name = "pixel_values"
+    _adaptable_fields = ("image_size", "num_channels")
+
+    def depth_groups(self) -> list[nn.Module]:
+        groups = [self.base_model.embeddings]
+        for stage in self.base_model.stages:
+            groups += [stage, *stage.blocks[1:]]  # a later group takes its parameters from an earlier one
+        return groups
+
+
+class StagedCvTModel(StagedCvTPreTrainedModel):
+    """The last stage's tokens, class token first. As in transformers, the final norm belongs to the classifier."""
+
+    _auto_class = "AutoModel"
+
+    def __init__(self, config: StagedCvTConfig) -> None:
+        super().__init__(config)
+        self.embeddings = _Stem(config, _patchify(config, 0))
+        self.stages = nn.ModuleList(Stage(config, index) for index in range(len(config.depths)))
+        self.post_init()
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.embeddings.patchify
+
+    @can_return_tuple
+    def forward(
+        self,
+        pixel_values: Tensor,
+        output_hidden_states: bool | None = None,
+        output_attentions: bool | None = None,
+        **kwargs: Any,
+    ) -> BaseModelOutputWithPooling:
+        keep_hidden, keep_attentions, explicit = self.config.insides_wanted(output_hidden_states, output_attentions)
+        grid = self.embeddings(pixel_values)
+        hidden_states: tuple[Tensor, ...] = ()  # the first block's input, then each block's output
+        attentions: tuple[Tensor, ...] = ()
+        for stage in self.stages:
+            stack, shape = stage(grid, keep_hidden, keep_attentions, explicit=explicit)
+            hidden_states += (stack.hidden_states or ())[bool(hidden_states) :]
+            attentions += stack.attentions or ()
+            grid = stack.hidden[:, -shape[0] * shape[1] :].mT.unflatten(-1, shape)
+        pooled = stack.hidden[:, 0] if self.config.pooling == "cls" else stack.hidden.mean(1)
+        return BaseModelOutputWithPooling(stack.hidden, pooled, hidden_states or None, attentions or None)
+
+
+class StagedCvTForImageClassification(PooledClassifier, StagedCvTPreTrainedModel):
+    _auto_class = "AutoModelForImageClassification"
+
+    def __init__(self, config: StagedCvTConfig) -> None:
+        super().__init__(config)
+        self.cvt = StagedCvTModel(config)
+        self.head_norm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
+        self.classifier = output_layer(config.hidden_size, config.num_labels)
+        self.post_init()
+
+    def _pooled(self, outputs: Any) -> Tensor:
+        if self.config.pooling == "cls":
+            return self.head_norm(outputs.pooler_output)
+        return self.head_norm(outputs.last_hidden_state).mean(1)

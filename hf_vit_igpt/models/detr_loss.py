@@ -1,0 +1,75 @@
+"""DETR's set loss: match queries to objects one to one, then score classes and boxes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+# A padded tensor (batch, objects, 5) of class and box, or transformers' list of `class_labels` and `boxes`.
+Labels = Tensor | Sequence[Mapping[str, Tensor]]
+
+
+def corners(boxes: Tensor) -> Tensor:
+    """From centre and size to (left, top, right, bottom)."""
+    return torch.cat([boxes[..., :2] - boxes[..., 2:] / 2, boxes[..., :2] + boxes[..., 2:] / 2], dim=-1)
+
+
+def generalized_iou(first: Tensor, second: Tensor) -> Tensor:
+    """Of boxes by centre and size, whose leading axes broadcast."""
+    (low, high), (other_low, other_high) = corners(first).chunk(2, -1), corners(second).chunk(2, -1)
+    shared = (high.minimum(other_high) - low.maximum(other_low)).clamp(min=0).prod(-1)
+    hull = (high.maximum(other_high) - low.minimum(other_low)).prod(-1).clamp(min=1e-12)
+    union = (first[..., 2:].prod(-1) + second[..., 2:].prod(-1) - shared).clamp(min=1e-12)
+    return shared / union - (hull - union) / hull
+
+
+def _by_image(config: Any, labels: Labels) -> list[tuple[Tensor, Tensor]]:
+    if isinstance(labels, Tensor):
+        targets = [(real[:, 0].long(), real[:, 1:].float()) for real in (rows[rows[:, 0] >= 0] for rows in labels)]
+    else:
+        targets = [(image["class_labels"].long(), image["boxes"].float().view(-1, 4)) for image in labels]
+    classes, boxes = map(torch.cat, zip(*targets, strict=True))
+    if ((boxes < 0) | (boxes > 1 + 1e-3)).any():
+        raise ValueError("boxes in labels are (centre x, centre y, width, height), as shares of the unpadded picture")
+    if ((classes < 0) | (classes >= config.num_labels)).any():
+        raise ValueError(f"classes in labels must run from 0 to {config.num_labels - 1}")
+    return targets
+
+
+@torch.no_grad()
+def match(config: Any, logits: Tensor, boxes: Tensor, classes: Tensor, true_boxes: Tensor) -> tuple[Tensor, Tensor]:
+    """The cheapest pairs of one image's queries and objects, as two lists of indices."""
+    try:  # guarded, so that saved models open where SciPy is absent
+        from scipy.optimize import linear_sum_assignment
+    except ImportError as error:
+        raise ImportError("DETR's loss needs SciPy") from error
+    costs = (
+        config.bbox_cost * (boxes[:, None] - true_boxes).abs().sum(-1)
+        - config.giou_cost * generalized_iou(boxes[:, None], true_boxes)
+        - config.class_cost * logits.softmax(-1)[:, classes]
+    )  # (queries, objects)
+    # A NaN goes on into the loss, where the trainer names it.
+    queries, objects = linear_sum_assignment(costs.nan_to_num(0, 0, 0).cpu().numpy())
+    return torch.from_numpy(queries).to(boxes.device), torch.from_numpy(objects).to(boxes.device)
+
+
+def set_loss(config: Any, logits: Tensor, boxes: Tensor, labels: Labels) -> Tensor:
+    """Summed over the first axis of (layers, batch, queries, ...). As in the paper, a mean over a batch's boxes."""
+    logits, boxes, targets = logits.float(), boxes.float(), _by_image(config, labels)
+    if len(targets) != logits.shape[1]:
+        raise ValueError(f"got labels for {len(targets)} pictures, and a batch of {logits.shape[1]}")
+    true_classes = torch.full(logits.shape[:3], config.num_labels, device=logits.device)  # the last is "no object"
+    true_boxes = torch.zeros_like(boxes)
+    for layer in range(len(logits)):
+        for image, (classes, objects) in enumerate(targets):
+            queries, chosen = match(config, logits[layer, image], boxes[layer, image], classes, objects)
+            true_classes[layer, image, queries], true_boxes[layer, image, queries] = classes[chosen], objects[chosen]
+    weights = F.pad(logits.new_ones(config.num_labels), (0, 1), value=config.eos_coefficient)
+    class_loss = len(logits) * F.cross_entropy(logits.flatten(0, 2), true_classes.flatten(), weights)
+    is_matched = true_classes < config.num_labels
+    found, wanted = boxes[is_matched], true_boxes[is_matched]
+    box_loss = config.bbox_loss_coefficient * (found - wanted).abs().sum()
+    box_loss = box_loss + config.giou_loss_coefficient * (1 - generalized_iou(found, wanted)).sum()
+    return class_loss + box_loss / max(1, sum(len(classes) for classes, _ in targets))

@@ -1,0 +1,70 @@
+"""transformers' ResNet as DETR uses it: with frozen batch norms, which are folded into the convolutions."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import ResNetConfig, ResNetModel, initialization
+from transformers.models.resnet.modeling_resnet import ResNetEmbeddings, ResNetEncoder
+
+from .layers import with_std
+
+_EPSILON = 1e-5
+
+
+class FrozenNorm(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight, self.running_var = nn.Buffer(torch.ones(width)), nn.Buffer(torch.ones(width))
+        self.bias, self.running_mean = nn.Buffer(torch.zeros(width)), nn.Buffer(torch.zeros(width))
+
+    def initialize(self) -> None:
+        for name, values in self.named_buffers():
+            initialization.constant_(values, float(name in ("weight", "running_var")))
+
+
+class FoldedConvolution(nn.Module):
+    """Scaling the filters costs far less than scaling their outputs."""
+
+    def __init__(self, plain: Any) -> None:
+        super().__init__()
+        self.convolution = with_std(plain.convolution, plain.convolution.weight[0].numel() ** -0.5)
+        self.normalization = FrozenNorm(plain.convolution.out_channels)
+        self.rectifies = isinstance(getattr(plain, "activation", None), nn.ReLU)
+
+    def forward(self, grid: Tensor) -> Tensor:
+        layer, norm = self.convolution, self.normalization
+        scale = norm.weight * (norm.running_var + _EPSILON).rsqrt()
+        weight, bias = layer.weight * scale[:, None, None, None], norm.bias - norm.running_mean * scale
+        grid = F.conv2d(grid, weight, bias, layer.stride, layer.padding)
+        return grid.relu_() if self.rectifies else grid
+
+
+class ResNet(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        shape = {"hidden_sizes": config.resnet_sizes, "depths": config.resnet_depths, "layer_type": config.resnet_block}
+        stock = ResNetConfig(embedding_size=config.resnet_stem_size, **shape)
+        self.embedder, self.encoder = ResNetEmbeddings(stock), ResNetEncoder(stock)
+        for name, module in list(self.named_modules()):
+            if hasattr(module, "normalization"):
+                self.set_submodule(name, FoldedConvolution(module))
+
+    @property
+    def stages(self) -> list[nn.Module]:
+        return [self.embedder, *self.encoder.stages]
+
+    def load(self, source: str) -> None:
+        saved = ResNetModel.from_pretrained(source).state_dict()
+        tensors = {name: value for name, value in saved.items() if not name.endswith("num_batches_tracked")}
+        try:
+            self.load_state_dict(tensors)
+        except RuntimeError as error:
+            raise ValueError(f"resnet_weights={source} has another shape than the resnet_* fields give") from error
+
+    def forward(self, pixel_values: Tensor) -> Tensor:
+        grid = pixel_values.contiguous(memory_format=torch.channels_last)
+        for stage in self.stages:
+            grid = stage(grid)
+        return grid

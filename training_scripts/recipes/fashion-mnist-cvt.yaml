@@ -1,0 +1,16 @@
+# hf-vit-igpt train classification --config fashion-mnist-cvt.yaml --output_dir runs/fashion-cvt
+model: cvt-nano
+data: zalando-datasets/fashion_mnist
+validation_share: 0.05
+
+num_train_epochs: 5
+per_device_train_batch_size: 64
+per_device_eval_batch_size: 128
+learning_rate: 2e-3
+lr_scheduler_type: linear
+warmup_steps: 0.05
+adam_beta2: 0.99
+weight_decay: 0.05
+label_smoothing_factor: 0.1
+# Five epochs are too few to overfit, so shifts would only slow the run down.
+random_shift: 0
