@@ -5,7 +5,16 @@ from dataclasses import dataclass, field
 
 import torch
 import transformers as hf
-from tiny import igpt_config, igpt_processor, vit_config, vit_processor
+from tiny import (
+    cvt_config,
+    detr_config,
+    detr_processor,
+    igpt_config,
+    igpt_processor,
+    tnt_config,
+    vit_config,
+    vit_processor,
+)
 
 import hf_vit_igpt as ours
 
@@ -22,6 +31,16 @@ def masked_pictures(size):
     labels = (torch.arange(size) % 3)[:, None, None].repeat(1, 8, 8)
     labels[0, :5] = 255  # images differ in how much of them counts
     return {**pictures(size), "labels": labels}
+
+
+def padded_pictures(size):
+    return {**pictures(size), "pixel_mask": torch.ones(size, 8, 8, dtype=torch.bool)}
+
+
+def boxed_pictures(size):
+    """Two objects each: DETR's loss is a mean over a batch's boxes, so unequal counts would not accumulate exactly."""
+    classes = (torch.arange(2 * size) % 3).view(size, 2, 1)
+    return {**padded_pictures(size), "labels": torch.cat([classes, 0.3 + 0.4 * torch.rand(size, 2, 4)], dim=-1)}
 
 
 def pixels(size):
@@ -68,7 +87,13 @@ class Case:
         return make_processor()
 
 
-TINY = {ours.PatchViTConfig: (vit_config, vit_processor), ours.IGPTConfig: (igpt_config, igpt_processor)}
+TINY = {
+    ours.PatchViTConfig: (vit_config, vit_processor),
+    ours.IGPTConfig: (igpt_config, igpt_processor),
+    ours.StagedCvTConfig: (cvt_config, vit_processor),
+    ours.TNTConfig: (tnt_config, vit_processor),
+    ours.QueryDETRConfig: (detr_config, detr_processor),
+}
 
 _DINOV2_LIKE = {"layer_scale": 0.5, "num_register_tokens": 2, "pooling": "attention"}
 _CONDITIONAL = {"class_conditional": True, "class_dropout": 0.0}
@@ -87,6 +112,12 @@ CASES = [
     Case(ours.IGPTForMaskedImageModeling, hf.AutoModelForMaskedImageModeling, hidden_pixels),
     Case(ours.IGPTForImageClassification, _CLASSIFIER, labelled_pixels),
     Case(ours.IGPTForImageClassification, _CLASSIFIER, labelled_pixels, _JOINT),
+    Case(ours.StagedCvTModel, hf.AutoModel, pictures),
+    Case(ours.StagedCvTForImageClassification, _CLASSIFIER, labelled_pictures),
+    Case(ours.TNTModel, hf.AutoModel, pictures),
+    Case(ours.TNTForImageClassification, _CLASSIFIER, labelled_pictures),
+    Case(ours.QueryDETRModel, hf.AutoModel, padded_pictures),
+    Case(ours.QueryDETRForObjectDetection, hf.AutoModelForObjectDetection, boxed_pictures),
 ]
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers.utils.hub
 from fake_hub import WRITE_TOKEN, FakeHub
-from tiny import write_class_folders, write_masked_folders
+from tiny import write_class_folders, write_masked_folders, write_yolo_folders
 
 from hf_vit_igpt.cli.main import main
 from hf_vit_igpt.tasks import train
@@ -107,6 +107,15 @@ def boxes(tmp_path_factory):
     return root
 
 
+@pytest.fixture(scope="session")
+def squares(tmp_path_factory):
+    """Pictures of a red or a green square, or of none, in YOLO's layout."""
+    root = tmp_path_factory.mktemp("squares")
+    for seed, (split, count) in enumerate((("train", 24), ("val", 6))):
+        write_yolo_folders(root, split, count, seed)
+    return root
+
+
 def _trained(factory, task, preset, data, **options):
     folder = factory.mktemp(task)
     small = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "max_steps": 30, "eval_steps": 15}
@@ -122,6 +131,20 @@ def classifier(tmp_path_factory, shades):
 @pytest.fixture(scope="session")
 def segmenter(tmp_path_factory, boxes):
     return _trained(tmp_path_factory, "segmentation", "vit-nano", boxes, image_size=16, max_steps=60)
+
+
+@pytest.fixture(scope="session")
+def detector(tmp_path_factory, squares):
+    resnet = {"resnet_block": "basic", "resnet_stem_size": 8, "resnet_sizes": [16], "resnet_depths": [1]}
+    shape = {
+        "num_hidden_layers": 1,
+        "num_decoder_layers": 1,
+        "num_queries": 2,
+        "hidden_size": 32,
+        "image_size": [24, 32],
+    }
+    run = {"max_steps": 200, "eval_steps": 100, "per_device_train_batch_size": 8, "hidden_dropout_prob": 0.0}
+    return _trained(tmp_path_factory, "detection", "detr-nano", squares, **resnet, **shape, **run, min_crop_area=1.0)
 
 
 @pytest.fixture(scope="session")

@@ -52,6 +52,27 @@ def test_timm_classifiers(cli, architecture, arguments):
     assert_same_pixels(timm.data.create_transform(**timm.data.resolve_model_data_config(source)))
 
 
+@pytest.mark.parametrize(
+    ("architecture", "arguments"),
+    [
+        ("tnt_s_patch16_224", {}),
+        ("tnt_s_legacy_patch16_224", {}),
+        ("tnt_b_patch16_224", {"num_heads_outer": 2, "num_heads_inner": 1, "qkv_bias": True, "global_pool": "avg"}),
+        ("tnt_s_patch16_224", {"first_stride": 2, "mlp_ratio": 2, "num_classes": 0}),
+    ],
+    ids=str,
+)
+def test_timm_tnts(cli, architecture, arguments):
+    source, pixels = save_timm(architecture, inner_dim=8, **arguments), torch.randn(2, 3, 32, 32)
+    cli("convert", "timm", "--to", "native", "--output_dir", "native")
+    if source.num_classes:
+        found = AutoModelForImageClassification.from_pretrained("native")(pixels).logits
+    else:
+        found = AutoModel.from_pretrained("native")(pixels).pooler_output
+    torch.testing.assert_close(found, source(pixels), atol=1e-4, rtol=0)
+    assert_same_pixels(timm.data.create_transform(**timm.data.resolve_model_data_config(source)))
+
+
 def test_a_timm_hub_id(cli, hub):
     source, pixels = save_timm("vit_tiny_patch16_224"), torch.randn(2, 3, 32, 32)
     hub.add("timm/tiny", {file.name: file.read_bytes() for file in Path("timm").iterdir()})

@@ -57,6 +57,7 @@ def test_a_users_files_are_neither_replaced_nor_copied():
     [
         ("image-classification", "classifier"),
         ("image-segmentation", "segmenter"),
+        ("object-detection", "detector"),
         ("image-feature-extraction", "classifier"),
         ("image-feature-extraction", "next_pixel_model"),
         ("image-completion", "next_pixel_model"),
@@ -67,7 +68,7 @@ def test_pipelines_need_no_flag_and_warn_of_nothing(task, source, request, caplo
     folder = request.getfixturevalue(source)
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
     caplog.clear()
-    assert pipeline(task, str(folder))(noise_picture())
+    assert pipeline(task, str(folder))(noise_picture()) is not None
     assert [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING] == []
 
 

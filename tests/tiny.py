@@ -4,7 +4,16 @@ import numpy as np
 import torch
 from PIL import Image
 
-from hf_vit_igpt import IGPTConfig, IGPTImageProcessor, PatchViTConfig, PatchViTImageProcessor
+from hf_vit_igpt import (
+    IGPTConfig,
+    IGPTImageProcessor,
+    PatchViTConfig,
+    PatchViTImageProcessor,
+    QueryDETRConfig,
+    QueryDETRImageProcessor,
+    StagedCvTConfig,
+    TNTConfig,
+)
 
 BLOCKS = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 GREYS = [0, 60, 120, 180, 255]
@@ -16,6 +25,29 @@ def vit_config(**fields):
 
 def igpt_config(**fields):
     return IGPTConfig(**{**BLOCKS, "image_size": 4, "num_colors": len(GREYS), "num_labels": 3, **fields})
+
+
+def cvt_config(**fields):
+    stages = {"hidden_sizes": [8, 16], "depths": [1, 1], "stage_heads": [1, 2], "key_strides": [2, 1]}
+    patches = {"patch_sizes": [3, 3], "patch_strides": [2, 2], "patch_paddings": [1, 1]}
+    return StagedCvTConfig(**{**stages, **patches, "image_size": 8, "drop_path_rate": 0.0, "num_labels": 3, **fields})
+
+
+def tnt_config(**fields):
+    words = {"inner_hidden_size": 8, "num_inner_heads": 2, "word_stride": 2}
+    return TNTConfig(**{**BLOCKS, **words, "image_size": 8, "patch_size": 4, "num_labels": 3, **fields})
+
+
+def detr_config(**fields):
+    resnet = {"resnet_block": "basic", "resnet_stem_size": 8, "resnet_sizes": [16], "resnet_depths": [1]}
+    others = {"num_decoder_layers": 2, "intermediate_size": 32, "num_queries": 4, "image_size": 8, "num_labels": 3}
+    return QueryDETRConfig(
+        **{**BLOCKS, **resnet, **others, "num_frozen_stages": 0, "hidden_dropout_prob": 0.0, **fields}
+    )
+
+
+def detr_processor():
+    return QueryDETRImageProcessor(size=8)
 
 
 def vit_processor():
@@ -61,6 +93,22 @@ def write_masked_folders(root, count, seed=0):
         mask[0] = 255
         save_picture(root / "images" / f"{index}.png", Image.fromarray(picture))
         save_picture(root / "masks" / f"{index}.png", Image.fromarray(mask))
+    return root
+
+
+def write_yolo_folders(root, split, count, seed=0):
+    """48x64 pictures. The first of every six is empty; each other holds a square of 24 pixels in its left or right."""
+    random = np.random.default_rng(seed)
+    (root / "labels" / split).mkdir(parents=True)
+    (root / "classes.txt").write_text("red\ngreen\n")
+    for index in range(count):
+        picture, line = random.integers(0, 40, (48, 64, 3), dtype=np.uint8), ""
+        if index % 6:
+            top, left, color = 12, random.choice([4, 36]), index % 2
+            picture[top : top + 24, left : left + 24, color] = 255
+            line = f"{color} {(left + 12) / 64} {(top + 12) / 48} {24 / 64} {24 / 48}"
+        save_picture(root / "images" / split / f"{index}.png", Image.fromarray(picture))
+        (root / "labels" / split / f"{index}.txt").write_text(line)
     return root
 
 

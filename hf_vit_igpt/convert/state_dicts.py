@@ -1,4 +1,4 @@
-"""What the importers share: reading tensors safely, renaming them, and building a ViT that uses every one."""
+"""What the importers share: reading tensors safely, renaming them, and building a model that uses every one."""
 
 import logging
 import pickle
@@ -53,32 +53,47 @@ def imagenet_names(num_classes: int) -> list[str] | None:
     return ViT_B_16_Weights.IMAGENET1K_V1.meta["categories"]
 
 
+def num_blocks(tensors: StateDict) -> int:
+    return len({name.split(".")[2] for name in tensors if ".blocks." in name})
+
+
+def label_fields(tensors: StateDict, names: Sequence[str] | None) -> dict[str, Any]:
+    if "classifier.weight" not in tensors:
+        return {}
+    num_classes = len(tensors["classifier.weight"])
+    return {"id2label": dict(enumerate(names or imagenet_names(num_classes) or map(str, range(num_classes))))}
+
+
+def assembled(config: Any, tensors: StateDict, classifier_class: Any, backbone_class: Any, complaint: str) -> Any:
+    """`tensors` have a classifier's names. Without a head among them, the result is the backbone."""
+    has_head = "classifier.weight" in tensors
+    with torch.device("meta"):
+        model = classifier_class(config) if has_head else backbone_class(config)
+    if not has_head:
+        tensors = {name.removeprefix(f"{model.base_model_prefix}."): value for name, value in tensors.items()}
+    shapes = {name: value.shape for name, value in model.state_dict().items()}
+    given = {name: value.shape for name, value in tensors.items()}
+    if odd := sorted({name for name, _ in shapes.items() ^ given.items()}):
+        raise ValueError(f"{complaint}: {len(odd)} tensors have no counterpart, such as {odd[0]}")
+    model.load_state_dict(tensors, assign=True)
+    return model.eval()
+
+
 def build_vit(source: Any, tensors: StateDict, names: Sequence[str] | None, **fields: Any) -> Any:
     """A ViT from tensors under our names. Sizes come from their shapes, and `fields` gives the rest."""
     required = ("vit.embeddings.patchify.weight", "vit.blocks.0.mlp.fc1.weight")
     if absent := [name for name in required if name not in tensors]:
         raise ValueError(f"{source} is not a plain ViT: it has nothing that corresponds to {absent[0]}")
     width, num_channels, patch_size, _ = tensors[required[0]].shape
-    has_head = "classifier.weight" in tensors
-    if has_head:
-        num_classes = len(tensors["classifier.weight"])
-        fields["id2label"] = dict(enumerate(names or imagenet_names(num_classes) or map(str, range(num_classes))))
     config = PatchViTConfig(
         hidden_size=width,
         num_channels=num_channels,
         patch_size=patch_size,
         intermediate_size=len(tensors[required[1]]),
-        num_hidden_layers=len({name.split(".")[2] for name in tensors if name.startswith("vit.blocks.")}),
+        num_hidden_layers=num_blocks(tensors),
         qkv_bias="vit.blocks.0.attention.qkv.bias" in tensors,
         layer_scale=1.0 if "vit.blocks.0.scale1.weight" in tensors else None,
+        **label_fields(tensors, names),
         **fields,
     )
-    with torch.device("meta"):
-        model = PatchViTForImageClassification(config) if has_head else PatchViTModel(config)
-    tensors = tensors if has_head else {name.removeprefix("vit."): value for name, value in tensors.items()}
-    shapes = {name: value.shape for name, value in model.state_dict().items()}
-    given = {name: value.shape for name, value in tensors.items()}
-    if odd := sorted({name for name, _ in shapes.items() ^ given.items()}):
-        raise ValueError(f"{source} is not a plain ViT: {len(odd)} tensors have no counterpart, such as {odd[0]}")
-    model.load_state_dict(tensors, assign=True)
-    return model.eval()
+    return assembled(config, tensors, PatchViTForImageClassification, PatchViTModel, f"{source} is not a plain ViT")

@@ -37,7 +37,7 @@ def to_onnx(model: Any, processor: Any, folder: Path) -> dict[str, Any]:
     import_extra("onnxscript", "onnx")
     file = folder / "model.onnx"
     inputs = _inputs(model, processor, 2)
-    output_names = ["last_hidden_state", "pooler_output"] if model.base_model is model else ["logits"]
+    output_names = ["last_hidden_state", "pooler_output"] if model.base_model is model else list(model.main_outputs)
     graph = _Positional(model, list(inputs), output_names).eval()
     with warnings.catch_warnings(action="ignore"):  # the exporter's remarks on its own internals
         program = torch.onnx.export(

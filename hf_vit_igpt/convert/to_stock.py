@@ -161,7 +161,9 @@ _EXPORTS = {
 
 @torch.no_grad()
 def to_stock(model: Any, processor: Any, folder: Path) -> dict[str, Any]:
-    _refuse("ViT or ImageGPT", {f"the head of {type(model).__name__}": type(model) not in _EXPORTS})
+    is_known_family = any(model.config_class is known.config_class for known in _EXPORTS)
+    obstacle = f"the head of {type(model).__name__}" if is_known_family else f"a {type(model).__name__}"
+    _refuse("ViT or ImageGPT", {obstacle: type(model) not in _EXPORTS})
     stock_class, translate, translate_processor = _EXPORTS[type(model)]
     config, tensors = translate(model)
     save_file({name: value.contiguous().clone() for name, value in tensors.items()}, folder / "model.safetensors")

@@ -87,7 +87,8 @@ def _coco_entries(file: Path, content: dict[str, Any], names: dict[Any, str], pi
 
 def read_coco(files: list[Path], pictures: Pictures) -> Reading | None:
     tables = [file for file in files if file.suffix.lower() == ".json"]
-    entries, classes = [], []
+    entries: list[Entry] = []
+    classes: list[str] = []
     # COCO's own download has captions and keypoints of the same pictures.
     for file in [file for file in tables if file.name.startswith("instances_")] or tables:
         text = file.read_bytes()

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from datasets import Dataset, DatasetDict, IterableDataset, load_dataset
+from datasets import Dataset, DatasetDict, IterableDataset, load_dataset, load_from_disk
 
 from .archives import unzipped
 from .bad_images import without_bad_images
@@ -81,6 +81,8 @@ def _read(source: Source, data_config: str | None, streaming: bool, boxes: bool)
         if path.suffix.lower() not in SHARD_SUFFIXES:
             raise ValueError(f"{source} is not a zip, Parquet or a .tar shard; give the folder that holds the images")
         return read_shards([path], path.parent, streaming)
+    if any((path / name).is_file() for name in ("dataset_dict.json", "state.json")) and any(path.rglob("*.arrow")):
+        return _read(load_from_disk(path), data_config, streaming, boxes)
     if path.is_dir():
         files = visible_files(path)
         shards = shards_among(files)

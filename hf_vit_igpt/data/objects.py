@@ -85,7 +85,8 @@ def _check_size(annotation: Annotation, size: tuple[int, int]) -> None:
 
 
 def _rows(images: Dataset, annotations: Iterable[Annotation], box_format: str, ids: dict[str, int]) -> list[dict]:
-    rows, empty, outside, largest, total = [], [], [], 0.0, 0
+    rows: list[dict] = []
+    empty, outside, largest, total = [], [], 0.0, 0
     for image, annotation in zip(undecoded(images.select_columns("image")), annotations, strict=True):
         if (size := _upright_size(fetched(image["image"]))) is None:
             rows.append({"xyxy": [], "label": [], "crowd": []})
@@ -97,7 +98,7 @@ def _rows(images: Dataset, annotations: Iterable[Annotation], box_format: str, i
         empty += [annotation.place] * int((areas == 0).sum())
         outside += [annotation.place] * int((areas < 0.75 * given_areas).sum())
         largest, total = max(largest, given.max(initial=0)), total + len(given)
-        kept = np.flatnonzero(areas)
+        kept = np.flatnonzero(areas).tolist()
         labels, crowds = [ids[annotation.names[i]] for i in kept], [annotation.crowds[i] for i in kept]
         rows.append({"xyxy": boxes[kept].tolist(), "label": labels, "crowd": crowds})
     if 0 < largest <= 2 and not box_format.startswith("relative"):

@@ -21,7 +21,7 @@ _ROWS_FOR_VALIDATION = 10_000  # `validation_share` is a share of these
 
 def standardise_streams(
     splits: Mapping[str, IterableDataset],
-    columns: tuple[str | None, ...],
+    columns: tuple[str | None, str | None, str | None],
     validation_share: float,
     seed: int,
     skip_bad: bool,

@@ -56,8 +56,8 @@ class AveragePrecision(LocalMetric):
             run.evaluate()
             run.accumulate()
         recall = run.eval["recall"][..., 0, 0]  # (overlaps from 0.5 to 0.95, classes)
-        present = np.flatnonzero(recall[0] >= 0)
-        if not len(present):
+        present = np.flatnonzero(recall[0] >= 0).tolist()
+        if not present:
             raise ValueError("the pictures hold no box to score")
         precision = run.eval["precision"][..., 0, 0].mean(1)[:, present]
         return {

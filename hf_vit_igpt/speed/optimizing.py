@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ..hardware import has_fast_bf16
+from ..models.backbone import BackboneMixin
 from ..models.base_model import VisionPreTrainedModel
 from ..models.igpt_sampling import SamplingMixin
 from ..models.vit_classification import PatchViTForImageClassification
+from .autocast import run_in_bf16
 from .graph_layers import has_activation
 from .merging import Merging
 from .onnx_decoder import OnnxDecoder
@@ -30,6 +32,8 @@ _LEAST_PATCHES_TO_MERGE = 196  # with fewer, too few are alike for `fast` to mer
 
 def _obstacle(technique: str, model: Any) -> str | None:
     """Why a technique does not apply, if it does not."""
+    if technique == "int8" and not isinstance(model.base_model, BackboneMixin):
+        return "the int8 engine runs ViT and iGPT alone"
     if technique == "int8" and model.device.type != "cpu":
         return f"it runs on a processor, and the model is on {model.device}"
     if technique == "int8" and not has_activation(model.config.hidden_act):
@@ -85,6 +89,10 @@ def optimize(model: Model, mode: str = "exact") -> Model:
     backbone = optimized.base_model
     for part in (optimized, backbone):
         part.register_forward_pre_hook(_refuse_training)
+    if not isinstance(backbone, BackboneMixin):  # no engine fits its layers
+        if "bf16" in techniques:
+            run_in_bf16(optimized)
+        return optimized
     if not backbone.blocks:
         return optimized
 
@@ -97,5 +105,5 @@ def optimize(model: Model, mode: str = "exact") -> Model:
         backbone.engine = OnnxStack(backbone, "int8" in techniques, merging)
         decoder = OnnxDecoder(optimized, "int8" in techniques)
     if isinstance(optimized, SamplingMixin):
-        optimized.sampler = PredictiveSampler(optimized.config, decoder)
+        optimized.sampler = PredictiveSampler(backbone.config, decoder)
     return optimized

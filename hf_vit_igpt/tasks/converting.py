@@ -8,11 +8,14 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from ..convert.timm_vit import from_timm
+from ..convert.timm_files import TimmFiles
+from ..convert.timm_tnt import from_timm_tnt
+from ..convert.timm_vit import from_timm_vit
 from ..convert.to_onnx import to_onnx
 from ..convert.to_stock import to_stock
 from ..convert.torchvision_vit import from_torchvision
 from ..data.loading import is_hub_id
+from ..models.vit_processor import PatchViTImageProcessor
 from ..training.lora import is_adapter, merge_adapter
 from ..training.model_card import remove_card
 from .opening import open_as_saved, saved_class
@@ -33,6 +36,11 @@ def _is_timm(source: str) -> bool:
     return findable and "architecture" in PreTrainedConfig.get_config_dict(source)[0]
 
 
+def _from_timm(saved: TimmFiles) -> tuple[Any, Any]:
+    model = from_timm_tnt(saved) if saved.architecture.startswith("tnt_") else from_timm_vit(saved)
+    return model, PatchViTImageProcessor(**saved.processor_options(), num_channels=model.config.num_channels)
+
+
 def _read(source: str | os.PathLike, num_attention_heads: int | None) -> tuple[Any, Any]:
     if Path(source).is_file():
         return from_torchvision(Path(source), num_attention_heads)
@@ -42,7 +50,7 @@ def _read(source: str | os.PathLike, num_attention_heads: int | None) -> tuple[A
         family, model_class = saved_class(source)
         return merge_adapter(model_class, source), family.processor_class.from_pretrained(source)
     if _is_timm(name := os.fspath(source).removeprefix("hf-hub:").removeprefix("hf_hub:")):
-        return from_timm(name)
+        return _from_timm(TimmFiles(name))
     return open_as_saved(source)
 
 

@@ -1,0 +1,72 @@
+"""The `config.json` and weights that timm saves, whatever the architecture."""
+
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from PIL.Image import Resampling
+from transformers import PreTrainedConfig
+from transformers.utils import cached_file
+
+from ..models.base_config import height_and_width
+from .state_dicts import StateDict, read_state_dict
+
+_COMMON_ARGUMENTS = (
+    r"img_size|patch_size|in_chans|num_classes|global_pool|embed_dim|depth|mlp_ratio|qkv_bias|\w*drop\w*_rate"
+)
+
+
+class TimmFiles:
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self._saved, _ = PreTrainedConfig.get_config_dict(source)
+        self.architecture: str = self._saved["architecture"]
+        self.arguments: dict[str, Any] = self._saved.get("model_args", {})
+        self._preprocessing = self._saved.get("pretrained_cfg", self._saved)
+
+    def check_arguments(self, family: str, understood: str, neutral: Mapping[str, Any]) -> None:
+        """Any other argument must be off, or have its value in `neutral`."""
+        for name, value in self.arguments.items():
+            is_understood = re.fullmatch(f"{_COMMON_ARGUMENTS}|{understood}", name)
+            if not is_understood and (value or False) != neutral.get(name, False):
+                raise ValueError(f"{self.source} was built with {name}={value}, which {family} cannot represent")
+
+    def pooling(self) -> str:
+        pooling = self.arguments.get("global_pool") or self._saved.get("global_pool") or "token"
+        if pooling not in ("token", "avg"):
+            raise ValueError(f"{self.source} pools by {pooling!r}; only timm's token and avg can be represented")
+        return "cls" if pooling == "token" else "mean"
+
+    def image_size(self) -> list[int]:
+        return list(height_and_width(self.arguments.get("img_size") or self._preprocessing["input_size"][1:]))
+
+    def tensors(self) -> StateDict:
+        file = cached_file(self.source, "model.safetensors", _raise_exceptions_for_missing_entries=False)
+        return read_state_dict(Path(file or cached_file(self.source, "pytorch_model.bin")))
+
+    def class_names(self) -> list[str] | None:
+        names = self._saved.get("label_names") or self._saved.get("labels")
+        if isinstance(names, dict):
+            return [names.get(str(index), str(index)) for index in range(self._saved["num_classes"])]
+        return names
+
+    def processor_options(self) -> dict[str, Any]:
+        settings = self._preprocessing
+        height, width = settings["input_size"][1:]
+        scaled = [math.floor(side / settings.get("crop_pct", 0.875)) for side in (height, width)]
+        crop_mode = settings.get("crop_mode", "center")
+        if crop_mode == "border" or (crop_mode == "center" and height != width):
+            raise ValueError(
+                f"{self.source} uses crop_mode={crop_mode} at {height}x{width}, which the processor cannot repeat"
+            )
+        return {
+            "size": scaled if crop_mode == "squash" else {"shortest_edge": scaled[0]},
+            "resample": Resampling[settings.get("interpolation", "bicubic").upper()],
+            "do_center_crop": True,
+            "crop_size": (height, width),
+            "round_crop": True,
+            "image_mean": settings["mean"],
+            "image_std": settings["std"],
+        }

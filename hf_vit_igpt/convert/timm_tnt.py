@@ -1,0 +1,73 @@
+"""timm's TNTs."""
+
+from typing import Any
+
+import torch
+
+from ..models.tnt import TNTForImageClassification, TNTModel
+from ..models.tnt_config import TNTConfig
+from .state_dicts import StateDict, assembled, label_fields, num_blocks, renamed
+from .timm_files import TimmFiles
+
+# Weights do not show the number of heads.
+_OUTER_HEADS = {"tnt_s_patch16_224": 6, "tnt_s_legacy_patch16_224": 6, "tnt_b_patch16_224": 10}
+_UNDERSTOOD_ARGUMENTS = "inner_dim|num_heads_inner|num_heads_outer|first_stride|legacy"
+
+_RENAMINGS = (
+    (r"^pixel_embed\.proj\.", "embeddings.patchify."),
+    (r"^pixel_pos$", "embeddings.word_positions"),
+    (r"^patch_pos$", "embeddings.positions"),
+    (r"^cls_token$", "embeddings.class_token"),
+    (r"^(blocks\.\d+\.)?(norm\d)_proj\.", r"\1to_patch.\2."),
+    (r"^(blocks\.\d+\.)?proj\.", r"\1to_patch.linear."),
+    (r"^to_patch\.", "embeddings.to_patch."),
+    (r"\.norm_in\.", ".inner.norm1."),
+    (r"\.attn_in\.", ".inner.attention."),
+    (r"\.norm_mlp_in\.", ".inner.norm2."),
+    (r"\.mlp_in\.", ".inner.mlp."),
+    (r"\.norm_out\.", ".outer.norm1."),
+    (r"\.attn_out\.", ".outer.attention."),
+    (r"\.norm_mlp\.", ".outer.norm2."),
+    (r"(?<=\d)\.mlp\.", ".outer.mlp."),
+    (r"\.attention\.proj\.", ".attention.out."),
+    (r"^", "tnt."),
+    (r"^tnt\.head\.", "classifier."),
+)
+
+
+def _with_joined_qkv(tensors: StateDict) -> StateDict:
+    joined = dict(tensors)
+    for name in tensors:
+        if ".qk." in name and (values := name.replace(".qk.", ".v.")) in tensors:
+            joined[name.replace(".qk.", ".qkv.")] = torch.cat([joined.pop(name), joined.pop(values)])
+    return joined
+
+
+def from_timm_tnt(saved: TimmFiles) -> Any:
+    if saved.architecture not in _OUTER_HEADS:
+        raise ValueError(f"timm's {saved.architecture} is none of the TNTs known here: {', '.join(_OUTER_HEADS)}")
+    saved.check_arguments("TNT", _UNDERSTOOD_ARGUMENTS, {})
+    arguments, tensors = saved.arguments, renamed(_with_joined_qkv(saved.tensors()), _RENAMINGS)
+    needed = ("embeddings.word_positions", "embeddings.patchify.weight", "blocks.0.outer.mlp.fc1.weight")
+    if absent := [name for name in needed if f"tnt.{name}" not in tensors]:
+        raise ValueError(f"{saved.source} is not a TNT in timm's layout: nothing corresponds to {absent[0]}")
+    word_positions, patchify, widening = (tensors[f"tnt.{name}"] for name in needed)
+    # (1, inner width, height, width) to (1, words, inner width)
+    tensors["tnt.embeddings.word_positions"] = word_positions.flatten(2).mT.contiguous()
+    config = TNTConfig(
+        hidden_size=widening.shape[1],
+        intermediate_size=len(widening),
+        num_hidden_layers=num_blocks(tensors),
+        num_attention_heads=arguments.get("num_heads_outer", _OUTER_HEADS[saved.architecture]),
+        inner_hidden_size=len(patchify),
+        num_inner_heads=arguments.get("num_heads_inner", 4),
+        qkv_bias="tnt.blocks.0.outer.attention.qkv.bias" in tensors,
+        pooling=saved.pooling(),
+        legacy_layout=arguments.get("legacy", "legacy" in saved.architecture),
+        image_size=saved.image_size(),
+        patch_size=arguments.get("patch_size", 16),
+        word_stride=arguments.get("first_stride", 4),
+        num_channels=patchify.shape[1],
+        **label_fields(tensors, saved.class_names()),
+    )
+    return assembled(config, tensors, TNTForImageClassification, TNTModel, f"{saved.source} is not a TNT as ours are")

@@ -1,0 +1,171 @@
+"""The same boxes in every format, and files that go wrong."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+import pytest
+from datasets import Dataset, Image
+from PIL import ExifTags
+from tiny import noise_picture, save_picture
+
+from hf_vit_igpt import load_images
+
+load_whole = partial(load_images, validation_share=0)
+
+# Pictures are 40 wide and 20 high.
+BOXES = {"a": [("cat", [4, 2, 20, 12]), ("café", [10, 5, 40, 20])], "b": [], "c": [("café", [0, 0, 8, 10])]}
+
+
+def write_pictures(folder):
+    return [str(save_picture(Path(folder, f"{name}.png"), noise_picture(20, 40))) for name in BOXES]
+
+
+def xywh(box):
+    return [box[0], box[1], box[2] - box[0], box[3] - box[1]]
+
+
+def write_coco(encoding="utf-8", change=lambda content: None):
+    write_pictures("data/train2017")
+    ids = {"cat": 3, "café": 90}
+    content = {
+        "images": [{"id": name, "file_name": f"{name}.png", "width": 40, "height": 20} for name in BOXES],
+        "categories": [{"id": number, "name": name} for name, number in ids.items()],
+        "annotations": [
+            {"image_id": name, "category_id": ids[label], "bbox": xywh(box)}
+            for name in BOXES
+            for label, box in BOXES[name]
+        ],
+    }
+    change(content)
+    Path("data/annotations").mkdir()
+    Path("data/annotations/instances_train2017.json").write_text(json.dumps(content, ensure_ascii=False), encoding)
+
+
+def write_voc(encoding="utf-8"):
+    write_pictures("data/JPEGImages")
+    Path("data/Annotations").mkdir()
+    corners = "<xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax>"
+    for name, objects in BOXES.items():
+        parts = [
+            f"<object><name>{label}</name><bndbox>{corners.format(*box)}</bndbox></object>" for label, box in objects
+        ]
+        text = f"<annotation><filename>stale.jpg</filename>{''.join(parts)}</annotation>"
+        Path(f"data/Annotations/{name}.xml").write_text(text, encoding)
+
+
+def write_yolo(encoding="utf-8"):
+    write_pictures("data/images/train")
+    Path("data/labels/train").mkdir(parents=True)
+    Path("data/data.yaml").write_text("names: [cat, café]", encoding)
+    for name, objects in BOXES.items():
+        lines = []
+        for label, box in objects:
+            left, top, width, height = xywh(box)
+            centre = (left + width / 2) / 40, (top + height / 2) / 20
+            lines.append(" ".join(map(str, [int(label != "cat"), *centre, width / 40, height / 20])))
+        Path(f"data/labels/train/{name}.txt").write_text("\r\n".join(lines), encoding)
+
+
+def write_table(convert):
+    objects = [
+        {"bbox": [convert(box) for _, box in found], "category": [label for label, _ in found]}
+        for found in BOXES.values()
+    ]
+    Dataset.from_dict({"image": write_pictures("pictures"), "objects": objects}).cast_column(
+        "image", Image()
+    ).save_to_disk("data")
+
+
+def boxes_of(dataset):
+    names = dataset.features["objects"]["label"].feature.names
+    return [
+        [(names[label], [round(side, 6) for side in box]) for label, box in zip(row["label"], row["xyxy"], strict=True)]
+        for row in dataset["objects"]
+    ]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("write", [write_coco, write_voc, write_yolo])
+def test_every_format_gives_the_same_boxes(write, encoding):
+    write(encoding)
+    assert boxes_of(load_whole("data")["train"]) == list(BOXES.values())
+
+
+@pytest.mark.parametrize(
+    ("box_format", "convert"),
+    [
+        ("xyxy", list),
+        ("xywh", xywh),
+        ("relative_xyxy", lambda box: [box[0] / 40, box[1] / 20, box[2] / 40, box[3] / 20]),
+        ("cxcywh", lambda box: [(box[0] + box[2]) / 2, (box[1] + box[3]) / 2, *map(float, xywh(box)[2:])]),
+    ],
+)
+def test_an_objects_column_in_a_stated_format(box_format, convert):
+    write_table(convert)
+    assert boxes_of(load_whole("data", box_format=box_format)["train"]) == list(BOXES.values())
+
+
+def test_a_columns_format_is_never_guessed(cli):
+    write_table(xywh)
+    assert (
+        "box_format"
+        in cli("train", "detection", "--model", "detr-nano", "--data", "data", "--output_dir", "run", fails=True).error
+    )
+    with pytest.raises(ValueError, match="run from 0 to 1"):
+        load_whole("data", box_format="relative_xywh")
+
+
+def test_crowds_are_marked_and_boxes_with_no_area_left_out(caplog):
+    def change(content):
+        content["annotations"][0]["iscrowd"] = 1
+        content["annotations"][2]["bbox"] = [3, 3, 0, 5]
+
+    write_coco(change=change)
+    assert [row["crowd"] for row in load_whole("data")["train"]["objects"]] == [[True, False], [], []]
+    assert "no area" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda content: content["annotations"][0].update(category_id=4), "category_id 4"),
+        (lambda content: content["annotations"][0].update(bbox=[1, 2, 3]), "four numbers"),
+        (lambda content: content["annotations"][0].update(bbox=[9, 9, -3, 2]), "negative width"),
+        (lambda content: content["images"][0].update(width=80, height=40), "at another size"),
+        (lambda content: content["images"][0].update(file_name="lost.png"), "lost.png"),
+        (lambda content: content.pop("categories"), "categories"),
+    ],
+)
+def test_a_faulty_coco_file_is_named_with_its_fault(change, message):
+    write_coco(change=change)
+    with pytest.raises((ValueError, FileNotFoundError), match=f"instances_train2017.json.*{message}"):
+        load_whole("data")
+
+
+def test_boxes_drawn_before_a_rotation_are_refused():
+    write_coco()
+    picture = noise_picture(20, 40)
+    picture.getexif()[ExifTags.Base.Orientation] = 6
+    picture.save("data/train2017/a.png", exif=picture.getexif())
+    with pytest.raises(ValueError, match="EXIF rotation"):
+        load_whole("data")
+
+
+def test_voc_lists_give_the_splits_and_may_not_overlap():
+    write_voc()
+    lists = Path("data/ImageSets/Main")
+    lists.mkdir(parents=True)
+    for name, text in {"train": "a\nb\n", "test": "c\n"}.items():
+        (lists / f"{name}.txt").write_text(text)
+    assert load_whole("data").num_rows == {"train": 2, "test": 1}
+    (lists / "val.txt").write_text("a\n")
+    with pytest.raises(ValueError, match="in the train split too"):
+        load_whole("data")
+
+
+def test_a_yolo_polygon_is_refused_with_its_line():
+    write_yolo()
+    Path("data/labels/train/c.txt").write_text("\n0 0.1 0.1 0.5 0.1 0.5 0.5")
+    with pytest.raises(ValueError, match=r"c\.txt, line 2"):
+        load_whole("data")
