@@ -2,8 +2,8 @@
 
 python benchmarks/detr_agreement.py DATA
 
-DATA has COCO's layout: val2017/ and annotations/instances_val2017.json. The reference AP uses transformers and pycocotools
-alone, so it also checks our reader and our metric.
+DATA has COCO's layout: val2017/ and annotations/instances_val2017.json. The reference AP uses transformers and
+pycocotools alone, so it also checks our reader and our metric.
 """
 
 import contextlib
@@ -18,7 +18,8 @@ from pycocotools.cocoeval import COCOeval
 from transformers import DetrForObjectDetection, DetrImageProcessor
 from turns import apart, arguments, print_hardware, print_table, race
 
-from hf_vit_igpt import QueryDETRForObjectDetection, evaluate, optimize
+from hf_vit_igpt import QueryDETRForObjectDetection, optimize
+from hf_vit_igpt.tasks.evaluation import evaluate
 
 MODEL = "facebook/detr-resnet-50"
 NUM_COMPARED = 6
