@@ -121,5 +121,9 @@ CASES = [
 ]
 
 
+def as_rows(batch):
+    return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+
+
 def main_output(outputs):
     return outputs.logits if "logits" in outputs else outputs.last_hidden_state

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from cases import CASES, main_output
+from cases import CASES, as_rows, main_output
 from tiny import assert_same_weights, noise_picture, scrambled
 from transformers import AutoImageProcessor, AutoModel, Trainer, TrainingArguments
 
@@ -30,10 +30,6 @@ def gradients(model, batch):
     model.train().zero_grad()
     loss_of(model, batch).backward()
     return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad}
-
-
-def as_rows(batch):
-    return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
 
 
 def test_the_suite_covers_every_model_class():

@@ -3,11 +3,13 @@
 import copy
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from cases import CASES, main_output
 from PIL import ExifTags, Image
 from tiny import assert_same_weights, igpt_config, noise_picture, scrambled, vit_config
+from transformers import AutoImageProcessor, AutoModel
 
 from hf_vit_igpt import IGPTForCausalImageModeling, PatchViTForImageClassification, PatchViTImageProcessor, optimize
 from hf_vit_igpt.speed.merging import Merging, merge
@@ -221,3 +223,13 @@ def test_fast_prediction_decodes_less_of_a_jpeg_unless_it_answers_in_pixels(cli,
         assert cli("predict", classifier, "photo.jpg", "--optimize", mode).result["label"] == "bright"
     cli("predict", segmenter, "photo.jpg", "--optimize", "fast")
     assert shapes == [(320, 40), (80, 10), (320, 40)]
+
+
+@pytest.mark.parametrize("source", ["classifier", "next_pixel_model"])
+@pytest.mark.parametrize(("mode", "tolerance"), [("exact", 1e-4), ("fast", 0.1)])
+def test_embed_gives_a_layers_features_in_either_mode(cli, shades, source, mode, tolerance, request):
+    folder, photo = request.getfixturevalue(source), shades / "test/dark/0.png"
+    inputs = AutoImageProcessor.from_pretrained(folder)(photo, return_tensors="pt")
+    expected = AutoModel.from_pretrained(folder).features(**inputs, layers=[1], form="pooled")[0]
+    cli("embed", folder, photo, "--output", "found.npz", "--layer", 1, "--optimize", mode)
+    torch.testing.assert_close(torch.tensor(np.load("found.npz")["embeddings"]), expected, atol=tolerance, rtol=0)

@@ -32,6 +32,7 @@ def launch(*words):
 def test_two_processes_under_torchrun_do_what_one_does(shades):
     address = ("--master_addr", "127.0.0.1", "--master_port", free_port())
     launch("torch.distributed.run", "--nproc_per_node", 2, *address, two_processes.__file__, shades)
+    torch.testing.assert_close(load_file("heads-0.safetensors"), load_file("heads-1.safetensors"), atol=0, rtol=0)
     for name in ("vit", "igpt"):
         two_processes.run(name, load_images(shades))
         alone, first, second = (load_file(f"{name}-{rank}.safetensors") for rank in ("0-of-1", "0-of-2", "1-of-2"))

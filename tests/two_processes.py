@@ -4,6 +4,7 @@ import os
 import sys
 
 import torch
+from cases import CASES, as_rows
 from safetensors.torch import save_file
 from tiny import igpt_config, vit_config, vit_processor
 
@@ -53,7 +54,22 @@ def run(name, data, resume=None):
     save_file(found | model.state_dict(), f"{name}-{RANK}-of-{WORLD_SIZE}{'-resumed' * bool(resume)}.safetensors")
 
 
+def step_every_head():
+    """Three steps, as a parameter without a gradient would stop the second."""
+    weights = {}
+    for case in filter(lambda case: case.has_head, CASES):
+        torch.manual_seed(0)
+        model, rows = case.model(), as_rows(case.batch(4))
+        args = VisionTrainingArguments(
+            "heads", per_device_train_batch_size=2, max_steps=3, save_strategy="no", use_cpu=True
+        )
+        VisionTrainer(model, args, train_dataset=rows).train()
+        weights[str(case)] = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+    save_file(weights, f"heads-{RANK}.safetensors")
+
+
 if __name__ == "__main__":
+    step_every_head()
     for name in ("vit", "igpt"):
         run(name, load_images(sys.argv[1]))
     run("vit", load_images(sys.argv[1]), resume=True)

@@ -63,6 +63,7 @@ def _predict(parser: Parser) -> None:
 
 def _embed(parser: Parser) -> None:
     _add_model(parser)
+    _add_optimize(parser)
     parser.add_argument("paths", metavar="PATH", nargs="+", help="pictures, or folders of them")
     parser.add_argument("--output", required=True, help="a .npz, .parquet or .jsonl file")
     parser.add_argument("--layer", type=int, help="0 is the input, -1 the last layer (-1)")

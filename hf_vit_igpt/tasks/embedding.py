@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ..data.files import expand_paths
 from ..models.backbone import BackboneMixin
+from ..speed.optimizing import optimize
 from .opening import ModelSource, open_as_saved
 from .prediction import read_batches
 
@@ -58,10 +59,14 @@ def _write_jsonl(output: Path, paths: list[str], values: Path, width: int) -> No
 _WRITERS = {".npz": _write_npz, ".parquet": _write_parquet, ".jsonl": _write_jsonl}
 
 
-def _pooled(backbone: Any, inputs: dict[str, Tensor], layer: int) -> Tensor:
+def _open_backbone(model: ModelSource, layer: int, mode: str | None) -> tuple[Any, Any]:
+    network, processor = open_as_saved(model)
+    backbone = network.base_model
     if isinstance(backbone, BackboneMixin):
-        return backbone.features(**inputs, layers=[layer], form="pooled")[0]  # type: ignore[attr-defined]
-    return backbone(**inputs).pooler_output
+        backbone.truncate(layer)
+    elif layer != -1:
+        raise ValueError(f"layer does not apply to {type(network).__name__}, which gives its last layer alone")
+    return backbone if mode is None else optimize(backbone, mode), processor
 
 
 def embed(
@@ -71,15 +76,14 @@ def embed(
     *,
     layer: int = -1,
     batch_size: int = 16,
+    optimize: str | None = None,
 ) -> Iterator[dict[str, Any]]:
     """Write one layer's pooled features. Yields a record for each bad file, then a summary."""
     output = Path(output)
     if (suffix := output.suffix.lower()) not in _WRITERS:
         raise ValueError(f"{output} must end in {', '.join(_WRITERS)}, so that paths and vectors stay together")
     files = list(dict.fromkeys(expand_paths(paths)))
-    network, processor = open_as_saved(model)
-    if layer != -1 and not isinstance(network.base_model, BackboneMixin):
-        raise ValueError(f"layer does not apply to {type(network).__name__}, which gives its last layer alone")
+    backbone, processor = _open_backbone(model, layer, optimize)
     output.parent.mkdir(parents=True, exist_ok=True)
     names: list[str] = []
     # Vectors wait on disk, so memory stays flat, and an earlier output stands until the new one is whole.
@@ -89,9 +93,9 @@ def embed(
             good = {file: picture for file, picture in batch.items() if isinstance(picture, Tensor)}
             yield from ({"path": str(file), "error": str(error)} for file, error in batch.items() if file not in good)
             if good:
-                inputs = send_to_device(processor.encode([*map(processor.frame, good.values())]), network.device)
+                inputs = send_to_device(processor.encode([*map(processor.frame, good.values())]), backbone.device)
                 with torch.no_grad(), values.open("ab") as spool:
-                    pooled = _pooled(network.base_model, inputs, layer)
+                    pooled = backbone(**inputs, pooled_only=True).pooler_output
                     spool.write(pooled.cpu().numpy().astype("<f4").tobytes())
                 names += map(str, good)
         if not names:
