@@ -169,3 +169,12 @@ def test_a_yolo_polygon_is_refused_with_its_line():
     Path("data/labels/train/c.txt").write_text("\n0 0.1 0.1 0.5 0.1 0.5 0.5")
     with pytest.raises(ValueError, match=r"c\.txt, line 2"):
         load_whole("data")
+
+
+@pytest.mark.parametrize("name", ["instances_val.json", "_annotations.coco.json"])
+@pytest.mark.parametrize("left", ["", '{"images": [{"id": 1,'])
+def test_a_coco_file_that_was_cut_short_is_not_passed_over(tmp_path, name, left):
+    save_picture(tmp_path / "a.png", noise_picture())
+    (tmp_path / name).write_text(left)
+    with pytest.raises(ValueError, match=f"{name} is not valid COCO JSON"):
+        load_whole(tmp_path)

@@ -92,7 +92,9 @@ def read_coco(files: list[Path], pictures: Pictures) -> Reading | None:
     # COCO's own download has captions and keypoints of the same pictures.
     for file in [file for file in tables if file.name.startswith("instances_")] or tables:
         text = file.read_bytes()
-        if not all(key in text.replace(b"\0", b"") for key in (b'"images"', b'"annotations"')):
+        # A file that is named as COCO is read whatever it holds, so one that was cut short is not passed over.
+        named = file.name.startswith("instances_") or file.name.endswith(".coco.json")
+        if not named and not all(key in text.replace(b"\0", b"") for key in (b'"images"', b'"annotations"')):
             continue
         try:
             content = json.loads(text)
