@@ -174,7 +174,7 @@ def test_a_yolo_polygon_is_refused_with_its_line():
 @pytest.mark.parametrize("name", ["instances_val.json", "_annotations.coco.json"])
 @pytest.mark.parametrize("left", ["", '{"images": [{"id": 1,'])
 def test_a_coco_file_that_was_cut_short_is_not_passed_over(tmp_path, name, left):
-    save_picture(tmp_path / "a.png", noise_picture())
+    save_picture(tmp_path / "a.png")
     (tmp_path / name).write_text(left)
     with pytest.raises(ValueError, match=f"{name} is not valid COCO JSON"):
         load_whole(tmp_path)

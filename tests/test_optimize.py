@@ -97,11 +97,14 @@ def test_an_optimized_model_is_a_snapshot_that_saves_copies_and_does_not_train()
         optimized.train()(pictures)
 
 
-def test_int8_does_not_let_one_large_token_or_image_blur_the_others():
+@pytest.mark.parametrize("num_tokens", [5, 130])  # long sequences share a rounding step
+def test_int8_does_not_let_one_large_token_or_image_blur_the_others(num_tokens):
     model = classifier_of(hidden_size=64)
     engine = optimize(model, "int8").vit.engine
-    tokens = torch.randn(4, 5, 64)
+    tokens = torch.randn(3, num_tokens, 64)
     alone = engine(tokens[:1])
+    change = optimize(model, "exact").vit.engine(tokens[:1]) - tokens[:1]
+    assert 0 < (alone - tokens[:1] - change).norm() < 0.05 * change.norm()
     tokens[1:, 2, 7] = 1e4
     torch.testing.assert_close(engine(tokens)[:1], alone)
 

@@ -14,6 +14,7 @@ _RUNTIMES_OWN_OPERATORS = {
     "FastGelu",
     "FusedMatMul",
     "GroupQueryAttention",
+    "DynamicQuantizeMatMul",
     "MatMulIntegerToFloat",
     "MultiHeadAttention",
     "QuickGelu",

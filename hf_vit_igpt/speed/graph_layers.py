@@ -31,35 +31,46 @@ def _largest_weight() -> int:
     return 64 if overflows else 127
 
 
-class LayerGraph(Graph):
-    """Tokens are (batch, tokens, width) throughout."""
+def _in_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Whole numbers, (inputs, outputs), and each output's step."""
+    steps = weight.abs().amax(1).clamp(min=1e-12) / _largest_weight()
+    return (weight.T / steps).round().to(torch.int8), steps
 
-    def __init__(self, activation: str, int8: bool) -> None:
+
+class LayerGraph(Graph):
+    """Tokens are (batch, tokens, width) throughout.
+
+    With `shared_step`, tokens of like size are rounded to int8 by one step for the whole call, which is faster. Such a
+    call must hold one image whose tokens all see each other, or results would depend on what they must not.
+    """
+
+    def __init__(self, activation: str, int8: bool, shared_step: bool = False) -> None:
         super().__init__()
-        self.activation, self.int8 = activation, int8
+        self.activation, self.int8, self.shared_step = activation, int8, shared_step
 
     def norm(self, hidden: str, layer: Any) -> str:
         if isinstance(layer, nn.LayerNorm):
             return self("LayerNormalization", hidden, layer.weight, layer.bias, epsilon=layer.eps)
         return self("RMSNormalization", hidden, layer.weight, epsilon=layer.eps)
 
-    def linear(self, hidden: str, layer: Any, scale: nn.Module | None = None) -> str:
+    def linear(self, hidden: str, layer: Any, scale: nn.Module | None = None, spiky: bool = False) -> str:
         """A LayerScale that follows is folded into the weights."""
         factors = getattr(scale, "weight", torch.ones(layer.out_features))
         weight = layer.weight * factors[:, None] if hasattr(scale, "weight") else layer.weight
-        product = self._int8_product(hidden, weight) if self.int8 else self("MatMul", hidden, weight.T)
-        return product if layer.bias is None else self("Add", product, layer.bias * factors)
+        bias = None if layer.bias is None else layer.bias * factors
+        if self.int8 and self.shared_step and not spiky:
+            return self("DynamicQuantizeMatMul", hidden, *_in_int8(weight), None, bias)
+        product = self._product_by_token(hidden, weight) if self.int8 else self("MatMul", hidden, weight.T)
+        return product if bias is None else self("Add", product, bias)
 
-    def _int8_product(self, hidden: str, weight: Tensor) -> str:
-        """Each token has its own scale, since a few tokens of a trained ViT are far larger than the rest."""
-        steps = weight.abs().amax(1).clamp(min=1e-12) / _largest_weight()  # (outputs,)
-        whole_weight = (weight / steps[:, None]).round().to(torch.int8)
+    def _product_by_token(self, hidden: str, weight: Tensor) -> str:
+        whole_weight, steps = _in_int8(weight)
         rows = self("Flatten", hidden, axis=2)  # (batch * tokens, width)
         highest, lowest = (self(name, rows, [1], keepdims=0) for name in ("ReduceMax", "ReduceMin"))
         row_steps = self("Mul", self("Max", highest, self("Neg", lowest), 1e-12), 1 / 127)
         middle = np.array(128, np.uint8)
         whole_rows = self("QuantizeLinear", rows, row_steps, self("Expand", middle, self("Shape", row_steps)), axis=0)
-        product = self("MatMulIntegerToFloat", whole_rows, whole_weight.T, 1.0, steps, middle)
+        product = self("MatMulIntegerToFloat", whole_rows, whole_weight, 1.0, steps, middle)
         product = self("Mul", product, self("Unsqueeze", row_steps, [1]))
         return self("Reshape", product, self("Concat", self("Shape", hidden, end=2), [len(weight)], axis=0))
 
@@ -92,4 +103,5 @@ class LayerGraph(Graph):
     def feed_forward(self, hidden: str, block: Any) -> str:
         operator, attributes = _ACTIVATIONS[self.activation]
         inner = self(operator, self.linear(self.norm(hidden, block.norm2), block.mlp.fc1), **attributes)
-        return self("Add", hidden, self.linear(inner, block.mlp.fc2, block.scale2))
+        # Here a few tokens of a trained ViT are far larger than the rest.
+        return self("Add", hidden, self.linear(inner, block.mlp.fc2, block.scale2, spiky=True))

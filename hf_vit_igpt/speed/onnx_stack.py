@@ -17,8 +17,10 @@ _TOKENS_PER_CALL = 256
 
 
 class _StackGraph(LayerGraph):
-    def __init__(self, backbone: Any, int8: bool, merging: Merging | None, causal: bool, first_only: bool) -> None:
-        super().__init__(backbone.config.hidden_act, int8)
+    def __init__(
+        self, backbone: Any, int8: bool, merging: Merging | None, causal: bool, first_only: bool, shared_step: bool
+    ) -> None:
+        super().__init__(backbone.config.hidden_act, int8, shared_step)
         self.num_heads = backbone.config.num_attention_heads
         hidden = self.input("tokens", np.float32, ["batch", "tokens", backbone.config.hidden_size])
         count = self.input("count", np.int64, [1])
@@ -60,14 +62,15 @@ class OnnxStack:
 
     def __init__(self, backbone: Any, int8: bool, merging: Merging | None) -> None:
         self.backbone, self.int8, self.merging = backbone, int8, merging
-        self.sessions: dict[tuple[bool, bool, bool, int], Any] = {}
+        self.sessions: dict[tuple[bool, bool, bool, bool, int], Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "sessions": {}}
 
-    def _session(self, causal: bool, first_only: bool, merges: bool, num_threads: int) -> Any:
-        if (key := (causal, first_only, merges, num_threads)) not in self.sessions:
-            graph = _StackGraph(self.backbone, self.int8, self.merging if merges else None, causal, first_only)
+    def _session(self, causal: bool, first_only: bool, merges: bool, shared_step: bool, num_threads: int) -> Any:
+        if (key := (causal, first_only, merges, shared_step, num_threads)) not in self.sessions:
+            merging = self.merging if merges else None
+            graph = _StackGraph(self.backbone, self.int8, merging, causal, first_only, shared_step)
             self.sessions[key] = graph.session([graph.output], num_threads)
         return self.sessions[key]
 
@@ -78,13 +81,15 @@ class OnnxStack:
         count = self.merging.per_block(num_tokens, len(self.backbone.blocks)) if self.merging else 0
         num_threads = torch.get_num_threads()
         num_workers = num_threads if batch % num_threads == 0 or batch >= 8 * num_threads else 1
-        session = self._session(causal, num_needed == 1, num_needed == 1 and count > 0, num_threads // num_workers)
+        first_only = num_needed == 1
+        shared_step = self.int8 and not causal and 2 * num_tokens > _TOKENS_PER_CALL  # one image fills a call
+        session = self._session(causal, first_only, first_only and count > 0, shared_step, num_threads // num_workers)
 
         def run(chunk: Tensor) -> Tensor:
             return torch.from_numpy(session.run(None, {"tokens": chunk.numpy(), "count": np.array([count])})[0])
 
         per_call = min(_TOKENS_PER_CALL * num_threads // num_workers // num_tokens, batch // num_workers)
-        chunks = hidden.detach().split(max(1, per_call))
+        chunks = hidden.detach().split(1 if shared_step else max(1, per_call))
         if num_workers == 1:
             return torch.cat([run(chunk) for chunk in chunks])
         with ThreadPoolExecutor(num_workers) as workers:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import EarlyStoppingCallback, TrainingArguments
+from transformers import EarlyStoppingCallback, ProgressCallback, TrainingArguments
 
 from ..data.augmentation import Augmentation
 from ..metrics.base import LocalMetric
@@ -108,8 +108,13 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
             resume_from_checkpoint = newest_whole_checkpoint(Path(self.args.output_dir))
             if resume_from_checkpoint is None:
                 raise FileNotFoundError(f"there is no checkpoint to resume in {self.args.output_dir}")
-        with self._signals.listening():
-            return super().train(resume_from_checkpoint and str(resume_from_checkpoint), *args, **kwargs)
+        try:
+            with self._signals.listening():
+                return super().train(resume_from_checkpoint and str(resume_from_checkpoint), *args, **kwargs)
+        finally:  # after a failure, an open bar would be drawn over the error message
+            for callback in self.callback_handler.callbacks:
+                if isinstance(callback, ProgressCallback) and callback.training_bar is not None:
+                    callback.training_bar.close()
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         # Resumed from its last checkpoint, a run that had finished or stopped early would take one step more.
