@@ -5,9 +5,10 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 MAX_SAMPLED_PIXELS = 200_000
-_DISTANCES_PER_CHUNK = 1 << 18  # 2 MB, which stays in the processor's cache
+_DISTANCES_PER_CHUNK = 1 << 16  # 512 kB, which stays in the processor's cache
 
 
 def sample_pixels(frames: Iterable[Tensor], seed: int, limit: int = MAX_SAMPLED_PIXELS) -> np.ndarray:
@@ -51,6 +52,7 @@ def nearest_colors(pixels: Tensor, palette: Tensor) -> Tensor:
     """For (pixels, channels), the index of the nearest palette row; of two equally near, the first."""
     # In float32 the expanded square loses the digits that decide near ties.
     palette = palette.double()
-    lengths = palette.square().sum(1)
-    chunks = pixels.split(max(1, _DISTANCES_PER_CHUNK // len(palette)))
-    return torch.cat([torch.addmm(lengths, chunk.double(), palette.T, alpha=-2).min(1).indices for chunk in chunks])
+    terms = torch.cat([-2 * palette.T, palette.square().sum(1)[None]])  # (channels + 1, colours)
+    chunks = F.pad(pixels, (0, 1), value=1).double().split(max(1, _DISTANCES_PER_CHUNK // len(palette)))
+    # NumPy's argmin is vectorised, and PyTorch's is not.
+    return torch.from_numpy(np.concatenate([(chunk @ terms).numpy().argmin(1) for chunk in chunks]))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 from transformers import initialization
 from transformers.activations import ACT2FN
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -162,7 +163,11 @@ class MLP(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         if self.is_scaled_silu:
             # x * sigmoid(ax) is silu(ax) / a. Without biases the factors can move to the narrow tensors.
-            return self.fc2(F.silu(self.fc1(hidden * _QUICK_GELU_SLOPE))) / _QUICK_GELU_SLOPE
+            inner = self.fc1(hidden * _QUICK_GELU_SLOPE)
+            if self.training and inner.requires_grad:
+                # Saves a wide tensor. Only the activation runs again: the product needs just its inputs.
+                return checkpoint(lambda x: self.fc2(F.silu(x)), inner, use_reentrant=False) / _QUICK_GELU_SLOPE
+            return self.fc2(F.silu(inner)) / _QUICK_GELU_SLOPE
         return self.fc2(self.activation(self.fc1(hidden)))
 
 

@@ -40,8 +40,11 @@ def dense_loss(
     logits: Tensor, labels: Tensor, ignored: int = IGNORED, smoothing: float = 0.0, weights: Tensor | None = None
 ) -> Tensor:
     """Cross-entropy of (batch, classes, ...) logits, averaged over each image's counted positions, then over images."""
+    targets = labels
+    if logits.stride(1) == 1:  # classes are last in memory, where the softmax needs no copy
+        logits, targets = logits.movedim(1, -1).flatten(0, -2), labels.flatten()
     losses = F.cross_entropy(
-        logits.float(), labels, weights, ignore_index=ignored, reduction="none", label_smoothing=smoothing
-    )
+        logits.float(), targets, weights, ignore_index=ignored, reduction="none", label_smoothing=smoothing
+    ).view_as(labels)
     counted = (labels != ignored).flatten(1).sum(1)
     return (losses.flatten(1).sum(1) / counted.clamp(min=1)).mean()
