@@ -2,6 +2,7 @@ import pytest
 import torch
 from tiny import igpt_config, scrambled
 from torch.nn import functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 from hf_vit_igpt import (
     IGPTConfig,
@@ -151,3 +152,18 @@ def test_truncating_keeps_a_layers_features(ids):
     model.truncate(1)
     assert expected.shape == (2, 64)
     torch.testing.assert_close(model(ids).pooler_output, expected)
+
+
+def test_recomputing_the_activation_repeats_no_product_and_keeps_the_gradients():
+    config = IGPTConfig(hidden_size=32, num_hidden_layers=2, num_attention_heads=2, image_size=4, num_colors=8)
+    model, ids = IGPTForCausalImageModeling(config), torch.randint(8, (2, 16))
+    gradients, operations = [], []
+    for training in (True, False):
+        with FlopCounterMode(display=False) as counter:
+            loss = model.train(training)(ids, labels=ids).loss
+            loss.backward()
+        gradients.append([parameter.grad for parameter in model.parameters()])
+        operations.append(counter.get_total_flops())
+        model.zero_grad()
+    torch.testing.assert_close(*gradients)
+    assert operations[0] == operations[1] > 0
