@@ -178,3 +178,103 @@ def test_a_coco_file_that_was_cut_short_is_not_passed_over(tmp_path, name, left)
     (tmp_path / name).write_text(left)
     with pytest.raises(ValueError, match=f"{name} is not valid COCO JSON"):
         load_whole(tmp_path)
+
+
+def write_tree(root, files):
+    for name, text in files.items():
+        if text is None:
+            save_picture(root / name)
+        else:
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_text(text)
+
+
+def classes_by_file(root):
+    found = {}
+    for split, rows in load_whole(root).items():
+        names = rows.features["objects"]["label"].feature.names
+        for row in rows.cast_column("image", Image(decode=False)):
+            path = Path(row["image"]["path"]).relative_to(root).as_posix()
+            found[path] = split, *(names[index] for index in row["objects"]["label"])
+    return found
+
+
+def coco_of(name):
+    box = {"image_id": 1, "category_id": 1, "bbox": [1, 1, 4, 4]}
+    images, categories = [{"id": 1, "file_name": name}], [{"id": 1, "name": "cat"}]
+    return json.dumps({"images": images, "annotations": [box], "categories": categories})
+
+
+YOLO_BOX = "0 .5 .5 .4 .4"
+VOC_BOX = (
+    "<annotation><object><name>cat</name>"
+    "<bndbox><xmin>1</xmin><ymin>1</ymin><xmax>5</xmax><ymax>5</ymax></bndbox></object></annotation>"
+)
+YOLO_PAIR = {"images/a.png": None, "images/b.png": None, "labels/a.txt": YOLO_BOX, "labels/b.txt": YOLO_BOX}
+TREES = {
+    "a class list for each split": (
+        {f"{split}/a.{kind}": text for split in ("train", "val") for kind, text in (("png", None), ("txt", YOLO_BOX))}
+        | {"train/classes.txt": "cat\ndog", "val/_darknet.labels": "dog\ncat"},
+        {"train/a.png": ("train", "cat"), "val/a.png": ("validation", "dog")},
+    ),
+    "autosplit": (
+        YOLO_PAIR
+        | {"classes.txt": "cat", "autosplit_train.txt": "./images/a.png", "autosplit_val.txt": "./images/b.png"},
+        {"images/a.png": ("train", "cat"), "images/b.png": ("validation", "cat")},
+    ),
+    "an unknown split": (
+        {"a.png": None, "b.png": None, "train.json": coco_of("a.png"), "holdback.json": coco_of("b.png")},
+        {"a.png": ("train", "cat")},
+    ),
+    "a split's name inside a folder's": (
+        {"val/train_station/a.png": None, "val/train_station/a.xml": VOC_BOX},
+        {"val/train_station/a.png": ("validation", "cat")},
+    ),
+    "VOC's masks": (
+        {"JPEGImages/1.jpg": None, "SegmentationClass/1.png": None, "Annotations/1.xml": VOC_BOX},
+        {"JPEGImages/1.jpg": ("train", "cat")},
+    ),
+    "VOC in subfolders": (
+        {"JPEGImages/x/1.jpg": None, "JPEGImages/y/1.jpg": None, "Annotations/y/1.xml": VOC_BOX},
+        {"JPEGImages/y/1.jpg": ("train", "cat")},
+    ),
+    "one split of COCO": (
+        {
+            "val2017/a.png": None,
+            "instances_val2017.json": coco_of("a.png"),
+            "instances_train2017.json": coco_of("b.png"),
+        },
+        {"val2017/a.png": ("validation", "cat")},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TREES)
+def test_folders_as_tools_leave_them(tmp_path, name):
+    files, expected = TREES[name]
+    write_tree(tmp_path, files)
+    assert classes_by_file(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        (YOLO_PAIR | {"data.yaml": "names: [cat]", "coco.yaml": "names: [person]"}, "name the classes differently"),
+        ({"train/1.xml": VOC_BOX, "test/1.png": None}, "no picture in its split"),
+        ({"a.png": None, "train.json": coco_of("b.png")}, "none of the pictures"),
+    ],
+)
+def test_ambiguous_folders_are_refused(tmp_path, files, cause):
+    write_tree(tmp_path, files)
+    with pytest.raises((ValueError, FileNotFoundError), match=cause):
+        load_whole(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["jpg", "tiff", "png"])
+def test_relative_boxes_span_the_upright_picture(tmp_path, kind):
+    write_tree(tmp_path, {"a.txt": "0 .5 .5 1 1", "classes.txt": "cat"})
+    picture = noise_picture().resize((64, 48))
+    exif = picture.getexif()
+    exif[ExifTags.Base.Orientation] = 6
+    picture.save(tmp_path / f"a.{kind}", exif=exif)
+    assert load_whole(tmp_path)["train"][0]["objects"]["xyxy"] == [[0, 0, 48, 64]]

@@ -1,6 +1,7 @@
 """The detection task, from augmentation to drawings."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -108,3 +109,15 @@ def test_options_that_do_not_apply_say_so(cli, squares, shades, classifier, dete
     photo = shades / "test/dark/0.png"
     assert "draw" in cli("predict", classifier, photo, "--draw", fails=True).error
     assert "int8 does not apply" in cli("predict", detector, photo, "--optimize", "int8", fails=True).error
+
+
+def test_a_test_split_without_boxes_is_not_scored(cli, squares):
+    shutil.copytree(squares, "data")
+    for kind in ("images", "labels"):
+        shutil.copytree(f"data/{kind}/val", f"data/{kind}/test")
+    for file in Path("data/labels/test").iterdir():
+        file.write_text("")
+    options = "--model", "detr-nano", "--image_size", 32, "--max_steps", 1, "--output_dir", "run"
+    scores = cli("train", "detection", "--data", "data", *options).result
+    assert "map" in scores["validation"]
+    assert "test" not in scores

@@ -11,7 +11,13 @@ from PIL import ExifTags, Image
 from tiny import assert_same_weights, igpt_config, noise_picture, scrambled, vit_config
 from transformers import AutoImageProcessor, AutoModel
 
-from hf_vit_igpt import IGPTForCausalImageModeling, PatchViTForImageClassification, PatchViTImageProcessor, optimize
+from hf_vit_igpt import (
+    IGPTConfig,
+    IGPTForCausalImageModeling,
+    PatchViTForImageClassification,
+    PatchViTImageProcessor,
+    optimize,
+)
 from hf_vit_igpt.speed.merging import Merging, merge
 from hf_vit_igpt.speed.torch_decoder import TorchDecoder
 from hf_vit_igpt.speed.torch_stack import TorchStack
@@ -236,3 +242,10 @@ def test_embed_gives_a_layers_features_in_either_mode(cli, shades, source, mode,
     expected = AutoModel.from_pretrained(folder).features(**inputs, layers=[1], form="pooled")[0]
     cli("embed", folder, photo, "--output", "found.npz", "--layer", 1, "--optimize", mode)
     torch.testing.assert_close(torch.tensor(np.load("found.npz")["embeddings"]), expected, atol=tolerance, rtol=0)
+
+
+def test_an_igpt_with_heads_of_an_odd_width_samples_the_same():
+    config = IGPTConfig(hidden_size=24, num_hidden_layers=1, num_attention_heads=2, image_size=4, num_colors=8)
+    model = IGPTForCausalImageModeling(config).eval()
+    drawn = [each.sample(2, generator=torch.Generator().manual_seed(0)) for each in (model, optimize(model))]
+    torch.testing.assert_close(*drawn)

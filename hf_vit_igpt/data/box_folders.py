@@ -14,14 +14,18 @@ from .splits import split_name
 logger = logging.getLogger(__name__)
 
 
+def _split_of_list(file: Path) -> str | None:
+    return split_name(file.stem.removeprefix("autosplit_"))  # as Ultralytics names its lists
+
+
 def _listed_splits(files: list[Path], pictures: Pictures) -> dict[Path, str]:
     """From lists such as train.txt. Those of VOC's other tasks name only some of the pictures."""
-    lists = [file for file in files if file.suffix == ".txt" and (split_name(file.stem) or file.stem == "trainval")]
+    lists = [file for file in files if file.suffix == ".txt" and (_split_of_list(file) or file.stem == "trainval")]
     lists = [file for file in lists if file.stem not in pictures.by_name]  # the labels of test.jpg
     lists = [file for file in lists if file.parent.name == "Main"] or lists
     splits: dict[Path, str] = {}
     for file in sorted(lists, key=lambda file: file.stem == "trainval"):
-        split = split_name(file.stem)
+        split = _split_of_list(file)
         for name in filter(None, map(str.strip, read_text(file).splitlines())):
             picture = pictures.find(name, file, split)
             earlier = splits.setdefault(picture, split or "train")
@@ -36,13 +40,16 @@ def read_box_folder(root: Path, files: list[Path], picture_files: list[Path]) ->
     if reading is None:
         return None
     listed = {} if all(entry.split for entry in reading.entries) else _listed_splits(files, pictures)
+    # Beside a training split, pictures of no known split may well be held-out ones.
+    has_train = any((entry.split or pictures.split_of(entry.picture)) == "train" for entry in reading.entries)
+    unnamed = None if listed or has_train else "train"
     found: dict[str, dict[Path, Annotation]] = defaultdict(dict)
     places: dict[Path, str] = {}
     for picture, annotation, split in reading.entries:
         if picture in places:
             raise ValueError(f"{picture} is annotated twice, in {places[picture]} and {annotation.place}")
         places[picture] = annotation.place
-        if split := listed.get(picture) or split or pictures.split_of(picture) or (None if listed else "train"):
+        if split := listed.get(picture) or split or pictures.split_of(picture) or unnamed:
             found[split][picture] = annotation
     if left_out := sorted(set(picture_files).difference(*found.values())):
         logger.warning(f"Pictures with no annotation or split were left out: {len(left_out)}, such as {left_out[0]}")

@@ -13,6 +13,7 @@ import yaml
 from .files import composed, read_text
 from .layouts import split_in_path
 from .objects import Annotation
+from .splits import split_name
 
 logger = logging.getLogger(__name__)
 
@@ -45,17 +46,27 @@ class Pictures:
                 self.by_name[composed(name)].append(file)
 
     def split_of(self, file: Path, by_name: bool = False) -> str | None:
-        return split_in_path(file.relative_to(self.root).parts[: None if by_name else -1])
+        *folders, name = file.relative_to(self.root).parts
+        exact = [folder for folder in folders if split_name(folder)]  # val/train_station/ holds validation pictures
+        return split_in_path((*folders, *exact, *[name] * by_name))
+
+    def named(self, name: str) -> list[Path]:
+        return self.by_name.get(composed(PurePosixPath(name.replace("\\", "/")).name), [])
 
     def find(self, name: str, named_in: Path, split: str | None = None) -> Path:
-        parts = PurePosixPath(name.replace("\\", "/")).parts or ("",)
-        found = self.by_name.get(composed(parts[-1]))
-        if not found:
+        parts = PurePosixPath(name.replace("\\", "/")).parts
+        if not (found := self.named(name)):
             raise FileNotFoundError(f"{named_in} is about a picture {name!r} that is not in {self.root}")
 
         def fit(file: Path) -> tuple[int, ...]:
-            same_ending = _shared(file.parent.parts[::-1], parts[-2::-1])
-            return same_ending, self.split_of(file) == split, _shared(file.parts, named_in.parts)
+            folders = file.parent.parts[::-1]
+            return (
+                _shared(folders, parts[-2::-1]),
+                self.split_of(file) == split,
+                _shared(file.parts, named_in.parts),
+                _shared(folders, named_in.parent.parts[::-1]),
+                "JPEGImages" in folders,  # VOC keeps masks of the same names beside it
+            )
 
         best, *others = sorted(found, key=fit, reverse=True) if found[1:] else found
         if others and fit(others[0]) == fit(best):
@@ -89,6 +100,7 @@ def read_coco(files: list[Path], pictures: Pictures) -> Reading | None:
     tables = [file for file in files if file.suffix.lower() == ".json"]
     entries: list[Entry] = []
     classes: list[str] = []
+    unmatched = []
     # COCO's own download has captions and keypoints of the same pictures.
     for file in [file for file in tables if file.name.startswith("instances_")] or tables:
         text = file.read_bytes()
@@ -100,12 +112,20 @@ def read_coco(files: list[Path], pictures: Pictures) -> Reading | None:
             content = json.loads(text)
             categories = sorted(content["categories"], key=lambda category: category["id"])
             names = {category["id"]: composed(str(category["name"])) for category in categories}
+            if content["images"] and not any(pictures.named(image["file_name"]) for image in content["images"]):
+                unmatched.append(file)  # COCO's annotations come in one download, and its pictures split by split
+                continue
             entries += _coco_entries(file, content, names, pictures)
         except (json.JSONDecodeError, UnicodeDecodeError, TypeError, AttributeError) as error:
             raise ValueError(f"{file} is not valid COCO JSON: {error}") from error
         except KeyError as error:
             raise ValueError(f"{file} is not valid COCO JSON: it lacks a {error} key") from error
         classes += names.values()
+    for file in unmatched:
+        message = f"none of the pictures that {file} names is in {pictures.root}"
+        if not entries:
+            raise FileNotFoundError(message)
+        logger.warning(f"An annotation file was left out: {message}")
     return Reading(entries, "xywh", classes) if entries else None
 
 
@@ -132,24 +152,38 @@ def read_voc(files: list[Path], pictures: Pictures) -> Reading | None:
             raise ValueError(f"{file} is not valid XML: {error}") from error
         if root.tag == "annotation":  # paired by its own name, as the one inside goes stale when files are renamed
             split = pictures.split_of(file)
-            entries.append(Entry(pictures.find(file.stem, file, split), _voc_annotation(file, root), split))
+            picture = pictures.find(file.stem, file, split)
+            if split and pictures.split_of(picture) not in (None, split):
+                raise FileNotFoundError(f"{file} has no picture in its split; {picture} is in another")
+            entries.append(Entry(picture, _voc_annotation(file, root), split))
     return Reading(entries, "xyxy", []) if entries else None
 
 
-def _yolo_classes(files: list[Path]) -> dict[int, str] | None:
-    for file in sorted(files, key=lambda file: file.suffix != ".yaml"):
-        if file.suffix.lower() in (".yaml", ".yml"):
-            try:
-                content = yaml.load(read_text(file), yaml.BaseLoader)  # builds only text, so "no" stays a name
-            except yaml.YAMLError as error:
-                raise ValueError(f"{file} is not valid YAML") from error
-            names = content.get("names") if isinstance(content, dict) else None
-            if isinstance(names, list | dict):
-                pairs = names.items() if isinstance(names, dict) else enumerate(names)
-                return dict(sorted((int(index), composed(name)) for index, name in pairs))
-        elif file.name.lower() == "classes.txt" or file.suffix.lower() == ".names":
-            return dict(enumerate(line.strip() for line in read_text(file).rstrip().splitlines()))
+def _class_list(file: Path) -> dict[int, str] | None:
+    if file.suffix.lower() in (".yaml", ".yml"):
+        try:
+            content = yaml.load(read_text(file), yaml.BaseLoader)  # builds only text, so "no" stays a name
+        except yaml.YAMLError as error:
+            raise ValueError(f"{file} is not valid YAML") from error
+        names = content.get("names") if isinstance(content, dict) else None
+        if isinstance(names, list | dict):
+            pairs = names.items() if isinstance(names, dict) else enumerate(names)
+            return dict(sorted((int(index), composed(name)) for index, name in pairs))
+    elif file.name.lower() in ("classes.txt", "_darknet.labels") or file.suffix.lower() == ".names":
+        return dict(enumerate(line.strip() for line in read_text(file).rstrip().splitlines()))
     return None
+
+
+def _nearest_classes(folder: Path, lists: dict[Path, dict[int, str]]) -> dict[int, str] | None:
+    """Labelling tools leave a list in each folder, and their orders may differ."""
+    if not lists:
+        return None
+    nearness = {file: _shared(file.parts, folder.parts) for file in lists}
+    first, *others = (file for file in lists if nearness[file] == max(nearness.values()))
+    for other in others:
+        if lists[other] != lists[first]:
+            raise ValueError(f"{first} and {other} name the classes differently; remove the one that does not apply")
+    return lists[first]
 
 
 def _yolo_annotation(file: Path, classes: dict[int, str] | None) -> Annotation:
@@ -177,14 +211,15 @@ def read_yolo(files: list[Path], pictures: Pictures) -> Reading | None:
 
     texts = {key(file): file for file in files if file.suffix.lower() == ".txt" and file.name.lower() != "classes.txt"}
     paired = {picture: texts[key(picture)] for picture in pictures.files if key(picture) in texts}
-    classes = _yolo_classes(files) if paired else None
-    if classes is None and not any(map(in_labels, paired.values())):  # text beside a picture may be a caption
+    lists = {file: names for file in files if paired and (names := _class_list(file)) is not None}
+    if not lists and not any(map(in_labels, paired.values())):  # text beside a picture may be a caption
         return None
     if orphans := sorted(set(filter(in_labels, texts.values())) - set(paired.values())):
         logger.warning(f"Label files without a picture were left out: {len(orphans)}, such as {orphans[0]}")
-    entries = [Entry(picture, _yolo_annotation(file, classes)) for picture, file in paired.items()]
+    classes = {folder: _nearest_classes(folder, lists) for folder in sorted({file.parent for file in paired.values()})}
+    entries = [Entry(picture, _yolo_annotation(file, classes[file.parent])) for picture, file in paired.items()]
     labelled_splits = set(map(pictures.split_of, paired))
     if bare := [file for file in pictures.files if file not in paired and pictures.split_of(file) in labelled_splits]:
         logger.warning(f"Pictures without a label file count as holding no object: {len(bare)}, such as {bare[0]}")
         entries += [Entry(file, Annotation(str(file), [], [], [])) for file in bare]
-    return Reading(entries, "relative_cxcywh", list((classes or {}).values()))
+    return Reading(entries, "relative_cxcywh", [name for names in classes.values() for name in (names or {}).values()])

@@ -95,7 +95,7 @@ def match_classes(data_names: Sequence[str], model_names: Sequence[str], used: I
         return {index: model_names.index(name) for index, name in names.items()}
     are_ids = all(name.isdecimal() and int(name) < len(model_names) for name in names.values())
     if are_ids and not any(name.isdecimal() for name in model_names):
-        logger.info("The labels are numbers and the model's classes have names, so they are read as its class ids.")
+        logger.warning(f"The labels are numbers, so they are read as the model's class ids: 0 is {model_names[0]!r}.")
         return {index: int(name) for index, name in names.items()}
     raise ValueError(
         f"the data has classes that the model lacks: {_some(unknown)}. The model's classes are {_some(model_names)}"

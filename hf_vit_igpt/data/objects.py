@@ -49,7 +49,7 @@ def _upright_size(record: Any) -> tuple[int, int] | None:
     try:
         with Image.open(record["path"] if record["bytes"] is None else io.BytesIO(record["bytes"])) as image:
             is_turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
-            return image.size[::-1] if is_turned else image.size
+            return image.size[::-1] if is_turned and image.format != "TIFF" else image.size  # Pillow turns a TIFF
     except Exception:
         return None
 

@@ -10,6 +10,7 @@ from torch import nn
 from ..hardware import has_fast_bf16
 from ..models.backbone import BackboneMixin
 from ..models.base_model import VisionPreTrainedModel
+from ..models.igpt_config import IGPTConfig
 from ..models.igpt_sampling import SamplingMixin
 from ..models.vit_classification import PatchViTForImageClassification
 from .autocast import run_in_bf16
@@ -30,6 +31,10 @@ _MERGED_SHARE = 0.5
 _LEAST_PATCHES_TO_MERGE = 196  # with fewer, too few are alike for `fast` to merge them unasked
 
 
+def _head_width(config: Any) -> int:
+    return config.hidden_size // config.num_attention_heads
+
+
 def _obstacle(technique: str, model: Any) -> str | None:
     """Why a technique does not apply, if it does not."""
     if technique == "int8" and not isinstance(model.base_model, BackboneMixin):
@@ -38,6 +43,8 @@ def _obstacle(technique: str, model: Any) -> str | None:
         return f"it runs on a processor, and the model is on {model.device}"
     if technique == "int8" and not has_activation(model.config.hidden_act):
         return f"the int8 engine has no {model.config.hidden_act} activation"
+    if technique == "int8" and isinstance(model.config, IGPTConfig) and _head_width(model.config) % 8:
+        return "the int8 engine needs an iGPT's heads to be a multiple of 8 wide"
     if technique == "merge" and not (
         isinstance(model, PatchViTForImageClassification) and model.config.pooling == "cls"
     ):

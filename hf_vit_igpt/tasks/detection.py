@@ -77,7 +77,8 @@ class Detection(Task):
 
     def default_arguments(self, pretrained: bool, num_images: int) -> dict[str, Any]:
         epochs, least_steps = (10, 1000) if pretrained else (100, 5000)
-        has_trained_resnet = pretrained or self.config.num_frozen_stages > 0
+        # The presets with bottleneck blocks start from ImageNet weights, frozen or not.
+        has_trained_resnet = pretrained or self.config.num_frozen_stages > 0 or self.config.resnet_block == "bottleneck"
         return {
             "per_device_train_batch_size": 2 if pretrained else 4,
             "per_device_eval_batch_size": 4 if self.processor.output_size else 1,
@@ -96,7 +97,7 @@ class Detection(Task):
         return wanted if self.processor.output_size else 1
 
     def can_score(self, dataset: Dataset) -> bool:
-        return "objects" in dataset.features
+        return "objects" in dataset.features and any(False in objects["crowd"] for objects in dataset["objects"][:])
 
     def rows(self, dataset: Dataset) -> ImageRows:
         ids = model_ids(_classes(dataset), self.config, sorted(object_counts(dataset)))
