@@ -13,8 +13,14 @@ from .models.igpt import IGPTModel
 from .models.igpt_config import IGPTConfig
 from .models.igpt_heads import IGPTForCausalImageModeling, IGPTForImageClassification, IGPTForMaskedImageModeling
 from .models.igpt_processor import IGPTImageProcessor
+from .models.ipt import IPTForImageRestoration, IPTModel
+from .models.ipt_config import IPTConfig
+from .models.ipt_processor import IPTImageProcessor
 from .models.tnt import TNTForImageClassification, TNTModel
 from .models.tnt_config import TNTConfig
+from .models.transgan import TransGANModel
+from .models.transgan_config import TransGANConfig
+from .models.transgan_processor import TransGANImageProcessor
 from .models.vit import PatchViTModel
 from .models.vit_classification import PatchViTForImageClassification
 from .models.vit_config import PatchViTConfig
@@ -36,6 +42,10 @@ __all__ = [
     "IGPTForMaskedImageModeling",
     "IGPTImageProcessor",
     "IGPTModel",
+    "IPTConfig",
+    "IPTForImageRestoration",
+    "IPTImageProcessor",
+    "IPTModel",
     "PatchViTConfig",
     "PatchViTForImageClassification",
     "PatchViTForSemanticSegmentation",
@@ -51,6 +61,9 @@ __all__ = [
     "TNTConfig",
     "TNTForImageClassification",
     "TNTModel",
+    "TransGANConfig",
+    "TransGANImageProcessor",
+    "TransGANModel",
     "VisionTrainer",
     "VisionTrainingArguments",
     "load_images",

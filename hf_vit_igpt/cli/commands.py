@@ -49,6 +49,9 @@ def _evaluate(parser: Parser) -> None:
     parser.add_argument(
         "--report_dir", help="write a classifier's per-class scores, confusion matrix and mistakes here"
     )
+    parser.add_argument("--restorations", nargs="+", help="those of an IPT to score (all)")
+    parser.add_argument("--feature_model", help="the backbone of a GAN's Fréchet distance (the config's)")
+    parser.add_argument("--feature_image_size", type=int, help="at which that backbone reads pictures (the config's)")
     add_data_flags(parser)
 
 
@@ -56,9 +59,10 @@ def _predict(parser: Parser) -> None:
     _add_model(parser)
     _add_optimize(parser)
     parser.add_argument("paths", metavar="PATH", nargs="+", help="pictures, or folders of them")
-    parser.add_argument("--output_dir", help="for masks, overlays and drawn boxes (predictions)")
+    parser.add_argument("--output_dir", help="for results that are pictures (predictions)")
     parser.add_argument("--threshold", type=float, help="the least score of a detected object (0.5)")
     parser.add_argument("--draw", action="store_true", help="draw the detected boxes on copies of the pictures")
+    parser.add_argument("--restoration", help="which to apply, of an IPT that has several")
 
 
 def _embed(parser: Parser) -> None:
@@ -79,7 +83,7 @@ def _sample(parser: Parser) -> None:
     _add_model(parser)
     _add_optimize(parser)
     parser.add_argument("--output", required=True, help="the picture to write")
-    parser.add_argument("--num_images", type=int, help="(16, or 6 endings for each picture to complete)")
+    parser.add_argument("--num_images", type=int, help="(16; or 6 endings for each picture to complete, or 6 rows)")
     parser.add_argument("--seed", type=int, help="(0)")
     parser.add_argument("--temperature", type=float, help="under 1 is tamer; 0 takes the likeliest colour (1)")
     parser.add_argument("--top_k", type=int, help="draw from this many likeliest colours (all)")
@@ -88,6 +92,7 @@ def _sample(parser: Parser) -> None:
     parser.add_argument("--complete", metavar="IMAGE", nargs="+", help="pictures to complete")
     parser.add_argument("--keep", type=float, help="share of each picture's rows to keep, from the top (0.5)")
     parser.add_argument("--mask", metavar="IMAGE", help="white where a masked-pixel model should redraw")
+    parser.add_argument("--interpolate", type=int, metavar="N", help="a GAN's rows go between two pictures in N")
 
 
 def _probe(parser: Parser) -> None:
@@ -147,7 +152,7 @@ COMMANDS = {
     "predict": Command("Print a line of JSON for each picture", "tasks.prediction:predict", _predict),
     "embed": Command("Write a vector for each picture", "tasks.embedding:embed", _embed),
     "explain": Command("Draw where a ViT looks in a picture", "tasks.explaining:explain", _explain),
-    "sample": Command("Draw or complete pictures with an iGPT", "tasks.sampling:sample", _sample),
+    "sample": Command("Draw pictures with an iGPT or a GAN, or complete them", "tasks.sampling:sample", _sample),
     "probe": Command("Fit a linear classifier to each layer's features", "tasks.probing:probe", _probe),
     "convert": Command("Bring weights in from another library, or export them", "tasks.converting:convert", _convert),
     "push": Command("Upload a model to the Hugging Face Hub", "tasks.pushing:push", _push),

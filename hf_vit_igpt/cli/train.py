@@ -3,6 +3,7 @@
 import argparse
 from dataclasses import fields
 from pathlib import Path
+from types import GenericAlias
 from typing import Any, get_args
 
 import torch
@@ -34,9 +35,8 @@ def _add_config_flags(parser: Parser) -> None:
     own_fields = {field.name: field for family in FAMILIES for field in family.config_class.own_fields()}
     for name in [name for name in own_fields if name not in taken]:
         kinds = get_args(own_fields[name].type) or (own_fields[name].type,)
-        reading = (
-            SWITCH if kinds[0] is bool else {"type": int, "nargs": "+"} if list[int] in kinds else {"type": kinds[0]}
-        )
+        listed = [{"type": item, "nargs": "+"} for item in (int, str) if GenericAlias(list, item) in kinds]
+        reading = SWITCH if kinds[0] is bool else listed[0] if listed else {"type": kinds[0]}
         families = [family.name for family in FAMILIES if name in family.config_class.__dataclass_fields__]
         group.add_argument(f"--{name}", help=", ".join(families), **reading)
 

@@ -74,11 +74,11 @@ class Augmenter:
                 return padded[:, top : top + height, left : left + width]
 
             pixels, mask = shifted(pixels), None if mask is None else shifted(mask[None])[0]
-        for axis in self._flipped_axes():
+        for axis in self.flipped_axes():
             pixels, mask = pixels.flip(axis), None if mask is None else mask.flip(axis)
         return self._repaint(pixels), mask
 
-    def _flipped_axes(self) -> list[int]:
+    def flipped_axes(self) -> list[int]:
         chances = {-1: self.settings.horizontal_flip, -2: self.settings.vertical_flip}
         return [axis for axis, chance in chances.items() if chance and torch.rand(()) < chance]
 
@@ -137,7 +137,7 @@ class BoxAugmenter(Augmenter):
             boxes = whole.clamp(0, 1)
             shows = box_area(boxes) > _LEAST_SHOWN * box_area(whole)
         pixels = self.processor.frame(pixels)
-        for axis in self._flipped_axes():
+        for axis in self.flipped_axes():
             sides = [0, 2] if axis == -1 else [1, 3]
             pixels, boxes = pixels.flip(axis), boxes.index_copy(1, torch.tensor(sides), 1 - boxes[:, sides[::-1]])
         return self._repaint(pixels), boxes, shows

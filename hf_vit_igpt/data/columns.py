@@ -12,6 +12,8 @@ _USUAL_NAMES = {
     "mask": ("mask", "masks", "annotation", "segmentation", "segmentation_mask", "label", "labels"),
     "label": ("label", "labels", "fine_label", "class", "classes", "class_name", "category", "target", "cls", "tags"),
 }
+# Columns that one task reads, under their own names.
+_KEPT = ("degraded", "camera", "view", "is_query")
 
 
 def _holds_pictures(feature: object) -> bool:
@@ -36,7 +38,9 @@ def _choose(kind: str, given: str | None, fitting: Sequence[str], likely: Sequen
 
 def _find(features: Features, image: str | None, label: str | None, mask: str | None) -> dict[str, str]:
     pictures = [name for name, feature in features.items() if _holds_pictures(feature)]
-    unmasked = [name for name in pictures if name != mask and name.lower() not in _USUAL_NAMES["mask"]]
+    unmasked = [
+        name for name in pictures if name not in (mask, "degraded") and name.lower() not in _USUAL_NAMES["mask"]
+    ]
     image = _choose("image", image, pictures, unmasked)
     if image is None:
         raise ValueError(f"none of the columns holds images: {', '.join(features)}")
@@ -55,12 +59,13 @@ def standard_columns(dataset: Any, image: str | None, label: str | None, mask: s
             "transform return the model's inputs"
         )
     columns = _find(dataset.features, image, label, mask)
+    columns |= {name: name for name in _KEPT if name in dataset.features and name not in columns}
     if boxes and "objects" in dataset.features:
         columns["objects"] = "objects"
     dataset = dataset.with_format(None).select_columns(list(columns))
     if changes := {old: new for old, new in columns.items() if old != new}:
         dataset = dataset.rename_columns(changes)
-    for column in {"image", "mask"} & set(dataset.features):
+    for column in {"image", "mask", "degraded"} & set(dataset.features):
         if isinstance(dataset.features[column], dict):
             dataset = dataset.cast_column(column, Image())
     return dataset

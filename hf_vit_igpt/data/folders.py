@@ -1,4 +1,4 @@
-"""Folders of images: class folders, a metadata table, `images/` beside `masks/`, or files of boxes."""
+"""Folders of images: class folders, a metadata table, two folders of pairs, or files of boxes."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ from .metadata import METADATA_NAMES, read_metadata
 logger = logging.getLogger(__name__)
 
 
-def read_folder(root: Path, files: list[Path], boxes: bool) -> dict[str, Dataset]:
+def read_folder(root: Path, files: list[Path], boxes: bool, pairs: bool) -> dict[str, Dataset]:
     pictures = list(filter(is_picture, files))
     if unreadable := [file for file in pictures if file.suffix.lower() in UNREADABLE_SUFFIXES]:
         kind = unreadable[0].suffix[1:].upper()
@@ -33,9 +33,10 @@ def read_folder(root: Path, files: list[Path], boxes: bool) -> dict[str, Dataset
     described = read_metadata(tables, pictures) if tables else None
     splits = {}
     for name, tree in find_splits({file.parts[len(root.parts) :]: file for file in pictures}).items():
-        content = _from_table(tree, described) if described else _masked_images(tree) or _labelled_by_folder(tree)
+        paired = {"image": "target", "degraded": "input"} if pairs else {"image": "images", "mask": "masks"}
+        content = _from_table(tree, described) if described else _paired(tree, paired) or _labelled_by_folder(tree)
         dataset = Dataset.from_dict(content)
-        for column in {"image", "mask"} & set(content):
+        for column in {"image", "mask", "degraded"} & set(content):
             dataset = dataset.cast_column(column, Image())
         splits[name] = dataset
     return splits
@@ -63,25 +64,23 @@ def _labelled_by_folder(tree: Tree) -> dict[str, list]:
     return content
 
 
-def _masked_images(tree: Tree) -> dict[str, list] | None:
+def _paired(tree: Tree, folders: dict[str, str]) -> dict[str, list] | None:
+    """Two columns from the two `folders` that they name, matched by file name."""
     groups = {(name or "").lower(): files for name, files in by_folder(tree).items()}
-    if not {"images", "masks"} <= set(groups):
+    if not set(folders.values()) <= set(groups):
         return None
-    by_stem: dict[str, dict[PurePath, Path]] = {"images": {}, "masks": {}}
-    for kind, found in by_stem.items():
-        for names, file in groups.pop(kind).items():
+    by_stem: dict[str, dict[PurePath, Path]] = {column: {} for column in folders}
+    for column, found in by_stem.items():
+        for names, file in groups.pop(folders[column]).items():
             if (twin := found.setdefault(PurePath(*names).with_suffix(""), file)) != file:
                 raise ValueError(f"{twin} and {file} differ only in their extension, so they cannot be paired")
-    images, masks = by_stem.values()
-    if unpaired := sorted(images.keys() ^ masks.keys()):
-        lacking = "mask" if unpaired[0] in images else "image"
+    images, others = by_stem.values()
+    if unpaired := sorted(images.keys() ^ others.keys()):
+        lacking = list(folders.values())[unpaired[0] in images].removesuffix("s")
         raise ValueError(
-            f"{(images | masks)[unpaired[0]]} has no {lacking} of the same name ({len(unpaired)} unpaired)"
+            f"{(images | others)[unpaired[0]]} has no {lacking} of the same name ({len(unpaired)} unpaired)"
         )
     for files in groups.values():
-        example = next(iter(files.values()))
-        logger.warning(f"Pictures outside images/ and masks/ were left out: {len(files)}, such as {example}")
-    return {
-        "image": [str(file.absolute()) for file in images.values()],
-        "mask": [str(masks[stem].absolute()) for stem in images],
-    }
+        example, inside = next(iter(files.values())), "/ and ".join(folders.values())
+        logger.warning(f"Pictures outside {inside}/ were left out: {len(files)}, such as {example}")
+    return {column: [str(found[stem].absolute()) for stem in images] for column, found in by_stem.items()}

@@ -36,6 +36,8 @@ def load_images(
     mask_column: str | None = None,
     boxes: bool = True,
     box_format: str | None = None,
+    pairs: bool = False,
+    hold_out_classes: bool = False,
     data_config: str | None = None,
     validation_share: float = 0.1,
     split_seed: int = 0,
@@ -46,15 +48,17 @@ def load_images(
 
     The splits are `train`, `validation` and `test`, and the columns `image` and, where they exist, `label`, `mask` or
     `objects`. `box_format` tells how an `objects` column gives its boxes; `boxes=False` reads no boxes at all.
-    A source with no validation split gives `validation_share` of each class for one. With `streaming`, `train` is an
-    `IterableDataset`. `skip_bad_images` decodes every file first, and warns of each that it leaves out.
+    With `pairs`, folders named `target` and `input` become the columns `image` and `degraded`.
+    A source with no validation split gives `validation_share` of each class for one; or, with `hold_out_classes` or
+    a `camera` column, that share of the classes whole. With `streaming`, `train` is an `IterableDataset`.
+    `skip_bad_images` decodes every file first, and warns of each that it leaves out.
     docs/data.md has the layouts.
     """
     if not 0 <= validation_share < 1:
         raise ValueError(f"validation_share={validation_share} must be at least 0 and under 1")
     if box_format not in (None, *BOX_FORMATS):
         raise ValueError(f"box_format={box_format!r} must be one of {', '.join(BOX_FORMATS)}")
-    splits = rename_splits(by_split_column(_read(source, data_config, streaming, boxes)))
+    splits = rename_splits(by_split_column(_read(source, data_config, streaming, boxes, pairs)))
     columns = image_column, label_column, mask_column
     if any(isinstance(split, IterableDataset) for split in splits.values()):
         splits = {
@@ -66,10 +70,13 @@ def load_images(
     splits = encode_objects(standardise(splits, *columns, boxes=boxes), box_format)
     if skip_bad_images:
         splits = {name: without_bad_images(dataset, name) for name, dataset in splits.items()}
-    return with_validation(splits, validation_share, split_seed)
+    return with_validation(splits, validation_share, split_seed, hold_out_classes)
 
 
-def _read(source: Source, data_config: str | None, streaming: bool, boxes: bool) -> Mapping[str, Any]:
+DATA_OPTIONS = tuple(load_images.__kwdefaults__ or ())
+
+
+def _read(source: Source, data_config: str | None, streaming: bool, boxes: bool, pairs: bool) -> Mapping[str, Any]:
     if isinstance(source, Dataset | IterableDataset):
         return {"train": source}
     if isinstance(source, Mapping):
@@ -82,11 +89,11 @@ def _read(source: Source, data_config: str | None, streaming: bool, boxes: bool)
             raise ValueError(f"{source} is not a zip, Parquet or a .tar shard; give the folder that holds the images")
         return read_shards([path], path.parent, streaming)
     if any((path / name).is_file() for name in ("dataset_dict.json", "state.json")) and any(path.rglob("*.arrow")):
-        return _read(load_from_disk(path), data_config, streaming, boxes)
+        return _read(load_from_disk(path), data_config, streaming, boxes, pairs)
     if path.is_dir():
         files = visible_files(path)
         shards = shards_among(files)
-        return read_shards(shards, path, streaming) if shards else read_folder(path, files, boxes)
+        return read_shards(shards, path, streaming) if shards else read_folder(path, files, boxes, pairs)
     if not is_hub_id(source):
         raise FileNotFoundError(f"{source} does not exist; data is a folder, shards, a Hub id (owner/name) or digits")
     try:

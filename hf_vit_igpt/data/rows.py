@@ -41,6 +41,7 @@ class Example:
     training: bool
     weight: float  # in the loss
     objects: dict[str, list] | None = None  # their labels in the model's numbering
+    degraded: Any = None  # the damaged twin of a clean image
 
 
 class Draw(NamedTuple):
@@ -93,7 +94,8 @@ class ImageRows(torch.utils.data.Dataset):
     def example(self, row: dict[str, Any], entropy: tuple[int, ...], training: bool, weight: float = 1) -> Example:
         seed = seed_from(*entropy)
         label = self._model_label(row.get("label"))
-        return Example(fetched(row["image"]), label, fetched(row.get("mask")), seed, training, weight)
+        image, mask, degraded = (fetched(row.get(name)) for name in ("image", "mask", "degraded"))
+        return Example(image, label, mask, seed, training, weight, degraded=degraded)
 
     def _model_label(self, label: Any) -> int | list[int] | None:
         if self.class_ids is None:

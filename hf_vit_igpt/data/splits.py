@@ -56,14 +56,24 @@ def rename_splits(splits: Mapping[str, Dataset]) -> dict[str, Dataset]:
     return renamed
 
 
-def with_validation(splits: dict[str, Dataset], share: float, seed: int) -> DatasetDict:
+def with_validation(splits: dict[str, Dataset], share: float, seed: int, whole_classes: bool = False) -> DatasetDict:
     if share and "train" in splits and "validation" not in splits:
         train = splits["train"]
-        held_out = _held_out(train, share, seed)
+        has_classes = isinstance(train.features.get("label"), ClassLabel)
+        by_class = has_classes and (whole_classes or "camera" in train.features)
+        held_out = (_held_out_classes if by_class else _held_out)(train, share, seed)
         if held_out.any():
             rest, validation = train.select(np.flatnonzero(~held_out)), train.select(np.flatnonzero(held_out))
             splits = {**splits, "train": rest, "validation": validation}
     return DatasetDict({name: splits[name] for name in _ALIASES if name in splits})
+
+
+def _held_out_classes(dataset: Dataset, share: float, seed: int) -> np.ndarray:
+    """About `share` of the classes, whole. Telling classes apart takes two on each side, so of fewer none is held."""
+    labels = np.array(dataset["label"][:])
+    classes = np.random.default_rng(seed).permutation(np.unique(labels))
+    count = min(len(classes) - 2, max(2, round(share * len(classes))))
+    return np.isin(labels, classes[: count if count > 1 else 0])
 
 
 def _held_out(dataset: Dataset, share: float, seed: int) -> np.ndarray:

@@ -3,7 +3,8 @@
 from typing import Any
 
 import evaluate
-from datasets import Features
+import numpy as np
+from datasets import Features, Value
 
 
 class LocalMetric(evaluate.Metric):
@@ -16,3 +17,21 @@ class LocalMetric(evaluate.Metric):
 
     def _info(self) -> evaluate.MetricInfo:
         return evaluate.MetricInfo(description=self.__doc__ or "", citation="", features=Features(self.inputs))
+
+
+class VectorMetric(LocalMetric):
+    """For long rows of floats. They wait as bytes, since `evaluate` hands lists back at eight times the memory."""
+
+    inputs = {"predictions": Value("large_binary"), "references": Value("large_binary")}
+
+    def add_batch(self, *, predictions: Any = None, references: Any = None, **kwargs: Any) -> None:
+        packed = [[np.asarray(row, np.float32).tobytes() for row in rows] for rows in (predictions, references)]
+        super().add_batch(predictions=packed[0], references=packed[1])
+
+    def _compute(self, predictions: Any, references: Any) -> dict[str, float]:
+        return self.score(
+            *(np.stack([np.frombuffer(row, np.float32) for row in rows]) for rows in (predictions, references))
+        )
+
+    def score(self, predictions: np.ndarray, references: np.ndarray) -> dict[str, float]:
+        raise NotImplementedError

@@ -8,6 +8,7 @@ from transformers import (
     AutoModel,
     AutoModelForCausalLM,
     AutoModelForImageClassification,
+    AutoModelForImageToImage,
     AutoModelForMaskedImageModeling,
     AutoModelForObjectDetection,
     AutoModelForSemanticSegmentation,
@@ -28,8 +29,14 @@ from .igpt_config import IGPTConfig
 from .igpt_heads import IGPTForCausalImageModeling, IGPTForImageClassification, IGPTForMaskedImageModeling
 from .igpt_pipeline import ImageCompletionPipeline
 from .igpt_processor import IGPTImageProcessor
+from .ipt import IPTForImageRestoration, IPTModel
+from .ipt_config import IPTConfig
+from .ipt_processor import IPTImageProcessor
 from .tnt import TNTForImageClassification, TNTModel
 from .tnt_config import TNTConfig
+from .transgan import TransGANModel
+from .transgan_config import TransGANConfig
+from .transgan_processor import TransGANImageProcessor
 from .vit import PatchViTModel
 from .vit_classification import PatchViTForImageClassification
 from .vit_config import PatchViTConfig
@@ -85,6 +92,10 @@ FAMILIES = (
         QueryDETRImageProcessor,
         {AutoModel: QueryDETRModel, AutoModelForObjectDetection: QueryDETRForObjectDetection},
     ),
+    Family(
+        "IPT", IPTConfig, IPTImageProcessor, {AutoModel: IPTModel, AutoModelForImageToImage: IPTForImageRestoration}
+    ),
+    Family("TransGAN", TransGANConfig, TransGANImageProcessor, {AutoModel: TransGANModel}),
 )
 
 # These pipelines call a class unsupported unless its name is in their table.

@@ -51,8 +51,12 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
     _classifier_fields: ClassVar[tuple[str, ...]] = ()
     # Fields whose tensors `_adapt` reshapes after loading.
     _adaptable_fields: ClassVar[tuple[str, ...]] = ()
+    # Parts of the backbone that, as a head does, may start afresh when the class or the config changes.
+    _added_parts: ClassVar[tuple[str, ...]] = ()
     # What a head's output is scored and exported by.
     main_outputs: ClassVar[tuple[str, ...]] = ("logits",)
+    # Whether a training step may leave some parameters without a gradient.
+    skips_parameters: ClassVar[bool] = False
     # Head tensors that `from_pretrained` had to start afresh.
     untrained_keys: frozenset[str] = frozenset()
 
@@ -140,7 +144,7 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
         return (model, info) if return_info else model
 
     def _check_loaded(self, info: dict[str, Any], saved: PreTrainedConfig, allow_mismatch: bool) -> None:
-        backbone_parts = {name for name, _ in self.base_model.named_children()}
+        backbone_parts = {name for name, _ in self.base_model.named_children()} - set(self._added_parts)
 
         def in_backbone(key: str) -> bool:
             return key.removeprefix(f"{self.base_model_prefix}.").split(".")[0] in backbone_parts

@@ -68,13 +68,14 @@ class DropPath(nn.Module):
 def attend(
     query: Tensor, key: Tensor, value: Tensor, *, mask: Tensor | None, causal: bool, dropout: float, explicit: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """Attention over (batch, heads, tokens, head width). `mask` is true where a query may look.
+    """Attention over (batch, heads, tokens, head width). `mask` is true where a query may look, or a bias.
 
     `causal` holds only where queries and keys are the same tokens. The weights are returned when `explicit`.
     """
     if not explicit and query.is_cpu and query.dtype == torch.bfloat16 and query.requires_grad:
         # The CPU kernel's backward pass is slower in bf16 than in float32.
         with torch.autocast("cpu", enabled=False):
+            mask = mask.float() if mask is not None and mask.is_floating_point() else mask
             mixed = F.scaled_dot_product_attention(query.float(), key.float(), value.float(), mask, dropout, causal)
         return mixed.to(query.dtype), None
     if not explicit:
@@ -83,7 +84,7 @@ def attend(
     if causal:
         mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
     if mask is not None:
-        scores = scores.masked_fill(~mask, -torch.inf)
+        scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -torch.inf)
     weights = scores.softmax(-1, dtype=torch.float32).to(value.dtype)
     return F.dropout(weights, dropout) @ value, weights
 
@@ -131,11 +132,18 @@ class Attention(nn.Module):
     """Attention whose queries, keys and values come from different tokens, each (batch, tokens, width)."""
 
     def __init__(
-        self, width: int, num_heads: int, *, bias: bool = True, dropout: float = 0.0, std: float | None = None
+        self,
+        width: int,
+        num_heads: int,
+        *,
+        bias: bool = True,
+        out_bias: bool = True,
+        dropout: float = 0.0,
+        std: float | None = None,
     ) -> None:
         super().__init__()
         self.query, self.key, self.value = (with_std(nn.Linear(width, width, bias=bias), std) for _ in range(3))
-        self.out = with_std(nn.Linear(width, width), std)
+        self.out = with_std(nn.Linear(width, width, bias=out_bias), std)
         self.num_heads, self.dropout = num_heads, dropout
 
     def forward(

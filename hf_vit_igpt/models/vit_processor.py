@@ -6,13 +6,13 @@ from itertools import islice
 from typing import Any, Self
 
 import torch
-from PIL.Image import Resampling
+from PIL.Image import Image, Resampling
 from torch import Tensor
 from torch.nn import functional as F
 from transformers import BatchFeature
 
 from .base_processor import VisionImageProcessor, resize, resize_mask, size_dict
-from .images import as_list, read_image, read_mask
+from .images import as_list, read_image, read_mask, to_pil
 
 _IMAGES_FOR_STATISTICS = 512
 _LONGEST_ASPECT = 64  # a thinner strip is cut before it is enlarged, as the crop keeps only its middle anyway
@@ -172,6 +172,14 @@ class PatchViTImageProcessor(VisionImageProcessor):
             masks = as_list(segmentation_maps, image_axes=2)
             features["labels"] = torch.stack([processor.frame_mask(read_mask(mask)) for mask in masks])
         return BatchFeature(features, tensor_type=return_tensors)
+
+    def decode(self, pixel_values: Tensor) -> list[Image]:
+        """(batch, channels, height, width) back to pictures."""
+        values = pixel_values.detach().float().cpu()
+        if self.do_normalize:
+            mean, std = torch.tensor([self.image_mean, self.image_std])[..., None, None]
+            values = values * std + mean
+        return [to_pil(picture) for picture in values / (255 * (self.rescale_factor if self.do_rescale else 1))]
 
     def post_process_semantic_segmentation(
         self, outputs: Any, target_sizes: Sequence[tuple[int, int]] | None = None

@@ -58,7 +58,8 @@ class Detection(Task):
     main_metric = "map"
     other_metrics = ("map_50", "map_75", "mar_100", "ap/")
     hub_task, usage = "object-detection", _USAGE
-    reads_boxes = predicts_places = True
+    predicts_places = True
+    data_options = {"boxes": True}
     predict_options = ("threshold", "draw")
     augmenter_class = BoxAugmenter
     augmenter: BoxAugmenter

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,9 @@ from datasets import Dataset, IterableDataset
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
-from ..data.loading import Source, load_images
+from ..data.loading import DATA_OPTIONS, Source, load_images
 from ..data.splits import split_name
-from ..training.task import REFERENCES, Task
+from ..training.task import Task
 from .opening import ModelSource, open_trained
 
 logger = logging.getLogger(__name__)
@@ -28,16 +27,18 @@ def evaluate(
     batch_size: int = 32,
     report_dir: str | os.PathLike | None = None,
     optimize: str | None = None,
-    **data_options: Any,
+    **options: Any,
 ) -> dict[str, Any]:
     """Score a saved model on `split`: by default the test split, else validation, else all the images.
 
-    `report_dir` gets a classifier's per-class table, confusion matrix and worst mistakes.
+    `report_dir` gets a classifier's per-class table, confusion matrix and worst mistakes. `options` are arguments of
+    `load_images`, or the config fields that a task is scored by, such as a GAN's `feature_model`.
     """
+    data_options = {name: options.pop(name) for name in DATA_OPTIONS if name in options}
     if split is None:
         data_options["validation_share"] = 0
-    network, task = open_trained(model, optimize)
-    splits = load_images(data, **{"boxes": task.reads_boxes, **data_options})
+    network, task = open_trained(model, optimize, **options)
+    splits = load_images(data, **task.data_options | data_options)
     task.check_source(data)
     if split is None:
         usable = [name for name in ("test", "validation", "train") if name in splits and task.can_score(splits[name])]
@@ -63,10 +64,8 @@ def score(model: Any, task: Task, dataset: Dataset, batch_size: int, report_dir:
     rows, metric, summaries = task.rows(dataset), task.metric(), []
     loader = DataLoader(rows, task.scoring_batch_size(batch_size), collate_fn=task.collate)
     for batch in tqdm(loader, "Scoring", unit="batch", leave=False):
-        batch = send_to_device(batch, model.device)
         with torch.no_grad():
-            outputs = model(**{name: value for name, value in batch.items() if name not in (REFERENCES, "labels")})
-        predictions, references = task.summarise(itemgetter(*model.main_outputs)(outputs), batch)
+            predictions, references = task.assess(model, send_to_device(batch, model.device))
         metric.add_batch(predictions=predictions.tolist(), references=references.tolist())
         if report_dir is not None:
             summaries.append((predictions.cpu(), references.cpu()))

@@ -13,7 +13,8 @@ from transformers import AutoModelForMaskedImageModeling
 from ..data.rows import Example
 from ..models.igpt_heads import random_mask
 from ..models.losses import IGNORED
-from .pixels import PixelTask, SampleRequest
+from .drawing import SampleRequest
+from .pixels import PixelTask
 
 _USAGE = """
 from transformers import AutoImageProcessor, AutoModelForMaskedImageModeling

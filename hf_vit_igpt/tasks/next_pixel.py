@@ -15,7 +15,8 @@ from ..data.rows import Example, ImageRows
 from ..plots.sheets import contact_sheet
 from ..training.arguments import VisionTrainingArguments
 from .classes import classes_of, labelled_rows
-from .pixels import PixelTask, Previews, SampleRequest
+from .drawing import Previews, SampleRequest
+from .pixels import PixelTask
 
 _MOST_COLUMNS = 20
 

@@ -13,7 +13,7 @@ from ..hardware import default_device
 from ..models.auto import FAMILIES, Family
 from ..speed.optimizing import optimize
 from ..training.lora import is_adapter
-from ..training.task import TASKS, Task, task_of
+from ..training.task import TASKS, Task, task_of, tasks_for
 
 ModelSource = str | os.PathLike
 
@@ -44,7 +44,8 @@ def preset_family(source: ModelSource) -> Family | None:
     return next((family for family in FAMILIES if source in family.config_class.presets), None)
 
 
-def saved_family(source: ModelSource) -> Family:
+def saved_family(source: ModelSource, task: type[Task] | None = None) -> Family:
+    """Of the families that open a saved model, the first that fits `task`, or else the first."""
     if preset_family(source):
         raise ValueError(f"{source} is an untrained preset; give a model's folder or Hub id")
     if not Path(source).is_dir():
@@ -61,7 +62,7 @@ def saved_family(source: ModelSource) -> Family:
         raise FileNotFoundError(
             f"{source} is no local folder, and the Hub did not give a model of that name"
         ) from error
-    for family in FAMILIES:
+    for family in sorted(FAMILIES, key=lambda family: task not in tasks_for(family)):
         if saved.get("model_type") in (family.config_class.model_type, *family.config_class.foreign_types):
             return family
     if not saved:
@@ -72,8 +73,8 @@ def saved_family(source: ModelSource) -> Family:
 
 
 def model_class_for(family: Family, task: type[Task]) -> Any:
-    if task.auto_class not in family.models:
-        fitting = [name for name, other in TASKS.items() if other.auto_class in family.models]
+    if task not in tasks_for(family):
+        fitting = [other.name for other in tasks_for(family)]
         raise ValueError(f"{family.name} does not fit the {task.name} task; its tasks are {', '.join(fitting)}")
     return family.models[task.auto_class]
 
@@ -94,13 +95,14 @@ def saved_class(source: ModelSource) -> tuple[Family, Any]:
     return family, next((kind for kind in family.models.values() if kind.__name__ in names), family.models[AutoModel])
 
 
-def open_trained(source: ModelSource, mode: str | None = None) -> Opened:
+def open_trained(source: ModelSource, mode: str | None = None, **scoring_fields: Any) -> Opened:
     """A model with a trained head, on the best device, and its task. `mode` is that of `optimize`."""
     family, model_class = saved_class(source)
     task_class = task_of(model_class)
     if task_class is None:
         raise ValueError(f"{source} is a backbone with no trained head; train one, or use embed or probe")
-    model = load_weights(model_class, source).to(default_device())
+    task_class.check_options(scoring_fields, task_class.scoring_fields)
+    model = load_weights(model_class, source, **scoring_fields).to(default_device())
     if mode is not None:
         model = optimize(model, mode)
     return Opened(model, task_class(model.config, family.processor_class.from_pretrained(source)))

@@ -75,8 +75,7 @@ def predict(
     """
     files = list(dict.fromkeys(expand_paths([paths] if isinstance(paths, str | os.PathLike) else paths)))
     network, task = open_trained(model, optimize)
-    if unknown := sorted(task_options.keys() - set(task.predict_options)):
-        raise ValueError(f"{unknown[0]} does not apply to the {task.name} task")
+    task.check_options(task_options, task.predict_options)
     least_side = task.processor.least_side if optimize == "fast" and not task.predicts_places else None
     stems = _output_stems(files, Path(output_dir))
     for batch in read_batches(task.processor, files, batch_size, least_side):

@@ -9,8 +9,8 @@ from PIL import Image
 from tqdm.auto import tqdm
 
 from ..data.files import expand_paths
+from .drawing import SampleRequest
 from .opening import ModelSource, open_trained
-from .pixels import SampleRequest
 
 
 def picture_path(output: str | os.PathLike) -> Path:
@@ -30,5 +30,6 @@ def sample(
     request.complete = expand_paths(request.complete)
     path = picture_path(output)
     network, task = open_trained(model, optimize)
+    task.check_options(options, ("num_images", "seed", "temperature", "batch_size", *task.draw_options))
     task.draw(network, request).save(path)
     return {"output": str(path), "seed": request.seed}

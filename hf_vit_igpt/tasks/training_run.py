@@ -11,7 +11,7 @@ from typing import Any
 from datasets import DatasetDict
 
 from ..data.bad_images import check_readable
-from ..data.loading import Source, load_images
+from ..data.loading import DATA_OPTIONS, Source, load_images
 from ..data.summary import describe
 from ..training.arguments import VisionTrainingArguments
 from ..training.hub import Repository
@@ -26,8 +26,6 @@ from .run_folder import check_free, check_not_source, checkpoint_to_resume, clea
 from .starting import new_model, pretrained_model
 
 logger = logging.getLogger(__name__)
-
-DATA_OPTIONS = tuple(load_images.__kwdefaults__ or ())
 
 
 def train(
@@ -48,7 +46,7 @@ def train(
     """
     task_class, folder = task_named(task), Path(output_dir).expanduser()
     from_scratch = preset_family(model) is not None
-    family = preset_family(model) or saved_family(model)
+    family = preset_family(model) or saved_family(model, task_class)
     model_class = model_class_for(family, task_class)
     training, loading, overrides = _sort_options(options, family)
     if training.get("lora_rank") and from_scratch:
@@ -61,7 +59,7 @@ def train(
     if not resumes_here:
         check_not_source(folder, model, needs_source=bool(training.get("lora_rank")))
 
-    splits = load_images(data, **{"boxes": task_class.reads_boxes, **loading})
+    splits = load_images(data, **task_class.data_options | loading)
     if "train" not in splits:
         raise ValueError(f"the data has no train split, only {', '.join(splits)}")
     logger.info(describe(splits))

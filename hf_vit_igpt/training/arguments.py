@@ -10,14 +10,14 @@ from transformers.integrations import get_available_reporting_integrations
 from ..data.augmentation import Augmentation, option
 from ..hardware import has_accelerator, has_fast_bf16
 
-_LOWER_IS_BETTER = ("loss", "_per_pixel")
+_LOWER_IS_BETTER = ("loss", "_per_pixel", "_distance")
 
 
 @dataclass
 class VisionTrainingArguments(Augmentation, TrainingArguments):
     layer_decay: float = option(1.0, "Each layer learns this many times as fast as the one above. 1 is off.")
     head_learning_rate: float | None = option(None, "Learning rate of the head, where it should differ.")
-    backbone_learning_rate: float | None = option(None, "Learning rate of the backbone; in DETR, of its ResNet.")
+    backbone_learning_rate: float | None = option(None, "Learning rate of the backbone, ResNet or discriminator.")
     freeze_backbone: bool = option(False, "Train the head alone.")
     patch_dropout: float | None = option(None, "Share of its patches that a ViT classifier skips in training.")
     class_weights: list[str] | None = option(None, "`balanced`, or one weight per class in the model's order.")
@@ -31,7 +31,7 @@ class VisionTrainingArguments(Augmentation, TrainingArguments):
     dataset_name: str | None = option(None, "The data's name or Hub id, for the card.")
 
     remove_unused_columns: bool = option(False, "Off, because the collator needs the raw image column.")
-    ddp_find_unused_parameters: bool | None = option(False, "Off, since every parameter gets a gradient.")
+    ddp_find_unused_parameters: bool | None = option(False, "Off, except for a model whose steps skip parameters.")
     logging_nan_inf_filter: bool = option(False, "Off, so that a loss of NaN is not logged as a plausible number.")
 
     def __post_init__(self) -> None:

@@ -103,5 +103,8 @@ class FeedingMixin(Trainer):
         if not isinstance(rows, ImageRows):
             return super()._get_train_sampler(train_dataset)
         total_batch_size = self._train_batch_size * (1 if self.accelerator.split_batches else args.world_size)
+        batch_size = total_batch_size // args.world_size
+        if self.task is not None and (own := self.task.sampler(rows, self._data_seed, batch_size, args.world_size)):
+            return own
         multiple = total_batch_size if args.world_size > 1 and not args.dataloader_drop_last else 1
         return EpochSampler(rows, self._data_seed, args.train_sampling_strategy != "sequential", multiple)

@@ -47,7 +47,7 @@ class SharingMixin(Trainer):
         """Only scores of the weights that the model holds now."""
         state = self.state
         step = state.best_global_step if self.args.load_best_model_at_end else state.global_step
-        logged = [entry for entry in state.log_history if entry["step"] == step and "eval_loss" in entry]
+        logged = [entry for entry in state.log_history if entry["step"] == step and "eval_runtime" in entry]
         return ({"validation": split_scores(logged[0], "eval")} if logged else {}) | self.scores_since_training
 
     def create_model_card(

@@ -1,19 +1,21 @@
 """The interface between a task and everything that runs it: the trainer, evaluation and prediction."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import fields
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, ClassVar
 
 from datasets import Dataset, DatasetDict
 from PIL import Image
 from torch import Tensor
+from torch.utils.data import Sampler
 from transformers import TrainerCallback
 
 from ..data.augmentation import Augmentation, Augmenter
 from ..data.rows import Example, ImageRows, seeded
 from ..metrics.base import LocalMetric
-from ..models.auto import FAMILIES
+from ..models.auto import FAMILIES, Family
 from .arguments import VisionTrainingArguments
 
 # A batch may keep what scoring needs under this key. The model never sees it.
@@ -25,11 +27,14 @@ TASKS: dict[str, type["Task"]] = {}
 class Task:
     """A subclass with a `name` is registered by being defined, and serves every model of its `auto_class`.
 
+    Where transformers has no Auto class for a task, the task borrows one and names the `family` that it serves.
+
     It holds a config and a processor but no weights, so it can be sent to DataLoader workers.
     """
 
     name: ClassVar[str]
     auto_class: ClassVar[type]
+    family: ClassVar[str | None] = None
     main_metric: ClassVar[str]
     # For the model card: the Hub's name for the task, and an example in which SOURCE sets `name` and `revision`.
     hub_task: ClassVar[str]
@@ -44,7 +49,12 @@ class Task:
     predicts_places: ClassVar[bool] = False
     # Keyword arguments that `predict` takes.
     predict_options: ClassVar[tuple[str, ...]] = ()
-    reads_boxes: ClassVar[bool] = False
+    # Those that `sample` takes, beside the number of images, the seed, the temperature and the batch size.
+    draw_options: ClassVar[tuple[str, ...]] = ()
+    # Config fields that `evaluate` may override.
+    scoring_fields: ClassVar[tuple[str, ...]] = ()
+    # Arguments of `load_images`.
+    data_options: ClassVar[dict[str, Any]] = {"boxes": False}
     augmenter_class: ClassVar[type[Augmenter]] = Augmenter
     # Printed with the scores.
     remark: ClassVar[str | None] = None
@@ -56,6 +66,11 @@ class Task:
     def __init__(self, config: Any, processor: Any) -> None:
         self.config, self.processor = config, processor
         self.augmenter = self.augmenter_class(Augmentation(), processor)
+
+    @classmethod
+    def check_options(cls, given: Iterable[str], known: Iterable[str]) -> None:
+        if unknown := sorted(set(given) - set(known)):
+            raise ValueError(f"{unknown[0]} does not apply to the {cls.name} task")
 
     # Starting a run
 
@@ -101,6 +116,14 @@ class Task:
         with seeded(example.seed):
             return self.augmenter(pixels)[0]
 
+    def sampler(self, rows: ImageRows, seed: int, batch_size: int, num_processes: int) -> Sampler | None:
+        """An order of `Draw`s for training, where a shuffle will not do."""
+        return None
+
+    def step_inputs(self, step: int) -> dict[str, Any]:
+        """Arguments for the model that depend on the training step."""
+        return {}
+
     def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
         raise NotImplementedError
 
@@ -118,6 +141,11 @@ class Task:
     def summarise(self, logits: Any, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
         """The metric's predictions and references, one small row per image. Several main outputs come as a tuple."""
         raise NotImplementedError
+
+    def assess(self, model: Any, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        """Run the model and summarise. Trainer calls this only for a batch without labels, which has no loss."""
+        outputs = model(**{name: value for name, value in batch.items() if name not in (REFERENCES, "labels")})
+        return self.summarise(itemgetter(*model.main_outputs)(outputs), batch)
 
     def write_report(self, folder: Path, rows: ImageRows, predictions: Tensor, references: Tensor) -> None:
         """Tables and pictures that explain a score, from all that `summarise` returned."""
@@ -145,9 +173,14 @@ class Task:
         raise ValueError(f"a {self.name} model does not generate images")
 
 
+def tasks_for(family: Family) -> list[type[Task]]:
+    own = [task for task in TASKS.values() if task.family == family.name]
+    return own or [task for task in TASKS.values() if task.family is None and task.auto_class in family.models]
+
+
 def task_of(model_class: type) -> type[Task] | None:
     for family in FAMILIES:
-        for task in TASKS.values():
-            if task.auto_class in family.models and issubclass(model_class, family.models[task.auto_class]):
+        for task in tasks_for(family):
+            if issubclass(model_class, family.models[task.auto_class]):
                 return task
     return None

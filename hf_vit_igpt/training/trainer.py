@@ -86,6 +86,8 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
         args, network = self.args, unwrapped(model)
         if not isinstance(network, VisionPreTrainedModel):
             raise TypeError(f"VisionTrainer trains this package's models, not {type(network).__name__}")
+        if network.skips_parameters:
+            args.ddp_find_unused_parameters = True
         if args.freeze_backbone:
             network.base_model.requires_grad_(False)
         if args.patch_dropout is not None:
@@ -141,6 +143,8 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         # Evaluation reports the plain loss, which is comparable between recipes.
         inputs = {**inputs, **(self.loss_options if model.training else {})}
+        if self.task is not None:
+            inputs |= self.task.step_inputs(self.state.global_step)
         scale = inputs.pop(LOSS_SCALE, None)
         result = super().compute_loss(model, inputs, *args, **kwargs)
         return result if scale is None else result * scale
@@ -154,15 +158,23 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
     # Evaluation
 
     def prediction_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> tuple:
+        if self.task is not None and REFERENCES in inputs and "labels" not in inputs:
+            with torch.no_grad():
+                summary = self.task.assess(self.network, self._prepare_inputs(inputs))
+            self._record(summary)
+            return (None, *summary) if self._keeps_logits or self.compute_metrics else (None, None, None)
         model_inputs = {name: value for name, value in inputs.items() if name != REFERENCES}
         loss, logits, labels = super().prediction_step(model, model_inputs, *args, **kwargs)
         if self.task is None or self._metric is None or labels is None:
             return loss, logits, labels
-        # Gathering drops the images that were repeated to give every process a whole batch.
-        summary = self.task.summarise(logits, self._prepare_inputs(inputs))
-        predictions, references = self.gather_function(self.accelerator.pad_across_processes(summary, 1, IGNORED))
-        self._metric.add_batch(predictions=predictions.tolist(), references=references.tolist())
+        self._record(self.task.summarise(logits, self._prepare_inputs(inputs)))
         return (loss, logits, labels) if self._keeps_logits else (loss, None, None)
+
+    def _record(self, summary: tuple[torch.Tensor, torch.Tensor]) -> None:
+        if self._metric is not None:
+            # Gathering drops the images that were repeated to give every process a whole batch.
+            predictions, references = self.gather_function(self.accelerator.pad_across_processes(summary, 1, IGNORED))
+            self._metric.add_batch(predictions=predictions.tolist(), references=references.tolist())
 
     def evaluation_loop(self, dataloader: Any, description: str, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
         self._metric, self._keeps_logits = None, description == "Prediction"

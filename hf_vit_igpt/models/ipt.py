@@ -1,0 +1,231 @@
+"""IPT (Chen et al., 2021): one transformer for several restorations, each with its own head, embedding and tail."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import initialization
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_outputs import BaseModelOutputWithPooling, ImageSuperResolutionOutput
+from transformers.utils import can_return_tuple
+
+from .base_model import VisionPreTrainedModel
+from .embeddings import check_pixel_values, sine_positions
+from .ipt_config import IPTConfig, Restoration
+from .ipt_tiles import restored_bands
+from .layers import MLP, Attention, Block, SelfAttention, run_blocks, with_std
+
+_MEAN_COLOR = (0.4488, 0.4371, 0.4040)
+_CONTRAST_TEMPERATURE = 0.07
+# Norms rescale what a branch reads, so branches must start far smaller than the pixels that they are added to.
+_BRANCH_STD = 1e-3
+
+
+def _convolution(inputs: int, outputs: int, kernel: int, std: float | None = None) -> nn.Conv2d:
+    return with_std(nn.Conv2d(inputs, outputs, kernel, padding="same"), std)
+
+
+def _mlp(config: IPTConfig) -> MLP:
+    mlp = MLP(config.hidden_size, config.intermediate_size or 0, "relu")
+    with_std(mlp.fc2, _BRANCH_STD)
+    return mlp
+
+
+class Head(nn.Module):
+    def __init__(self, config: IPTConfig) -> None:
+        super().__init__()
+        width = config.num_features
+        self.stem = _convolution(config.num_channels, width, 3)
+        self.units = nn.ModuleList(
+            nn.Sequential(_convolution(width, width, 5), nn.ReLU(), _convolution(width, width, 5)) for _ in range(2)
+        )
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        features = self.stem(pixels)
+        for unit in self.units:
+            features = features + unit(features)
+        return features
+
+
+def _tail(config: IPTConfig, scale: int) -> nn.Sequential:
+    width, layers = config.num_features, []
+    for step in {1: (), 4: (2, 2)}.get(scale, (scale,)):
+        layers += [_convolution(width, width * step**2, 3), nn.PixelShuffle(step)]
+    return nn.Sequential(
+        *layers, _convolution(width, config.num_channels, 3, _BRANCH_STD if config.input_skip else None)
+    )
+
+
+class TokenTable(nn.Module):
+    """A learned vector for each patch of a tile."""
+
+    def __init__(self, config: IPTConfig, is_positions: bool = False) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(config.num_tokens, config.hidden_size))
+        self.side, self.is_positions = config.tile_size // config.patch_size, is_positions
+
+    def initialize(self) -> None:
+        # Positions are added to the pixels' own features, which they must not drown.
+        table = sine_positions(self.side, self.side, self.weight.shape[1])
+        initialization.copy_(self.weight, table * (0.02 if self.is_positions else 1))
+
+
+class DecoderBlock(GradientCheckpointingLayer):
+    def __init__(self, config: IPTConfig) -> None:
+        super().__init__()
+        width, heads = config.hidden_size, config.num_attention_heads
+        self.norm1, self.norm2, self.norm3 = (nn.LayerNorm(width) for _ in range(3))
+        self.attention, self.cross_attention = (Attention(width, heads, bias=False, out_bias=False) for _ in range(2))
+        for attention in (self.attention, self.cross_attention):
+            with_std(attention.out, _BRANCH_STD)
+        self.mlp = _mlp(config)
+
+    def forward(self, hidden: Tensor, memory: Tensor, task: Tensor, explicit: bool) -> Tensor:
+        normed = self.norm1(hidden)
+        hidden = hidden + self.attention(normed + task, normed + task, normed, explicit=explicit)[0]
+        hidden = hidden + self.cross_attention(self.norm2(hidden) + task, memory, memory, explicit=explicit)[0]
+        return hidden + self.mlp(self.norm3(hidden))
+
+
+def _encoder_block(config: IPTConfig) -> Block:
+    width = config.hidden_size
+    attention = SelfAttention(width, config.num_attention_heads, qkv_bias=False, out_bias=False, out_std=_BRANCH_STD)
+    return Block(attention, _mlp(config), partial(nn.LayerNorm, width))
+
+
+def _key(name: str) -> str:
+    return f"for_{name}"  # a bare name such as `clear` would collide with ModuleDict's methods
+
+
+class IPTPreTrainedModel(VisionPreTrainedModel):
+    config_class = IPTConfig
+    base_model_prefix = "ipt"
+    main_input_name = "pixel_values"
+    skips_parameters = True
+    _no_split_modules = ["Block", "DecoderBlock"]
+    _added_parts = ("heads", "task_embeddings")
+
+    def depth_groups(self) -> list[nn.Module]:
+        return [*self.base_model.blocks, *self.base_model.decoder_blocks]
+
+
+class IPTModel(IPTPreTrainedModel):
+    """Reads one tile, with values from 0 to 1. `last_hidden_state` is a token for each patch, as a tail reads it."""
+
+    _auto_class = "AutoModel"
+
+    def __init__(self, config: IPTConfig) -> None:
+        super().__init__(config)
+        self.heads = nn.ModuleDict({_key(name): Head(config) for name in config.restorations})
+        self.task_embeddings = nn.ModuleDict({_key(name): TokenTable(config) for name in config.restorations})
+        self.mix = with_std(nn.Linear(config.hidden_size, config.hidden_size), _BRANCH_STD)
+        self.positions = TokenTable(config, is_positions=True)
+        self.blocks = nn.ModuleList(_encoder_block(config) for _ in range(config.num_hidden_layers))
+        self.decoder_blocks = nn.ModuleList(DecoderBlock(config) for _ in range(config.num_decoder_layers))
+        self.mlp = _mlp(config)
+        self.post_init()
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.heads
+
+    def mean_color(self) -> Tensor:
+        channels = _MEAN_COLOR if self.config.num_channels == 3 else _MEAN_COLOR[1:2]
+        return torch.tensor(channels, device=self.device, dtype=self.dtype)[:, None, None]
+
+    @can_return_tuple
+    def forward(
+        self,
+        pixel_values: Tensor,
+        restoration: str | None = None,
+        output_hidden_states: bool | None = None,
+        output_attentions: bool | None = None,
+        **kwargs: Any,
+    ) -> BaseModelOutputWithPooling:
+        """The hidden states and attentions are the encoder's."""
+        config = self.config
+        check_pixel_values(pixel_values, config.num_channels)
+        if pixel_values.shape[-2:] != (config.tile_size,) * 2:
+            raise ValueError(
+                f"a tile has {config.tile_size} pixels a side, not {tuple(pixel_values.shape[-2:])}; "
+                "IPTForImageRestoration restores pictures of any size, in evaluation mode"
+            )
+        key = _key(config.restoration(restoration).name)
+        keep_hidden, keep_attentions, explicit = config.insides_wanted(output_hidden_states, output_attentions)
+        features = self.heads[key](pixel_values.to(self.dtype) - self.mean_color())
+        patches = F.pixel_unshuffle(features, config.patch_size).flatten(2).mT  # (batch, tokens, width)
+        embedded = patches + self.mix(patches) + self.positions.weight
+        stack = run_blocks(self.blocks, embedded, keep_hidden, keep_attentions, explicit=explicit)
+        hidden = stack.hidden
+        for block in self.decoder_blocks:
+            hidden = block(hidden, stack.hidden, self.task_embeddings[key].weight, explicit)
+        hidden = hidden + self.mlp(hidden) + patches
+        return BaseModelOutputWithPooling(hidden, hidden.mean(1), stack.hidden_states, stack.attentions)
+
+
+def contrastive_loss(tokens: Tensor) -> Tensor:
+    """Among all the tokens of a batch, (batch, tokens, width), each should pick out those of its own picture."""
+    vectors = F.normalize(tokens.float().flatten(0, 1), dim=-1)
+    pictures = torch.arange(len(tokens), device=tokens.device).repeat_interleave(tokens.shape[1])
+    itself = torch.eye(len(vectors), dtype=torch.bool, device=tokens.device)
+    log_shares = (vectors @ vectors.T / _CONTRAST_TEMPERATURE).masked_fill(itself, -torch.inf).log_softmax(-1)
+    return -log_shares[(pictures[:, None] == pictures) & ~itself].mean()
+
+
+class IPTForImageRestoration(IPTPreTrainedModel):
+    _auto_class = "AutoModelForImageToImage"
+    main_outputs = ("reconstruction",)
+
+    def __init__(self, config: IPTConfig) -> None:
+        super().__init__(config)
+        self.ipt = IPTModel(config)
+        self.tails = nn.ModuleDict(
+            {_key(name): _tail(config, Restoration.named(name).scale) for name in config.restorations}
+        )
+        self.post_init()
+
+    def _restore_tiles(self, tiles: Tensor, restoration: Restoration, **options: Any) -> tuple[Tensor, Any]:
+        config = self.config
+        body = self.ipt(tiles, restoration.name, return_dict=True, **options)
+        side = config.tile_size // config.patch_size
+        features = F.pixel_shuffle(body.last_hidden_state.mT.unflatten(-1, (side, side)), config.patch_size)
+        start = tiles if config.input_skip else self.ipt.mean_color()
+        if config.input_skip and restoration.scale > 1:
+            start = F.interpolate(tiles.float(), scale_factor=restoration.scale, mode="bicubic")
+        return self.tails[_key(restoration.name)](features) + start.to(self.dtype), body
+
+    def restored_bands(self, picture: Tensor, restoration: str | None = None) -> Iterator[Tensor]:
+        """One picture's result as bands of rows from the top, so that it need never be held whole in floats."""
+        chosen, config = self.config.restoration(restoration), self.config
+        restore = torch.no_grad()(lambda tiles: self._restore_tiles(tiles, chosen)[0])
+        return restored_bands(restore, picture, config.tile_size, config.tile_overlap, chosen.scale)
+
+    @can_return_tuple
+    def forward(
+        self,
+        pixel_values: Tensor,
+        restoration: str | None = None,
+        labels: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        output_attentions: bool | None = None,
+        **kwargs: Any,
+    ) -> ImageSuperResolutionOutput:
+        """`labels` are the clean tiles. Without them, in evaluation mode, pictures may have any size."""
+        check_pixel_values(pixel_values, self.config.num_channels)
+        insides = {"output_hidden_states": output_hidden_states, "output_attentions": output_attentions}
+        is_tile = pixel_values.shape[-2:] == (self.config.tile_size,) * 2
+        if not (is_tile or self.training or labels is not None or any(insides.values())):
+            whole = [torch.cat([*self.restored_bands(picture, restoration)], dim=1) for picture in pixel_values]
+            return ImageSuperResolutionOutput(reconstruction=torch.stack(whole))
+        restored, body = self._restore_tiles(pixel_values, self.config.restoration(restoration), **insides)
+        loss = None
+        if labels is not None:
+            if labels.shape != restored.shape:
+                raise ValueError(f"labels must have shape {tuple(restored.shape)}, not {tuple(labels.shape)}")
+            loss = F.l1_loss(restored.float(), labels.float())
+            if self.config.contrastive_loss_weight:
+                # The paper's weight is for a difference where white is 255.
+                loss = loss + self.config.contrastive_loss_weight / 255 * contrastive_loss(body.last_hidden_state)
+        return ImageSuperResolutionOutput(loss, restored, body.hidden_states, body.attentions)

@@ -1,0 +1,103 @@
+"""IPT's config and presets."""
+
+import re
+from typing import Any, NamedTuple
+
+from .base_config import VisionConfig, height_and_width
+
+_MOST_TOKENS = 64 * 64
+
+
+class Restoration(NamedTuple):
+    """One thing that a model can do to a picture."""
+
+    name: str
+    scale: int
+    noise: int  # standard deviation, where white is 255
+
+    @classmethod
+    def named(cls, name: str) -> "Restoration":
+        if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+            raise ValueError(f"the restoration {name!r} must be named in lower-case letters, digits and _")
+        kind, digits = match.groups() if (match := re.fullmatch(r"(sr|denoise)(\d+)", name)) else ("", "0")
+        if (kind == "sr" and digits not in ("2", "3", "4")) or (kind == "denoise" and not 0 < int(digits) < 256):
+            raise ValueError(f"{name} is none of sr2, sr3, sr4, and denoise1 to denoise255")
+        return cls(name, int(digits) if kind == "sr" else 1, int(digits) if kind == "denoise" else 0)
+
+    @property
+    def needs_pairs(self) -> bool:
+        return self.scale == 1 and not self.noise
+
+
+class IPTConfig(VisionConfig):
+    """The image processing transformer. The defaults are the paper's; docs/restoration.md explains each field."""
+
+    _auto_class = "AutoConfig"
+    model_type = "ipt"
+    presets = {
+        "ipt-nano": {
+            "image_size": 24,
+            "num_features": 16,
+            "num_hidden_layers": 1,
+            "num_decoder_layers": 1,
+            "num_attention_heads": 4,
+            "intermediate_size": 144,
+            "input_skip": True,
+            "restorations": ["sr2", "denoise30"],
+        },
+        "ipt-base": {},
+    }
+
+    restorations: list[str] | tuple[str, ...] = ("sr2", "sr3", "sr4", "derain", "denoise30", "denoise50")
+    image_size: int | list[int] = 48  # a tile
+    tile_overlap: float = 0.25
+    num_channels: int = 3
+    num_features: int = 64
+    patch_size: int = 3
+    num_hidden_layers: int = 12
+    num_decoder_layers: int = 12
+    num_attention_heads: int = 12
+    intermediate_size: int | None = None
+    input_skip: bool = False
+    contrastive_loss_weight: float = 0.0
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        self._require_at_least(1, "num_channels", "num_features", "patch_size")
+        self._require_at_least(0, "num_decoder_layers")
+        self._check_blocks()
+        if len(set(height_and_width(self.image_size))) > 1 or self.tile_size % self.patch_size:
+            raise ValueError(f"image_size={self.image_size} must be square, and a multiple of {self.patch_size}")
+        if self.num_tokens > _MOST_TOKENS:
+            raise ValueError(f"a tile of image_size={self.image_size} has more than {_MOST_TOKENS} patches")
+        if not 0 <= self.tile_overlap <= 0.75:
+            raise ValueError(f"tile_overlap={self.tile_overlap} must be from 0 to 0.75")
+        if self.contrastive_loss_weight < 0:
+            raise ValueError(f"contrastive_loss_weight={self.contrastive_loss_weight} must not be negative")
+        names = self.restorations
+        if isinstance(names, str) or not names or len(set(map(Restoration.named, names))) < len(names):
+            raise ValueError(f"restorations={names!r} must be a list of different names")
+        super().__post_init__(**kwargs)
+
+    @property
+    def hidden_size(self) -> int:
+        return self.num_features * self.patch_size**2
+
+    @property
+    def tile_size(self) -> int:
+        return height_and_width(self.image_size)[0]
+
+    @property
+    def num_tokens(self) -> int:
+        return (self.tile_size // self.patch_size) ** 2
+
+    def restoration(self, name: str | None) -> Restoration:
+        """The one named. A model with only one needs no name."""
+        if name is None and len(self.restorations) == 1:
+            name = self.restorations[0]
+        if name not in self.restorations:
+            raise ValueError(f"restoration must be one of this model's: {', '.join(self.restorations)}; not {name}")
+        return Restoration.named(name)
+
+    @classmethod
+    def suited_to(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
+        return {"num_channels": num_channels}

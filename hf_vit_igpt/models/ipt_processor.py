@@ -1,0 +1,20 @@
+"""Pictures to values from 0 to 1 at their own size, and restored ones back."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+from .vit_processor import PatchViTImageProcessor
+
+
+class IPTImageProcessor(PatchViTImageProcessor):
+    _auto_class = "AutoImageProcessor"
+
+    def __init__(self, num_channels: int = 3, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "do_resize": False, "do_normalize": False}, num_channels=num_channels)
+
+    @classmethod
+    def for_new_model(cls, config: Any, images: Iterable[Any], seed: int) -> Self:
+        return cls(config.num_channels)
+
+    def for_fine_tuning(self, overrides: dict[str, Any]) -> tuple[Self, dict[str, Any]]:
+        return self, {}

@@ -1,0 +1,101 @@
+"""TransGAN's config and presets."""
+
+from itertools import pairwise
+from typing import Any
+
+from .base_config import VisionConfig, height_and_width
+
+_MOST_TOKENS = 64 * 64  # that attend to each other
+
+
+class TransGANConfig(VisionConfig):
+    """A generator and a discriminator. The defaults are the paper's for CIFAR-10; docs/gan.md explains each field."""
+
+    _auto_class = "AutoConfig"
+    model_type = "trans_gan"
+    presets = {
+        "transgan-nano": {
+            "latent_size": 64,
+            "generator_sizes": [128, 32, 8],
+            "generator_depths": [2, 1, 0],
+            "generator_windows": [0, 8, 8],
+            "patch_size": 4,
+            "discriminator_sizes": [64, 96],
+            "discriminator_depths": [1, 1],
+            "steps_per_generator_step": 1,
+        },
+        "transgan-cifar": {},
+        "transgan-stl": {"image_size": 48, "latent_size": 512, "generator_depths": [7, 5, 3], "pixel_norm": True},
+    }
+
+    image_size: int | list[int] = 32
+    num_channels: int = 3
+    num_attention_heads: int = 4
+    pixel_norm: bool = False
+
+    latent_size: int = 256
+    generator_sizes: list[int] | tuple[int, ...] = (1024, 256, 64)
+    generator_depths: list[int] | tuple[int, ...] = (5, 4, 2)
+    generator_windows: list[int] | tuple[int, ...] = (0, 0, 0)
+
+    patch_size: int = 2
+    discriminator_sizes: list[int] | tuple[int, ...] = (288, 384)
+    discriminator_depths: list[int] | tuple[int, ...] = (3, 3)
+    discriminator_windows: list[int] | tuple[int, ...] = (0, 0)
+
+    gradient_penalty_weight: float = 10.0
+    steps_per_generator_step: int = 4
+    differentiable_augmentation: bool = True
+
+    feature_model: str = "facebook/dinov2-small"
+    feature_image_size: int | None = None
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        self._require_at_least(
+            1, "num_channels", "num_attention_heads", "latent_size", "patch_size", "steps_per_generator_step"
+        )
+        if len(set(height_and_width(self.image_size))) > 1:
+            raise ValueError(f"image_size={self.image_size} must be square")
+        self.image_size = height_and_width(self.image_size)[0]
+        if self.gradient_penalty_weight < 0:
+            raise ValueError(f"gradient_penalty_weight={self.gradient_penalty_weight} must not be negative")
+        self._check_stages("generator", 2 ** (len(self.generator_sizes) - 1))
+        self._check_stages("discriminator", self.patch_size * 2 ** (len(self.discriminator_sizes) - 1))
+        if any(before not in (after, 4 * after) for before, after in pairwise(self.generator_sizes)):
+            raise ValueError(f"each of generator_sizes={self.generator_sizes} must be the one before, or a quarter")
+        if any(before >= after for before, after in pairwise(self.discriminator_sizes)):
+            raise ValueError(f"discriminator_sizes={self.discriminator_sizes} must grow, as each stage adds channels")
+        super().__post_init__(**kwargs)
+
+    def _check_stages(self, network: str, coarsest_step: int) -> None:
+        self._require_per_stage(0, f"{network}_sizes", f"{network}_depths", f"{network}_windows")
+        if self.side % coarsest_step:
+            raise ValueError(f"image_size={self.side} must be a multiple of {coarsest_step} for the {network}")
+        for side, width, depth, window in self.stages(network):
+            if not width or width % self.num_attention_heads:
+                raise ValueError(f"{network}_sizes has {width}, which {self.num_attention_heads} heads cannot share")
+            if side % window:
+                raise ValueError(f"{network}_windows has {window}, which does not divide its grid of {side}x{side}")
+            if depth and window**2 > _MOST_TOKENS:
+                raise ValueError(
+                    f"the {network} would attend over {window**2} tokens; the limit is {_MOST_TOKENS}. "
+                    f"Set {network}_windows"
+                )
+
+    @property
+    def side(self) -> int:
+        return height_and_width(self.image_size)[0]
+
+    def stages(self, network: str) -> list[tuple[int, int, int, int]]:
+        """The grid's side, the width, the depth and the window's side, for each stage of either network."""
+        widths, depths, windows = (getattr(self, f"{network}_{name}") for name in ("sizes", "depths", "windows"))
+        halvings = [2**stage for stage in range(len(widths))]
+        steps = halvings[::-1] if network == "generator" else [self.patch_size * step for step in halvings]
+        return [
+            (self.side // step, width, depth, window or self.side // step)
+            for step, width, depth, window in zip(steps, widths, depths, windows, strict=True)
+        ]
+
+    @classmethod
+    def suited_to(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
+        return {"num_channels": num_channels}

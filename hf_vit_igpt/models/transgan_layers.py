@@ -1,0 +1,80 @@
+"""The stages that TransGAN's generator and discriminator are made of."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import initialization
+
+from .layers import MLP, Block, SelfAttention, with_std
+from .transgan_config import TransGANConfig
+
+
+def as_tokens(grid: Tensor) -> Tensor:
+    return grid.flatten(2).mT  # (batch, side * side, width)
+
+
+def as_grid(tokens: Tensor, side: int) -> Tensor:
+    return tokens.mT.unflatten(-1, (side, side))  # (batch, width, side, side)
+
+
+def make_norm(config: TransGANConfig, width: int) -> nn.Module:
+    return nn.RMSNorm(width, 1e-8, elementwise_affine=False) if config.pixel_norm else nn.LayerNorm(width)
+
+
+class GridAttention(SelfAttention):
+    """Over a square of `side` tokens a side, with a bias for each offset; over any tokens, if `side` is None."""
+
+    def __init__(self, width: int, num_heads: int, side: int | None, is_noisy: bool) -> None:
+        super().__init__(width, num_heads, qkv_bias=False)
+        self.side = side
+        self.offsets = with_std(nn.Embedding((2 * side - 1) ** 2, num_heads), 0.02) if side else None
+        self.noise_strength = nn.Parameter(torch.empty(1)) if is_noisy else None
+
+    def initialize(self) -> None:
+        if self.noise_strength is not None:
+            initialization.zeros_(self.noise_strength)
+
+    def position_bias(self) -> Tensor | None:
+        if self.offsets is None or self.side is None:
+            return None
+        steps = torch.arange(self.side, device=self.offsets.weight.device)
+        places = torch.cartesian_prod(steps, steps)
+        rows, columns = (places[:, None] - places + self.side - 1).unbind(-1)  # query minus key
+        return self.offsets(rows * (2 * self.side - 1) + columns).permute(2, 0, 1)  # (heads, queries, keys)
+
+    def forward(self, hidden: Tensor, *args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
+        if self.training and self.noise_strength is not None:
+            hidden = hidden + self.noise_strength * torch.randn_like(hidden[..., :1])
+        return super().forward(hidden, self.position_bias(), **options)
+
+
+def grid_block(config: TransGANConfig, width: int, side: int | None, is_noisy: bool) -> Block:
+    attention = GridAttention(width, config.num_attention_heads, side, is_noisy)
+    return Block(attention, MLP(width, 4 * width, "gelu"), partial(make_norm, config, width))
+
+
+class GridStage(nn.Module):
+    """Adds positions to a grid, then runs blocks inside each of its windows."""
+
+    def __init__(self, config: TransGANConfig, side: int, width: int, depth: int, window: int, is_noisy: bool) -> None:
+        super().__init__()
+        self.positions = nn.Parameter(torch.empty(1, side * side, width))
+        self.blocks = nn.ModuleList(grid_block(config, width, window, is_noisy) for _ in range(depth))
+        self.side, self.window = side, window
+
+    def initialize(self) -> None:
+        initialization.normal_(self.positions, std=0.02)
+
+    def forward(self, grid: Tensor, explicit: bool = False, insides: list | None = None) -> Tensor:
+        """`insides` gets each block's output and attention weights, with a row for each window."""
+        across, width = self.side // self.window, grid.shape[1]
+        hidden = (as_tokens(grid) + self.positions).reshape(-1, across, self.window, across, self.window, width)
+        hidden = hidden.transpose(2, 3).reshape(-1, self.window**2, width)  # (batch * windows, tokens, width)
+        for block in self.blocks:
+            hidden, weights = block(hidden, explicit=explicit)
+            if insides is not None:
+                insides.append((hidden, weights))
+        hidden = hidden.reshape(-1, across, across, self.window, self.window, width).transpose(2, 3)
+        return as_grid(hidden.reshape(-1, self.side**2, width), self.side)

@@ -1,0 +1,8 @@
+# hf-vit-igpt train gan --config fashion-mnist-gan.yaml --output_dir runs/fashion-gan
+model: transgan-nano
+data: zalando-datasets/fashion_mnist
+validation_share: 0.01
+max_steps: 8000
+# 60,000 pictures are too many for a small discriminator to memorise, and it learns faster from plain ones.
+differentiable_augmentation: false
+feature_image_size: 56
