@@ -21,6 +21,8 @@ from .models.tnt_config import TNTConfig
 from .models.transgan import TransGANModel
 from .models.transgan_config import TransGANConfig
 from .models.transgan_processor import TransGANImageProcessor
+from .models.transreid import TransReIDForReidentification, TransReIDModel
+from .models.transreid_config import TransReIDConfig
 from .models.vit import PatchViTModel
 from .models.vit_classification import PatchViTForImageClassification
 from .models.vit_config import PatchViTConfig
@@ -64,6 +66,9 @@ __all__ = [
     "TransGANConfig",
     "TransGANImageProcessor",
     "TransGANModel",
+    "TransReIDConfig",
+    "TransReIDForReidentification",
+    "TransReIDModel",
     "VisionTrainer",
     "VisionTrainingArguments",
     "load_images",

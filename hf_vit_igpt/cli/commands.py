@@ -63,6 +63,8 @@ def _predict(parser: Parser) -> None:
     parser.add_argument("--threshold", type=float, help="the least score of a detected object (0.5)")
     parser.add_argument("--draw", action="store_true", help="draw the detected boxes on copies of the pictures")
     parser.add_argument("--restoration", help="which to apply, of an IPT that has several")
+    parser.add_argument("--gallery", metavar="FOLDER", help="the pictures that a reid model ranks for each PATH")
+    parser.add_argument("--top_k", type=int, help="how many of them to give (10)")
 
 
 def _embed(parser: Parser) -> None:

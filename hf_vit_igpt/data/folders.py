@@ -10,6 +10,7 @@ from datasets import Dataset, Image
 
 from .box_folders import read_box_folder
 from .files import UNREADABLE_SUFFIXES, composed, is_picture, is_visible, warn_of_others
+from .identities import read_market
 from .layouts import Tree, by_folder, find_splits
 from .metadata import METADATA_NAMES, read_metadata
 
@@ -31,10 +32,14 @@ def read_folder(root: Path, files: list[Path], boxes: bool, pairs: bool) -> dict
     warn_of_others(sorted({file for file in files if file.name != "id2label.json"} - {*pictures, *tables}))
 
     described = read_metadata(tables, pictures) if tables else None
+    whole = {file.parts[len(root.parts) :]: file for file in pictures}
+    paired = {"image": "target", "degraded": "input"} if pairs else {"image": "images", "mask": "masks"}
+    contents = (not described and read_market(whole)) or {
+        name: _from_table(tree, described) if described else _paired(tree, paired) or _labelled_by_folder(tree)
+        for name, tree in find_splits(whole).items()
+    }
     splits = {}
-    for name, tree in find_splits({file.parts[len(root.parts) :]: file for file in pictures}).items():
-        paired = {"image": "target", "degraded": "input"} if pairs else {"image": "images", "mask": "masks"}
-        content = _from_table(tree, described) if described else _paired(tree, paired) or _labelled_by_folder(tree)
+    for name, content in contents.items():
         dataset = Dataset.from_dict(content)
         for column in {"image", "mask", "degraded"} & set(content):
             dataset = dataset.cast_column(column, Image())

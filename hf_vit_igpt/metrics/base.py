@@ -25,6 +25,7 @@ class VectorMetric(LocalMetric):
     inputs = {"predictions": Value("large_binary"), "references": Value("large_binary")}
 
     def add_batch(self, *, predictions: Any = None, references: Any = None, **kwargs: Any) -> None:
+        """Rows of floats. `evaluate` appends to this text, and fails without it."""
         packed = [[np.asarray(row, np.float32).tobytes() for row in rows] for rows in (predictions, references)]
         super().add_batch(predictions=packed[0], references=packed[1])
 

@@ -13,7 +13,7 @@ def frechet_distance(first: np.ndarray, second: np.ndarray) -> float:
     # With covariances A'A and B'B, the trace of their product's root is the sum of the singular values of AB'.
     # That stays real and exact where there are fewer pictures than features.
     a, b = (
-        np.linalg.qr((vectors - mean) / np.sqrt(len(vectors) - 1), mode="r")
+        np.asarray(np.linalg.qr((vectors - mean) / np.sqrt(len(vectors) - 1), mode="r"))
         for vectors, mean in zip((first, second), means, strict=True)
     )
     spread = np.square(a).sum() + np.square(b).sum() - 2 * np.linalg.norm(a @ b.T, "nuc")

@@ -37,6 +37,8 @@ from .tnt_config import TNTConfig
 from .transgan import TransGANModel
 from .transgan_config import TransGANConfig
 from .transgan_processor import TransGANImageProcessor
+from .transreid import TransReIDForReidentification, TransReIDModel
+from .transreid_config import TransReIDConfig
 from .vit import PatchViTModel
 from .vit_classification import PatchViTForImageClassification
 from .vit_config import PatchViTConfig
@@ -94,6 +96,12 @@ FAMILIES = (
     ),
     Family(
         "IPT", IPTConfig, IPTImageProcessor, {AutoModel: IPTModel, AutoModelForImageToImage: IPTForImageRestoration}
+    ),
+    Family(
+        "TransReID",
+        TransReIDConfig,
+        PatchViTImageProcessor,
+        {AutoModel: TransReIDModel, AutoModelForImageClassification: TransReIDForReidentification},
     ),
     Family("TransGAN", TransGANConfig, TransGANImageProcessor, {AutoModel: TransGANModel}),
 )

@@ -41,7 +41,10 @@ class PatchGrid:
         """Rows and columns of patches in an image."""
         if height % self.patch_size or width % self.patch_size:
             raise ValueError(f"patch_size={self.patch_size} does not divide an image of {height}x{width} pixels")
-        rows, columns = height // self.patch_size, width // self.patch_size
+        return self._limited(height, width, height // self.patch_size, width // self.patch_size)
+
+    @staticmethod
+    def _limited(height: int, width: int, rows: int, columns: int) -> tuple[int, int]:
         if rows * columns > MAX_PATCHES:
             raise ValueError(
                 f"an image of {height}x{width} pixels makes {rows * columns} patches; the limit is {MAX_PATCHES}"

@@ -94,7 +94,7 @@ class IPTConfig(VisionConfig):
         """The one named. A model with only one needs no name."""
         if name is None and len(self.restorations) == 1:
             name = self.restorations[0]
-        if name not in self.restorations:
+        if name is None or name not in self.restorations:
             raise ValueError(f"restoration must be one of this model's: {', '.join(self.restorations)}; not {name}")
         return Restoration.named(name)
 

@@ -13,7 +13,7 @@ from .backbone import BackboneMixin, check_form
 from .base_model import VisionPreTrainedModel
 from .layers import MLP, Block, SelfAttention
 from .vit_checkpoints import register_weight_names
-from .vit_config import PatchViTConfig
+from .vit_config import PatchViTConfig, ViTLayersConfig
 from .vit_embeddings import PatchEmbeddings
 
 register_weight_names(PatchViTConfig.model_type)
@@ -27,7 +27,7 @@ class PatchViTPreTrainedModel(VisionPreTrainedModel):
     _adaptable_fields = ("image_size", "num_channels")
 
 
-def _block(config: PatchViTConfig, index: int) -> Block:
+def vit_block(config: ViTLayersConfig, index: int) -> Block:
     width = config.hidden_size
     return Block(
         SelfAttention(
@@ -49,7 +49,7 @@ class PatchViTModel(BackboneMixin, PatchViTPreTrainedModel):
     def __init__(self, config: PatchViTConfig) -> None:
         super().__init__(config)
         self.embeddings = PatchEmbeddings(config)
-        self.blocks = nn.ModuleList(_block(config, index) for index in range(config.num_hidden_layers))
+        self.blocks = nn.ModuleList(vit_block(config, index) for index in range(config.num_hidden_layers))
         self.norm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
         self.post_init()
 

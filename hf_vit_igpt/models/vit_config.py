@@ -16,21 +16,8 @@ def _size(width: int, depth: int, heads: int, **others: Any) -> dict[str, Any]:
     return {"hidden_size": width, "num_hidden_layers": depth, "num_attention_heads": heads, **others}
 
 
-class PatchViTConfig(PatchGrid, VisionConfig):
-    """A vision transformer. The defaults are ViT-B/16; docs/vit.md explains each field."""
-
-    _auto_class = "AutoConfig"
-    model_type = "patch_vit"
-    foreign_types = FOREIGN_TYPES
-    probe_fields = {"pooling": "cls_mean"}
-    presets = {
-        "vit-nano": _size(96, 4, 4, image_size=32, patch_size=4),
-        "vit-tiny": _size(192, 12, 3),
-        "vit-small": _size(384, 12, 6),
-        "vit-base": _size(768, 12, 12),
-        "vit-large": _size(1024, 24, 16),
-        "vit-huge": _size(1280, 32, 16, patch_size=14),
-    }
+class ViTLayersConfig(PatchGrid, VisionConfig):
+    """The ViT's embeddings and blocks, which TransReID has too."""
 
     hidden_size: int = 768
     num_hidden_layers: int = 12
@@ -50,6 +37,37 @@ class PatchViTConfig(PatchGrid, VisionConfig):
     hidden_dropout_prob: float = 0.0
     attention_probs_dropout_prob: float = 0.0
     drop_path_rate: float = 0.0
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        self._check_blocks()
+        self._require_at_least(1, "patch_size", "num_channels")
+        self._require_at_least(0, "num_register_tokens")
+        self._require_share("hidden_dropout_prob", "attention_probs_dropout_prob", "drop_path_rate")
+        self._require_choice("hidden_act", ACT2FN)
+        self.patch_grid(*height_and_width(self.image_size))
+        super().__post_init__(**kwargs)
+
+    @property
+    def num_prefix_tokens(self) -> int:
+        return 1 + self.num_register_tokens
+
+
+class PatchViTConfig(ViTLayersConfig):
+    """A vision transformer. The defaults are ViT-B/16; docs/vit.md explains each field."""
+
+    _auto_class = "AutoConfig"
+    model_type = "patch_vit"
+    foreign_types = FOREIGN_TYPES
+    probe_fields = {"pooling": "cls_mean"}
+    presets = {
+        "vit-nano": _size(96, 4, 4, image_size=32, patch_size=4),
+        "vit-tiny": _size(192, 12, 3),
+        "vit-small": _size(384, 12, 6),
+        "vit-base": _size(768, 12, 12),
+        "vit-large": _size(1024, 24, 16),
+        "vit-huge": _size(1280, 32, 16, patch_size=14),
+    }
+
     patch_dropout: float = 0.0
 
     pooling: str = "cls"
@@ -59,21 +77,12 @@ class PatchViTConfig(PatchGrid, VisionConfig):
     semantic_loss_ignore_index: int = 255
 
     def __post_init__(self, **kwargs: Any) -> None:
-        self._check_blocks()
-        self._require_at_least(1, "patch_size", "num_channels")
-        self._require_at_least(0, "num_register_tokens")
-        self._require_share("hidden_dropout_prob", "attention_probs_dropout_prob", "drop_path_rate", "patch_dropout")
-        self._require_choice("hidden_act", ACT2FN)
+        self._require_share("patch_dropout")
         self._require_choice("pooling", POOLINGS)
         self._require_choice("segmentation_head", SEGMENTATION_HEADS)
         if self.dice_loss_weight < 0:
             raise ValueError(f"dice_loss_weight={self.dice_loss_weight} must not be negative")
-        self.patch_grid(*height_and_width(self.image_size))
         super().__post_init__(**kwargs)
-
-    @property
-    def num_prefix_tokens(self) -> int:
-        return 1 + self.num_register_tokens
 
     @classmethod
     def suited_to(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:

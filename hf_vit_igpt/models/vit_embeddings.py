@@ -6,13 +6,13 @@ from transformers import initialization
 
 from .embeddings import GridEmbeddings, check_pixel_values
 from .layers import with_std
-from .vit_config import PatchViTConfig
+from .vit_config import ViTLayersConfig
 
 
 class PatchEmbeddings(GridEmbeddings):
-    def __init__(self, config: PatchViTConfig) -> None:
+    def __init__(self, config: ViTLayersConfig, stride: int | None = None) -> None:
         width, patch = config.hidden_size, config.patch_size
-        patchify = nn.Conv2d(config.num_channels, width, kernel_size=patch, stride=patch)
+        patchify = nn.Conv2d(config.num_channels, width, kernel_size=patch, stride=stride or patch)
         super().__init__(config, with_std(patchify, (config.num_channels * patch**2) ** -0.5))
         registers = config.num_register_tokens
         self.register_tokens = nn.Parameter(torch.empty(1, registers, width)) if registers else None

@@ -27,14 +27,20 @@ def classes_of(dataset: Dataset, overrides: dict[str, Any]) -> dict[int, str]:
     return overrides.get("id2label") or dict(enumerate(names))
 
 
-def labelled_rows(dataset: Dataset, config: Any) -> ImageRows:
+def checked_classes(dataset: Dataset) -> tuple[list[str], list[int]]:
+    """The data's class names, and the numbers of those in use. Every image must have one."""
     names = class_names(dataset)
     if names is None:
         raise ValueError(NO_LABELS)
     counts = Counter(range(len(names))) if isinstance(dataset, IterableDataset) else class_counts(dataset)
     if UNLABELLED in counts:
         raise ValueError(f"{counts[UNLABELLED]} of {len(dataset)} images have no label; label them or move them away")
-    return ImageRows(dataset, model_ids(names, config, sorted(counts)))
+    return names, sorted(counts)
+
+
+def labelled_rows(dataset: Dataset, config: Any) -> ImageRows:
+    names, used = checked_classes(dataset)
+    return ImageRows(dataset, model_ids(names, config, used))
 
 
 def model_ids(names: list[str], config: Any, used: list[int]) -> dict[int, int]:

@@ -1,0 +1,37 @@
+"""How well a gallery is ranked for each query, by Market-1501's rules."""
+
+import numpy as np
+
+from ..data.identities import NO_CAMERA
+from .base import VectorMetric
+
+QUERY, GALLERY, BOTH = range(3)
+_RANKS = (1, 5, 10)
+_PAIRS_PER_CHUNK = 2_000_000
+
+
+class RetrievalScores(VectorMetric):
+    """mAP and CMC, from unit vectors (predictions) and each picture's identity, camera and role (references).
+
+    A query does not see itself, or its identity from its own camera. One that is left with no match is skipped.
+    """
+
+    def score(self, predictions: np.ndarray, references: np.ndarray) -> dict[str, float]:
+        identities, cameras, roles = references.T
+        queries, gallery = np.flatnonzero(roles != GALLERY), np.flatnonzero(roles != QUERY)
+        gallery_vectors, precisions, first_ranks = predictions[gallery], [], []
+        for chunk in np.array_split(queries, 1 + len(queries) * len(gallery) // _PAIRS_PER_CHUNK):
+            ranked = gallery[(-predictions[chunk] @ gallery_vectors.T).argsort(1, kind="stable")]  # (queries, gallery)
+            own = chunk[:, None]
+            same = identities[ranked] == identities[own]
+            hidden = (ranked == own) | (same & (cameras[ranked] == cameras[own]) & (cameras[own] != NO_CAMERA))
+            for matches, is_hidden in zip(same, hidden, strict=True):
+                if len(ranks := 1 + np.flatnonzero(matches[~is_hidden])):
+                    precisions.append(np.mean(np.arange(1, len(ranks) + 1) / ranks))
+                    first_ranks.append(ranks[0])
+        if not precisions:
+            raise ValueError(
+                "no query has a match to find: an identity needs two pictures, from different cameras if any"
+            )
+        curve = {f"rank{rank}": float(np.mean(np.array(first_ranks) <= rank)) for rank in _RANKS}
+        return {"map": float(np.mean(precisions)), **curve, "num_queries": len(precisions)}

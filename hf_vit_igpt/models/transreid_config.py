@@ -1,0 +1,56 @@
+"""TransReID's config and presets."""
+
+from typing import Any
+
+from .vit_checkpoints import FOREIGN_TYPES, translate_config
+from .vit_config import PatchViTConfig, ViTLayersConfig
+
+_PEOPLE = {"image_size": [256, 128], "patch_stride": 12, "drop_path_rate": 0.1}
+
+
+class TransReIDConfig(ViTLayersConfig):
+    """A ViT that tells individuals apart. docs/reid.md explains the fields that the ViT lacks."""
+
+    _auto_class = "AutoConfig"
+    model_type = "trans_reid"
+    foreign_types = (PatchViTConfig.model_type, *FOREIGN_TYPES)
+    presets = {
+        "transreid-nano": PatchViTConfig.presets["vit-nano"] | {"image_size": 64, "patch_size": 8, "patch_stride": 7},
+        "transreid-small": PatchViTConfig.presets["vit-small"] | _PEOPLE,
+        "transreid-base": PatchViTConfig.presets["vit-base"] | _PEOPLE,
+    }
+
+    patch_stride: int | None = None
+    cameras: list[str] | tuple[str, ...] = ()
+    views: list[str] | tuple[str, ...] = ()
+    side_weight: float = 3.0
+    num_jigsaw_groups: int = 4
+    jigsaw_shift: int = 5
+    images_per_identity: int = 4
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        self._require_at_least(1, "num_hidden_layers", "jigsaw_shift", "patch_size")
+        self._require_at_least(0, "num_jigsaw_groups")
+        self._require_at_least(2, "images_per_identity")
+        if self.patch_stride is not None and not 1 <= self.patch_stride <= self.patch_size:
+            raise ValueError(f"patch_stride={self.patch_stride} must be from 1 to patch_size={self.patch_size}")
+        super().__post_init__(**kwargs)
+
+    def patch_grid(self, height: int, width: int) -> tuple[int, int]:
+        """Patches may overlap, and pixels past the last whole one are not read."""
+        rows, columns = (
+            (side - self.patch_size) // (self.patch_stride or self.patch_size) + 1 for side in (height, width)
+        )
+        if min(rows, columns) < 1 or rows * columns < self.num_jigsaw_groups:
+            raise ValueError(f"an image of {height}x{width} pixels has too few patches of {self.patch_size} pixels")
+        return self._limited(height, width, rows, columns)
+
+    @classmethod
+    def suited_to(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
+        return {"num_channels": num_channels}
+
+    @classmethod
+    def translate(cls, foreign: dict[str, Any]) -> dict[str, Any]:
+        vit = foreign if foreign["model_type"] == PatchViTConfig.model_type else translate_config(foreign)
+        shared = [field.name for field in ViTLayersConfig.own_fields()] + ["format_version"]
+        return {name: vit[name] for name in shared if name in vit}
