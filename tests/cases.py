@@ -9,8 +9,12 @@ from tiny import (
     cvt_config,
     detr_config,
     detr_processor,
+    gan_config,
+    gan_processor,
     igpt_config,
     igpt_processor,
+    ipt_config,
+    reid_config,
     tnt_config,
     vit_config,
     vit_processor,
@@ -43,6 +47,19 @@ def boxed_pictures(size):
     return {**padded_pictures(size), "labels": torch.cat([classes, 0.3 + 0.4 * torch.rand(size, 2, 4)], dim=-1)}
 
 
+def tiles(size):
+    return {"pixel_values": torch.rand(size, 3, 8, 8)}
+
+
+def enlarged_tiles(size):
+    batch = tiles(size)
+    return {**batch, "labels": torch.nn.functional.interpolate(batch["pixel_values"], scale_factor=2)}
+
+
+def sightings(size):
+    return {**pictures(size), "camera_ids": torch.arange(size) % 2, "labels": torch.arange(size) // 2 % 3}
+
+
 def pixels(size):
     return {"input_ids": torch.randint(5, (size, 16))}
 
@@ -70,6 +87,7 @@ class Case:
     auto_class: type
     batch: Callable[[int], dict]
     fields: dict = field(default_factory=dict)
+    compares_images: bool = False  # so that its loss is no sum over a batch
 
     def __str__(self):
         return "-".join([self.model_class.__name__, *self.fields])
@@ -93,6 +111,9 @@ TINY = {
     ours.StagedCvTConfig: (cvt_config, vit_processor),
     ours.TNTConfig: (tnt_config, vit_processor),
     ours.QueryDETRConfig: (detr_config, detr_processor),
+    ours.IPTConfig: (ipt_config, ours.IPTImageProcessor),
+    ours.TransReIDConfig: (reid_config, vit_processor),
+    ours.TransGANConfig: (gan_config, gan_processor),
 }
 
 _DINOV2_LIKE = {"layer_scale": 0.5, "num_register_tokens": 2, "pooling": "attention"}
@@ -118,6 +139,11 @@ CASES = [
     Case(ours.TNTForImageClassification, _CLASSIFIER, labelled_pictures),
     Case(ours.QueryDETRModel, hf.AutoModel, padded_pictures),
     Case(ours.QueryDETRForObjectDetection, hf.AutoModelForObjectDetection, boxed_pictures),
+    Case(ours.IPTModel, hf.AutoModel, tiles),
+    Case(ours.IPTForImageRestoration, hf.AutoModelForImageToImage, enlarged_tiles),
+    Case(ours.TransReIDModel, hf.AutoModel, pictures),
+    Case(ours.TransReIDForReidentification, _CLASSIFIER, sightings, compares_images=True),
+    Case(ours.TransGANModel, hf.AutoModel, pictures),
 ]
 
 
@@ -126,4 +152,4 @@ def as_rows(batch):
 
 
 def main_output(outputs):
-    return outputs.logits if "logits" in outputs else outputs.last_hidden_state
+    return next(outputs[name] for name in ("logits", "reconstruction", "last_hidden_state") if name in outputs)

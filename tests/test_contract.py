@@ -28,6 +28,7 @@ def loss_of(model, batch):
 
 def gradients(model, batch):
     model.train().zero_grad()
+    torch.manual_seed(0)  # a GAN's loss is random
     loss_of(model, batch).backward()
     return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad}
 
@@ -60,7 +61,9 @@ def test_a_head_checkpoint_opens_as_its_backbone(case):
 
 @every_model
 def test_the_processor_feeds_the_model(case):
-    inputs = case.processor()([noise_picture(20, 30), noise_picture(5, 3)], return_tensors="pt")
+    processor = case.processor()
+    other_size = (5, 3) if getattr(processor, "do_resize", True) else (20, 30)
+    inputs = processor([noise_picture(20, 30), noise_picture(*other_size)], return_tensors="pt")
     output = main_output(case.model().eval()(**inputs))
     assert len(output) == 2
     assert output.isfinite().all()
@@ -103,7 +106,7 @@ def test_attention_maps_come_on_request_and_agree_with_the_fused_path(case):
         torch.testing.assert_close(weights.sum(-1), torch.ones(weights.shape[:-1]))
 
 
-@every_head
+@pytest.mark.parametrize("case", [case for case in CASES if case.has_head and not case.compares_images], ids=str)
 @pytest.mark.parametrize("trainer_class", [Trainer, VisionTrainer])
 def test_accumulation_equals_one_large_batch(case, trainer_class):
     start, rows = scrambled(case.model()), as_rows(case.batch(8))
@@ -138,6 +141,7 @@ def test_bf16_autocast_gives_nearly_the_same_gradients(case):
     model, batch = scrambled(case.model(), 0.05), case.batch(4)
     exact = torch.cat([gradient.flatten() for gradient in gradients(model, batch).values()])
     model.zero_grad()
+    torch.manual_seed(0)
     with torch.autocast("cpu", torch.bfloat16):
         loss = loss_of(model, batch)
     loss.backward()

@@ -86,10 +86,11 @@ def test_what_prevents_a_stock_export_is_named(cli, model_class, fields, named):
 def test_onnx_takes_any_batch_size(cli, case):
     model = case.model()
     result = export(cli, model, case.processor(), "onnx").result
-    inputs = {name: case.batch(7)[name] for name in result["inputs"]}
+    inputs = {name: (case.batch(7) | {"latents": torch.randn(7, 4)})[name] for name in result["inputs"]}
+    expected = model.sample(**inputs) if "latents" in inputs else model(**inputs)[result["outputs"][0]]
     session = onnxruntime.InferenceSession("exported/model.onnx")
     found = session.run(None, {name: value.numpy() for name, value in inputs.items()})[0]
-    torch.testing.assert_close(torch.from_numpy(found), model(**inputs)[0], atol=1e-4, rtol=0)
+    torch.testing.assert_close(torch.from_numpy(found), expected, atol=1e-4, rtol=0)
     assert str(Path(ours.__file__).parent).encode() not in Path("exported/model.onnx").read_bytes()
 
 

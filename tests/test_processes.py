@@ -43,6 +43,15 @@ def test_two_processes_under_torchrun_do_what_one_does(shades):
         torch.testing.assert_close(first, alone, atol=1e-5, rtol=0)
     whole, resumed = (load_file(f"vit-1-of-2{kind}.safetensors") | {"seen": 0} for kind in ("", "-resumed"))
     torch.testing.assert_close(resumed, whole, atol=1e-6, rtol=0)
+    for other in ("1-of-2", "0-of-2-resumed"):
+        first, second = (load_file(f"tasks-{name}.safetensors") for name in ("0-of-2", other))
+        torch.testing.assert_close(second, first, atol=1e-5, rtol=1e-4)
+
+
+def test_gan_restoration_and_reid_resume_exactly(shades):
+    two_processes.run_whole_and_resumed(load_images(shades))
+    whole, resumed = (load_file(f"tasks-0-of-1{kind}.safetensors") for kind in ("", "-resumed"))
+    torch.testing.assert_close(resumed, whole, atol=0, rtol=0)
 
 
 def test_the_command_line_under_accelerate_has_one_writer(hub, shades, monkeypatch):

@@ -7,12 +7,16 @@ from PIL import Image
 from hf_vit_igpt import (
     IGPTConfig,
     IGPTImageProcessor,
+    IPTConfig,
     PatchViTConfig,
     PatchViTImageProcessor,
     QueryDETRConfig,
     QueryDETRImageProcessor,
     StagedCvTConfig,
     TNTConfig,
+    TransGANConfig,
+    TransGANImageProcessor,
+    TransReIDConfig,
 )
 
 BLOCKS = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -44,6 +48,37 @@ def detr_config(**fields):
     return QueryDETRConfig(
         **{**BLOCKS, **resnet, **others, "num_frozen_stages": 0, "hidden_dropout_prob": 0.0, **fields}
     )
+
+
+def ipt_config(**fields):
+    sizes = {"num_features": 2, "patch_size": 2, "num_hidden_layers": 2, "num_decoder_layers": 1, "image_size": 8}
+    return IPTConfig(**{**sizes, "num_attention_heads": 2, "restorations": ["sr2"], **fields})
+
+
+def reid_config(**fields):
+    patches = {"image_size": 8, "patch_size": 4, "patch_stride": 2, "num_jigsaw_groups": 2}
+    return TransReIDConfig(**{**BLOCKS, **patches, "cameras": ["1", "2"], "num_labels": 3, **fields})
+
+
+GAN = {
+    "image_size": 8,
+    "latent_size": 4,
+    "num_attention_heads": 2,
+    "generator_sizes": [16, 4],
+    "generator_depths": [1, 1],
+    "generator_windows": [0, 4],
+    "discriminator_sizes": [8, 16],
+    "discriminator_depths": [1, 0],
+    "patch_size": 2,
+}
+
+
+def gan_config(**fields):
+    return TransGANConfig(**{**GAN, **fields})
+
+
+def gan_processor():
+    return TransGANImageProcessor(size=8)
 
 
 def detr_processor():
@@ -109,6 +144,18 @@ def write_yolo_folders(root, split, count, seed=0):
             line = f"{color} {(left + 12) / 64} {(top + 12) / 48} {24 / 64} {24 / 48}"
         save_picture(root / "images" / split / f"{index}.png", Image.fromarray(picture))
         (root / "labels" / split / f"{index}.txt").write_text(line)
+    return root
+
+
+def write_market_folders(root):
+    """Identities differ in their colour. 1 to 6 are trained on, and 7 to 9 are searched for."""
+    colors = np.random.default_rng(0).integers(0, 200, (10, 3), dtype=np.uint8)
+    for identity in range(1, 10):
+        for index in range(6):
+            folder = "bounding_box_train" if identity < 7 else "bounding_box_test" if index else "query"
+            picture = colors[identity] + np.asarray(noise_picture(seed=(identity, index), high=50))
+            name = f"{identity:04d}_c{1 + index % 2}s1_{index:06d}_00.png"
+            save_picture(root / folder / name, Image.fromarray(picture))
     return root
 
 

@@ -6,12 +6,16 @@ import sys
 import torch
 from cases import CASES, as_rows
 from safetensors.torch import save_file
-from tiny import igpt_config, vit_config, vit_processor
+from tiny import gan_config, gan_processor, igpt_config, ipt_config, reid_config, vit_config, vit_processor
 
 from hf_vit_igpt import (
     IGPTForMaskedImageModeling,
     IGPTImageProcessor,
+    IPTForImageRestoration,
+    IPTImageProcessor,
     PatchViTForImageClassification,
+    TransGANModel,
+    TransReIDForReidentification,
     VisionTrainer,
     VisionTrainingArguments,
     load_images,
@@ -68,8 +72,40 @@ def step_every_head():
     save_file(weights, f"heads-{RANK}.safetensors")
 
 
+def run_whole_and_resumed(data):
+    """The tasks whose batches or steps differ from one to the next, cut in the middle of an epoch."""
+    features = f"features-{RANK}"
+    torch.manual_seed(0)
+    for part in (PatchViTForImageClassification(vit_config()), vit_processor()):
+        part.save_pretrained(features)
+    tasks = {
+        "gan": (TransGANModel, gan_config(feature_model=features, steps_per_generator_step=2), gan_processor()),
+        "restoration": (
+            IPTForImageRestoration,
+            ipt_config(restorations=["denoise9", "denoise50"]),
+            IPTImageProcessor(),
+        ),
+        "reid": (TransReIDForReidentification, reid_config(num_labels=2, images_per_identity=2), vit_processor()),
+    }
+    scored = (
+        data["test"].select(range(11)).map(lambda row: {"image": row["image"].resize((12, 12))}, keep_in_memory=True)
+    )
+    for resume in (False, True):
+        found = {}
+        for name, (model_class, config, processor) in tasks.items():
+            torch.manual_seed(resume)
+            settings = {"max_steps": 11, "save_steps": 7, "ema_decay": 0.9, "horizontal_flip": 0.5, "use_cpu": True}
+            args = VisionTrainingArguments(f"{name}-of-{WORLD_SIZE}", per_device_train_batch_size=4, **settings)
+            trainer = VisionTrainer(model_class(config), args, None, data["train"], None, processor)
+            trainer.train(f"{args.output_dir}/checkpoint-7" if resume else None)
+            found[name] = torch.nn.utils.parameters_to_vector(trainer.model.parameters()).detach()
+            found[f"{name} score"] = torch.tensor(trainer.evaluate(scored)[f"eval_{trainer.task.main_metric}"])
+        save_file(found, f"tasks-{RANK}-of-{WORLD_SIZE}{'-resumed' * resume}.safetensors")
+
+
 if __name__ == "__main__":
     step_every_head()
+    run_whole_and_resumed(load_images(sys.argv[1]))
     for name in ("vit", "igpt"):
         run(name, load_images(sys.argv[1]))
     run("vit", load_images(sys.argv[1]), resume=True)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..extras import import_extra
 from ..models.igpt_heads import IGPTForMaskedImageModeling
+from ..models.transgan import TransGANModel
 from ..speed.runtime import onnxruntime
 from .checking import checked_difference, trial_inputs
 
@@ -23,7 +24,28 @@ class _Positional(nn.Module):
         return tuple(outputs[name] for name in self.output_names)
 
 
+class _Drawing(nn.Module):
+    """Of a GAN, only the generator is of use elsewhere."""
+
+    def __init__(self, model: TransGANModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, latents: Tensor, return_dict: bool) -> dict[str, Tensor]:
+        return {"pixel_values": self.model.sample(latents=latents)}
+
+
+def _exported_part(model: Any) -> tuple[nn.Module, list[str]]:
+    if isinstance(model, TransGANModel):
+        return _Drawing(model), ["pixel_values"]
+    return model, ["last_hidden_state", "pooler_output"] if model.base_model is model else list(model.main_outputs)
+
+
 def _inputs(model: Any, processor: Any, batch_size: int) -> dict[str, Tensor]:
+    if isinstance(model, TransGANModel):
+        return {
+            "latents": torch.randn(batch_size, model.config.latent_size, generator=torch.Generator().manual_seed(0))
+        }
     inputs = trial_inputs(model, processor, batch_size)
     if isinstance(model, IGPTForMaskedImageModeling):
         inputs["bool_masked_pos"] = torch.arange(inputs["input_ids"].numel()).view(batch_size, -1) % 3 == 0
@@ -35,10 +57,14 @@ def _inputs(model: Any, processor: Any, batch_size: int) -> dict[str, Tensor]:
 @torch.no_grad()
 def to_onnx(model: Any, processor: Any, folder: Path) -> dict[str, Any]:
     import_extra("onnxscript", "onnx")
+    if len(getattr(model.config, "restorations", ())) > 1:
+        raise ValueError(
+            "a graph does one restoration: load the model with restorations=[NAME], save it, and export that"
+        )
     file = folder / "model.onnx"
     inputs = _inputs(model, processor, 2)
-    output_names = ["last_hidden_state", "pooler_output"] if model.base_model is model else list(model.main_outputs)
-    graph = _Positional(model, list(inputs), output_names).eval()
+    part, output_names = _exported_part(model)
+    graph = _Positional(part, list(inputs), output_names).eval()
     with warnings.catch_warnings(action="ignore"):  # the exporter's remarks on its own internals
         program = torch.onnx.export(
             graph,

@@ -47,7 +47,7 @@ def read_market(tree: Tree) -> dict[str, dict[str, list]] | None:
     if len(groups) == 1 and None not in groups and (inner := read_market(next(iter(groups.values())))):
         return inner
     folders = {_ROLES[name.lower()]: name for name in groups if name and name.lower() in _ROLES}
-    if not ({"query", "gallery"} <= set(folders) or folders.get("train", "train").lower() != "train"):
+    if not ({"query", "gallery"} <= set(folders) or folders.get("train", "").lower() == "bounding_box_train"):
         return None
     found = ", ".join(folders.values())
     if len(folders.keys() & {"query", "gallery"}) == 1:

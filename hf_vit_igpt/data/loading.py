@@ -50,7 +50,7 @@ def load_images(
     `objects`. `box_format` tells how an `objects` column gives its boxes; `boxes=False` reads no boxes at all.
     With `pairs`, folders named `target` and `input` become the columns `image` and `degraded`.
     A source with no validation split gives `validation_share` of each class for one; or, with `hold_out_classes` or
-    a `camera` column, that share of the classes whole. With `streaming`, `train` is an `IterableDataset`.
+    queries and a gallery, that share of the classes whole. With `streaming`, `train` is an `IterableDataset`.
     `skip_bad_images` decodes every file first, and warns of each that it leaves out.
     docs/data.md has the layouts.
     """

@@ -60,7 +60,7 @@ def with_validation(splits: dict[str, Dataset], share: float, seed: int, whole_c
     if share and "train" in splits and "validation" not in splits:
         train = splits["train"]
         has_classes = isinstance(train.features.get("label"), ClassLabel)
-        by_class = has_classes and (whole_classes or "camera" in train.features)
+        by_class = has_classes and (whole_classes or any("is_query" in split.features for split in splits.values()))
         held_out = (_held_out_classes if by_class else _held_out)(train, share, seed)
         if held_out.any():
             rest, validation = train.select(np.flatnonzero(~held_out)), train.select(np.flatnonzero(held_out))

@@ -113,7 +113,7 @@ class IPTPreTrainedModel(VisionPreTrainedModel):
 
 
 class IPTModel(IPTPreTrainedModel):
-    """Reads one tile, with values from 0 to 1. `last_hidden_state` is a token for each patch, as a tail reads it."""
+    """Reads one tile with values from 0 to 1, and resizes any other picture to that. It gives a token a patch."""
 
     _auto_class = "AutoModel"
 
@@ -148,10 +148,7 @@ class IPTModel(IPTPreTrainedModel):
         config = self.config
         check_pixel_values(pixel_values, config.num_channels)
         if pixel_values.shape[-2:] != (config.tile_size,) * 2:
-            raise ValueError(
-                f"a tile has {config.tile_size} pixels a side, not {tuple(pixel_values.shape[-2:])}; "
-                "IPTForImageRestoration restores pictures of any size, in evaluation mode"
-            )
+            pixel_values = F.interpolate(pixel_values.float(), config.tile_size, mode="bilinear", antialias=True)
         key = _key(config.restoration(restoration).name)
         keep_hidden, keep_attentions, explicit = config.insides_wanted(output_hidden_states, output_attentions)
         features = self.heads[key](pixel_values.to(self.dtype) - self.mean_color())
@@ -216,7 +213,12 @@ class IPTForImageRestoration(IPTPreTrainedModel):
         check_pixel_values(pixel_values, self.config.num_channels)
         insides = {"output_hidden_states": output_hidden_states, "output_attentions": output_attentions}
         is_tile = pixel_values.shape[-2:] == (self.config.tile_size,) * 2
-        if not (is_tile or self.training or labels is not None or any(insides.values())):
+        if not is_tile:
+            if self.training or labels is not None or any(insides.values()):
+                raise ValueError(
+                    f"training, labels and inner states need tiles of {self.config.tile_size} pixels a side, "
+                    f"not {tuple(pixel_values.shape[-2:])}"
+                )
             whole = [torch.cat([*self.restored_bands(picture, restoration)], dim=1) for picture in pixel_values]
             return ImageSuperResolutionOutput(reconstruction=torch.stack(whole))
         restored, body = self._restore_tiles(pixel_values, self.config.restoration(restoration), **insides)

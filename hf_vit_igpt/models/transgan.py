@@ -66,7 +66,10 @@ class Discriminator(nn.Module):
 
     def forward(self, images: Tensor, explicit: bool = False, insides: list | None = None) -> Tensor:
         """The class token's features, (batch, width)."""
-        grid = self.stages[0](self.patchifiers[0](images), explicit, insides)
+        grid = self.patchifiers[0](images)
+        if insides is not None:
+            insides.append((as_tokens(grid), None))
+        grid = self.stages[0](grid, explicit, insides)
         for patchify, stage in zip(self.patchifiers[1:], self.stages[1:], strict=True):
             grid = stage(torch.cat([F.avg_pool2d(grid, 2), patchify(images)], dim=1), explicit, insides)
         tokens = torch.cat([self.class_token.expand(grid.shape[0], -1, -1), as_tokens(grid)], dim=1)
@@ -81,7 +84,7 @@ class AdversarialOutput(ModelOutput):
     loss: Tensor | None = None
     logits: Tensor | None = None  # (batch, 1): higher where the discriminator finds a picture more real
     pooler_output: Tensor | None = None
-    hidden_states: tuple[Tensor, ...] | None = None  # each block's output
+    hidden_states: tuple[Tensor, ...] | None = None  # the finest patches, then each block's output
     attentions: tuple[Tensor, ...] | None = None
 
 
@@ -144,7 +147,7 @@ class TransGANModel(VisionPreTrainedModel):
             logits=self.discriminator.score(features),
             pooler_output=features,
             hidden_states=tuple(hidden for hidden, _ in insides) if keep_hidden else None,
-            attentions=tuple(weights for _, weights in insides) if keep_attentions else None,
+            attentions=tuple(weights for _, weights in insides[1:]) if keep_attentions else None,
         )
 
     def _critique(self, images: Tensor, explicit: bool = False) -> Tensor:

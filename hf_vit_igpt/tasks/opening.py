@@ -103,6 +103,8 @@ def open_trained(source: ModelSource, mode: str | None = None, **scoring_fields:
         raise ValueError(f"{source} is a backbone with no trained head; train one, or use embed or probe")
     task_class.check_options(scoring_fields, task_class.scoring_fields)
     model = load_weights(model_class, source, **scoring_fields).to(default_device())
+    if scoring_fields and model.untrained_keys:
+        raise ValueError(f"{source} was not trained for {scoring_fields}")
     if mode is not None:
         model = optimize(model, mode)
     return Opened(model, task_class(model.config, family.processor_class.from_pretrained(source)))
