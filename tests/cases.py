@@ -48,7 +48,7 @@ def boxed_pictures(size):
 
 
 def tiles(size):
-    return {"pixel_values": torch.rand(size, 3, 8, 8)}
+    return {"pixel_values": torch.rand(size, 3, 2, 2).repeat_interleave(4, 2).repeat_interleave(4, 3)}
 
 
 def enlarged_tiles(size):
