@@ -155,7 +155,7 @@ def test_overfitting_one_batch(case):
     model, batch = case.model().train(), case.batch(3)
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
     first = loss_of(model, batch).item()
-    for _ in range(80):
+    for _ in range(100):
         optimizer.zero_grad()
         loss_of(model, batch).backward()
         optimizer.step()

@@ -30,7 +30,7 @@ def test_the_position_bias_is_looked_up_by_query_minus_key():
 
 
 def test_grid_attention_runs_each_window_on_its_own():
-    whole, single = (GridStage(gan_config(), side, 4, 1, 2, is_noisy=False) for side in (4, 2))
+    whole, single = (GridStage(gan_config(), side, 4, 1, 2, is_discriminator=False) for side in (4, 2))
     single.blocks = whole.blocks
     whole.positions.data.zero_(), single.positions.data.zero_()
     grid = torch.randn(3, 4, 4, 4)

@@ -51,7 +51,7 @@ def detr_config(**fields):
 
 
 def ipt_config(**fields):
-    sizes = {"num_features": 3, "patch_size": 2, "num_hidden_layers": 2, "num_decoder_layers": 1, "image_size": 8}
+    sizes = {"num_features": 2, "patch_size": 2, "num_hidden_layers": 2, "num_decoder_layers": 1, "image_size": 8}
     return IPTConfig(**{**sizes, "num_attention_heads": 2, "restorations": ["sr2"], **fields})
 
 

@@ -26,9 +26,9 @@ class Generator(nn.Module):
         stages = config.stages("generator")
         self.first_side, first_width = stages[0][:2]
         self.project = with_std(
-            nn.Linear(config.latent_size, self.first_side**2 * first_width), config.latent_size**-0.5
+            nn.Linear(config.latent_size, self.first_side**2 * first_width), 0.5 * config.latent_size**-0.5
         )
-        self.stages = nn.ModuleList(GridStage(config, *stage, is_noisy=False) for stage in stages)
+        self.stages = nn.ModuleList(GridStage(config, *stage, is_discriminator=False) for stage in stages)
         # Without a final norm, larger weights would start the pictures far outside -1 to 1.
         self.to_pixels = with_std(nn.Conv2d(stages[-1][1], config.num_channels, 1), 0.2 * stages[-1][1] ** -0.5)
         self.keeps_width = [before == after for before, after in pairwise(config.generator_sizes)]
@@ -55,11 +55,12 @@ class Discriminator(nn.Module):
             nn.Conv2d(config.num_channels, channels, patch, patch)
             for channels, patch in zip(added, patches, strict=True)
         )
-        self.stages = nn.ModuleList(GridStage(config, *stage, is_noisy=True) for stage in stages)
+        self.stages = nn.ModuleList(GridStage(config, *stage, is_discriminator=True) for stage in stages)
         self.class_token = nn.Parameter(torch.empty(1, 1, width))
         self.last_block = grid_block(config, width, None, is_noisy=True)
         self.norm = make_norm(config, width)
-        self.score = with_std(nn.Linear(width, 1), 0.02)
+        # The penalty asks for a slope of 1, which small weights would take hundreds of steps to reach.
+        self.score = with_std(nn.Linear(width, 1), 4 * width**-0.5)
 
     def initialize(self) -> None:
         initialization.normal_(self.class_token, std=0.02)

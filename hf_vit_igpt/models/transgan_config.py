@@ -16,11 +16,11 @@ class TransGANConfig(VisionConfig):
     presets = {
         "transgan-nano": {
             "latent_size": 64,
-            "generator_sizes": [128, 32, 8],
-            "generator_depths": [2, 1, 0],
-            "generator_windows": [0, 8, 8],
-            "patch_size": 4,
-            "discriminator_sizes": [64, 96],
+            "generator_sizes": [256, 64, 16, 4],
+            "generator_depths": [1, 1, 0, 0],
+            "generator_windows": [0, 0, 0, 0],
+            "patch_size": 8,
+            "discriminator_sizes": [96, 128],
             "discriminator_depths": [1, 1],
             "steps_per_generator_step": 1,
         },

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import initialization
 
+from .embeddings import sine_positions
 from .layers import MLP, Block, SelfAttention, with_std
 from .transgan_config import TransGANConfig
 
@@ -58,14 +59,18 @@ def grid_block(config: TransGANConfig, width: int, side: int | None, is_noisy: b
 class GridStage(nn.Module):
     """Adds positions to a grid, then runs blocks inside each of its windows."""
 
-    def __init__(self, config: TransGANConfig, side: int, width: int, depth: int, window: int, is_noisy: bool) -> None:
+    def __init__(
+        self, config: TransGANConfig, side: int, width: int, depth: int, window: int, is_discriminator: bool
+    ) -> None:
         super().__init__()
         self.positions = nn.Parameter(torch.empty(1, side * side, width))
-        self.blocks = nn.ModuleList(grid_block(config, width, window, is_noisy) for _ in range(depth))
-        self.side, self.window = side, window
+        self.blocks = nn.ModuleList(grid_block(config, width, window, is_discriminator) for _ in range(depth))
+        self.side, self.window, self.is_discriminator = side, window, is_discriminator
 
     def initialize(self) -> None:
-        initialization.normal_(self.positions, std=0.02)
+        # With faint positions, a short run's discriminator sees a bag of patches. Strong ones would show in pictures.
+        table = sine_positions(self.side, self.side, self.positions.shape[-1])[None]
+        initialization.copy_(self.positions, table if self.is_discriminator else 0.02 * table)
 
     def forward(self, grid: Tensor, explicit: bool = False, insides: list | None = None) -> Tensor:
         """`insides` gets each block's output and attention weights, with a row for each window."""

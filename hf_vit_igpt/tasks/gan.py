@@ -20,6 +20,8 @@ from ..training.task import REFERENCES, Task
 from .drawing import Previews, SampleRequest
 from .opening import load_weights, saved_family
 
+_SMALL_WIDTH = 256
+
 _USAGE = """
 from transformers import AutoImageProcessor, AutoModel
 
@@ -70,17 +72,17 @@ class Adversarial(Task):
         return self._reader
 
     def default_arguments(self, pretrained: bool, num_images: int) -> dict[str, Any]:
-        """The paper's optimiser, at a rate for the model's size."""
+        """The paper's optimiser; a small model takes longer steps, with momentum."""
         self._features()  # a backbone that cannot be opened should stop the run now, not at its first evaluation
-        batch_size = 32
+        batch_size, is_small = 32, self.config.generator_sizes[0] <= _SMALL_WIDTH
         return {
             "per_device_train_batch_size": batch_size,
             "num_train_epochs": math.ceil(10_000 / math.ceil(num_images / batch_size)),
             "eval_steps": 0.1,
-            "learning_rate": 1e-4 if self.config.generator_sizes[0] > 256 else 1e-3,
+            "learning_rate": 4e-4 if is_small else 1e-4,
             "lr_scheduler_type": "constant_with_warmup",
             "warmup_steps": 0.01,
-            "adam_beta1": 0.0,
+            "adam_beta1": 0.5 if is_small else 0.0,
             "adam_beta2": 0.99,
             "max_grad_norm": 0.0,  # one limit for both networks would tie their steps together
             "ema_decay": 0.995,

@@ -2,7 +2,9 @@
 model: transgan-nano
 data: zalando-datasets/fashion_mnist
 validation_share: 0.01
-max_steps: 8000
+max_steps: 12000
+backbone_learning_rate: 6e-4
+lr_scheduler_type: linear
 # 60,000 pictures are too many for a small discriminator to memorise, and it learns faster from plain ones.
 differentiable_augmentation: false
 feature_image_size: 56
