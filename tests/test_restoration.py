@@ -165,3 +165,10 @@ def test_fine_tuning_on_pairs_and_its_mistakes(cli, restorer):
     assert "0.png and its input differ" in cli("evaluate", "run", "--data", pairs, fails=True).error
     (pairs / "input" / "0.bmp").unlink()
     assert "0.png has no input" in cli("evaluate", "run", "--data", pairs, fails=True).error
+
+
+def test_a_frozen_backbone_spares_each_restorations_own_parts_and_lora_is_refused():
+    model = VisionTrainer(IPTForImageRestoration(ipt_config()), Arguments("run", freeze_backbone=True)).model
+    assert all(weight.requires_grad == ("for_sr2" in name) for name, weight in model.named_parameters())
+    with pytest.raises(ValueError, match="lora_rank does not apply"):
+        VisionTrainer(model, Arguments("run", lora_rank=2))

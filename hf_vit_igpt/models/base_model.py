@@ -94,6 +94,12 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
     def head_modules(self) -> list[nn.Module]:
         return [] if self.base_model is self else [child for child in self.children() if child is not self.base_model]
 
+    def freeze_backbone(self) -> None:
+        """All of it but the parts that may be untrained."""
+        for name, parameter in self.base_model.named_parameters():
+            if name.split(".")[0] not in self._added_parts:
+                parameter.requires_grad_(False)
+
     def reset_classifier(self) -> None:
         """Start the classifier afresh, for classes that are new though their number is not."""
         for parameter in self.classifier.parameters():

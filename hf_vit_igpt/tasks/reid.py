@@ -53,7 +53,7 @@ class Reidentification(Task):
     hub_task, usage = "image-feature-extraction", _USAGE
     predict_options = ("gallery", "top_k")
     data_options = {"boxes": False, "hold_out_classes": True}
-    unsupported = ("mixup_alpha", "cutmix_alpha", "class_weights", "num_preview_images")
+    unsupported = ("mixup_alpha", "cutmix_alpha", "class_weights", "num_preview_images", "lora_rank")
 
     _gallery: tuple[list[Path], Tensor] | None = None
 

@@ -47,7 +47,7 @@ class Restoring(Task):
     predict_options, scoring_fields = ("restoration",), ("restorations",)
     data_options = {"boxes": False, "pairs": True}
     unsupported = (
-        *("min_crop_area", "random_shift", "color_jitter", "randaugment_magnitude", "random_erasing"),
+        *("min_crop_area", "random_shift", "color_jitter", "randaugment_magnitude", "random_erasing", "lora_rank"),
         *("mixup_alpha", "cutmix_alpha", "class_weights", "label_smoothing_factor", "num_preview_images"),
     )
     remark = (

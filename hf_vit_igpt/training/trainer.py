@@ -25,7 +25,7 @@ from .lora import unwrapped, with_lora
 from .optimizer import layered_groups
 from .processes import agree, check_launch
 from .sharing import SharingMixin, split_scores
-from .task import REFERENCES
+from .task import REFERENCES, task_of
 
 
 class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
@@ -89,13 +89,15 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
         if network.skips_parameters:
             args.ddp_find_unused_parameters = True
         if args.freeze_backbone:
-            network.base_model.requires_grad_(False)
+            network.freeze_backbone()
         if args.patch_dropout is not None:
             if not hasattr(network.config, "patch_dropout"):
                 raise ValueError(f"patch_dropout does not apply to {type(network).__name__}")
             network.config.patch_dropout = args.patch_dropout
         if args.lora_rank is None:
             return model
+        if (task := task_of(type(network))) and "lora_rank" in task.unsupported:
+            raise ValueError(f"lora_rank does not apply to the {task.name} task")
         torch.manual_seed(args.seed)
         return with_lora(model, args.lora_rank, args.lora_alpha)
 
