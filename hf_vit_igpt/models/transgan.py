@@ -31,6 +31,7 @@ class Generator(nn.Module):
         self.stages = nn.ModuleList(GridStage(config, *stage, is_discriminator=False) for stage in stages)
         # Without a final norm, larger weights would start the pictures far outside -1 to 1.
         self.to_pixels = with_std(nn.Conv2d(stages[-1][1], config.num_channels, 1), 0.2 * stages[-1][1] ** -0.5)
+        self.bound = nn.Tanh() if config.tanh_output else nn.Identity()
         self.keeps_width = [before == after for before, after in pairwise(config.generator_sizes)]
 
     def forward(self, latents: Tensor) -> Tensor:
@@ -40,7 +41,7 @@ class Generator(nn.Module):
             grid = stage(
                 F.interpolate(grid, scale_factor=2, mode="bicubic") if keeps_width else F.pixel_shuffle(grid, 2)
             )
-        return self.to_pixels(grid)
+        return self.bound(self.to_pixels(grid))
 
 
 class Discriminator(nn.Module):

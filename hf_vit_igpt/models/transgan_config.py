@@ -19,6 +19,7 @@ class TransGANConfig(VisionConfig):
             "generator_sizes": [256, 64, 16, 4],
             "generator_depths": [1, 1, 0, 0],
             "generator_windows": [0, 0, 0, 0],
+            "tanh_output": True,
             "patch_size": 8,
             "discriminator_sizes": [96, 128],
             "discriminator_depths": [1, 1],
@@ -37,6 +38,7 @@ class TransGANConfig(VisionConfig):
     generator_sizes: list[int] | tuple[int, ...] = (1024, 256, 64)
     generator_depths: list[int] | tuple[int, ...] = (5, 4, 2)
     generator_windows: list[int] | tuple[int, ...] = (0, 0, 0)
+    tanh_output: bool = False
 
     patch_size: int = 2
     discriminator_sizes: list[int] | tuple[int, ...] = (288, 384)
