@@ -25,8 +25,9 @@ class Generator(nn.Module):
         super().__init__()
         stages = config.stages("generator")
         self.first_side, first_width = stages[0][:2]
+        # Each token starts with its own random weights, which show as speckle until training outgrows them.
         self.project = with_std(
-            nn.Linear(config.latent_size, self.first_side**2 * first_width), 0.5 * config.latent_size**-0.5
+            nn.Linear(config.latent_size, self.first_side**2 * first_width), 0.1 * config.latent_size**-0.5
         )
         self.stages = nn.ModuleList(GridStage(config, *stage, is_discriminator=False) for stage in stages)
         # Without a final norm, larger weights would start the pictures far outside -1 to 1.

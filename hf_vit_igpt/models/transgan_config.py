@@ -16,14 +16,15 @@ class TransGANConfig(VisionConfig):
     presets = {
         "transgan-nano": {
             "latent_size": 64,
-            "generator_sizes": [256, 64, 16, 4],
+            "generator_sizes": [256, 64, 16, 16],
             "generator_depths": [1, 1, 0, 0],
             "generator_windows": [0, 0, 0, 0],
             "tanh_output": True,
             "patch_size": 8,
             "discriminator_sizes": [96, 128],
             "discriminator_depths": [1, 1],
-            "steps_per_generator_step": 1,
+            "steps_per_generator_step": 3,
+            "gradient_penalty_weight": 2.0,
         },
         "transgan-cifar": {},
         "transgan-stl": {"image_size": 48, "latent_size": 512, "generator_depths": [7, 5, 3], "pixel_norm": True},

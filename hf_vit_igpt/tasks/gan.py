@@ -79,7 +79,7 @@ class Adversarial(Task):
             "per_device_train_batch_size": batch_size,
             "num_train_epochs": math.ceil(10_000 / math.ceil(num_images / batch_size)),
             "eval_steps": 0.1,
-            "learning_rate": 4e-4 if is_small else 1e-4,
+            "learning_rate": 5e-4 if is_small else 1e-4,
             "lr_scheduler_type": "constant_with_warmup",
             "warmup_steps": 0.01,
             "adam_beta1": 0.5 if is_small else 0.0,

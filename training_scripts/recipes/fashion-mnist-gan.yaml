@@ -3,7 +3,8 @@ model: transgan-nano
 data: zalando-datasets/fashion_mnist
 validation_share: 0.01
 max_steps: 12000
-backbone_learning_rate: 6e-4
+per_device_train_batch_size: 24
+backbone_learning_rate: 8e-4
 lr_scheduler_type: linear
 # 60,000 pictures are too many for a small discriminator to memorise, and it learns faster from plain ones.
 differentiable_augmentation: false
