@@ -13,7 +13,7 @@ _COLUMNS = 11
 
 def plot_matches(pictures: Sequence[Image.Image], titles: Sequence[str], path: Path) -> None:
     num_rows, num_columns = math.ceil(len(pictures) / _COLUMNS), min(len(pictures), _COLUMNS)
-    with saved_figure(path, 1.4 * num_columns, 2 * num_rows) as figure:
+    with saved_figure(path, 1.4 * num_columns, 2.3 * num_rows) as figure:
         cells = figure.subplots(num_rows, num_columns, squeeze=False).ravel()
         for axes in cells:
             axes.set_axis_off()
