@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers.utils.hub
 from fake_hub import WRITE_TOKEN, FakeHub
-from tiny import write_class_folders, write_masked_folders, write_yolo_folders
+from tiny import write_class_folders, write_market_folders, write_masked_folders, write_yolo_folders
 
 from hf_vit_igpt.cli.main import main
 from hf_vit_igpt.tasks import train
@@ -114,6 +114,11 @@ def squares(tmp_path_factory):
     for seed, (split, count) in enumerate((("train", 24), ("val", 6))):
         write_yolo_folders(root, split, count, seed)
     return root
+
+
+@pytest.fixture(scope="session")
+def market(tmp_path_factory):
+    return write_market_folders(tmp_path_factory.mktemp("market"))
 
 
 def _trained(factory, task, preset, data, **options):

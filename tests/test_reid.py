@@ -134,27 +134,26 @@ def test_market_folders():
 
 
 @pytest.fixture(scope="module")
-def matcher(tmp_path_factory):
-    root = tmp_path_factory.mktemp("reid")
+def matcher(tmp_path_factory, market):
+    folder = tmp_path_factory.mktemp("reid")
     run = {"max_steps": 40, "eval_steps": 20, "random_erasing": 0.0}
-    train("reid", "transreid-nano", write_market_folders(root / "data"), root / "run", **SMALL, **run)
-    return root / "run"
+    train("reid", "transreid-nano", market, folder, **SMALL, **run)
+    return folder
 
 
-def test_unseen_identities_are_found_and_drawn(cli, matcher):
-    data = matcher.parent / "data"
-    scores = cli("evaluate", matcher, "--data", data).result
+def test_unseen_identities_are_found_and_drawn(cli, matcher, market):
+    scores = cli("evaluate", matcher, "--data", market).result
     assert (scores["num_queries"], scores["num_images"]) == (3, 18)
     assert scores["map"] > 0.9
-    query = data / "query" / "0008_c1s1_000000_00.png"
-    record = cli("predict", matcher, query, "--gallery", data / "bounding_box_test", "--top_k", 3).result
+    query = market / "query" / "0008_c1s1_000000_00.png"
+    record = cli("predict", matcher, query, "--gallery", market / "bounding_box_test", "--top_k", 3).result
     assert [Path(match["path"]).name[:4] for match in record["matches"]] == ["0008"] * 3
     assert Image.open(record["drawing"]).width > 300
     assert "gallery" in cli("predict", matcher, query, fails=True).error
 
 
-def test_one_folder_for_each_identity(cli, matcher):
-    for file in (matcher.parent / "data").rglob("*.png"):
+def test_one_folder_for_each_identity(cli, matcher, market):
+    for file in market.rglob("*.png"):
         Path("people", file.name[:4]).mkdir(parents=True, exist_ok=True)
         shutil.copy(file, Path("people", file.name[:4], file.name[-13:]))
     result = cli(

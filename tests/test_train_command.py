@@ -169,12 +169,16 @@ def test_shipped_recipes_take_steps(cli, recipe, request):
     """On stand-ins for their data and, where they name one, their pretrained model."""
     settings = yaml.safe_load(recipe.read_text())
     task = recipe.read_text().split("hf-vit-igpt train ")[1].split()[0]
-    flags = ["--data", request.getfixturevalue("boxes" if task == "segmentation" else "shades")]
+    data = {"segmentation": "boxes", "detection": "squares", "restoration": "squares", "reid": "market"}
+    flags = ["--data", request.getfixturevalue(data.get(task, "shades"))]
     if "/" in settings.get("model", "/"):
-        stand_in = "next_pixel_model" if "igpt" in recipe.name else "classifier"
+        stand_in = "next_pixel_model" if "igpt" in recipe.name else "detector" if task == "detection" else "classifier"
         flags += ["--model", request.getfixturevalue(stand_in), "--image_size", 8]
-    else:
+        flags += ["--patch_stride", 1] * ("patch_stride" in settings)
+    elif settings["model"].startswith(("vit", "igpt")):
         flags += ["--hidden_size", 24, "--num_hidden_layers", 1, "--image_size", settings.get("patch_size", 8)]
+    elif task == "gan":
+        flags += ["--feature_model", request.getfixturevalue("classifier")]
     flags += ["--max_steps", 2, "--gradient_accumulation_steps", 1, "--output_dir", "run"]
     cli("train", task, "--config", recipe, *flags)
     assert json.loads(Path("run/trainer_state.json").read_text())["global_step"] == 2

@@ -74,12 +74,11 @@ def step_every_head():
 
 def run_whole_and_resumed(data):
     """The tasks whose batches or steps differ from one to the next, cut in the middle of an epoch."""
-    features = f"features-{RANK}"
-    torch.manual_seed(0)
-    for part in (PatchViTForImageClassification(vit_config()), vit_processor()):
-        part.save_pretrained(features)
+    if RANK == 0:
+        for part in (PatchViTForImageClassification(vit_config()), vit_processor()):
+            part.save_pretrained("features")
     tasks = {
-        "gan": (TransGANModel, gan_config(feature_model=features, steps_per_generator_step=2), gan_processor()),
+        "gan": (TransGANModel, gan_config(feature_model="features", steps_per_generator_step=2), gan_processor()),
         "restoration": (
             IPTForImageRestoration,
             ipt_config(restorations=["denoise9", "denoise50"]),
