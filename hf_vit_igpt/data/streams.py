@@ -51,7 +51,7 @@ def _stored(stream: IterableDataset) -> Dataset:
 
 
 def _decoded(split: Any) -> Any:
-    for name in {"image", "mask"} & set(split.features):
+    for name in {"image", "mask", "degraded"} & set(split.features):
         split = split.cast_column(name, Image())
     return split
 

@@ -38,6 +38,7 @@ def describe(splits: DatasetDict) -> str:
             lines.append(f"{split}: a stream of images{classes}, from {dataset.num_shards} shards")
             continue
         line = f"{split}: {len(dataset):,} images" + (" with masks" if "mask" in dataset.features else "")
+        line += " with degraded twins" * ("degraded" in dataset.features)
         if names := object_classes(dataset) or class_names(dataset):
             counts = _counts(dataset)
             line += f" with {counts.total():,} boxes" if object_classes(dataset) else ""

@@ -104,7 +104,8 @@ def open_trained(source: ModelSource, mode: str | None = None, **scoring_fields:
     task_class.check_options(scoring_fields, task_class.scoring_fields)
     model = load_weights(model_class, source, **scoring_fields).to(default_device())
     if scoring_fields and model.untrained_keys:
-        raise ValueError(f"{source} was not trained for {scoring_fields}")
+        asked = ", ".join(f"{name}={value}" for name, value in scoring_fields.items())
+        raise ValueError(f"{source} has no trained weights for {asked}")
     if mode is not None:
         model = optimize(model, mode)
     return Opened(model, task_class(model.config, family.processor_class.from_pretrained(source)))
