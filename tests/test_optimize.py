@@ -128,7 +128,7 @@ def test_merging_averages_the_closest_pair_by_size():
 def test_merging_in_the_graph_agrees_with_pytorch(size):
     model = classifier_of(num_hidden_layers=3, num_register_tokens=2, layer_scale=0.5)
     twin, pictures = copy.deepcopy(model), torch.randn(3, 3, *size)
-    twin.vit.engine = TorchStack(twin.vit, False, Merging(3, 0.5))
+    twin.vit.engine = TorchStack(twin.vit, False, Merging(3, 0.25))
     merged = optimize(model, "merge")(pictures).logits
     torch.testing.assert_close(merged, twin(pictures).logits, atol=1e-4, rtol=0)
     assert (relative_error(merged, model(pictures).logits) > 1e-4) == (size[0] > 8)

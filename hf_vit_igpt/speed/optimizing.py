@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 Model = TypeVar("Model", bound=nn.Module)
 
 _TECHNIQUES = ("int8", "bf16", "merge")
-_MERGED_SHARE = 0.5
+_MERGED_SHARE = 0.25  # with half, ViT-B/16 loses more than a point of accuracy
 _LEAST_PATCHES_TO_MERGE = 196  # with fewer, too few are alike for `fast` to merge them unasked
 
 
