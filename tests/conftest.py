@@ -1,4 +1,5 @@
 import json
+import os
 import socket
 from types import SimpleNamespace
 
@@ -17,6 +18,12 @@ from hf_vit_igpt.tasks import train
 
 def pytest_addoption(parser):
     parser.addoption("--download", action="store_true", help="also run the tests that fetch published checkpoints")
+
+
+def pytest_configure(config):
+    # Tests run in two processes, and their models are too small to gain from threads.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 def pytest_collection_modifyitems(config, items):
