@@ -95,7 +95,8 @@ class IPTConfig(VisionConfig):
         if name is None and len(self.restorations) == 1:
             name = self.restorations[0]
         if name is None or name not in self.restorations:
-            raise ValueError(f"restoration must be one of this model's: {', '.join(self.restorations)}; not {name}")
+            problem = "no restoration was named" if name is None else f"there is no restoration {name!r}"
+            raise ValueError(f"{problem}; this model has {', '.join(self.restorations)}")
         return Restoration.named(name)
 
     @classmethod
