@@ -12,6 +12,7 @@ _USUAL_NAMES = {
     "mask": ("mask", "masks", "annotation", "segmentation", "segmentation_mask", "label", "labels"),
     "label": ("label", "labels", "fine_label", "class", "classes", "class_name", "category", "target", "cls", "tags"),
 }
+PICTURE_COLUMNS = frozenset(("image", "mask", "degraded"))
 # Columns that one task reads, under their own names.
 _KEPT = ("degraded", "camera", "view", "is_query")
 
@@ -65,7 +66,7 @@ def standard_columns(dataset: Any, image: str | None, label: str | None, mask: s
     dataset = dataset.with_format(None).select_columns(list(columns))
     if changes := {old: new for old, new in columns.items() if old != new}:
         dataset = dataset.rename_columns(changes)
-    for column in {"image", "mask", "degraded"} & set(dataset.features):
+    for column in PICTURE_COLUMNS & set(dataset.features):
         if isinstance(dataset.features[column], dict):
             dataset = dataset.cast_column(column, Image())
     return dataset

@@ -9,6 +9,7 @@ from typing import Any
 from datasets import Dataset, Image
 
 from .box_folders import read_box_folder
+from .columns import PICTURE_COLUMNS
 from .files import UNREADABLE_SUFFIXES, composed, is_picture, is_visible, warn_of_others
 from .identities import read_market
 from .layouts import Tree, by_folder, find_splits
@@ -41,7 +42,7 @@ def read_folder(root: Path, files: list[Path], boxes: bool, pairs: bool) -> dict
     splits = {}
     for name, content in contents.items():
         dataset = Dataset.from_dict(content)
-        for column in {"image", "mask", "degraded"} & set(content):
+        for column in PICTURE_COLUMNS & set(content):
             dataset = dataset.cast_column(column, Image())
         splits[name] = dataset
     return splits

@@ -10,7 +10,7 @@ from datasets import Dataset, Features, Image, IterableDataset
 
 from .archives import scratch_folder
 from .bad_images import are_readable, picture_columns
-from .columns import standard_columns
+from .columns import PICTURE_COLUMNS, standard_columns
 from .labels import class_names, encode_labels
 from .rows import undecoded
 
@@ -51,7 +51,7 @@ def _stored(stream: IterableDataset) -> Dataset:
 
 
 def _decoded(split: Any) -> Any:
-    for name in {"image", "mask", "degraded"} & set(split.features):
+    for name in PICTURE_COLUMNS & set(split.features):
         split = split.cast_column(name, Image())
     return split
 

@@ -60,8 +60,7 @@ class Reidentification(Task):
     @classmethod
     def config_for(cls, data: DatasetDict, source: Any, overrides: dict[str, Any]) -> dict[str, Any]:
         train = data["train"]
-        cls._check(train)
-        names, used = checked_classes(train)
+        names, used = cls._checked_identities(train)
         identities = [names[index] for index in used]
         return {
             "id2label": dict(enumerate(identities)),
@@ -70,12 +69,13 @@ class Reidentification(Task):
         }
 
     @staticmethod
-    def _check(dataset: Dataset) -> None:
+    def _checked_identities(dataset: Dataset) -> tuple[list[str], list[int]]:
         if isinstance(dataset, IterableDataset):
             raise ValueError("batches are drawn by identity, which a stream cannot do; leave streaming off")
-        checked_classes(dataset)
+        identities = checked_classes(dataset)
         if is_multi_label(dataset):
             raise ValueError("each picture needs one identity, not a list")
+        return identities
 
     def default_arguments(self, pretrained: bool, num_images: int) -> dict[str, Any]:
         batch_size = self.config.images_per_identity * min(8, self.config.num_labels)
@@ -97,7 +97,7 @@ class Reidentification(Task):
         return "label" in dataset.features
 
     def rows(self, dataset: Dataset) -> ImageRows:
-        self._check(dataset)
+        self._checked_identities(dataset)
         return IdentityRows(dataset)
 
     def sampler(self, rows: ImageRows, seed: int, batch_size: int, num_processes: int) -> Sampler:

@@ -128,10 +128,10 @@ class Restoring(Task):
         return {"pixel_values": torch.stack(inputs), "labels": torch.stack(targets), "restoration": restoration.name}
 
     def _whole_pairs(self, example: Example) -> list[tuple[Tensor, Tensor]]:
-        pairs = []
+        pairs, read = [], {kind: self._read(example, kind) for kind in {each.needs_pairs for each in self.restorations}}
         for restoration in self.restorations:
             with seeded(example.seed):  # anew, so that a score does not depend on the other restorations
-                pairs.append(self._input_and_target(self._read(example, restoration.needs_pairs), restoration))
+                pairs.append(self._input_and_target(read[restoration.needs_pairs], restoration))
         return pairs
 
     def metric(self) -> LocalMetric:
