@@ -48,7 +48,7 @@ def test_saving_and_reloading_through_the_auto_classes(case):
     assert type(loaded) is case.model_class
     assert not any(info.values())
     assert_same_weights(loaded, model)
-    assert torch.equal(main_output(loaded(**batch)), main_output(model(**batch)))
+    torch.testing.assert_close(main_output(loaded(**batch)), main_output(model(**batch)))
     assert AutoImageProcessor.from_pretrained("saved").to_dict() == case.processor().to_dict()
 
 

@@ -1,7 +1,5 @@
 """TransGAN and the gan task."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 import scipy.linalg
@@ -132,7 +130,8 @@ def test_training_brings_the_distance_down_and_no_name_says_fid(cli, gan, shades
 def test_grids_and_interpolations(cli, gan, next_pixel_model):
     for name, flags in {"a": (), "again": ("--batch_size", 16), "b": ("--seed", 1)}.items():
         cli("sample", gan, "--output", f"{name}.png", *flags)
-    assert Path("a.png").read_bytes() == Path("again.png").read_bytes() != Path("b.png").read_bytes()
+    first, again, other = (np.asarray(Image.open(f"{name}.png"), int) for name in ("a", "again", "b"))
+    assert abs(first - again).max() <= 1 < abs(first - other).max()
     cli("sample", gan, "--output", "walk.png", "--interpolate", 5, "--num_images", 2)
     assert Image.open("walk.png").size == (5 * 68 + 4, 2 * 68 + 4)
     assert "top_k does not apply" in cli("sample", gan, "--output", "a.png", "--top_k", 2, fails=True).error

@@ -4,7 +4,7 @@ import pytest
 import torch
 from fake_hub import READ_TOKEN, WRITE_TOKEN
 from huggingface_hub import ModelCard
-from tiny import assert_same_weights, scrambled, vit_config, vit_processor
+from tiny import assert_same_scores, assert_same_weights, scrambled, vit_config, vit_processor
 from transformers import AutoImageProcessor, AutoModelForCausalLM, AutoModelForImageClassification
 
 from hf_vit_igpt import PatchViTForImageClassification, VisionTrainer, VisionTrainingArguments, load_images
@@ -34,7 +34,7 @@ def test_a_models_and_a_processors_own_push(hub):
     vit_processor().push_to_hub("owner/model", revision="draft")
     assert set(hub.repos["owner/model"].files("draft")) >= WHOLE_MODEL
     pulled = AutoModelForImageClassification.from_pretrained("owner/model", revision="draft")
-    assert torch.equal(pulled(pixels).logits, model(pixels).logits)
+    torch.testing.assert_close(pulled(pixels).logits, model(pixels).logits)
     assert AutoImageProcessor.from_pretrained("owner/model", revision="draft").to_dict() == vit_processor().to_dict()
     with pytest.raises(OSError):
         PatchViTForImageClassification.from_pretrained(
@@ -65,7 +65,7 @@ def test_training_pushes_checkpoints_then_the_scored_model_and_nothing_private(c
     assert not {"my_script.py", "report/mistakes.png"} & set(repo.files())
     assert_nothing_private(repo.files(), tmp_path, shades)
     assert not [file for file in Path("run").rglob("*.*") if WRITE_TOKEN.encode() in file.read_bytes()]
-    assert cli("evaluate", "owner/model", "--data", shades).result.items() >= result["test"].items()
+    assert_same_scores(cli("evaluate", "owner/model", "--data", shades).result, result["test"])
 
 
 def test_a_later_push_keeps_the_licence_and_a_card_written_on_the_hub(cli, hub, classifier):

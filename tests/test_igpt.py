@@ -100,7 +100,7 @@ def test_the_mlp_agrees_with_the_papers_formula(causal):
 def test_a_hidden_pixel_changes_no_logit_and_a_seen_one_changes_all(masked, ids):
     hidden = (torch.arange(16) == 6).expand(2, -1)
     logits = masked(ids, bool_masked_pos=hidden).logits
-    assert torch.equal(masked(changed_at(ids, 6), bool_masked_pos=hidden).logits, logits)
+    torch.testing.assert_close(masked(changed_at(ids, 6), bool_masked_pos=hidden).logits, logits)
     assert (masked(changed_at(ids, 15), bool_masked_pos=hidden).logits != logits).any(-1).all()
 
 

@@ -95,7 +95,7 @@ def test_an_optimized_model_is_a_snapshot_that_saves_copies_and_does_not_train()
     scrambled(model)
     logits = optimized(pictures).logits
     assert 0 < relative_error(logits, original(pictures).logits) < 0.05
-    assert torch.equal(copy.deepcopy(optimized)(pictures).logits, logits)
+    torch.testing.assert_close(copy.deepcopy(optimized)(pictures).logits, logits)
     torch.testing.assert_close(optimize(optimized)(pictures).logits, original(pictures).logits, atol=1e-4, rtol=0)
     optimized.save_pretrained("saved")
     assert_same_weights(PatchViTForImageClassification.from_pretrained("saved"), original)

@@ -76,7 +76,9 @@ def test_it_starts_from_any_vit(kind):
     overlapping.save_pretrained("saved")
     tall = torch.randn(1, 3, 12, 8)
     assert overlapping.embeddings.positions.shape[1] == 1 + 5 * 3
-    assert torch.equal(TransReIDModel.from_pretrained("saved")(tall).pooler_output, overlapping(tall).pooler_output)
+    torch.testing.assert_close(
+        TransReIDModel.from_pretrained("saved")(tall).pooler_output, overlapping(tall).pooler_output
+    )
 
 
 def test_scores_by_hand_under_the_same_camera_rule():

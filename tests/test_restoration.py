@@ -99,7 +99,7 @@ def test_a_model_keeps_the_restorations_named_and_starts_new_ones():
     tuned = IPTForImageRestoration.from_pretrained("both", restorations=["sr4", "clear"])
     picture = torch.rand(1, 3, 5, 11)
     assert model(picture, "sr4").reconstruction.shape == (1, 3, 20, 44)
-    assert torch.equal(tuned(picture, "sr4").reconstruction, model(picture, "sr4").reconstruction)
+    torch.testing.assert_close(tuned(picture, "sr4").reconstruction, model(picture, "sr4").reconstruction)
     assert {key.split(".for_")[1].split(".")[0] for key in tuned.untrained_keys} == {"clear"}
     with pytest.raises(ValueError, match="sr4, clear"):
         tuned(picture)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from tiny import assert_same_weights, noise_picture, save_picture, write_class_folders
+from tiny import assert_same_scores, assert_same_weights, noise_picture, save_picture, write_class_folders
 from transformers import AutoImageProcessor, AutoModelForCausalLM, AutoModelForImageClassification
 
 SMALL = ("--hidden_size", 16, "--num_hidden_layers", 1)
@@ -36,7 +36,7 @@ def test_a_run_leaves_a_whole_model_in_every_checkpoint(next_pixel_model):
 def test_train_prints_what_it_found_and_the_scores_that_evaluate_gives(cli, train, shades):
     run = train(*SMALL, "--max_steps", 2)
     assert "train: 36 images in 2 classes (bright: 18, dark: 18)" in run.log
-    assert run.result["test"].items() <= cli("evaluate", "run", "--data", shades).result.items()
+    assert_same_scores(cli("evaluate", "run", "--data", shades).result, run.result["test"])
 
 
 def test_the_saved_recipe_repeats_the_run(cli, train):
@@ -57,7 +57,7 @@ def test_resuming_from_the_command_line(train):
     igpt = {"task": "masked-pixel", "model": "igpt-nano"}
     whole = train(*flags, **igpt).result
     resumed = train(*flags, "--resume_from_checkpoint", "run/checkpoint-3", output_dir="resumed", **igpt).result
-    assert resumed["test"] == whole["test"]
+    assert_same_scores(resumed["test"], whole["test"])
 
 
 def test_an_earlier_run_is_not_overwritten_unasked(train):

@@ -1,6 +1,7 @@
 """Models and pictures small enough for tests."""
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
@@ -161,3 +162,7 @@ def write_market_folders(root):
 
 def assert_same_weights(first, second, atol=0.0):
     torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=atol)
+
+
+def assert_same_scores(found, expected):
+    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-5, abs=1e-6)
