@@ -18,8 +18,7 @@ from pycocotools.cocoeval import COCOeval
 from transformers import DetrForObjectDetection, DetrImageProcessor
 from turns import apart, arguments, print_hardware, print_table, race
 
-from hf_vit_igpt import QueryDETRForObjectDetection, optimize
-from hf_vit_igpt.tasks.evaluation import evaluate
+from hf_vit_igpt import QueryDETRForObjectDetection, evaluate, optimize
 
 MODEL = "facebook/detr-resnet-50"
 NUM_COMPARED = 6

@@ -1,10 +1,10 @@
-"""Drawing whole pictures: us beside transformers' `generate`, on the same weights.
+"""Sampling whole images: us beside transformers' `generate`, on the same weights.
 
 python benchmarks/igpt_sampling.py MODEL
 
-MODEL is a trained next-pixel model: an untrained one ignores its context, which flatters predictive sampling. The share
-of the limit counts one reading of the weights and the cache per pixel.
-The processor's caches and right guesses can take it past 100%.
+MODEL is a trained next-pixel model: an untrained one ignores its context, which flatters predictive sampling.
+The fraction of the limit counts one reading of the weights and the cache per pixel.
+The CPU's caches and right guesses can take it past 100%.
 """
 
 import tempfile
@@ -16,8 +16,7 @@ from limits import measure_limits
 from transformers import ImageGPTForCausalImageModeling
 from turns import apart, arguments, print_hardware, print_table, race
 
-from hf_vit_igpt import IGPTConfig, IGPTForCausalImageModeling, optimize
-from hf_vit_igpt.tasks.converting import convert
+from hf_vit_igpt import IGPTConfig, IGPTForCausalImageModeling, export, optimize
 
 
 def stock(folder):
@@ -45,7 +44,7 @@ def main():
     width, depth, num_pixels = config.hidden_size, config.num_hidden_layers, config.num_pixels
 
     with tempfile.TemporaryDirectory() as folder:
-        apart(convert, options.model, "transformers", folder)
+        apart(partial(export, to="transformers"), options.model, folder)
         contenders = {"transformers": partial(stock, folder), "ours, plain": partial(ours, options.model)}
         for mode in ("exact", "fast"):
             contenders[f"ours, {mode}"] = partial(ours, options.model, mode)
@@ -57,7 +56,7 @@ def main():
             def share(name, result, values=values):
                 return f"{values * (1 if 'fast' in name else 4) / result.median / bandwidth:.0%}"
 
-            print_table(f"{size} pictures of {num_pixels} pixels", results, "transformers", share_of_limit=share)
+            print_table(f"{size} images of {num_pixels} pixels", results, "transformers", fraction_of_limit=share)
 
 
 if __name__ == "__main__":

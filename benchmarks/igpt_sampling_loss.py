@@ -1,8 +1,8 @@
-"""What `optimize` costs a sampler: the loss of held-out pictures, fed one pixel at a time through its decoding step.
+"""What `optimize` costs a sampler: the loss of held-out images, fed one pixel at a time through its decoding step.
 
 python benchmarks/igpt_sampling_loss.py MODEL --data DATA
 
-`hf-vit-igpt evaluate --optimize` reads whole pictures, so it does not meet the sampler's int8 cache.
+`hf-vit-igpt evaluate --optimize` reads whole images, so it does not meet the sampler's int8 cache.
 """
 
 import argparse
@@ -27,8 +27,8 @@ def main():
     parser.add_argument("--data", required=True)
     parser.add_argument("--num_images", type=int, default=32)
     options = parser.parse_args()
-    pictures = load_images(options.data)["test"].shuffle(seed=0)[: options.num_images]["image"]
-    ids = IGPTImageProcessor.from_pretrained(options.model)(pictures)["input_ids"]
+    images = load_images(options.data)["test"].shuffle(seed=0)[: options.num_images]["image"]
+    ids = IGPTImageProcessor.from_pretrained(options.model)(images)["input_ids"]
     model = IGPTForCausalImageModeling.from_pretrained(options.model)
     logits = {"plain": model(ids).logits, "fast": decoded_logits(optimize(model, "fast"), ids)}
     print(json.dumps({name: float(F.cross_entropy(values.mT, ids)) for name, values in logits.items()}))

@@ -50,7 +50,7 @@ def main():
                 f"{depth} layers of {width}, {heads} heads, batch {batch_size}",
                 results,
                 "transformers",
-                share_of_limit=lambda _, result, least=least_seconds: f"{least / result.median:.0%}",
+                fraction_of_limit=lambda _, result, least=least_seconds: f"{least / result.median:.0%}",
             )
 
 

@@ -14,9 +14,9 @@ from PIL import Image
 from transformers import pipeline
 from turns import arguments, print_hardware, print_table, race
 
-from hf_vit_igpt.data.files import expand_paths
-from hf_vit_igpt.tasks import predict
-from hf_vit_igpt.tasks.opening import located
+from hf_vit_igpt import Predictor
+from hf_vit_igpt.data.files import expand_images
+from hf_vit_igpt.hub.loading import located
 
 MODEL = "google/vit-base-patch16-224"
 SIZE = 4000, 3000
@@ -25,8 +25,8 @@ SIZE = 4000, 3000
 def enlarge(files, folder):
     grain = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*SIZE[::-1], 3), dtype=np.uint8))
     for index, file in enumerate(files):
-        picture = Image.open(file).convert("RGB").resize(SIZE, Image.Resampling.BILINEAR)
-        Image.blend(picture, grain, 0.08).save(folder / f"{index:04d}.jpg", quality=90)
+        image = Image.open(file).convert("RGB").resize(SIZE, Image.Resampling.BILINEAR)
+        Image.blend(image, grain, 0.08).save(folder / f"{index:04d}.jpg", quality=90)
     return sorted(folder.iterdir())
 
 
@@ -39,7 +39,7 @@ def stock(model):
 
 
 def ours(model, mode):
-    return lambda files: [record["label"] for record in predict(model, files, optimize=mode)]
+    return lambda files: [result.label for result in Predictor(model, optimize=mode).stream(files)]
 
 
 def main():
@@ -51,7 +51,7 @@ def main():
     model = located(f"{MODEL}@main")  # a local folder, so that no turn waits for the Hub
     contenders = {"pipeline": partial(stock, model), "predict --optimize fast": partial(ours, model, "fast")}
     with tempfile.TemporaryDirectory() as folder:
-        files = enlarge(expand_paths([options.folder])[: options.num_images], Path(folder))
+        files = enlarge(expand_images([options.folder])[: options.num_images], Path(folder))
         megabytes = sum(file.stat().st_size for file in files) / len(files) / 1e6
         for _, results in race(contenders, [files], options.turns):
             expected = np.array(results["pipeline"].output)

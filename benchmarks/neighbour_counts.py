@@ -32,11 +32,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("--data", required=True)
-    parser.add_argument("--validation_share", type=float, default=0.05)
+    parser.add_argument("--validation_fraction", type=float, default=0.05)
     options = parser.parse_args()
 
     processor = IGPTImageProcessor.from_pretrained(options.model)
-    splits = load_images(options.data, validation_share=options.validation_share)
+    splits = load_images(options.data, validation_fraction=options.validation_fraction)
     pixels = {name: neighbourhoods(processor, split) for name, split in splits.items()}
     num_colors = processor.num_colors
     counts = np.zeros((num_colors + 1, num_colors + 1, num_colors), dtype=np.float32)  # (left, upper, own)

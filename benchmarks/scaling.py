@@ -1,8 +1,8 @@
-"""Each command's time and peak memory on a folder of pictures, and on ten times as many.
+"""Each command's time and peak memory on a folder of images, and on ten times as many.
 
 python benchmarks/scaling.py DATA
 
-DATA has at least 9,000 labelled training pictures. The model is small, so that what grows with the data shows.
+DATA has at least 9,000 labelled training images. The model is small, so that what grows with the data shows.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ COMMANDS = (
 
 
 def write_folders(source, root):
-    rows = load_images(source, validation_share=0)["train"].shuffle(seed=0)
+    rows = load_images(source, validation_fraction=0)["train"].shuffle(seed=0)
     for count in COUNTS:
         for index, row in enumerate(rows.take(count)):
             path = root / str(count) / "photos" / f"class{row['label']}" / f"{index}.jpg"
@@ -47,7 +47,7 @@ def main():
     parser.add_argument("data")
     options = parser.parse_args()
     print_hardware()
-    print(f"\n| {COUNTS[0]:,}, then {COUNTS[1]:,} pictures | Seconds | Ratio | Peak MB |\n|---|---|---|---|")
+    print(f"\n| {COUNTS[0]:,}, then {COUNTS[1]:,} images | Seconds | Ratio | Peak MB |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as root:
         apart(write_folders, options.data, Path(root))
         for command in COMMANDS:

@@ -16,8 +16,7 @@ from PIL import Image
 from tqdm.auto import tqdm
 from transformers import AutoImageProcessor, AutoModelForImageClassification
 
-from hf_vit_igpt import PatchViTForImageClassification, PatchViTImageProcessor
-from hf_vit_igpt.tasks import evaluate
+from hf_vit_igpt import PatchViTForImageClassification, PatchViTImageProcessor, evaluate
 
 NUM_COMPARED = 50
 
@@ -26,8 +25,8 @@ NUM_COMPARED = 50
 def logits_of(model_class, processor_class, name, files):
     model, processor = model_class.from_pretrained(name), processor_class.from_pretrained(name)
     batches = (files[start : start + 10] for start in tqdm(range(0, len(files), 10), leave=False))
-    pictures = ([Image.open(file).convert("RGB") for file in batch] for batch in batches)
-    return torch.cat([model(**processor(batch, return_tensors="pt")).logits for batch in pictures])
+    images = ([Image.open(file).convert("RGB") for file in batch] for batch in batches)
+    return torch.cat([model(**processor(batch, return_tensors="pt")).logits for batch in images])
 
 
 def main():

@@ -1,4 +1,4 @@
-"""32x32 pictures to the indices of 512 colours: our processor beside transformers'.
+"""32x32 images to the indices of 512 colours: our processor beside transformers'.
 
 python benchmarks/tokenising.py DATA --palette PALETTE.npy
 
@@ -16,11 +16,11 @@ from hf_vit_igpt import IGPTImageProcessor, load_images
 NUM_IMAGES = 512
 
 
-def tokenising(processor_class, clusters, pictures):
+def tokenising(processor_class, clusters, images):
     processor = processor_class(clusters=clusters, size={"height": 32, "width": 32})
 
     def run(size):
-        batches = (pictures[start : start + size] for start in range(0, len(pictures), size))
+        batches = (images[start : start + size] for start in range(0, len(images), size))
         return np.concatenate([processor(batch, return_tensors="pt")["input_ids"].numpy() for batch in batches])
 
     return run
@@ -32,14 +32,14 @@ def main():
     parser.add_argument("--palette", required=True)
     options = parser.parse_args()
     print_hardware()
-    pictures = load_images(options.data)["train"].shuffle(seed=0)[:NUM_IMAGES]["image"]
-    pictures, clusters = [picture.convert("RGB").resize((32, 32)) for picture in pictures], np.load(options.palette)
+    images = load_images(options.data)["train"].shuffle(seed=0)[:NUM_IMAGES]["image"]
+    images, clusters = [image.convert("RGB").resize((32, 32)) for image in images], np.load(options.palette)
     classes = {"transformers": ImageGPTImageProcessor, "ours": IGPTImageProcessor}
-    contenders = {name: partial(tokenising, kind, clusters.tolist(), pictures) for name, kind in classes.items()}
+    contenders = {name: partial(tokenising, kind, clusters.tolist(), images) for name, kind in classes.items()}
     for size, results in race(contenders, (8, 64), options.turns):
         expected = results["transformers"].output
         print_table(
-            f"{len(pictures)} pictures in batches of {size}",
+            f"{len(images)} images in batches of {size}",
             results,
             "transformers",
             tokens_that_differ=lambda _, result, ids=expected: f"{(result.output != ids).sum()} of {ids.size:,}",

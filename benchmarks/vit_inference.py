@@ -2,7 +2,7 @@
 
 python benchmarks/vit_inference.py FOLDER
 
-FOLDER holds at least 8 photos. The share of the limit counts every product of the plain model, so skipping work can
+FOLDER holds at least 8 photos. The fraction of the limit counts every product of the plain model, so skipping work can
 take it past 100%. For accuracy, run `hf-vit-igpt evaluate --optimize`.
 """
 
@@ -19,10 +19,10 @@ from transformers import ViTForImageClassification
 from turns import apart, arguments, print_hardware, print_table, race
 
 from hf_vit_igpt import PatchViTConfig, PatchViTForImageClassification, PatchViTImageProcessor, optimize
+from hf_vit_igpt.convert.runtime import onnxruntime
 from hf_vit_igpt.convert.state_dicts import renamed
-from hf_vit_igpt.data.files import expand_paths
+from hf_vit_igpt.data.files import expand_images
 from hf_vit_igpt.hardware import has_fast_bf16
-from hf_vit_igpt.speed.runtime import onnxruntime
 
 MODEL = "google/vit-base-patch16-224"
 NUM_PHOTOS = 8
@@ -101,7 +101,7 @@ def main():
     parser.add_argument("--exports", type=Path, help="keep ONNX Runtime's files here, for the next run")
     options = parser.parse_args()
     print_hardware()
-    limits, files = measure_limits(), expand_paths([options.folder])[:NUM_PHOTOS]
+    limits, files = measure_limits(), expand_images([options.folder])[:NUM_PHOTOS]
     work = NUM_PHOTOS * block_operations(PatchViTConfig.from_pretrained(MODEL), 197)
 
     with tempfile.TemporaryDirectory() as temporary:
@@ -125,7 +125,7 @@ def main():
         for batch_size, results in race(contenders, (1, 8), options.turns):
             expected = results["transformers"].output
             columns = {
-                "share_of_limit": lambda name, result: (
+                "fraction_of_limit": lambda name, result: (
                     f"{work / result.median / limits[precisions.get(name.split()[-1], 'float32')]:.0%}"
                 ),
                 "largest_difference": lambda _, result, logits=expected: f"{abs(result.output - logits).max():.1g}",

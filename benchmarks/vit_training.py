@@ -23,7 +23,7 @@ SETTINGS = {"per_device_train_batch_size": BATCH_SIZE, "max_steps": NUM_STEPS, "
 
 
 def labelled(folder):
-    data = package.load_images(folder, validation_share=0)["train"]
+    data = package.load_images(folder, validation_fraction=0)["train"]
     return data, dict(enumerate(data.features["label"].names))
 
 
@@ -68,7 +68,7 @@ def main():
                     f"{NUM_STEPS} steps of {BATCH_SIZE} photos in {precision}",
                     results,
                     "transformers",
-                    share_of_limit=lambda _, result, limit=limits[precision]: f"{work / result.median / limit:.0%}",
+                    fraction_of_limit=lambda _, result, limit=limits[precision]: f"{work / result.median / limit:.0%}",
                 )
 
 

@@ -9,6 +9,7 @@ from .models.cvt_config import StagedCvTConfig
 from .models.detr import QueryDETRForObjectDetection, QueryDETRModel
 from .models.detr_config import QueryDETRConfig
 from .models.detr_processor import QueryDETRImageProcessor
+from .models.errors import InputError
 from .models.igpt import IGPTModel
 from .models.igpt_config import IGPTConfig
 from .models.igpt_heads import IGPTForCausalImageModeling, IGPTForImageClassification, IGPTForMaskedImageModeling
@@ -16,6 +17,7 @@ from .models.igpt_processor import IGPTImageProcessor
 from .models.ipt import IPTForImageRestoration, IPTModel
 from .models.ipt_config import IPTConfig
 from .models.ipt_processor import IPTImageProcessor
+from .models.remote_code import CarriesCode
 from .models.tnt import TNTForImageClassification, TNTModel
 from .models.tnt_config import TNTConfig
 from .models.transgan import TransGANModel
@@ -30,6 +32,14 @@ from .models.vit_processor import PatchViTImageProcessor
 from .models.vit_segmentation import PatchViTForSemanticSegmentation
 
 if TYPE_CHECKING:
+    from .api.evaluating import evaluate
+    from .api.explaining import explain
+    from .api.exporting import export
+    from .api.predicting import Predictor
+    from .api.probing import probe
+    from .api.pushing import push
+    from .api.sampling import sample
+    from .api.training import train
     from .data.loading import load_images
     from .speed.optimizing import optimize
     from .training.arguments import VisionTrainingArguments
@@ -48,11 +58,13 @@ __all__ = [
     "IPTForImageRestoration",
     "IPTImageProcessor",
     "IPTModel",
+    "InputError",
     "PatchViTConfig",
     "PatchViTForImageClassification",
     "PatchViTForSemanticSegmentation",
     "PatchViTImageProcessor",
     "PatchViTModel",
+    "Predictor",
     "QueryDETRConfig",
     "QueryDETRForObjectDetection",
     "QueryDETRImageProcessor",
@@ -71,17 +83,31 @@ __all__ = [
     "TransReIDModel",
     "VisionTrainer",
     "VisionTrainingArguments",
+    "evaluate",
+    "explain",
+    "export",
     "load_images",
     "optimize",
+    "probe",
+    "push",
+    "sample",
+    "train",
 ]
 
 # The training stack takes seconds to import, so it loads on first use.
-# VisionTrainer comes through `tasks`, whose import tells the trainer which tasks exist.
 _LAZY_NAMES = {
-    "VisionTrainer": ".tasks",
+    "Predictor": ".api.predicting",
+    "VisionTrainer": ".training.trainer",
     "VisionTrainingArguments": ".training.arguments",
     "load_images": ".data.loading",
     "optimize": ".speed.optimizing",
+    "evaluate": ".api.evaluating",
+    "explain": ".api.explaining",
+    "export": ".api.exporting",
+    "probe": ".api.probing",
+    "push": ".api.pushing",
+    "sample": ".api.sampling",
+    "train": ".api.training",
 }
 
 
@@ -91,4 +117,13 @@ def __getattr__(name: str) -> Any:
     return getattr(import_module(_LAZY_NAMES[name], __name__), name)
 
 
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+def _prepare_upload(*arguments: Any) -> None:
+    import_module(".api.pushing", __name__).prepare_upload(*arguments)
+
+
 register_auto_classes()
+CarriesCode._prepare_upload = _prepare_upload

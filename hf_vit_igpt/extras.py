@@ -1,11 +1,17 @@
 """Libraries that only some commands need."""
 
 from importlib import import_module
-from typing import Any
+from types import ModuleType
+
+from .models.errors import InputError
 
 
-def import_extra(module: str, extra: str) -> Any:
+class MissingExtraError(ImportError, InputError):
+    pass
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        raise ImportError(f"this needs {module}: install the package with its [{extra}] extra") from error
+        raise MissingExtraError(f"this needs {module}: install the package with its [{extra}] extra") from error

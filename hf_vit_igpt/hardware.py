@@ -2,13 +2,27 @@
 
 import torch
 
+from .models.errors import InputError
+
 
 def has_accelerator() -> bool:
     return torch.accelerator.is_available()
 
 
-def default_device() -> torch.device:
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+def device_named(name: str | torch.device | None) -> torch.device:
+    """`cpu`, `cuda:1`, `mps` and the like. Without a name, the accelerator if there is one."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if name is None:
+        return accelerator or torch.device("cpu")
+    known = ["cpu"]
+    if accelerator is not None:
+        known += [
+            accelerator.type,
+            *(f"{accelerator.type}:{index}" for index in range(torch.accelerator.device_count())),
+        ]
+    if str(name) not in known:
+        raise InputError(f"there is no device {name} on this machine, only {', '.join(known)}")
+    return torch.device(name)
 
 
 def has_fast_bf16(on_cpu: bool) -> bool:

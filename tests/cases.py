@@ -23,28 +23,28 @@ from tiny import (
 import hf_vit_igpt as ours
 
 
-def pictures(size):
+def images(size):
     return {"pixel_values": torch.randn(size, 3, 8, 8)}
 
 
-def labelled_pictures(size):
-    return {**pictures(size), "labels": torch.arange(size) % 3}
+def labelled_images(size):
+    return {**images(size), "labels": torch.arange(size) % 3}
 
 
-def masked_pictures(size):
+def masked_images(size):
     labels = (torch.arange(size) % 3)[:, None, None].repeat(1, 8, 8)
     labels[0, :5] = 255  # images differ in how much of them counts
-    return {**pictures(size), "labels": labels}
+    return {**images(size), "labels": labels}
 
 
-def padded_pictures(size):
-    return {**pictures(size), "pixel_mask": torch.ones(size, 8, 8, dtype=torch.bool)}
+def padded_images(size):
+    return {**images(size), "pixel_mask": torch.ones(size, 8, 8, dtype=torch.bool)}
 
 
-def boxed_pictures(size):
+def boxed_images(size):
     """Two objects each: DETR's loss is a mean over a batch's boxes, so unequal counts would not accumulate exactly."""
     classes = (torch.arange(2 * size) % 3).view(size, 2, 1)
-    return {**padded_pictures(size), "labels": torch.cat([classes, 0.3 + 0.4 * torch.rand(size, 2, 4)], dim=-1)}
+    return {**padded_images(size), "labels": torch.cat([classes, 0.3 + 0.4 * torch.rand(size, 2, 4)], dim=-1)}
 
 
 def tiles(size):
@@ -57,7 +57,7 @@ def enlarged_tiles(size):
 
 
 def sightings(size):
-    return {**pictures(size), "camera_ids": torch.arange(size) % 2, "labels": torch.arange(size) // 2 % 3}
+    return {**images(size), "camera_ids": torch.arange(size) % 2, "labels": torch.arange(size) // 2 % 3}
 
 
 def pixels(size):
@@ -122,28 +122,28 @@ _JOINT = {"generative_loss_weight": 0.1, "pooling_grid": 2}
 _CLASSIFIER, _SEGMENTER = hf.AutoModelForImageClassification, hf.AutoModelForSemanticSegmentation
 
 CASES = [
-    Case(ours.PatchViTModel, hf.AutoModel, pictures),
-    Case(ours.PatchViTForImageClassification, _CLASSIFIER, labelled_pictures),
-    Case(ours.PatchViTForImageClassification, _CLASSIFIER, labelled_pictures, _DINOV2_LIKE),
-    Case(ours.PatchViTForSemanticSegmentation, _SEGMENTER, masked_pictures),
-    Case(ours.PatchViTForSemanticSegmentation, _SEGMENTER, masked_pictures, {"segmentation_head": "linear"}),
+    Case(ours.PatchViTModel, hf.AutoModel, images),
+    Case(ours.PatchViTForImageClassification, _CLASSIFIER, labelled_images),
+    Case(ours.PatchViTForImageClassification, _CLASSIFIER, labelled_images, _DINOV2_LIKE),
+    Case(ours.PatchViTForSemanticSegmentation, _SEGMENTER, masked_images),
+    Case(ours.PatchViTForSemanticSegmentation, _SEGMENTER, masked_images, {"segmentation_head": "linear"}),
     Case(ours.IGPTModel, hf.AutoModel, pixels),
     Case(ours.IGPTForCausalImageModeling, hf.AutoModelForCausalLM, next_pixels),
     Case(ours.IGPTForCausalImageModeling, hf.AutoModelForCausalLM, classed_pixels, _CONDITIONAL),
     Case(ours.IGPTForMaskedImageModeling, hf.AutoModelForMaskedImageModeling, hidden_pixels),
     Case(ours.IGPTForImageClassification, _CLASSIFIER, labelled_pixels),
     Case(ours.IGPTForImageClassification, _CLASSIFIER, labelled_pixels, _JOINT),
-    Case(ours.StagedCvTModel, hf.AutoModel, pictures),
-    Case(ours.StagedCvTForImageClassification, _CLASSIFIER, labelled_pictures),
-    Case(ours.TNTModel, hf.AutoModel, pictures),
-    Case(ours.TNTForImageClassification, _CLASSIFIER, labelled_pictures),
-    Case(ours.QueryDETRModel, hf.AutoModel, padded_pictures),
-    Case(ours.QueryDETRForObjectDetection, hf.AutoModelForObjectDetection, boxed_pictures),
+    Case(ours.StagedCvTModel, hf.AutoModel, images),
+    Case(ours.StagedCvTForImageClassification, _CLASSIFIER, labelled_images),
+    Case(ours.TNTModel, hf.AutoModel, images),
+    Case(ours.TNTForImageClassification, _CLASSIFIER, labelled_images),
+    Case(ours.QueryDETRModel, hf.AutoModel, padded_images),
+    Case(ours.QueryDETRForObjectDetection, hf.AutoModelForObjectDetection, boxed_images),
     Case(ours.IPTModel, hf.AutoModel, tiles),
     Case(ours.IPTForImageRestoration, hf.AutoModelForImageToImage, enlarged_tiles),
-    Case(ours.TransReIDModel, hf.AutoModel, pictures),
+    Case(ours.TransReIDModel, hf.AutoModel, images),
     Case(ours.TransReIDForReidentification, _CLASSIFIER, sightings, compares_images=True),
-    Case(ours.TransGANModel, hf.AutoModel, pictures),
+    Case(ours.TransGANModel, hf.AutoModel, images),
 ]
 
 

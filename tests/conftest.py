@@ -10,10 +10,20 @@ import pytest
 import torch
 import transformers.utils.hub
 from fake_hub import WRITE_TOKEN, FakeHub
-from tiny import write_class_folders, write_market_folders, write_masked_folders, write_yolo_folders
+from tiny import (
+    BLOCKS,
+    GAN,
+    IPT,
+    save_image,
+    smooth_image,
+    write_class_folders,
+    write_market_folders,
+    write_masked_folders,
+    write_yolo_folders,
+)
 
+from hf_vit_igpt import train
 from hf_vit_igpt.cli.main import main
-from hf_vit_igpt.tasks import train
 
 
 def pytest_addoption(parser):
@@ -97,7 +107,7 @@ def cli(capsys):
 
 @pytest.fixture(scope="session")
 def shades(tmp_path_factory):
-    """Split folders of dark and bright 8x8 pictures."""
+    """Split folders of dark and bright 8x8 images."""
     root = tmp_path_factory.mktemp("shades")
     for seed, (split, count) in enumerate((("train", 20), ("test", 6))):
         write_class_folders(root / split, count, seed)
@@ -106,7 +116,7 @@ def shades(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def boxes(tmp_path_factory):
-    """Pictures of a bright box on a dark ground, with their masks."""
+    """Images of a bright box on a dark ground, with their masks."""
     root = tmp_path_factory.mktemp("boxes")
     for seed, (split, count) in enumerate((("train", 16), ("validation", 5))):
         write_masked_folders(root / split, count, seed)
@@ -116,7 +126,7 @@ def boxes(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def squares(tmp_path_factory):
-    """Pictures of a red or a green square, or of none, in YOLO's layout."""
+    """Images of a red or a green square, or of none, in YOLO's layout."""
     root = tmp_path_factory.mktemp("squares")
     for seed, (split, count) in enumerate((("train", 24), ("val", 6))):
         write_yolo_folders(root, split, count, seed)
@@ -131,7 +141,7 @@ def market(tmp_path_factory):
 def _trained(factory, task, preset, data, **options):
     folder = factory.mktemp(task)
     small = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "max_steps": 30, "eval_steps": 15}
-    train(task, preset, data, folder, **{**small, "learning_rate": 5e-3, **options})
+    train(task, data, folder, model=preset, **{**small, "learning_rate": 5e-3, **options})
     return folder
 
 
@@ -167,3 +177,64 @@ def next_pixel_model(tmp_path_factory, shades):
 @pytest.fixture(scope="session")
 def masked_pixel_model(tmp_path_factory, shades):
     return _trained(tmp_path_factory, "masked-pixel", "igpt-nano", shades, num_colors=6)
+
+
+@pytest.fixture(scope="session")
+def matcher(tmp_path_factory, market):
+    folder = tmp_path_factory.mktemp("reid")
+    run = {"max_steps": 40, "eval_steps": 20, "random_erasing": 0.0}
+    train("reid", market, folder, model="transreid-nano", **BLOCKS, image_size=8, patch_size=4, patch_stride=2, **run)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def gan(tmp_path_factory, shades, classifier):
+    folder = tmp_path_factory.mktemp("gan")
+    plain = {"differentiable_augmentation": False, "learning_rate": 3e-3, "ema_decay": 0.9}
+    train(
+        "gan",
+        shades,
+        folder,
+        model="transgan-nano",
+        **GAN,
+        **plain,
+        feature_model=str(classifier),
+        max_steps=200,
+        eval_steps=100,
+    )
+    return folder
+
+
+@pytest.fixture(scope="session")
+def restorer(tmp_path_factory):
+    root = tmp_path_factory.mktemp("restoration")
+    for index in range(12):
+        save_image(root / "data" / f"{index}.png", smooth_image(index))
+    train(
+        "restoration",
+        root / "data",
+        root / "run",
+        model="ipt-nano",
+        **IPT,
+        max_steps=120,
+        eval_steps=60,
+        learning_rate=5e-3,
+    )
+    return root / "run"
+
+
+@pytest.fixture(
+    params=[
+        "classifier",
+        "segmenter",
+        "detector",
+        "next_pixel_model",
+        "masked_pixel_model",
+        "matcher",
+        "restorer",
+        "gan",
+    ]
+)
+def trained(request):
+    """A run's folder, for each task in turn."""
+    return request.getfixturevalue(request.param)

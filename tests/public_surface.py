@@ -16,10 +16,11 @@ import hf_vit_igpt
 from hf_vit_igpt.cli.commands import COMMANDS
 from hf_vit_igpt.cli.parsing import Parser
 from hf_vit_igpt.cli.train import train_parser
-from hf_vit_igpt.training.task import TASKS
+from hf_vit_igpt.tasks import TASKS
 
 RECORD = Path(__file__).parent / "fixtures" / "public_surface.json"
 METHODS = ("__init__", "forward", "features", "sample", "fill", "from_preset", "fit", "decode", "region", "preprocess")
+PREDICTOR_METHODS = ("__call__", "stream", "embed")
 
 
 def parameters(function):
@@ -32,19 +33,22 @@ def parameters(function):
 
 
 def surface():
-    found = {"names": hf_vit_igpt.__all__, "tasks": sorted(TASKS)}
+    found = {"names": hf_vit_igpt.__all__, "tasks": sorted(task.name for task in TASKS)}
     stock = {field.name for field in fields(TrainingArguments)}
     for name in hf_vit_igpt.__all__:
         public = getattr(hf_vit_igpt, name)
         if inspect.isfunction(public):
             found[name] = parameters(public)
+        elif issubclass(public, Exception):
+            found[name] = [base.__name__ for base in public.__bases__]
         elif hasattr(public, "presets"):
             found[name] = [*(f"{field.name}={field.default!r}" for field in public.own_fields()), *public.presets]
         elif issubclass(public, TrainingArguments):
             found[name] = [f"{field.name}={field.default!r}" for field in fields(public) if field.name not in stock]
         else:
+            methods = METHODS + PREDICTOR_METHODS * (name == "Predictor")
             found |= {
-                f"{name}.{method}": parameters(getattr(public, method)) for method in METHODS if hasattr(public, method)
+                f"{name}.{method}": parameters(getattr(public, method)) for method in methods if hasattr(public, method)
             }
     for name, command in COMMANDS.items():
         parser = train_parser() if command.add_flags is None else Parser()

@@ -12,10 +12,10 @@ from pathlib import Path
 import torch
 from cases import CASES
 from safetensors.torch import save_file
-from tiny import noise_picture, scrambled, write_class_folders
+from tiny import noise_image, scrambled, write_class_folders
 
+from hf_vit_igpt import train
 from hf_vit_igpt.models.base_config import FORMAT_VERSION
-from hf_vit_igpt.tasks import train
 
 FIXTURES = Path(__file__).parent / "fixtures"
 RUN = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "max_steps": 4, "save_steps": 2}
@@ -28,7 +28,7 @@ def write_model(case, folder):
     processor.save_pretrained(folder)
     for code in folder.glob("*.py"):  # an installed package never runs it
         code.unlink()
-    noise_picture(12, 10).save(folder / "input.png")
+    noise_image(12, 10).save(folder / "input.png")
     output = model(**processor(folder / "input.png", return_tensors="pt"))[0]
     save_file({"output": output.detach().contiguous()}, folder / "expected.safetensors")
 
@@ -37,9 +37,9 @@ def write_run(folder):
     with tempfile.TemporaryDirectory() as scratch:
         train(
             "classification",
-            "vit-nano",
             write_class_folders(Path(scratch, "data"), 10),
             Path(scratch, "run"),
+            model="vit-nano",
             **RUN,
             **RECIPE,
         )

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
-from tiny import save_picture, write_class_folders
+from tiny import save_image, write_class_folders
 from transformers import AutoConfig, BitImageProcessor, Dinov2Config, Dinov2Model
 
 ROOT = Path(__file__).parents[1]
@@ -30,7 +30,7 @@ def test_the_examples_run_and_the_quickstart_meets_its_marks(cli, hub):
     hub.add("facebook/dinov2-small", {file.name: file.read_bytes() for file in Path("d").iterdir()})
     shutil.rmtree("d")
     write_class_folders(Path("photos"), 18)
-    save_picture(Path("photo.jpg"))
+    save_image(Path("photo.jpg"))
 
     commands = [shlex.split(line) for line in re.findall(r"hf-vit-igpt (.*)", "".join(blocks("sh")))]
     results = {words[0]: cli(*words).result for words in commands}

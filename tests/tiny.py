@@ -1,4 +1,4 @@
-"""Models and pictures small enough for tests."""
+"""Models and images small enough for tests."""
 
 import numpy as np
 import pytest
@@ -21,6 +21,7 @@ from hf_vit_igpt import (
 )
 
 BLOCKS = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+IPT = {"image_size": 8, "patch_size": 2, "num_features": 8, "intermediate_size": 16}
 GREYS = [0, 60, 120, 180, 255]
 
 
@@ -102,20 +103,20 @@ def scrambled(model, std=0.2):
     return model.eval()
 
 
-def noise_picture(height=8, width=8, seed=0, low=0, high=256):
+def noise_image(height=8, width=8, seed=0, low=0, high=256):
     return Image.fromarray(np.random.default_rng(seed).integers(low, high, (height, width, 3), dtype=np.uint8))
 
 
-def save_picture(path, picture=None):
+def save_image(path, image=None):
     path.parent.mkdir(parents=True, exist_ok=True)
-    (picture or noise_picture()).save(path)
+    (image or noise_image()).save(path)
     return path
 
 
 def write_class_folders(root, count, seed=0):
     for name, low in (("dark", 0), ("bright", 170)):
         for index in range(count):
-            save_picture(root / name / f"{index}.png", noise_picture(seed=(seed, low, index), low=low, high=low + 80))
+            save_image(root / name / f"{index}.png", noise_image(seed=(seed, low, index), low=low, high=low + 80))
     return root
 
 
@@ -125,25 +126,25 @@ def write_masked_folders(root, count, seed=0):
         mask = np.zeros((20, 24), dtype=np.uint8)
         top, left = random.integers(1, 10, 2)
         mask[top : top + 10, left : left + 12] = 1
-        picture = (mask[..., None] * 180 + random.integers(0, 60, (20, 24, 3))).astype(np.uint8)
+        image = (mask[..., None] * 180 + random.integers(0, 60, (20, 24, 3))).astype(np.uint8)
         mask[0] = 255
-        save_picture(root / "images" / f"{index}.png", Image.fromarray(picture))
-        save_picture(root / "masks" / f"{index}.png", Image.fromarray(mask))
+        save_image(root / "images" / f"{index}.png", Image.fromarray(image))
+        save_image(root / "masks" / f"{index}.png", Image.fromarray(mask))
     return root
 
 
 def write_yolo_folders(root, split, count, seed=0):
-    """48x64 pictures. The first of every six is empty; each other holds a square of 24 pixels in its left or right."""
+    """48x64 images. The first of every six is empty; each other holds a square of 24 pixels in its left or right."""
     random = np.random.default_rng(seed)
     (root / "labels" / split).mkdir(parents=True)
     (root / "classes.txt").write_text("red\ngreen\n")
     for index in range(count):
-        picture, line = random.integers(0, 40, (48, 64, 3), dtype=np.uint8), ""
+        image, line = random.integers(0, 40, (48, 64, 3), dtype=np.uint8), ""
         if index % 6:
             top, left, color = 12, random.choice([4, 36]), index % 2
-            picture[top : top + 24, left : left + 24, color] = 255
+            image[top : top + 24, left : left + 24, color] = 255
             line = f"{color} {(left + 12) / 64} {(top + 12) / 48} {24 / 64} {24 / 48}"
-        save_picture(root / "images" / split / f"{index}.png", Image.fromarray(picture))
+        save_image(root / "images" / split / f"{index}.png", Image.fromarray(image))
         (root / "labels" / split / f"{index}.txt").write_text(line)
     return root
 
@@ -154,9 +155,9 @@ def write_market_folders(root):
     for identity in range(1, 10):
         for index in range(6):
             folder = "bounding_box_train" if identity < 7 else "bounding_box_test" if index else "query"
-            picture = colors[identity] + np.asarray(noise_picture(seed=(identity, index), high=50))
+            image = colors[identity] + np.asarray(noise_image(seed=(identity, index), high=50))
             name = f"{identity:04d}_c{1 + index % 2}s1_{index:06d}_00.png"
-            save_picture(root / folder / name, Image.fromarray(picture))
+            save_image(root / folder / name, Image.fromarray(image))
     return root
 
 
@@ -165,4 +166,9 @@ def assert_same_weights(first, second, atol=0.0):
 
 
 def assert_same_scores(found, expected):
-    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-5, abs=1e-6)
+    for name, value in expected.items():
+        assert found[name] == (value if isinstance(value, str) else pytest.approx(value, rel=1e-5, abs=1e-6)), name
+
+
+def smooth_image(seed, size=(33, 26)):
+    return noise_image(4, 4, seed).resize(size, Image.Resampling.BICUBIC)

@@ -31,7 +31,7 @@ def run(name, data, resume=None):
     else:
         model = IGPTForMaskedImageModeling(igpt_config())
         processor = IGPTImageProcessor.fit(data["train"]["image"][RANK:], 5, 4, seed=RANK)
-    # 36 images in steps of 10 or 8 leave a last step of 6 or 4: a short share for the second rank, or none.
+    # 36 images in steps of 10 or 8 leave a last step of 6 or 4: a short part for the second rank, or none.
     total_batch_size = 10 if name == "vit" else 8
     args = VisionTrainingArguments(
         f"{name}-of-{WORLD_SIZE}",

@@ -1,4 +1,4 @@
-"""Run by test_open_anywhere.py, in a process that can import neither the package nor its training libraries."""
+"""Run by test_load_anywhere.py, in a process that can import neither the package nor its training libraries."""
 
 import sys
 from pathlib import Path

@@ -52,5 +52,5 @@ if "test" in data:
     print(trainer.evaluate(data["test"], metric_key_prefix="test"))
 trainer.create_model_card(dataset=options.data)
 if trainer.is_world_process_zero():
-    for index, picture in enumerate(processor.decode(model.sample(8))):
-        picture.save(Path(options.output_dir) / f"sample-{index}.png")
+    for index, image in enumerate(processor.decode(model.sample(8))):
+        image.save(Path(options.output_dir) / f"sample-{index}.png")

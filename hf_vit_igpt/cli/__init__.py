@@ -1,1 +1,1 @@
-"""Argument parsing and printing. The work is in `tasks` and `convert`."""
+"""Argument parsing and printing. The work is in `api`."""

@@ -1,5 +1,6 @@
 """Each command's flags, and the function that it calls. That function is imported late, so `--help` is quick."""
 
+from argparse import SUPPRESS
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
@@ -13,22 +14,28 @@ def add_data_flags(parser: Parser, required: bool = True, streams: bool = True, 
     group.add_argument(
         "--data", required=required, help="a folder or zip, Parquet or WebDataset shards, a Hub id, or digits"
     )
-    group.add_argument("--data_config", help="the subset of a Hub data set")
+    group.add_argument("--data_config", help="the subset of a Hub dataset")
     for column in ("image", "label", "mask"):
         group.add_argument(f"--{column}_column", help="where it is not found by itself")
     if boxes:
         group.add_argument(
             "--box_format", help="of an objects column: xyxy, xywh or cxcywh, or relative_ and one of them"
         )
-    group.add_argument("--validation_share", type=float, help="held out where there is no validation split (0.1)")
+    group.add_argument("--validation_fraction", type=float, help="held out where there is no validation split (0.1)")
+    group.add_argument("--validation_share", type=float, help=SUPPRESS)  # its earlier name
     group.add_argument("--split_seed", type=int, help="seed of that split (0)")
     group.add_argument("--skip_bad_images", help="list the files that cannot be read, and go on", **SWITCH)
     if streams:
         group.add_argument("--streaming", help="read training shards as they are needed", **SWITCH)
 
 
+def add_device(parser: Parser) -> None:
+    parser.add_argument("--device", help="cpu, cuda:1, mps... (the accelerator, if there is one)")
+
+
 def _add_model(parser: Parser, batches: bool = True) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a model's folder or Hub id")
+    parser.add_argument("model", metavar="MODEL", help="a model's folder, Hub id, or owner/name@revision")
+    add_device(parser)
     if batches:
         parser.add_argument("--batch_size", type=int, help="images per pass")
 
@@ -39,6 +46,7 @@ def _add_optimize(parser: Parser) -> None:
 
 def _quickstart(parser: Parser) -> None:
     parser.add_argument("--output_dir", help="(quickstart)")
+    add_device(parser)
     parser.add_argument("--overwrite_output_dir", action="store_true", help="replace an earlier run")
 
 
@@ -51,26 +59,27 @@ def _evaluate(parser: Parser) -> None:
     )
     parser.add_argument("--restorations", nargs="+", help="those of an IPT to score (all)")
     parser.add_argument("--feature_model", help="the backbone of a GAN's Fréchet distance (the config's)")
-    parser.add_argument("--feature_image_size", type=int, help="at which that backbone reads pictures (the config's)")
+    parser.add_argument("--feature_image_size", type=int, help="at which that backbone reads images (the config's)")
     add_data_flags(parser)
 
 
 def _predict(parser: Parser) -> None:
     _add_model(parser)
     _add_optimize(parser)
-    parser.add_argument("paths", metavar="PATH", nargs="+", help="pictures, or folders of them")
-    parser.add_argument("--output_dir", help="for results that are pictures (predictions)")
+    parser.add_argument("paths", metavar="PATH", nargs="+", help="images, or folders of them")
+    parser.add_argument("--output_dir", help="for results that are images (predictions)")
     parser.add_argument("--threshold", type=float, help="the least score of a detected object (0.5)")
-    parser.add_argument("--draw", action="store_true", help="draw the detected boxes on copies of the pictures")
+    parser.add_argument("--draw", action="store_true", help="draw the detected boxes on copies of the images")
     parser.add_argument("--restoration", help="which to apply, of an IPT that has several")
-    parser.add_argument("--gallery", metavar="FOLDER", help="the pictures that a reid model ranks for each PATH")
-    parser.add_argument("--top_k", type=int, help="how many of them to give (10)")
+    parser.add_argument("--gallery", metavar="FOLDER", help="the images that a reid model ranks for each PATH")
+    parser.add_argument("--top_k", type=int, help="how many classes (5) or matches (10) to give")
+    parser.add_argument("--output", help="also write the lines to a .csv, .jsonl or .parquet file")
 
 
 def _embed(parser: Parser) -> None:
     _add_model(parser)
     _add_optimize(parser)
-    parser.add_argument("paths", metavar="PATH", nargs="+", help="pictures, or folders of them")
+    parser.add_argument("paths", metavar="PATH", nargs="+", help="images, or folders of them")
     parser.add_argument("--output", required=True, help="a .npz, .parquet or .jsonl file")
     parser.add_argument("--layer", type=int, help="0 is the input, -1 the last layer (-1)")
 
@@ -78,23 +87,25 @@ def _embed(parser: Parser) -> None:
 def _explain(parser: Parser) -> None:
     _add_model(parser, batches=False)
     parser.add_argument("image", metavar="IMAGE")
-    parser.add_argument("--output", required=True, help="the picture to write")
+    parser.add_argument("--output", required=True, help="the image to write")
 
 
 def _sample(parser: Parser) -> None:
     _add_model(parser)
     _add_optimize(parser)
-    parser.add_argument("--output", required=True, help="the picture to write")
-    parser.add_argument("--num_images", type=int, help="(16; or 6 endings for each picture to complete, or 6 rows)")
+    parser.add_argument("--output", required=True, help="the image to write")
+    parser.add_argument("--num_images", type=int, help="(16; or 6 endings for each image to complete, or 6 rows)")
     parser.add_argument("--seed", type=int, help="(0)")
     parser.add_argument("--temperature", type=float, help="under 1 is tamer; 0 takes the likeliest colour (1)")
-    parser.add_argument("--top_k", type=int, help="draw from this many likeliest colours (all)")
-    parser.add_argument("--top_p", type=float, help="draw from the likeliest colours that add up to this share (1)")
-    parser.add_argument("--label", help="the class to draw, for a class-conditional model")
-    parser.add_argument("--complete", metavar="IMAGE", nargs="+", help="pictures to complete")
-    parser.add_argument("--keep", type=float, help="share of each picture's rows to keep, from the top (0.5)")
-    parser.add_argument("--mask", metavar="IMAGE", help="white where a masked-pixel model should redraw")
-    parser.add_argument("--interpolate", type=int, metavar="N", help="a GAN's rows go between two pictures in N")
+    parser.add_argument("--top_k", type=int, help="sample from this many likeliest colours (all)")
+    parser.add_argument(
+        "--top_p", type=float, help="sample from the likeliest colours that add up to this probability (1)"
+    )
+    parser.add_argument("--label", help="the class to generate, for a class-conditional model")
+    parser.add_argument("--complete", metavar="IMAGE", nargs="+", help="images to complete")
+    parser.add_argument("--keep", type=float, help="fraction of each image's rows to keep, from the top (0.5)")
+    parser.add_argument("--mask", metavar="IMAGE", help="white where a masked-pixel model should inpaint")
+    parser.add_argument("--interpolate", type=int, metavar="N", help="a GAN's rows go between two images in N")
 
 
 def _probe(parser: Parser) -> None:
@@ -129,6 +140,21 @@ def _push(parser: Parser) -> None:
     parser.add_argument("--commit_message")
 
 
+def probe(**arguments: Any) -> dict[str, Any]:
+    """Unlike the function, the command always writes its plot."""
+    from ..api import probing
+
+    if "output_dir" not in arguments:
+        arguments.setdefault("plot", "probe.png")
+    return probing.probe(**arguments)
+
+
+def convert(source: str, **arguments: Any) -> dict[str, Any]:
+    from ..api import exporting
+
+    return exporting.export(source, **arguments)
+
+
 @dataclass(frozen=True)
 class Command:
     summary: str
@@ -141,21 +167,19 @@ class Command:
             parser = Parser(prog=f"hf-vit-igpt {name}", description=f"{self.summary}. Defaults are in brackets.")
             self.add_flags(parser)
             arguments = parser.read(words)
-        for source in {"model", "source"} & arguments.keys():
-            arguments[source] = import_module("..tasks.opening", __package__).located(arguments[source])
         module, function = self.function.split(":")
         return getattr(import_module(f"..{module}", __package__), function)(**arguments)
 
 
 COMMANDS = {
-    "quickstart": Command("Train a ViT and an iGPT on built-in digits", "tasks.quickstart:quickstart", _quickstart),
+    "quickstart": Command("Train a ViT and an iGPT on built-in digits", "api.quickstart:quickstart", _quickstart),
     "train": Command("Train or fine-tune a model, and score it", "cli.train:run"),
-    "evaluate": Command("Score a model on a data set", "tasks.evaluation:evaluate", _evaluate),
-    "predict": Command("Print a line of JSON for each picture", "tasks.prediction:predict", _predict),
-    "embed": Command("Write a vector for each picture", "tasks.embedding:embed", _embed),
-    "explain": Command("Draw where a ViT looks in a picture", "tasks.explaining:explain", _explain),
-    "sample": Command("Draw pictures with an iGPT or a GAN, or complete them", "tasks.sampling:sample", _sample),
-    "probe": Command("Fit a linear classifier to each layer's features", "tasks.probing:probe", _probe),
-    "convert": Command("Bring weights in from another library, or export them", "tasks.converting:convert", _convert),
-    "push": Command("Upload a model to the Hugging Face Hub", "tasks.pushing:push", _push),
+    "evaluate": Command("Score a model on a dataset", "api.evaluating:evaluate", _evaluate),
+    "predict": Command("Print a line of JSON for each image", "api.predicting_files:predict", _predict),
+    "embed": Command("Write a vector for each image", "api.predicting_files:embed", _embed),
+    "explain": Command("Show where a ViT looks in an image", "api.explaining:explain", _explain),
+    "sample": Command("Generate images with an iGPT or a GAN, or complete them", "api.sampling:sample", _sample),
+    "probe": Command("Fit a linear classifier to each layer's features", "cli.commands:probe", _probe),
+    "convert": Command("Bring weights in from another library, or export them", "cli.commands:convert", _convert),
+    "push": Command("Upload a model to the Hugging Face Hub", "api.pushing:push", _push),
 }

@@ -4,23 +4,20 @@ import json
 import logging
 import os
 import sys
-import tarfile
 import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import TextIO
 
-import huggingface_hub.utils
 import PIL.Image
-import transformers
 
 from .. import __version__
-from ..training.processes import num_launched
+from ..api.process_state import leaving_no_trace
+from ..models.errors import InputError
+from ..training.processes import is_first_process, num_launched
 from .commands import COMMANDS
 from .parsing import UsageError, suggestion
 
-# What a wrong path, file or value, or a missing library, raises. Anything else is a bug, and keeps its traceback.
-_USER_ERRORS = (ValueError, OSError, FloatingPointError, ImportError, tarfile.TarError)
 _MOST_PIXELS = 300_000_000
 
 
@@ -34,9 +31,10 @@ def _run(name: str, words: list[str], results: TextIO) -> int:
         raise UsageError(f"unknown command {name}{suggestion(name, COMMANDS) or '; see hf-vit-igpt --help'}")
     if num_launched() > 1 and name != "train":
         raise UsageError(f"only train runs in several processes; start {name} by itself")
-    wants_help = bool({"-h", "--help"} & set(words))
-    with redirect_stdout(results if wants_help else sys.stderr):  # Trainer prints its logs
+    wants_help = bool({"-h", "--help", "--help_all"} & set(words))
+    with redirect_stdout(results if wants_help else sys.stderr):  # some libraries print
         result = COMMANDS[name].run(name, words)
+        result = result.to_dict() if hasattr(result, "to_dict") else result
         failed = False
         for record in [result] if isinstance(result, dict) else result:
             print(json.dumps(record), file=results, flush=True)
@@ -51,22 +49,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     if name in ("-h", "--help", "--version"):
         print(__version__ if name == "--version" else _overview())
         return 0
-    # A bar for every file read or written is noise; one for a download is not.
-    transformers.logging.disable_progress_bar()
-    if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
-        huggingface_hub.utils.enable_progress_bars()
     # Pillow refuses twice this, and by default stops short of a phone's 200 megapixels.
     PIL.Image.MAX_IMAGE_PIXELS = _MOST_PIXELS // 2
     warnings.simplefilter("ignore", PIL.Image.DecompressionBombWarning)
     logger, handler = logging.getLogger("hf_vit_igpt"), logging.StreamHandler()
-    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    logger.setLevel(logging.INFO if is_first_process() else logging.ERROR)
     logger.addHandler(handler)
     try:
-        return _run(name, words, sys.stdout)
+        with leaving_no_trace():
+            return _run(name, words, sys.stdout)
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except _USER_ERRORS as error:
+    except InputError as error:
         if os.environ.get("HF_VIT_IGPT_DEBUG"):
             raise
         print("error:", *str(error).split(), file=sys.stderr)

@@ -1,20 +1,23 @@
 """A parser whose errors are one line."""
 
 import argparse
+from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Any, NoReturn
 
 from transformers.hf_argparser import string_to_bool
 
+from ..models.errors import InputError
+
 # A flag that stands alone, or takes true or false as a recipe gives it.
 SWITCH: dict[str, Any] = {"type": string_to_bool, "nargs": "?", "const": True}
 
 
-class UsageError(ValueError):
+class UsageError(InputError):
     pass
 
 
-def suggestion(name: str, known: Any) -> str:
+def suggestion(name: str, known: Iterable[str]) -> str:
     close = get_close_matches(name, list(known), n=1)
     return f"; did you mean {close[0]}?" if close else ""
 

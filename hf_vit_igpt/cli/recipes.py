@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from ..models.errors import NotFoundError
 from .parsing import Parser, UsageError, suggestion
 
 _NULLS = ("", "~", "null")
@@ -24,7 +25,7 @@ class _RecipeLoader(yaml.BaseLoader):
 
 def read_recipe(file: Path, parser: Parser, keys: Collection[str]) -> dict[str, Any]:
     if not file.is_file():
-        raise FileNotFoundError(f"the recipe {file} does not exist")
+        raise NotFoundError(f"the recipe {file} does not exist")
     try:
         recipe = yaml.load(file.read_bytes(), _RecipeLoader)  # builds only text, lists and dicts
     except yaml.YAMLError as error:

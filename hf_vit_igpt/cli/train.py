@@ -10,14 +10,26 @@ import torch
 from transformers import HfArgumentParser
 from transformers.hf_argparser import string_to_bool
 
+from ..api.training import train
 from ..models.auto import FAMILIES
-from ..tasks import train
-from ..tasks.opening import located
+from ..tasks import TASKS
 from ..training.arguments import VisionTrainingArguments
-from ..training.task import TASKS
-from .commands import add_data_flags
+from .commands import add_data_flags, add_device
 from .parsing import SWITCH, Parser, UsageError
 from .recipes import read_recipe
+
+# What `--help` shows. Those of transformers are worded for this command.
+_MAIN_FLAGS = {
+    **dict.fromkeys(("task", "help", "help_all", "data", "model", "device", "config", "overwrite_output_dir")),
+    "validation_fraction": None,
+    "output_dir": "the folder for the model, its scores and its plots",
+    "num_train_epochs": "passes over the data (by task, and more for a small dataset)",
+    "per_device_train_batch_size": "images in a step (by task)",
+    "learning_rate": "its peak (by task and model)",
+    "image_size": "one side, or height and width (the model's)",
+    "resume_from_checkpoint": "go on from the newest checkpoint in output_dir, or from the one named",
+    "push_to_hub": "upload the model, as --hub_model_id or under the folder's name",
+}
 
 
 def _add_training_flags(parser: Parser) -> None:
@@ -43,7 +55,8 @@ def _add_config_flags(parser: Parser) -> None:
 
 def _option_parser() -> Parser:
     parser = Parser(add_help=False)
-    parser.add_argument("--model", help="a preset such as vit-nano, a model's folder, or a Hub id")
+    parser.add_argument("--model", help="a preset such as vit-nano, a model's folder, or a Hub id (the task's default)")
+    add_device(parser)
     parser.add_argument("--class_names", nargs="+", help="names for class ids 0, 1, ... where the data has only ids")
     parser.add_argument("--overwrite_output_dir", help="replace an earlier run", **SWITCH)
     add_data_flags(parser, required=False)
@@ -53,27 +66,40 @@ def _option_parser() -> Parser:
 
 
 def train_parser() -> Parser:
-    usage = "%(prog)s TASK --model MODEL --data DATA --output_dir DIR [--config RECIPE] [flags]"
+    usage = "%(prog)s TASK --data DATA --output_dir DIR [--model MODEL] [flags]"
     parser = Parser(prog="hf-vit-igpt train", usage=usage, parents=[_option_parser()])
-    parser.add_argument("task", choices=sorted(TASKS))
+    names = [task.name for task in TASKS]
+    parser.add_argument("task", metavar="TASK", choices=names, help=", ".join(names))
+    parser.add_argument("--help_all", action="help", help="show every flag: data, training, and each model's config")
     parser.add_argument("--config", type=Path, help="a YAML recipe with the flags as keys; flags win")
     return parser
 
 
+def _short_help(parser: Parser) -> Parser:
+    short = Parser(prog=parser.prog, usage=parser.usage, add_help=False)
+    for action in sorted(parser._actions, key=lambda action: [*_MAIN_FLAGS, action.dest].index(action.dest)):
+        if action.dest in _MAIN_FLAGS:
+            action.help, action.option_strings = _MAIN_FLAGS[action.dest] or action.help, action.option_strings[:1]
+            action.metavar = action.metavar or action.dest.rpartition("_")[2].upper()
+            short._add_action(action)
+    return short
+
+
 def run(words: list[str]) -> list[dict[str, Any]]:
+    if {"-h", "--help"} & set(words):
+        _short_help(train_parser()).read(["-h"])
     options = train_parser().read(words)
     if "config" in options:
         option_parser = _option_parser()
         keys = {action.dest for action in option_parser._actions}
         options = read_recipe(options.pop("config"), option_parser, keys) | options
-    if missing := [f"--{name}" for name in ("model", "data", "output_dir") if name not in options]:
+    if missing := [f"--{name}" for name in ("data", "output_dir") if name not in options]:
         raise UsageError(f"train needs {' and '.join(missing)}, as a flag or in the recipe")
     if len(options.get("image_size", ())) == 1:
         (options["image_size"],) = options["image_size"]
-    options["model"] = located(options["model"])
     try:
-        results = train(**options)
+        scores = train(**options).scores
     finally:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()
-    return [results] if results else []
+    return [scores] if scores else []

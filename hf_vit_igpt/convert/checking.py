@@ -1,16 +1,17 @@
 """What the exporters share: inputs to try a model on, and the comparison that an export must pass."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from ..models.base_config import height_and_width
+from ..models.base_model import VisionPreTrainedModel
+from ..models.base_processor import VisionImageProcessor
+from ..models.errors import InputError
 
 TOLERANCE = 1e-4
 
 
-def trial_inputs(model: Any, processor: Any, batch_size: int) -> dict[str, Tensor]:
+def trial_inputs(model: VisionPreTrainedModel, processor: VisionImageProcessor, batch_size: int) -> dict[str, Tensor]:
     generator = torch.Generator().manual_seed(batch_size)
     size = processor.output_size or height_and_width(model.config.image_size)
     frames = torch.randint(256, (batch_size, processor.num_channels, *size), dtype=torch.uint8, generator=generator)
@@ -21,5 +22,5 @@ def checked_difference(exported: Tensor, original: Tensor) -> float:
     """Rounding grows with the values, so outputs beyond 1 get a tolerance in proportion."""
     difference = float((exported - original).abs().max())
     if not difference <= TOLERANCE * max(1.0, float(original.abs().max())):
-        raise ValueError(f"the exported model's outputs differ by {difference:.2g}, so nothing was written")
+        raise InputError(f"the exported model's outputs differ by {difference:.2g}, so nothing was written")
     return difference

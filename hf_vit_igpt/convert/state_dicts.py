@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torchvision.models import ViT_B_16_Weights
 
+from ..models.errors import InputError
 from ..models.vit import PatchViTModel
 from ..models.vit_classification import PatchViTForImageClassification
 from ..models.vit_config import PatchViTConfig
@@ -26,14 +27,14 @@ def read_state_dict(file: Path) -> StateDict:
     try:
         content = load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
     except (pickle.UnpicklingError, SafetensorError, RuntimeError, EOFError, KeyError, IndexError) as error:
-        raise ValueError(
+        raise InputError(
             f"{file} is damaged, or holds objects other than tensors, which are not safe to load; "
             "save the model's state_dict() alone"
         ) from error
     for wrapper in ("model", "state_dict"):  # training scripts save these beside the optimiser
         content = content.get(wrapper, content) if isinstance(content, Mapping) else content
     if not isinstance(content, Mapping) or not all(isinstance(value, Tensor) for value in content.values()):
-        raise ValueError(f"{file} is not a state dict")
+        raise InputError(f"{file} is not a state dict")
     return {name.removeprefix("module."): value.float() for name, value in content.items()}
 
 
@@ -74,7 +75,7 @@ def assembled(config: Any, tensors: StateDict, classifier_class: Any, backbone_c
     shapes = {name: value.shape for name, value in model.state_dict().items()}
     given = {name: value.shape for name, value in tensors.items()}
     if odd := sorted({name for name, _ in shapes.items() ^ given.items()}):
-        raise ValueError(f"{complaint}: {len(odd)} tensors have no counterpart, such as {odd[0]}")
+        raise InputError(f"{complaint}: {len(odd)} tensors have no counterpart, such as {odd[0]}")
     model.load_state_dict(tensors, assign=True)
     return model.eval()
 
@@ -83,7 +84,7 @@ def build_vit(source: Any, tensors: StateDict, names: Sequence[str] | None, **fi
     """A ViT from tensors under our names. Sizes come from their shapes, and `fields` gives the rest."""
     required = ("vit.embeddings.patchify.weight", "vit.blocks.0.mlp.fc1.weight")
     if absent := [name for name in required if name not in tensors]:
-        raise ValueError(f"{source} is not a plain ViT: it has nothing that corresponds to {absent[0]}")
+        raise InputError(f"{source} is not a plain ViT: it has nothing that corresponds to {absent[0]}")
     width, num_channels, patch_size, _ = tensors[required[0]].shape
     config = PatchViTConfig(
         hidden_size=width,

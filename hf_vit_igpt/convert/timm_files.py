@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 from transformers.utils import cached_file
 
 from ..models.base_config import height_and_width
+from ..models.errors import InputError, as_input_error
 from .state_dicts import StateDict, read_state_dict
 
 _COMMON_ARGUMENTS = (
@@ -31,20 +32,21 @@ class TimmFiles:
         for name, value in self.arguments.items():
             is_understood = re.fullmatch(f"{_COMMON_ARGUMENTS}|{understood}", name)
             if not is_understood and (value or False) != neutral.get(name, False):
-                raise ValueError(f"{self.source} was built with {name}={value}, which {family} cannot represent")
+                raise InputError(f"{self.source} was built with {name}={value}, which {family} cannot represent")
 
     def pooling(self) -> str:
         pooling = self.arguments.get("global_pool") or self._saved.get("global_pool") or "token"
         if pooling not in ("token", "avg"):
-            raise ValueError(f"{self.source} pools by {pooling!r}; only timm's token and avg can be represented")
+            raise InputError(f"{self.source} pools by {pooling!r}; only timm's token and avg can be represented")
         return "cls" if pooling == "token" else "mean"
 
     def image_size(self) -> list[int]:
         return list(height_and_width(self.arguments.get("img_size") or self._preprocessing["input_size"][1:]))
 
     def tensors(self) -> StateDict:
-        file = cached_file(self.source, "model.safetensors", _raise_exceptions_for_missing_entries=False)
-        return read_state_dict(Path(file or cached_file(self.source, "pytorch_model.bin")))
+        with as_input_error(f"cannot load {self.source}", OSError):
+            file = cached_file(self.source, "model.safetensors", _raise_exceptions_for_missing_entries=False)
+            return read_state_dict(Path(file or cached_file(self.source, "pytorch_model.bin")))
 
     def class_names(self) -> list[str] | None:
         names = self._saved.get("label_names") or self._saved.get("labels")
@@ -58,7 +60,7 @@ class TimmFiles:
         scaled = [math.floor(side / settings.get("crop_pct", 0.875)) for side in (height, width)]
         crop_mode = settings.get("crop_mode", "center")
         if crop_mode == "border" or (crop_mode == "center" and height != width):
-            raise ValueError(
+            raise InputError(
                 f"{self.source} uses crop_mode={crop_mode} at {height}x{width}, which the processor cannot repeat"
             )
         return {

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from ..models.errors import InputError
 from ..models.tnt import TNTForImageClassification, TNTModel
 from ..models.tnt_config import TNTConfig
 from .state_dicts import StateDict, assembled, label_fields, num_blocks, renamed
@@ -45,12 +46,12 @@ def _with_joined_qkv(tensors: StateDict) -> StateDict:
 
 def from_timm_tnt(saved: TimmFiles) -> Any:
     if saved.architecture not in _OUTER_HEADS:
-        raise ValueError(f"timm's {saved.architecture} is none of the TNTs known here: {', '.join(_OUTER_HEADS)}")
+        raise InputError(f"timm's {saved.architecture} is none of the TNTs known here: {', '.join(_OUTER_HEADS)}")
     saved.check_arguments("TNT", _UNDERSTOOD_ARGUMENTS, {})
     arguments, tensors = saved.arguments, renamed(_with_joined_qkv(saved.tensors()), _RENAMINGS)
     needed = ("embeddings.word_positions", "embeddings.patchify.weight", "blocks.0.outer.mlp.fc1.weight")
     if absent := [name for name in needed if f"tnt.{name}" not in tensors]:
-        raise ValueError(f"{saved.source} is not a TNT in timm's layout: nothing corresponds to {absent[0]}")
+        raise InputError(f"{saved.source} is not a TNT in timm's layout: nothing corresponds to {absent[0]}")
     word_positions, patchify, widening = (tensors[f"tnt.{name}"] for name in needed)
     # (1, inner width, height, width) to (1, words, inner width)
     tensors["tnt.embeddings.word_positions"] = word_positions.flatten(2).mT.contiguous()

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..models.errors import InputError
 from .state_dicts import StateDict, build_vit, renamed
 from .timm_files import TimmFiles
 
@@ -35,7 +36,7 @@ def num_heads_of(architecture: str) -> int:
     match = _PLAIN.fullmatch(architecture)
     is_swiglu = "giant" in architecture and "dinov2" in architecture
     if match is None or match[1] not in _NUM_HEADS or is_swiglu:
-        raise ValueError(
+        raise InputError(
             f"timm's {architecture} is not a plain ViT. Those are vit_*, deit_* and deit3_* named by size, patch and "
             "resolution alone, and DINOv2 up to large"
         )
@@ -48,7 +49,7 @@ def from_timm_vit(saved: TimmFiles) -> Any:
     saved.check_arguments("PatchViT", _UNDERSTOOD_ARGUMENTS, _NEUTRAL_ARGUMENTS)
     pooling, image_size, original = saved.pooling(), saved.image_size(), saved.tensors()
     if not {"cls_token", "pos_embed", "patch_embed.proj.weight"} <= original.keys():
-        raise ValueError(f"{source} lacks a class token, learned positions or a plain patch embedding")
+        raise InputError(f"{source} lacks a class token, learned positions or a plain patch embedding")
     patch_size = original["patch_embed.proj.weight"].shape[-1]
     tensors = renamed(_with_our_positions(original, math.prod(side // patch_size for side in image_size)), _RENAMINGS)
     return build_vit(
@@ -72,7 +73,7 @@ def _with_our_positions(tensors: StateDict, num_patches: int) -> StateDict:
     changed = {"pos_embed": torch.cat([class_row, patches], dim=1)}
     num_registers = tensors["reg_token"].shape[1] if "reg_token" in tensors else 0
     if prefix.shape[1] not in (0, 1 + num_registers):
-        raise ValueError(f"the position table has {table.shape[1]} rows, but the config implies {num_patches} patches")
+        raise InputError(f"the position table has {table.shape[1]} rows, but the config implies {num_patches} patches")
     if prefix.shape[1] > 1:
         changed["reg_token"] = tensors["reg_token"] + prefix[:, 1:]
     return tensors | changed

@@ -8,63 +8,27 @@ import torch
 from torch import Tensor, nn
 
 from ..extras import import_extra
-from ..models.igpt_heads import IGPTForMaskedImageModeling
-from ..models.transgan import TransGANModel
-from ..speed.runtime import onnxruntime
+from ..models.base_model import VisionPreTrainedModel
+from ..models.base_processor import VisionImageProcessor
 from .checking import checked_difference, trial_inputs
+from .runtime import onnxruntime
 
 
 class _Positional(nn.Module):
-    def __init__(self, model: nn.Module, input_names: list[str], output_names: list[str]) -> None:
+    def __init__(self, model: VisionPreTrainedModel, input_names: list[str]) -> None:
         super().__init__()
-        self.model, self.input_names, self.output_names = model, input_names, output_names
+        self.model, self.input_names = model, input_names
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        outputs = self.model(**dict(zip(self.input_names, inputs, strict=True)), return_dict=True)
-        return tuple(outputs[name] for name in self.output_names)
-
-
-class _Drawing(nn.Module):
-    """Of a GAN, only the generator is of use elsewhere."""
-
-    def __init__(self, model: TransGANModel) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, latents: Tensor, return_dict: bool) -> dict[str, Tensor]:
-        return {"pixel_values": self.model.sample(latents=latents)}
-
-
-def _exported_part(model: Any) -> tuple[nn.Module, list[str]]:
-    if isinstance(model, TransGANModel):
-        return _Drawing(model), ["pixel_values"]
-    return model, ["last_hidden_state", "pooler_output"] if model.base_model is model else list(model.main_outputs)
-
-
-def _inputs(model: Any, processor: Any, batch_size: int) -> dict[str, Tensor]:
-    if isinstance(model, TransGANModel):
-        return {
-            "latents": torch.randn(batch_size, model.config.latent_size, generator=torch.Generator().manual_seed(0))
-        }
-    inputs = trial_inputs(model, processor, batch_size)
-    if isinstance(model, IGPTForMaskedImageModeling):
-        inputs["bool_masked_pos"] = torch.arange(inputs["input_ids"].numel()).view(batch_size, -1) % 3 == 0
-    elif getattr(model, "class_embeddings", None) is not None:
-        inputs["class_ids"] = torch.arange(batch_size) % model.config.num_labels
-    return inputs
+        return tuple(self.model._export_outputs(**dict(zip(self.input_names, inputs, strict=True))).values())
 
 
 @torch.no_grad()
-def to_onnx(model: Any, processor: Any, folder: Path) -> dict[str, Any]:
+def to_onnx(model: VisionPreTrainedModel, processor: VisionImageProcessor, folder: Path) -> dict[str, Any]:
     import_extra("onnxscript", "onnx")
-    if len(getattr(model.config, "restorations", ())) > 1:
-        raise ValueError(
-            "a graph does one restoration: load the model with restorations=[NAME], save it, and export that"
-        )
     file = folder / "model.onnx"
-    inputs = _inputs(model, processor, 2)
-    part, output_names = _exported_part(model)
-    graph = _Positional(part, list(inputs), output_names).eval()
+    inputs = model._export_inputs(trial_inputs(model, processor, 2))
+    graph, output_names = _Positional(model, list(inputs)).eval(), list(model._export_outputs(**inputs))
     with warnings.catch_warnings(action="ignore"):  # the exporter's remarks on its own internals
         program = torch.onnx.export(
             graph,
@@ -81,7 +45,7 @@ def to_onnx(model: Any, processor: Any, folder: Path) -> dict[str, Any]:
     session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
     differences: list[float] = []
     for batch_size in (1, 3):  # neither is the size that was traced
-        trial = _inputs(model, processor, batch_size)
+        trial = model._export_inputs(trial_inputs(model, processor, batch_size))
         outputs = session.run(output_names, {name: value.numpy() for name, value in trial.items()})
         differences += map(checked_difference, map(torch.from_numpy, outputs), graph(*trial.values()))
     model.config.save_pretrained(folder)

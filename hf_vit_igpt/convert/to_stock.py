@@ -9,6 +9,9 @@ import transformers as hf
 from safetensors.torch import save_file
 
 from ..models.base_config import height_and_width
+from ..models.base_model import VisionPreTrainedModel
+from ..models.base_processor import VisionImageProcessor
+from ..models.errors import InputError
 from ..models.igpt import IGPTModel
 from ..models.igpt_heads import IGPTForCausalImageModeling
 from ..models.images import LUMA
@@ -51,7 +54,7 @@ _IMAGE_GPT_NAMES = (
 
 def _refuse(stock: str, features: dict[str, Any]) -> None:
     if present := [feature for feature, is_present in features.items() if is_present]:
-        raise ValueError(f"transformers' {stock} cannot represent {present[0]}; share the model as it is, or as ONNX")
+        raise InputError(f"transformers' {stock} cannot represent {present[0]}; share the model as it is, or as ONNX")
 
 
 def _with_split_qkv(tensors: StateDict) -> StateDict:
@@ -62,7 +65,7 @@ def _with_split_qkv(tensors: StateDict) -> StateDict:
     return renamed(split, _SHARED_NAMES)
 
 
-def _vit(model: Any) -> tuple[Any, StateDict]:
+def _vit(model: VisionPreTrainedModel) -> tuple[Any, StateDict]:
     config, tensors = model.config, _with_split_qkv(model.state_dict())
     has_head = model.base_model is not model
     _refuse(
@@ -73,7 +76,7 @@ def _vit(model: Any) -> tuple[Any, StateDict]:
         },
     )
     fields = {name: getattr(config, name) for name in (*SAME_FIELDS, "id2label", "label2id", "problem_type")}
-    if config.num_channels == 1:  # pipelines make every picture RGB, so the filters take its brightness
+    if config.num_channels == 1:  # pipelines make every image RGB, so the filters take its brightness
         (name,) = [name for name in tensors if name.endswith("projection.weight")]
         tensors[name], fields["num_channels"] = tensors[name] * torch.tensor(LUMA)[:, None, None], 3
     reads_patches = has_head and config.pooling != "cls"
@@ -84,11 +87,11 @@ def _vit(model: Any) -> tuple[Any, StateDict]:
         return hf.ViTConfig(intermediate_size=config.intermediate_size, **fields), renamed(tensors, _VIT_NAMES)
 
     # DINOv2 has room for the rest: missing scales are ones, and the half of its head that we lack is zeros.
-    width, (height, picture_width) = config.hidden_size, height_and_width(config.image_size)
+    width, (height, image_width) = config.hidden_size, height_and_width(config.image_size)
     _refuse(
         "DINOv2, which layer scale, registers and mean pooling need,",
         {
-            f"an oblong image_size of {height}x{picture_width}": height != picture_width,
+            f"an oblong image_size of {height}x{image_width}": height != image_width,
             "an intermediate_size that is no multiple of hidden_size": config.intermediate_size % width,
         },
     )
@@ -108,7 +111,7 @@ def _vit(model: Any) -> tuple[Any, StateDict]:
     return stock, renamed(tensors, (*_DINOV2_NAMES, (r"^vit\.", f"{stock.model_type}.")))
 
 
-def _vit_processor(processor: Any) -> Any:
+def _vit_processor(processor: VisionImageProcessor) -> Any:
     if processor.do_center_crop and processor.round_crop:
         logger.warning("transformers rounds an odd crop margin down, so some crops will move by one pixel.")
     if processor.num_channels == 1:
@@ -119,7 +122,7 @@ def _vit_processor(processor: Any) -> Any:
     return stock_class(**settings, **sizes, do_convert_rgb=processor.num_channels == 3)
 
 
-def _image_gpt(model: Any) -> tuple[Any, StateDict]:
+def _image_gpt(model: VisionPreTrainedModel) -> tuple[Any, StateDict]:
     config = model.config
     _refuse(
         "ImageGPT",
@@ -145,7 +148,7 @@ def _image_gpt(model: Any) -> tuple[Any, StateDict]:
     return stock, tensors
 
 
-def _image_gpt_processor(processor: Any) -> Any:
+def _image_gpt_processor(processor: VisionImageProcessor) -> Any:
     clusters = torch.tensor(processor.palette, dtype=torch.float64).expand(-1, 3) / 127.5 - 1
     settings = {"size": processor.size, "resample": processor.resample, "do_convert_rgb": True}
     return hf.ImageGPTImageProcessor(clusters=clusters.tolist(), **settings)
@@ -160,7 +163,7 @@ _EXPORTS = {
 
 
 @torch.no_grad()
-def to_stock(model: Any, processor: Any, folder: Path) -> dict[str, Any]:
+def to_stock(model: VisionPreTrainedModel, processor: VisionImageProcessor, folder: Path) -> dict[str, Any]:
     is_known_family = any(model.config_class is known.config_class for known in _EXPORTS)
     obstacle = f"the head of {type(model).__name__}" if is_known_family else f"a {type(model).__name__}"
     _refuse("ViT or ImageGPT", {obstacle: type(model) not in _EXPORTS})

@@ -8,6 +8,7 @@ from typing import Any
 from PIL.Image import Resampling
 from torchvision.models import get_model_weights
 
+from ..models.errors import InputError
 from ..models.vit_processor import PatchViTImageProcessor
 from .state_dicts import build_vit, read_state_dict, renamed
 
@@ -33,15 +34,15 @@ _RENAMINGS = (
 def from_torchvision(file: Path, num_attention_heads: int | None = None) -> tuple[Any, PatchViTImageProcessor]:
     original = read_state_dict(file)
     if "pos_embed" in original:
-        raise ValueError(f"{file} has timm's names; give the folder that holds it beside timm's config.json")
+        raise InputError(f"{file} has timm's names; give the folder that holds it beside timm's config.json")
     if "heads.pre_logits.weight" in original:
-        raise ValueError(f"{file} has a pre-logits layer (representation_size), which PatchViT lacks")
+        raise InputError(f"{file} has a pre-logits layer (representation_size), which PatchViT lacks")
     if not {"conv_proj.weight", "encoder.pos_embedding"} <= original.keys():
-        raise ValueError(f"{file} is not a torchvision ViT with a plain patch embedding (a conv stem is not supported)")
+        raise InputError(f"{file} is not a torchvision ViT with a plain patch embedding (a conv stem is not supported)")
     width, num_channels, patch_size, _ = original["conv_proj.weight"].shape
     letter, usual_heads = _SIZES.get(width, (None, None))
     if not (num_attention_heads or usual_heads):
-        raise ValueError(f"{file} is {width} wide, like none of torchvision's sizes; pass --num_attention_heads")
+        raise InputError(f"{file} is {width} wide, like none of torchvision's sizes; pass --num_attention_heads")
     image_size = patch_size * isqrt(original["encoder.pos_embedding"].shape[1] - 1)
     fields = {"num_attention_heads": num_attention_heads or usual_heads, "image_size": image_size}
     model = build_vit(file, renamed(original, _RENAMINGS), None, **fields)

@@ -1,1 +1,1 @@
-"""From a folder, file or Hub id to data sets, and from their rows to augmented pictures."""
+"""From a folder, file or Hub id to datasets, and from their rows to augmented images."""

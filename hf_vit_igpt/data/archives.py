@@ -10,6 +10,8 @@ from pathlib import Path
 
 import datasets
 
+from ..models.errors import FileError, InputError
+
 
 def scratch_folder() -> Path:
     """Lasts as long as this process, since a cache could not tell when its source has changed."""
@@ -33,11 +35,11 @@ def _extract(file: Path, *version: int) -> Path:
         with zipfile.ZipFile(file, metadata_encoding="utf-8") as archive:
             size = sum(member.file_size for member in archive.infolist())
             if size > shutil.disk_usage(folder.parent).free:
-                raise OSError(f"{file} unpacks to {size / 1e9:.1f} GB, which the disk of {folder.parent} cannot hold")
+                raise FileError(f"{file} unpacks to {size / 1e9:.1f} GB, which the disk of {folder.parent} cannot hold")
             folder.mkdir()
             archive.extractall(folder)
     except UnicodeDecodeError as error:
-        raise ValueError(f"the names in {file} are not UTF-8; unpack it, and give the folder") from error
+        raise InputError(f"the names in {file} are not UTF-8; unpack it, and give the folder") from error
     except (zipfile.BadZipFile, zlib.error, RuntimeError) as error:  # the last is a password, or a rare compression
-        raise ValueError(f"cannot unpack {file}: {error}") from error
+        raise InputError(f"cannot unpack {file}: {error}") from error
     return folder

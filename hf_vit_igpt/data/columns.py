@@ -5,6 +5,7 @@ from typing import Any
 
 from datasets import Array2D, Array3D, ClassLabel, Dataset, Features, Image
 
+from ..models.errors import InputError
 from .labels import encode_labels
 
 _USUAL_NAMES = {
@@ -12,12 +13,12 @@ _USUAL_NAMES = {
     "mask": ("mask", "masks", "annotation", "segmentation", "segmentation_mask", "label", "labels"),
     "label": ("label", "labels", "fine_label", "class", "classes", "class_name", "category", "target", "cls", "tags"),
 }
-PICTURE_COLUMNS = frozenset(("image", "mask", "degraded"))
+IMAGE_COLUMNS = frozenset(("image", "mask", "degraded"))
 # Columns that one task reads, under their own names.
 _KEPT = ("degraded", "camera", "view", "is_query")
 
 
-def _holds_pictures(feature: object) -> bool:
+def _holds_images(feature: object) -> bool:
     # Parquet written without `datasets` has the struct but not its Image annotation.
     return isinstance(feature, Image | Array2D | Array3D) or (isinstance(feature, dict) and "bytes" in feature)
 
@@ -26,37 +27,35 @@ def _choose(kind: str, given: str | None, fitting: Sequence[str], likely: Sequen
     by_name = {name.lower(): name for name in fitting}
     if given is not None:
         if given not in fitting and given.lower() not in by_name:
-            raise ValueError(
+            raise InputError(
                 f"{kind}_column={given!r} is not among the columns that fit: {', '.join(fitting) or 'none'}"
             )
         return given if given in fitting else by_name[given.lower()]
     if usual := [by_name[name] for name in _USUAL_NAMES[kind] if name in by_name]:
         return usual[0]
     if len(likely) > 1:
-        raise ValueError(f"the {kind} column could be any of {', '.join(likely)}; name it with {kind}_column")
+        raise InputError(f"the {kind} column could be any of {', '.join(likely)}; name it with {kind}_column")
     return likely[0] if likely else None
 
 
 def _find(features: Features, image: str | None, label: str | None, mask: str | None) -> dict[str, str]:
-    pictures = [name for name, feature in features.items() if _holds_pictures(feature)]
-    unmasked = [
-        name for name in pictures if name not in (mask, "degraded") and name.lower() not in _USUAL_NAMES["mask"]
-    ]
-    image = _choose("image", image, pictures, unmasked)
+    images = [name for name, feature in features.items() if _holds_images(feature)]
+    unmasked = [name for name in images if name not in (mask, "degraded") and name.lower() not in _USUAL_NAMES["mask"]]
+    image = _choose("image", image, images, unmasked)
     if image is None:
-        raise ValueError(f"none of the columns holds images: {', '.join(features)}")
-    mask = _choose("mask", mask, [name for name in pictures if name != image], [])
-    others = [name for name in features if name not in pictures]
+        raise InputError(f"none of the columns holds images: {', '.join(features)}")
+    mask = _choose("mask", mask, [name for name in images if name != image], [])
+    others = [name for name in features if name not in images]
     classes = [name for name in others if isinstance(getattr(features[name], "feature", features[name]), ClassLabel)]
     label = _choose("label", label, others, classes)
     return {old: new for old, new in ((image, "image"), (label, "label"), (mask, "mask")) if old is not None}
 
 
 def standard_columns(dataset: Any, image: str | None, label: str | None, mask: str | None, boxes: bool = False) -> Any:
-    """Keep the image, label and mask columns of a data set or stream, under those names, and `objects` if asked."""
+    """Keep the image, label and mask columns of a dataset or stream, under those names, and `objects` if asked."""
     if isinstance(dataset, Dataset) and dataset.format["type"] == "custom":
-        raise ValueError(
-            "this data set's transform would be skipped: augment through VisionTrainingArguments, or let the "
+        raise InputError(
+            "this dataset's transform would be skipped: augment through VisionTrainingArguments, or let the "
             "transform return the model's inputs"
         )
     columns = _find(dataset.features, image, label, mask)
@@ -66,7 +65,7 @@ def standard_columns(dataset: Any, image: str | None, label: str | None, mask: s
     dataset = dataset.with_format(None).select_columns(list(columns))
     if changes := {old: new for old, new in columns.items() if old != new}:
         dataset = dataset.rename_columns(changes)
-    for column in PICTURE_COLUMNS & set(dataset.features):
+    for column in IMAGE_COLUMNS & set(dataset.features):
         if isinstance(dataset.features[column], dict):
             dataset = dataset.cast_column(column, Image())
     return dataset

@@ -1,4 +1,4 @@
-"""Damage that a restoration learns to undo. Pictures are (channels, height, width), from 0 to 1."""
+"""Damage that a restoration learns to undo. Images are (channels, height, width), from 0 to 1."""
 
 import torch
 from torch import Tensor
@@ -7,15 +7,15 @@ from torch.nn import functional as F
 from ..models.ipt_config import Restoration
 
 
-def as_saved(picture: Tensor) -> Tensor:
+def as_saved(image: Tensor) -> Tensor:
     """Clipped and rounded as an 8-bit file would be."""
-    return (picture.clamp(0, 1) * 255).round() / 255
+    return (image.clamp(0, 1) * 255).round() / 255
 
 
-def bicubic(picture: Tensor, factor: float) -> Tensor:
+def bicubic(image: Tensor, factor: float) -> Tensor:
     """With antialiasing, PyTorch has the kernel of Pillow and MATLAB, which published scores use."""
-    size = [round(side * factor) for side in picture.shape[-2:]]
-    return as_saved(F.interpolate(picture[None], size, mode="bicubic", antialias=True)[0])
+    size = [round(side * factor) for side in image.shape[-2:]]
+    return as_saved(F.interpolate(image[None], size, mode="bicubic", antialias=True)[0])
 
 
 def degraded(clean: Tensor, restoration: Restoration) -> Tensor:

@@ -3,8 +3,12 @@
 import logging
 import os
 import unicodedata
-from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
+
+from ..models.errors import InputError, NotFoundError, as_input_error
+from ..models.images import as_list
+from ..outputs.ownership import CARD_NAME, DESCRIPTION, MARKS, own_files
 
 logger = logging.getLogger(__name__)
 
@@ -12,9 +16,8 @@ IMAGE_SUFFIXES = frozenset(
     ".avif .bmp .gif .jfif .jp2 .jpe .jpeg .jpg .pbm .pgm .png .pnm .ppm .tga .tif .tiff .webp".split()  # noqa: SIM905
 )
 UNREADABLE_SUFFIXES = frozenset(".arw .cr2 .cr3 .dcm .dng .heic .heif .jxl .nef .svg".split())  # noqa: SIM905
-_PICTURE_SUFFIXES = IMAGE_SUFFIXES | UNREADABLE_SUFFIXES
+_IMAGE_SUFFIXES = IMAGE_SUFFIXES | UNREADABLE_SUFFIXES
 _LITTER = ("__macosx", "thumbs.db", "desktop.ini", "icon\r")
-_MARKS_OF_A_RUN = ("preprocessor_config.json", "recipe.yaml")
 
 
 def composed(text: str) -> str:
@@ -24,51 +27,85 @@ def composed(text: str) -> str:
 
 def read_text(file: Path) -> str:
     try:
-        return composed(file.read_text(encoding="utf-8-sig"))
+        with as_input_error(f"cannot read {file}", OSError):
+            return composed(file.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError as error:
-        raise ValueError(f"{file} is not UTF-8 text; save it as UTF-8") from error
+        raise InputError(f"{file} is not UTF-8 text; save it as UTF-8") from error
 
 
 def is_visible(entry: Path) -> bool:
-    """Not hidden, not system litter, and not the folder of a run or a model, whose plots are no data."""
-    if entry.name.startswith(".") or entry.name.lower() in _LITTER:
-        return False
-    return is_picture(entry) or not any((entry / name).is_file() for name in _MARKS_OF_A_RUN)
+    """Not hidden, and not system litter."""
+    return not entry.name.startswith(".") and entry.name.lower() not in _LITTER
 
 
-def visible_files(folder: Path, ancestors: frozenset[Path] = frozenset()) -> list[Path]:
-    """Every file below `folder` in a fixed order, through symbolic links, without hidden files and system litter."""
+def _walk(folder: Path, ancestors: frozenset[Path], ours: set[Path]) -> list[Path]:
+    """Adds what this package wrote to `ours`."""
     if (real := folder.resolve()) in ancestors:
         return []
+    with as_input_error(f"cannot read {folder}", OSError):
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    names = {entry.name for entry in entries}
+    own = {folder / name for name in own_files(folder)} if names & MARKS else set()
+    if ancestors and names >= {"config.json", "preprocessor_config.json"} and not own:
+        return []  # another library's model, with the images of its card
+    if ancestors and names & {"recipe.yaml", "preprocessor_config.json"}:  # a run's folder, perhaps from elsewhere
+        own |= {folder / name for name in names if DESCRIPTION.fullmatch(name) and name != CARD_NAME}
+        if strays := [name for name in sorted(names) if is_image(folder / name) and folder / name not in own]:
+            logger.warning(
+                f"{folder} holds a run, and also {len(strays)} images that count as data, such as {strays[0]}"
+            )
+    ours |= own
     files = []
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if is_visible(Path(entry)):
-            files += visible_files(Path(entry), ancestors | {real}) if entry.is_dir() else [Path(entry)]
+    for entry in entries:
+        if is_visible(path := folder / entry.name) and not entry.is_dir():
+            files.append(path)
+        elif is_visible(path) and path not in own:
+            files += _walk(path, ancestors | {real}, ours)
     return files
 
 
-def is_picture(file: Path) -> bool:
+def visible_files(folder: Path) -> list[Path]:
+    """Every file below `folder` in a fixed order, through symbolic links, without hidden files and system litter.
+
+    What this package wrote is no data, unless there is no other image: then it is what the user means.
+    """
+    ours: set[Path] = set()
+    files = _walk(folder, frozenset(), ours)
+    theirs = [file for file in files if file not in ours] if ours else files
+    if not any(is_image(file) or file.suffix.lower() in (".parquet", ".tar") for file in theirs):
+        return files
+    if written := [file for file in files if file in ours and is_image(file)]:
+        logger.warning(
+            f"Images that hf-vit-igpt wrote are no data, and were left out: {len(written)}, such as {written[0]}"
+        )
+    return theirs
+
+
+def is_image(file: Path) -> bool:
     """True also for formats that cannot be read, so that they are reported and not passed over."""
-    return file.suffix.lower() in _PICTURE_SUFFIXES
+    return file.suffix.lower() in _IMAGE_SUFFIXES
 
 
 def warn_of_others(files: list[Path]) -> None:
     if files:
-        logger.warning(f"Files without a picture's extension were left out: {len(files)}, such as {files[0]}")
+        logger.warning(f"Files without an image's extension were left out: {len(files)}, such as {files[0]}")
 
 
-def expand_paths(paths: Iterable[str | os.PathLike]) -> list[Path]:
-    """Files as given, and the pictures below each folder."""
-    files = []
-    for path in map(Path, paths):
-        if not path.exists():
-            raise FileNotFoundError(f"{path} does not exist")
-        if not path.is_dir():
-            files.append(path)
-            continue
-        found = visible_files(path)
-        if not any(map(is_picture, found)):
-            raise FileNotFoundError(f"{path} holds no images")
-        warn_of_others([file for file in found if not is_picture(file)])
-        files += filter(is_picture, found)
-    return files
+def expand_path(path: str | os.PathLike) -> list[Path]:
+    """A file as given, or the images below a folder."""
+    path = Path(path).expanduser()
+    if not os.path.exists(path):
+        raise NotFoundError(f"{path} does not exist")
+    if not path.is_dir():
+        return [path]
+    found = visible_files(path)
+    if not any(map(is_image, found)):
+        raise NotFoundError(f"{path} holds no images")
+    warn_of_others([file for file in found if not is_image(file)])
+    return list(filter(is_image, found))
+
+
+def expand_images(images: Any) -> list[Any]:
+    """One image or any collection of them as a list, with each folder replaced by its images."""
+    listed = as_list(images)
+    return [each for item in listed for each in (expand_path(item) if isinstance(item, str | os.PathLike) else [item])]

@@ -1,4 +1,4 @@
-"""Pictures of individuals: Market-1501's folders and file names, and rows that know their camera."""
+"""Images of individuals: Market-1501's folders and file names, and rows that know their camera."""
 
 import logging
 import re
@@ -7,13 +7,14 @@ from typing import Any
 
 from datasets import Dataset
 
+from ..metrics.retrieval import NO_CAMERA
+from ..models.errors import InputError
 from .labels import natural_order
 from .layouts import Tree, by_folder
 from .rows import Example, ImageRows, fetched, seed_from
 
 logger = logging.getLogger(__name__)
 
-NO_CAMERA = -1
 _NAME = re.compile(r"(-?\d+)_c(\d+)")
 _JUNK = -1
 _ANSWERS = {"true": True, "1": True, "false": False, "0": False}
@@ -33,11 +34,11 @@ def _rows(tree: Tree, **constants: Any) -> list[dict[str, Any]]:
     rows = []
     for names, file in tree.items():
         if not (match := _NAME.match(names[-1])):
-            raise ValueError(f"{file} is not named by identity and camera, as 0001_c3s1_000451_03.jpg is")
+            raise InputError(f"{file} is not named by identity and camera, as 0001_c3s1_000451_03.jpg is")
         if int(match[1]) != _JUNK:
             rows.append({"image": str(file.absolute()), "label": match[1], "camera": int(match[2]), **constants})
     if len(rows) < len(tree):
-        logger.info(f"Pictures of the junk identity {_JUNK} were left out: {len(tree) - len(rows)}")
+        logger.info(f"Images of the junk identity {_JUNK} were left out: {len(tree) - len(rows)}")
     return rows
 
 
@@ -51,9 +52,9 @@ def read_market(tree: Tree) -> dict[str, dict[str, list]] | None:
         return None
     found = ", ".join(folders.values())
     if len(folders.keys() & {"query", "gallery"}) == 1:
-        raise ValueError(f"a query folder and a gallery folder go together, but there are only {found}")
+        raise InputError(f"a query folder and a gallery folder go together, but there are only {found}")
     if others := [file for name, files in groups.items() if name not in folders.values() for file in files.values()]:
-        logger.warning(f"Pictures outside {found} were left out: {len(others)}, such as {others[0]}")
+        logger.warning(f"Images outside {found} were left out: {len(others)}, such as {others[0]}")
     trees = {role: groups[name] for role, name in folders.items()}
     splits = {
         "train": _rows(trees.get("train", {})),
@@ -94,7 +95,7 @@ class IdentityRows(ImageRows):
         if isinstance(is_query, str):
             is_query = _ANSWERS.get(is_query.lower(), is_query)
         if is_query not in (None, True, False):
-            raise ValueError(f"the column is_query holds {is_query!r}, not true or false")
+            raise InputError(f"the column is_query holds {is_query!r}, not true or false")
         return Sighting(
             fetched(row["image"]),
             label,

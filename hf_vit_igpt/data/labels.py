@@ -7,6 +7,8 @@ from typing import Any
 
 from datasets import ClassLabel, Dataset, List
 
+from ..models.errors import InputError
+
 logger = logging.getLogger(__name__)
 
 UNLABELLED = -1
@@ -29,7 +31,7 @@ def natural_order(name: str) -> tuple[list[Any], str]:
 
 def as_name(value: Any) -> str:
     if isinstance(value, float) and not value.is_integer():
-        raise ValueError(f"the label {value} is a fraction; labels must name classes")
+        raise InputError(f"the label {value} is a fraction; labels must name classes")
     return str(int(value) if isinstance(value, float) else value)
 
 
@@ -91,16 +93,16 @@ def match_classes(data_names: Sequence[str], model_names: Sequence[str], used: I
     unknown = [name for name in names.values() if name not in model_names]
     if not unknown:
         if twice := [name for name in names.values() if model_names.count(name) > 1]:
-            raise ValueError(f"the model has several classes named {twice[0]!r}; label the data with class ids instead")
+            raise InputError(f"the model has several classes named {twice[0]!r}; label the data with class ids instead")
         return {index: model_names.index(name) for index, name in names.items()}
     are_ids = all(name.isdecimal() and int(name) < len(model_names) for name in names.values())
     if are_ids and not any(name.isdecimal() for name in model_names):
         logger.warning(f"The labels are numbers, so they are read as the model's class ids: 0 is {model_names[0]!r}.")
         return {index: int(name) for index, name in names.items()}
-    raise ValueError(
-        f"the data has classes that the model lacks: {_some(unknown)}. The model's classes are {_some(model_names)}"
+    raise InputError(
+        f"the data has classes that the model lacks: {some(unknown)}. The model's classes are {some(model_names)}"
     )
 
 
-def _some(names: Sequence[str]) -> str:
+def some(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:8])) + (f" and {len(names) - 8} more" if len(names) > 8 else "")

@@ -1,17 +1,17 @@
 """Which folders of a tree are splits."""
 
-import re
 from collections import defaultdict
 from pathlib import Path
 
-from .splits import split_name
+from ..models.errors import InputError
+from .splits import split_words
 
-# Each picture, by the names that lead to it. Wrappers and split folders are dropped from the names as they are found.
+# Each image, by the names that lead to it. Wrappers and split folders are dropped from the names as they are found.
 Tree = dict[tuple[str, ...], Path]
 
 
 def by_folder(tree: Tree) -> dict[str | None, Tree]:
-    """What lies in each top folder. Pictures that lie in none are under None."""
+    """What lies in each top folder. Images that lie in none are under None."""
     groups: dict[str | None, Tree] = defaultdict(dict)
     for names, file in tree.items():
         groups[names[0] if names[1:] else None][names[1:] or names] = file
@@ -20,9 +20,8 @@ def by_folder(tree: Tree) -> dict[str | None, Tree]:
 
 def _meaning(folder: str | None) -> tuple[str | None, tuple[str, ...]]:
     """The split that a name such as `val` or `seg_train` stands for, and its other words."""
-    words = re.findall(r"[^\W\d_]+|\d+", (folder or "").lower())
-    splits = [split for word in words if (split := split_name(word))]
-    return splits[0] if len(splits) == 1 else None, tuple(word for word in words if not split_name(word))
+    splits, others = split_words(folder or "")
+    return splits[0] if len(splits) == 1 else None, others
 
 
 def split_in_path(names: tuple[str, ...]) -> str | None:
@@ -49,12 +48,12 @@ def find_splits(tree: Tree) -> dict[str, Tree]:
     # One flat folder named "train" beside "bus" and "car" is a class.
     if len(folders) >= min(2, len(groups)) or any(None not in by_folder(groups[folder]) for folder in folders):
         if stray := [next(iter(files.values())) for folder, files in groups.items() if folder not in folders]:
-            raise ValueError(
+            raise InputError(
                 f"{stray[0]} lies outside the split folders ({', '.join(folders)}); move it into one, or away"
             )
         names = [str(_meaning(folder)[0]) for folder in folders]
         if len(set(names)) < len(names):
-            raise ValueError(f"two of the folders {', '.join(folders)} mean the same split; keep one")
+            raise InputError(f"two of the folders {', '.join(folders)} mean the same split; keep one")
         return {name: _unwrapped(folder, groups[folder]) for name, folder in zip(names, folders, strict=True)}
     if None in groups:
         return {"train": tree}

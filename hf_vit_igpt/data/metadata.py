@@ -1,4 +1,4 @@
-"""`metadata.csv` and `metadata.jsonl`: a row of columns for each picture. Values stay text, as typed."""
+"""`metadata.csv` and `metadata.jsonl`: a row of columns for each image. Values stay text, as typed."""
 
 import ast
 import csv
@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..models.errors import InputError, NotFoundError
 from .files import composed, read_text
 
 logger = logging.getLogger(__name__)
@@ -19,34 +20,34 @@ _FILE_COLUMNS = ("file_name", "filename", "image_file_name", "image", "path", "f
 _LIST_ITEM = r"""'(?:[^'\\]|\\['\\])*'|"(?:[^"\\]|\\["\\]|\\u[0-9a-f]{4})*"|[0-9][0-9.]*+|[Tt]rue|[Ff]alse"""
 
 
-def read_metadata(tables: list[Path], pictures: list[Path]) -> dict[Path, dict[str, Any]]:
-    """The columns of each listed picture, with its absolute path as `image`."""
-    known = {composed(os.path.normpath(file)): file for file in pictures}
+def read_metadata(tables: list[Path], images: list[Path]) -> dict[Path, dict[str, Any]]:
+    """The columns of each listed image, with its absolute path as `image`."""
+    known = {composed(os.path.normpath(file)): file for file in images}
     rows: dict[Path, dict[str, Any]] = {}
     for table in tables:
         for line, row in _rows(table):
             spellings = {re.sub(r"[\s-]", "_", name): name for name in row}
             file_column = next((spellings[name] for name in _FILE_COLUMNS if name in spellings), None)
             if file_column is None:
-                raise ValueError(f"{table} needs a file_name column; line {line} has {', '.join(row)}")
+                raise InputError(f"{table} needs a file_name column; line {line} has {', '.join(row)}")
             names = {"image": row.pop(file_column)}
             if "mask_file_name" in row:
                 names["mask"] = row.pop("mask_file_name")
             files = {}
             for column, name in names.items():
                 if name is None:
-                    raise ValueError(f"{table}, line {line}: the {column}'s file name is empty")
+                    raise InputError(f"{table}, line {line}: the {column}'s file name is empty")
                 file = known.get(composed(os.path.normpath(table.parent / str(name).replace("\\", "/"))))
                 if file is None:
-                    raise FileNotFoundError(f"{table}, line {line}: there is no image {name!r}")
+                    raise NotFoundError(f"{table}, line {line}: there is no image {name!r}")
                 files[column] = file
             if files["image"] in rows:
-                raise ValueError(f"{table}, line {line}: {names['image']!r} is listed twice")
+                raise InputError(f"{table}, line {line}: {names['image']!r} is listed twice")
             rows[files["image"]] = row | {column: str(file.absolute()) for column, file in files.items()}
     if not rows:
-        raise ValueError(f"{tables[0]} has no rows; fill it in, or remove it")
+        raise InputError(f"{tables[0]} has no rows; fill it in, or remove it")
     masks = {row.get("mask") for row in rows.values()}
-    if unlisted := [file for file in pictures if file not in rows and str(file.absolute()) not in masks]:
+    if unlisted := [file for file in images if file not in rows and str(file.absolute()) not in masks]:
         logger.warning(f"Images that no metadata row names were left out: {len(unlisted)}, such as {unlisted[0]}")
     return rows
 
@@ -64,10 +65,10 @@ def _csv_rows(table: Path, lines: list[str]) -> Iterator[tuple[int, dict[str, An
     filled = (cells for cells in reader if "".join(cells).strip())
     header = next(filled, [])
     if twice := [name for name in filter(str.strip, header) if header.count(name) > 1]:
-        raise ValueError(f"{table} has two columns named {twice[0]!r}")
+        raise InputError(f"{table} has two columns named {twice[0]!r}")
     for cells in filled:
         if "".join(cells[len(header) :]).strip():
-            raise ValueError(f"{table}, line {reader.line_num}: {len(cells)} cells under a header of {len(header)}")
+            raise InputError(f"{table}, line {reader.line_num}: {len(cells)} cells under a header of {len(header)}")
         yield reader.line_num, {key: _list_or_text(cell) for key, cell in zip(header, cells, strict=False)}
 
 
@@ -87,7 +88,7 @@ def _json_rows(table: Path, lines: list[str]) -> Iterator[tuple[int, dict[str, A
             except json.JSONDecodeError:
                 row = None
             if not isinstance(row, dict):
-                raise ValueError(f"{table}, line {number}: each line must be one JSON object")
+                raise InputError(f"{table}, line {number}: each line must be one JSON object")
             yield number, row
 
 

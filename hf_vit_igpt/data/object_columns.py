@@ -1,4 +1,4 @@
-"""A data set's own `objects` column, brought into the standard form."""
+"""A dataset's own `objects` column, brought into the standard form."""
 
 import json
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from typing import Any
 
 from datasets import Dataset
 
+from ..models.errors import InputError
 from .labels import as_name
 from .objects import Annotation, object_classes, with_objects
 
@@ -40,12 +41,12 @@ def _annotation(objects: Any, place: str, declared: list[str]) -> Annotation:
     try:
         fields = _as_lists(objects)
     except (AttributeError, TypeError, ValueError) as error:
-        raise ValueError(f'{place}: objects must look like {{"bbox": [[...]], "category": [...]}}') from error
+        raise InputError(f'{place}: objects must look like {{"bbox": [[...]], "category": [...]}}') from error
     boxes, classes = _pick("box", fields) or [], _pick("class", fields) or []
     if any(fields.values()) and not (boxes and classes):
-        raise ValueError(f"{place}: objects need a bbox and a category field, and have {', '.join(fields)}")
+        raise InputError(f"{place}: objects need a bbox and a category field, and have {', '.join(fields)}")
     if any(value in (None, -1) for value in classes):
-        raise ValueError(f"{place}: an object has no class")
+        raise InputError(f"{place}: an object has no class")
     names = [declared[value] if declared else as_name(value) for value in classes]
     return Annotation(place, boxes, names, [*map(bool, _pick("crowd", fields) or [False] * len(names))])
 
@@ -55,7 +56,7 @@ def encode_objects(splits: dict[str, Dataset], box_format: str | None) -> dict[s
     holders = {name: dataset for name, dataset in splits.items() if "objects" in dataset.features}
     classes = [object_classes(dataset) for dataset in holders.values()]
     if box_format is not None and (not holders or all(classes)):
-        raise ValueError("box_format is for an objects column with a bbox field; COCO, VOC and YOLO have their own")
+        raise InputError("box_format is for an objects column with a bbox field; COCO, VOC and YOLO have their own")
     if not holders or (box_format is None and (not all(classes) or classes.count(classes[0]) == len(classes))):
         return splits
     annotated, declared = {}, []

@@ -1,4 +1,4 @@
-"""The `objects` column: each picture's checked boxes in upright pixels, with one class list for all splits."""
+"""The `objects` column: each image's checked boxes in upright pixels, with one class list for all splits."""
 
 import io
 import logging
@@ -7,9 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from datasets import ClassLabel, Dataset, List, Value
 from PIL import ExifTags, Image
+from torchvision.ops import box_convert
 
+from ..models.errors import InputError
 from .labels import natural_order
 from .rows import fetched, undecoded
 
@@ -22,7 +25,7 @@ _MOST_OUTSIDE = 0.25  # of a split's boxes
 
 
 class Annotation(NamedTuple):
-    """One picture's objects, as their file or row gives them."""
+    """One image's objects, as their file or row gives them."""
 
     place: str  # for messages
     boxes: Sequence[Sequence[Any]]
@@ -32,7 +35,7 @@ class Annotation(NamedTuple):
 
 
 def object_classes(dataset: Any) -> list[str] | None:
-    """None unless the data set has objects in the standard form."""
+    """None unless the dataset has objects in the standard form."""
     feature = dataset.features.get("objects")
     is_standard = isinstance(feature, dict) and feature.keys() == {"xyxy", "label", "crowd"}
     return getattr(getattr(feature["label"], "feature", None), "names", None) if is_standard else None
@@ -58,19 +61,16 @@ def _corners(annotation: Annotation, box_format: str, size: tuple[int, int]) -> 
     try:
         boxes = np.array(annotation.boxes, dtype=float).reshape(len(annotation.names), 4)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{annotation.place}: each object needs a class and a box of four numbers") from error
+        raise InputError(f"{annotation.place}: each object needs a class and a box of four numbers") from error
     if not np.isfinite(boxes).all():
-        raise ValueError(f"{annotation.place}: a box lacks a number")
+        raise InputError(f"{annotation.place}: a box lacks a number")
     if box_format.startswith("relative"):
         if (boxes > 1.5).any():
-            raise ValueError(f"{annotation.place}: {box_format} boxes run from 0 to 1, but one holds {boxes.max():g}")
+            raise InputError(f"{annotation.place}: {box_format} boxes run from 0 to 1, but one holds {boxes.max():g}")
         boxes *= np.tile(size, 2)
-    if box_format.endswith("cxcywh"):
-        boxes[:, :2] -= boxes[:, 2:] / 2
-    if box_format.endswith("wh"):
-        boxes[:, 2:] += boxes[:, :2]
+    boxes = box_convert(torch.from_numpy(boxes), box_format.removeprefix("relative_"), "xyxy").numpy()
     if (boxes[:, 2:] < boxes[:, :2]).any():
-        raise ValueError(f"{annotation.place}: read as {box_format}, a box has a negative width or height")
+        raise InputError(f"{annotation.place}: read as {box_format}, a box has a negative width or height")
     return boxes
 
 
@@ -78,8 +78,8 @@ def _check_size(annotation: Annotation, size: tuple[int, int]) -> None:
     declared = annotation.declared_size
     if declared and all(declared) and declared != size:
         cause = "before its EXIF rotation" if declared == size[::-1] else "at another size"
-        raise ValueError(
-            f"{annotation.place} describes a picture of {declared[0]:g}x{declared[1]:g} pixels, but the picture has "
+        raise InputError(
+            f"{annotation.place} describes an image of {declared[0]:g}x{declared[1]:g} pixels, but the image has "
             f"{size[0]}x{size[1]}: its boxes were drawn {cause}"
         )
 
@@ -102,16 +102,16 @@ def _rows(images: Dataset, annotations: Iterable[Annotation], box_format: str, i
         labels, crowds = [ids[annotation.names[i]] for i in kept], [annotation.crowds[i] for i in kept]
         rows.append({"xyxy": boxes[kept].tolist(), "label": labels, "crowd": crowds})
     if 0 < largest <= 2 and not box_format.startswith("relative"):
-        raise ValueError(
-            f"read as {box_format}, in pixels, no box passes pixel 2; they look like shares of the picture"
+        raise InputError(
+            f"read as {box_format}, in pixels, no box passes pixel 2; they look like fractions of the image"
         )
     if len(outside) > max(1, _MOST_OUTSIDE * total):
-        raise ValueError(
-            f"read as {box_format}, {len(outside)} of {total} boxes reach far outside their pictures, as in "
+        raise InputError(
+            f"read as {box_format}, {len(outside)} of {total} boxes reach far outside their images, as in "
             f"{outside[0]}; they seem to have another format"
         )
     if outside:
-        logger.warning(f"Boxes that reach far outside their pictures were cut: {len(outside)}, as in {outside[0]}")
+        logger.warning(f"Boxes that reach far outside their images were cut: {len(outside)}, as in {outside[0]}")
     if empty:
         logger.warning(f"Boxes with no area were left out: {len(empty)}, as in {empty[0]}")
     return rows
@@ -120,11 +120,11 @@ def _rows(images: Dataset, annotations: Iterable[Annotation], box_format: str, i
 def with_objects(
     splits: Mapping[str, tuple[Dataset, Sequence[Annotation]]], box_format: str, declared: Iterable[str]
 ) -> dict[str, Dataset]:
-    """Each split's pictures with their annotations as `objects`. The `declared` classes come first, in their order."""
+    """Each split's images with their annotations as `objects`. The `declared` classes come first, in their order."""
     used = {name for _, annotations in splits.values() for annotation in annotations for name in annotation.names}
     names = list(dict.fromkeys([*declared, *sorted(used, key=natural_order)]))
     if not used:
-        raise ValueError("the annotations hold no box")
+        raise InputError("the annotations hold no box")
     ids = {name: index for index, name in enumerate(names)}
     feature = {
         "xyxy": List(List(Value("float64"), length=4)),

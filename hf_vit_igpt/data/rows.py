@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from datasets import Array2D, Array3D, Dataset, Image, IterableDataset
 
+from ..models.errors import InputError
 from .labels import UNLABELLED
 
 _EVALUATION_SEED = 0
@@ -23,7 +24,7 @@ def undecoded(dataset: Dataset | IterableDataset) -> Any:
     if not arrays:
         return dataset
     if isinstance(dataset, IterableDataset):
-        raise ValueError(f"streaming reads encoded pictures, but the column {next(iter(arrays))} holds arrays")
+        raise InputError(f"streaming reads encoded images, but the column {next(iter(arrays))} holds arrays")
 
     def as_arrays(batch: dict[str, list]) -> dict[str, list]:
         typed = {name: [np.array(row, arrays[name].dtype) for row in batch[name]] for name in arrays if name in batch}
@@ -44,7 +45,7 @@ class Example:
     degraded: Any = None  # the damaged twin of a clean image
 
 
-class Draw(NamedTuple):
+class TrainingRow(NamedTuple):
     seed: int
     epoch: int
     row: int
@@ -64,7 +65,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 class ImageRows(torch.utils.data.Dataset):
-    """A plain index gives a row to evaluate, and a `Draw` one to train on. A stream's rows go through `example`."""
+    """A plain index gives a row to evaluate, and a `TrainingRow` one to train on. A stream uses `example`."""
 
     def __init__(self, dataset: Dataset | IterableDataset, class_ids: Mapping[int, int] | None = None) -> None:
         self.source = dataset
@@ -79,14 +80,14 @@ class ImageRows(torch.utils.data.Dataset):
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, key: int | Draw) -> Example:
+    def __getitem__(self, key: int | TrainingRow) -> Example:
         return self.__getitems__([key])[0]
 
-    def __getitems__(self, keys: Sequence[int | Draw]) -> list[Example]:
-        rows = self.rows.__getitems__([key.row if isinstance(key, Draw) else key for key in keys])
+    def __getitems__(self, keys: Sequence[int | TrainingRow]) -> list[Example]:
+        rows = self.rows.__getitems__([key.row if isinstance(key, TrainingRow) else key for key in keys])
         return [
             self.example(row, (key.seed, key.epoch, key.row), True, key.weight)
-            if isinstance(key, Draw)
+            if isinstance(key, TrainingRow)
             else self.example(row, (_EVALUATION_SEED, key), False)
             for key, row in zip(keys, rows, strict=True)
         ]
@@ -101,7 +102,7 @@ class ImageRows(torch.utils.data.Dataset):
         if self.class_ids is None:
             return None
         if label is None or label == UNLABELLED:  # stored data is checked before it is used
-            raise ValueError("an image in the stream has no label")
+            raise InputError("an image in the stream has no label")
         return [self.class_ids[index] for index in label] if isinstance(label, list) else self.class_ids[label]
 
 
@@ -112,6 +113,6 @@ class ObjectRows(ImageRows):
 
 
 def fetched(record: Any) -> Any:
-    """Hub data sets may point into an archive or a repository, which only `datasets` can open."""
+    """Hub datasets may point into an archive or a repository, which only `datasets` can open."""
     is_remote = isinstance(record, dict) and record["bytes"] is None and "://" in record["path"]
     return Image().decode_example(record) if is_remote else record

@@ -1,7 +1,6 @@
 """Local Parquet files and WebDataset archives, grouped into splits by their names."""
 
 import glob
-import re
 import tarfile
 from collections import defaultdict
 from pathlib import Path
@@ -12,27 +11,29 @@ import pyarrow.parquet as pq
 from datasets import Dataset, IterableDataset, load_dataset
 from datasets.exceptions import DatasetGenerationError
 
-from .files import is_picture
-from .splits import split_name
+from ..models.errors import InputError, as_input_error
+from .files import is_image
+from .splits import split_words
 
 SHARD_SUFFIXES = (".parquet", ".tar")
 
 
 def shards_among(files: list[Path]) -> list[Path]:
-    """Beside loose pictures, an archive is what they came in, and a table is data only if it holds pictures too."""
+    """Beside loose images, an archive is what they came in, and a table is data only if it holds images too."""
     tables, archives = ([file for file in files if file.suffix.lower() == suffix] for suffix in SHARD_SUFFIXES)
-    if any(map(is_picture, files)):
-        return [table for table in tables if any(map(pa.types.is_struct, pq.read_schema(table).types))]
+    if any(map(is_image, files)):
+        with as_input_error(f"cannot read a Parquet file in {files[0].parent}", pa.ArrowInvalid, OSError):
+            return [table for table in tables if any(map(pa.types.is_struct, pq.read_schema(table).types))]
     return tables or archives
 
 
 def read_shards(files: list[Path], root: Path, streaming: bool) -> dict[str, Any]:
     by_split = defaultdict(list)
     for file in files:
-        words = re.split(r"[^A-Za-z]+", str(file.relative_to(root)))
-        by_split[next(filter(None, map(split_name, reversed(words))), None)].append(file)
+        splits, _ = split_words(str(file.relative_to(root)))
+        by_split[splits[-1] if splits else None].append(file)
     if None in by_split and len(by_split) > 1:
-        raise ValueError(f"cannot tell the split of {by_split[None][0]}: put train, validation or test in its name")
+        raise InputError(f"cannot tell the split of {by_split[None][0]}: put train, validation or test in its name")
     return {name or "train": _open(shards, streaming) for name, shards in by_split.items()}
 
 
@@ -44,4 +45,4 @@ def _open(shards: list[Path], streaming: bool) -> Dataset | IterableDataset:
         return (IterableDataset if streaming else Dataset).from_parquet(patterns)
     except (DatasetGenerationError, tarfile.TarError, pa.ArrowInvalid) as error:
         where = shards[0] if len(shards) == 1 else f"a shard in {shards[0].parent}"
-        raise ValueError(f"{where} is damaged, or unlike the others: {error.__cause__ or error}") from error
+        raise InputError(f"{where} is damaged, or unlike the others: {error.__cause__ or error}") from error

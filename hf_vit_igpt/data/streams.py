@@ -8,36 +8,35 @@ from typing import Any
 
 from datasets import Dataset, Features, Image, IterableDataset
 
+from ..models.errors import InputError
 from .archives import scratch_folder
-from .bad_images import are_readable, picture_columns
-from .columns import PICTURE_COLUMNS, standard_columns
+from .bad_images import are_readable, image_columns
+from .columns import IMAGE_COLUMNS, standard_columns
 from .labels import class_names, encode_labels
 from .rows import undecoded
 
 logger = logging.getLogger(__name__)
 
-_ROWS_FOR_VALIDATION = 10_000  # `validation_share` is a share of these
+_ROWS_FOR_VALIDATION = 10_000  # `validation_fraction` is of these
 
 
 def standardise_streams(
     splits: Mapping[str, IterableDataset],
     columns: tuple[str | None, str | None, str | None],
-    validation_share: float,
+    validation_fraction: float,
     seed: int,
     skip_bad: bool,
 ) -> dict[str, Any]:
     if not all(stream.features for stream in splits.values()):
-        raise ValueError("streaming needs Parquet or WebDataset shards, whose columns are known before they are read")
+        raise InputError("streaming needs Parquet or WebDataset shards, whose columns are known before they are read")
     streams = {name: undecoded(standard_columns(undecoded(stream), *columns)) for name, stream in splits.items()}
     if skip_bad:
-        streams = {
-            name: each.filter(are_readable, input_columns=picture_columns(each)) for name, each in streams.items()
-        }
+        streams = {name: each.filter(are_readable, input_columns=image_columns(each)) for name, each in streams.items()}
     train = streams.pop("train", None)
     held_out = {name: _stored(stream) for name, stream in streams.items()}
-    if train is not None and validation_share and "validation" not in held_out:
+    if train is not None and validation_fraction and "validation" not in held_out:
         candidates = train.shuffle(seed).take(_ROWS_FOR_VALIDATION)
-        if rows := [row for row in candidates if _digest(row["image"], seed) < validation_share * 2**64]:
+        if rows := [row for row in candidates if _digest(row["image"], seed) < validation_fraction * 2**64]:
             held_out = {"validation": Dataset.from_list(rows, train.features), **held_out}
             taken = frozenset(_digest(row["image"], seed) for row in rows)
             train = train.filter(partial(_is_left, taken, seed), input_columns="image")
@@ -51,13 +50,13 @@ def _stored(stream: IterableDataset) -> Dataset:
 
 
 def _decoded(split: Any) -> Any:
-    for name in PICTURE_COLUMNS & set(split.features):
+    for name in IMAGE_COLUMNS & set(split.features):
         split = split.cast_column(name, Image())
     return split
 
 
 def _digest(image: Any, seed: int) -> int:
-    """A stream has no row numbers, so a picture is known by its content."""
+    """A stream has no row numbers, so an image is known by its content."""
     content = image["bytes"] or image["path"].encode()
     return int.from_bytes(hashlib.blake2b(content, digest_size=8, key=str(seed).encode()).digest())
 

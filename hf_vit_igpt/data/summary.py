@@ -1,4 +1,4 @@
-"""What a data set holds: a description for the user, and the shape of its pictures for a new model."""
+"""What a dataset holds: a description for the user, and the shape of its images for a new model."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -60,15 +60,15 @@ def classes_never_trained(splits: DatasetDict) -> list[str]:
 
 
 def shuffled_images(dataset: Dataset, seed: int = 0) -> Iterator[Any]:
-    """The pictures in random order, so that a prefix is a fair sample even where rows are sorted by class."""
+    """The images in random order, so that a prefix is a fair sample even where rows are sorted by class."""
     rows = undecoded(dataset.select_columns("image"))
     if isinstance(rows, IterableDataset):
         return (row["image"] for row in rows.shuffle(seed))
     return (rows[int(index)]["image"] for index in np.random.default_rng(seed).permutation(len(rows)))
 
 
-def picture_shape(dataset: Dataset) -> tuple[tuple[int, int] | None, int]:
-    """The size that a sample of the pictures shares, if it does, and the most channels that one has."""
+def image_shape(dataset: Dataset) -> tuple[tuple[int, int] | None, int]:
+    """The size that a sample of the images shares, if it does, and the most channels that one has."""
     shapes = {tuple(read_image(image).shape) for image in islice(shuffled_images(dataset), _IMAGES_INSPECTED)}
     sizes = {(height, width) for _, height, width in shapes}
     return sizes.pop() if len(sizes) == 1 else None, max(channels for channels, _, _ in shapes)

@@ -35,7 +35,7 @@ class Accuracy(LocalMetric):
 
 
 class MultiLabelScores(LocalMetric):
-    """At a threshold of one half: the share of images with every label right, and F1. Also mean average precision."""
+    """At a threshold of one half: the fraction of images with every label right, and F1. Also mAP."""
 
     inputs = {"predictions": List(Value("float32")), "references": List(Value("float32"))}
 

@@ -10,6 +10,7 @@ from datasets import List, Value
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from ..models.errors import InputError
 from .base import LocalMetric
 
 
@@ -37,7 +38,7 @@ def _as_coco(images: Any, num_classes: int, last_field: str) -> COCO:
 
 
 class AveragePrecision(LocalMetric):
-    """Each picture has rows of a class, four corners, and a score (predictions) or a crowd mark (references).
+    """Each image has rows of a class, four corners, and a score (predictions) or a crowd mark (references).
 
     Rows of a negative class are padding. Overlap does not depend on the unit. A class with no true box has no score.
     """
@@ -58,7 +59,7 @@ class AveragePrecision(LocalMetric):
         recall = run.eval["recall"][..., 0, 0]  # (overlaps from 0.5 to 0.95, classes)
         present = np.flatnonzero(recall[0] >= 0).tolist()
         if not present:
-            raise ValueError("the pictures hold no box to score")
+            raise InputError("the images hold no box to score")
         precision = run.eval["precision"][..., 0, 0].mean(1)[:, present]
         return {
             "map": float(precision.mean()),

@@ -9,22 +9,23 @@ from skimage.color import rgb2ycbcr
 from skimage.metrics import structural_similarity
 from torch import Tensor
 
+from ..models.errors import InputError
 from ..models.ipt_config import Restoration
 from .base import LocalMetric
 
 _SSIM_WINDOW = 11
-_HIGHEST_PSNR = 100.0  # one perfect picture would otherwise make the mean infinite
+_HIGHEST_PSNR = 100.0  # one perfect image would otherwise make the mean infinite
 
 
-def psnr_and_ssim(picture: Tensor, clean: Tensor, restoration: Restoration) -> list[float]:
+def psnr_and_ssim(image: Tensor, clean: Tensor, restoration: Restoration) -> list[float]:
     """As in the literature: denoising on RGB, and the rest on luma, with super-resolution's border left out."""
     border = restoration.scale if restoration.scale > 1 else 0
     if min(clean.shape[-2:]) < _SSIM_WINDOW + 2 * border:
-        raise ValueError(
-            f"scoring {restoration.name} needs pictures of {_SSIM_WINDOW + 2 * border} pixels a side or more"
+        raise InputError(
+            f"scoring {restoration.name} needs images of {_SSIM_WINDOW + 2 * border} pixels a side or more"
         )
     height, width = clean.shape[-2:]
-    pair = [each[:, border : height - border, border : width - border].cpu().numpy() for each in (picture, clean)]
+    pair = [each[:, border : height - border, border : width - border].cpu().numpy() for each in (image, clean)]
     if len(clean) == 3 and not restoration.noise:
         pair = [rgb2ycbcr(each, channel_axis=0)[:1] / 255 for each in pair]
     error = max(np.square(pair[0] - pair[1]).mean(dtype=np.float64), 10 ** (-_HIGHEST_PSNR / 10))
@@ -35,7 +36,7 @@ def psnr_and_ssim(picture: Tensor, clean: Tensor, restoration: Restoration) -> l
 
 
 class RestorationScores(LocalMetric):
-    """Means over pictures. A row has the PSNR and SSIM of each restoration in turn: the model's, and its input's."""
+    """Means over images. A row has the PSNR and SSIM of each restoration in turn: the model's, and its input's."""
 
     inputs = {"predictions": List(Value("float64")), "references": List(Value("float64"))}
 

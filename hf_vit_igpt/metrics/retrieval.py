@@ -2,16 +2,17 @@
 
 import numpy as np
 
-from ..data.identities import NO_CAMERA
+from ..models.errors import InputError
 from .base import VectorMetric
 
+NO_CAMERA = -1
 QUERY, GALLERY, BOTH = range(3)
 _RANKS = (1, 5, 10)
 _PAIRS_PER_CHUNK = 2_000_000
 
 
 class RetrievalScores(VectorMetric):
-    """mAP and CMC, from unit vectors (predictions) and each picture's identity, camera and role (references).
+    """mAP and CMC, from unit vectors (predictions) and each image's identity, camera and role (references).
 
     A query does not see itself, or its identity from its own camera. One that is left with no match is skipped.
     """
@@ -30,8 +31,8 @@ class RetrievalScores(VectorMetric):
                     precisions.append(np.mean(np.arange(1, len(ranks) + 1) / ranks))
                     first_ranks.append(ranks[0])
         if not precisions:
-            raise ValueError(
-                "no query has a match to find: an identity needs two pictures, from different cameras if any"
+            raise InputError(
+                "no query has a match to find: an identity needs two images, from different cameras if any"
             )
         curve = {f"rank{rank}": float(np.mean(np.array(first_ranks) <= rank)) for rank in _RANKS}
         return {"map": float(np.mean(precisions)), **curve, "num_queries": len(precisions)}

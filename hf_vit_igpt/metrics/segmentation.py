@@ -8,6 +8,7 @@ import torch
 from datasets import List, Value
 from torch import Tensor
 
+from ..models.errors import InputError
 from .base import LocalMetric
 
 
@@ -20,7 +21,7 @@ def class_areas(predicted: Tensor, truth: Tensor, num_classes: int, ignored: int
 
 
 class MeanIoU(LocalMetric):
-    """IoU over all pixels of the data set, from `class_areas`. A class that is never true or predicted has none."""
+    """IoU over all pixels of the dataset, from `class_areas`. A class that is never true or predicted has none."""
 
     inputs = {"predictions": List(List(Value("int64"))), "references": List(Value("int64"))}
 
@@ -31,7 +32,7 @@ class MeanIoU(LocalMetric):
     def _compute(self, predictions: Any, references: Any) -> dict[str, float]:
         (hits, claimed), true = np.sum(predictions, axis=0), np.sum(references, axis=0)
         if not true.any():
-            raise ValueError("the masks have no labelled pixel to score")
+            raise InputError("the masks have no labelled pixel to score")
         union = claimed + true - hits
         ious = {index: float(hits[index] / union[index]) for index in np.flatnonzero(union).tolist()}
         return {

@@ -14,7 +14,13 @@ from transformers import (
     AutoModelForSemanticSegmentation,
 )
 from transformers.models.auto import modeling_auto
-from transformers.pipelines import PIPELINE_REGISTRY
+from transformers.pipelines import (
+    PIPELINE_REGISTRY,
+    ImageClassificationPipeline,
+    ImageFeatureExtractionPipeline,
+    ImageSegmentationPipeline,
+    ObjectDetectionPipeline,
+)
 
 from .base_config import VisionConfig
 from .base_model import VisionPreTrainedModel
@@ -105,12 +111,20 @@ FAMILIES = (
     ),
     Family("TransGAN", TransGANConfig, TransGANImageProcessor, {AutoModel: TransGANModel}),
 )
+SOURCE_FIELDS = tuple(name for family in FAMILIES for name in family.config_class.source_fields)
 
 # These pipelines call a class unsupported unless its name is in their table.
 _NAME_TABLES: dict[type, dict[str, str]] = {
     AutoModelForSemanticSegmentation: modeling_auto.MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING_NAMES,
     AutoModelForObjectDetection: modeling_auto.MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES,
 }
+
+_PIPELINES = (
+    ImageClassificationPipeline,
+    ImageFeatureExtractionPipeline,
+    ImageSegmentationPipeline,
+    ObjectDetectionPipeline,
+)
 
 
 def register_auto_classes() -> None:
@@ -123,5 +137,7 @@ def register_auto_classes() -> None:
             auto_class.register(family.config_class, model_class)  # type: ignore[attr-defined]
             if auto_class in _NAME_TABLES:
                 _NAME_TABLES[auto_class][family.config_class.model_type] = model_class.__name__
+    for pipeline in _PIPELINES:  # they read no video, but look for a video processor, and ask whether to run its code
+        pipeline._load_video_processor = False
     generators = IGPTForCausalImageModeling, IGPTForMaskedImageModeling
     PIPELINE_REGISTRY.register_pipeline("image-completion", ImageCompletionPipeline, generators, type="image")

@@ -5,12 +5,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .layers import StackOutput, run_blocks
+from .base_config import VisionConfig
+from .errors import InputError
+from .layers import BlockRunner
 
 
 def check_form(form: str) -> None:
     if form not in ("tokens", "grid", "pooled"):
-        raise ValueError(f"form={form!r} must be tokens, grid or pooled")
+        raise InputError(f"form={form!r} must be tokens, grid or pooled")
 
 
 class BackboneMixin:
@@ -20,24 +22,21 @@ class BackboneMixin:
     that reads them next: the first norm of the block above, or the final norm.
     """
 
-    config: Any
+    config: VisionConfig
     blocks: nn.ModuleList
     norm: nn.Module
     # `optimize` sets this on its copy: a faster way from the tokens to the last block's output.
     engine: Callable[..., Tensor] | None = None
 
-    def _run(
-        self, hidden: Tensor, keep_hidden: bool | None, keep_attentions: bool | None, **options: Any
-    ) -> StackOutput:
-        keep_hidden, keep_attentions, explicit = self.config.insides_wanted(keep_hidden, keep_attentions)
-        if self.engine is not None and not (keep_hidden or keep_attentions or "cache" in options):
-            return StackOutput(self.engine(hidden, **options), None, None)
-        return run_blocks(self.blocks, hidden, keep_hidden, keep_attentions, explicit=explicit, **options)
+    def _run(self, run: BlockRunner, hidden: Tensor, **options: Any) -> Tensor:
+        if self.engine is not None and not (run.keeps_any or "cache" in options):
+            return self.engine(hidden, **options)
+        return run(self.blocks, hidden, **options)
 
     def _layer_number(self, layer: int) -> int:
         depth = len(self.blocks)
         if not -depth - 1 <= layer <= depth:
-            raise ValueError(f"there is no layer {layer}: this model has layers 0 to {depth}")
+            raise InputError(f"there is no layer {layer}: this model has layers 0 to {depth}")
         return layer % (depth + 1)
 
     def _norm_after(self, layer: int) -> Any:

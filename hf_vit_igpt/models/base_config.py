@@ -1,26 +1,34 @@
 """What every config shares: presets, checked values, and reading other libraries' configs."""
 
+import copy
+import json
+import os
 from collections.abc import Collection, Sequence
 from dataclasses import Field, fields
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
+from torch import Tensor
+from torch.nn import functional as F
 from transformers import PreTrainedConfig
 
-from .remote_code import CarriesCode
+from .errors import InputError
+from .remote_code import LOCAL_PATHS_FILE, CarriesCode, is_hub_id, read_record
 
 FORMAT_VERSION = 1
 MAX_PATCHES = 256 * 256
+LOCAL_PATH = "LOCAL_PATH"
 
 
 def check_format(version: int) -> None:
     if version > FORMAT_VERSION:
-        raise ValueError(f"this model has format version {version}: upgrade hf-vit-igpt to open it")
+        raise InputError(f"this model has format version {version}: upgrade hf-vit-igpt to load it")
 
 
 def height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
     sides = [size, size] if isinstance(size, int) else list(size)
     if len(sides) != 2 or not all(isinstance(side, int) and side > 0 for side in sides):
-        raise ValueError(f"image_size={size} must be a positive whole number, or two: height and width")
+        raise InputError(f"image_size={size} must be a positive whole number, or two: height and width")
     return sides[0], sides[1]
 
 
@@ -29,7 +37,7 @@ def require_foreign(foreign: dict[str, Any], family: str, **supported: Any) -> N
     for name, value in supported.items():
         given = foreign.get(name)
         if given is not None and any(each != value for each in (given if isinstance(given, list) else [given])):
-            raise ValueError(f"this checkpoint has {name}={given}, which {family} lacks")
+            raise InputError(f"this checkpoint has {name}={given}, which {family} lacks")
 
 
 class PatchGrid:
@@ -40,13 +48,20 @@ class PatchGrid:
     def patch_grid(self, height: int, width: int) -> tuple[int, int]:
         """Rows and columns of patches in an image."""
         if height % self.patch_size or width % self.patch_size:
-            raise ValueError(f"patch_size={self.patch_size} does not divide an image of {height}x{width} pixels")
+            raise InputError(f"patch_size={self.patch_size} does not divide an image of {height}x{width} pixels")
         return self._limited(height, width, height // self.patch_size, width // self.patch_size)
+
+    def _fitted(self, frame: Tensor) -> Tensor:
+        """A processor that keeps an image's shape may leave a part of a patch."""
+        height, width = (max(1, round(side / self.patch_size)) * self.patch_size for side in frame.shape[-2:])
+        if frame.shape[-2:] == (height, width):
+            return frame
+        return F.interpolate(frame[None], (height, width), mode="bilinear", antialias=True)[0]
 
     @staticmethod
     def _limited(height: int, width: int, rows: int, columns: int) -> tuple[int, int]:
         if rows * columns > MAX_PATCHES:
-            raise ValueError(
+            raise InputError(
                 f"an image of {height}x{width} pixels makes {rows * columns} patches; the limit is {MAX_PATCHES}"
             )
         return rows, columns
@@ -54,12 +69,16 @@ class PatchGrid:
 
 class VisionConfig(CarriesCode, PreTrainedConfig):
     presets: ClassVar[dict[str, dict[str, Any]]] = {}
-    # Model types of transformers whose checkpoints this family opens.
+    # Model types of transformers whose checkpoints this family loads.
     foreign_types: ClassVar[tuple[str, ...]] = ()
     # The fields under which this family's classifier is a plain linear layer, with a bias, on pooled features.
     probe_fields: ClassVar[dict[str, Any]] = {}
 
+    # Fields that name another model. A local folder is saved as LOCAL_PATH, and its path in a file that stays local.
+    source_fields: ClassVar[tuple[str, ...]] = ()
+
     format_version: int = FORMAT_VERSION
+    task: str | None = None  # the one that the model was trained for
 
     def __post_init__(self, **kwargs: Any) -> None:
         check_format(self.format_version)
@@ -79,15 +98,15 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
     def from_preset(cls, name: str, **overrides: Any) -> Self:
         """The config of a named size, such as `vit-tiny`, with any field overridden."""
         if name not in cls.presets:
-            raise ValueError(f"unknown preset {name!r}; {cls.__name__} has {', '.join(cls.presets)}")
+            raise InputError(f"unknown preset {name!r}; {cls.__name__} has {', '.join(cls.presets)}")
         known = {field.name for field in fields(cls)} | {"num_labels", "attn_implementation"}
         if unknown := sorted(set(overrides) - known):
-            raise ValueError(f"{cls.__name__} has no field {', '.join(unknown)}")
+            raise InputError(f"{cls.__name__} has no field {', '.join(unknown)}")
         return cls(**{**cls.presets[name], **overrides})
 
     @classmethod
     def suited_to(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
-        """Fields that fit a preset to a data set. `image_size` is None where its images differ in size."""
+        """Fields that fit a preset to a dataset. `image_size` is None where its images differ in size."""
         return {}
 
     @classmethod
@@ -104,9 +123,25 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
             return {**kept, **cls.translate(saved), "model_type": cls.model_type}, kwargs
         if model_type != cls.model_type:
             found = f"holds a {model_type!r} model" if model_type else "has no config.json with a model_type"
-            opened = ", ".join((cls.model_type, *cls.foreign_types))
-            raise ValueError(f"{pretrained_model_name_or_path} {found}; {cls.__name__} opens {opened}")
-        return saved, kwargs
+            known = ", ".join((cls.model_type, *cls.foreign_types))
+            raise InputError(f"{pretrained_model_name_or_path} {found}; {cls.__name__} loads {known}")
+        paths = read_record(Path(pretrained_model_name_or_path, LOCAL_PATHS_FILE))
+        hidden = [name for name in cls.source_fields if saved.get(name) == LOCAL_PATH]
+        return saved | {name: paths.get(name, LOCAL_PATH) for name in hidden}, kwargs
+
+    def _local_paths(self) -> dict[str, str]:
+        sources = {name: str(getattr(self, name) or LOCAL_PATH) for name in self.source_fields}
+        return {
+            name: path for name, path in sources.items() if path != LOCAL_PATH and not is_hub_id(path.split("@")[0])
+        }
+
+    def save_pretrained(self, save_directory: str | os.PathLike, *args: Any, **kwargs: Any) -> None:
+        public, paths = copy.copy(self), self._local_paths()
+        public.update(dict.fromkeys(paths, LOCAL_PATH))
+        super(VisionConfig, public).save_pretrained(save_directory, *args, **kwargs)
+        if paths:
+            absolute = {name: str(Path(path).expanduser().absolute()) for name, path in paths.items()}
+            Path(save_directory, LOCAL_PATHS_FILE).write_text(json.dumps(absolute))
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
@@ -117,7 +152,7 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
         num_labels = kwargs.get("num_labels")
         if num_labels is not None and merged.get("id2label") and len(merged["id2label"]) != num_labels:
             if "id2label" in overrides:
-                raise ValueError(f"num_labels={num_labels}, but id2label has {len(merged['id2label'])} names")
+                raise InputError(f"num_labels={num_labels}, but id2label has {len(merged['id2label'])} names")
             merged.update(id2label=None, label2id=None)
         return super().from_dict(merged, **kwargs)
 
@@ -125,39 +160,36 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
     def class_names(self) -> list[str]:
         return [str(self.id2label[index]) for index in range(self.num_labels)]
 
-    def insides_wanted(self, hidden_states: bool | None, attentions: bool | None) -> tuple[bool, bool, bool]:
-        """Whether a call keeps hidden states and attention weights, and must attend explicitly."""
-        hidden_states = self.output_hidden_states if hidden_states is None else hidden_states
-        attentions = self.output_attentions if attentions is None else attentions
-        # The fused kernel returns no weights.
-        return hidden_states, attentions, attentions or self._attn_implementation == "eager"
+    def _fitted(self, frame: Tensor) -> Tensor:
+        """A processor's frame, (channels, height, width), at a size that the model reads."""
+        return frame
 
     def _require_at_least(self, minimum: int, *names: str) -> None:
         for name in names:
             value = getattr(self, name)
             if not isinstance(value, int) or value < minimum:
-                raise ValueError(f"{name}={value!r} must be a whole number of at least {minimum}")
+                raise InputError(f"{name}={value!r} must be a whole number of at least {minimum}")
 
     def _require_per_stage(self, minimum: int, *names: str) -> None:
         num_stages = len(getattr(self, names[0]))
         for name in names:
             values = getattr(self, name)
             if not values or len(values) != num_stages or min(values) < minimum:
-                raise ValueError(f"{name}={values} must have {num_stages} numbers, one a stage, of at least {minimum}")
+                raise InputError(f"{name}={values} must have {num_stages} numbers, one a stage, of at least {minimum}")
 
-    def _require_share(self, *names: str) -> None:
+    def _require_fraction(self, *names: str) -> None:
         for name in names:
             if not 0 <= getattr(self, name) < 1:
-                raise ValueError(f"{name}={getattr(self, name)} must be at least 0 and under 1")
+                raise InputError(f"{name}={getattr(self, name)} must be at least 0 and under 1")
 
     def _require_choice(self, name: str, choices: Collection[Any]) -> None:
         if getattr(self, name) not in choices:
-            raise ValueError(f"{name}={getattr(self, name)!r} must be one of {', '.join(map(str, choices))}")
+            raise InputError(f"{name}={getattr(self, name)!r} must be one of {', '.join(map(str, choices))}")
 
     def _check_blocks(self) -> None:
         self._require_at_least(1, "hidden_size", "num_attention_heads")
         self._require_at_least(0, "num_hidden_layers")
         if self.hidden_size % self.num_attention_heads:
-            raise ValueError(f"hidden_size={self.hidden_size} cannot be split into {self.num_attention_heads} heads")
+            raise InputError(f"hidden_size={self.hidden_size} cannot be split into {self.num_attention_heads} heads")
         self.intermediate_size: int | None = self.intermediate_size or 4 * self.hidden_size
         self._require_at_least(1, "intermediate_size")

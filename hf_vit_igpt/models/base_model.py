@@ -2,14 +2,18 @@
 
 import copy
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, ClassVar
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, initialization
 
-from .remote_code import CarriesCode
+from .errors import InputError
+from .remote_code import WEIGHT_FILES, CarriesCode
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +59,8 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
     _added_parts: ClassVar[tuple[str, ...]] = ()
     # What a head's output is scored and exported by.
     main_outputs: ClassVar[tuple[str, ...]] = ("logits",)
+    # The methods through which inference runs.
+    _inference_methods: ClassVar[tuple[str, ...]] = ("forward",)
     # Whether a training step may leave some parameters without a gradient.
     skips_parameters: ClassVar[bool] = False
     # Head tensors that `from_pretrained` had to start afresh.
@@ -100,12 +106,30 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
             if name.split(".")[0] not in self._added_parts:
                 parameter.requires_grad_(False)
 
+    def _class_layers(self) -> list[nn.Module]:
+        """The layers that hold something for each class."""
+        return [self.classifier] if hasattr(self, "classifier") else []
+
+    def _class_weight_names(self) -> set[str]:
+        weights = {parameter for layer in self._class_layers() for parameter in layer.parameters()}
+        return {name for name, parameter in self.named_parameters() if parameter in weights}
+
     def reset_classifier(self) -> None:
         """Start the classifier afresh, for classes that are new though their number is not."""
-        for parameter in self.classifier.parameters():
-            parameter._is_hf_initialized = False
-        self.classifier.apply(self._init_weights)
-        self.untrained_keys |= {f"classifier.{name}" for name, _ in self.classifier.named_parameters()}
+        for layer in self._class_layers():
+            for parameter in layer.parameters():
+                parameter._is_hf_initialized = False  # type: ignore[attr-defined]
+            layer.apply(self._init_weights)
+        self.untrained_keys |= self._class_weight_names()
+
+    def _export_inputs(self, encoded: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Example inputs of an exported graph, given a processor's batch."""
+        return encoded
+
+    def _export_outputs(self, **inputs: Tensor) -> dict[str, Tensor]:
+        outputs = self(**inputs, return_dict=True)
+        names = ("last_hidden_state", "pooler_output") if self.base_model is self else self.main_outputs
+        return {name: outputs[name] for name in names}
 
     def _adapt(self, wanted: PreTrainedConfig) -> None:
         """Reshape loaded tensors to the values that `wanted` has for `_adaptable_fields`."""
@@ -115,13 +139,25 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
     def _compare_with_saved(self, saved: PreTrainedConfig) -> None:
         """Warn of overrides that load cleanly and still change what the weights mean."""
 
-    def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+    def save_pretrained(self, save_directory: str | os.PathLike, *args: Any, **kwargs: Any) -> None:
         self._check_room_for_code(save_directory)
         if self._auto_class is not None:  # anew, as an earlier head's entry would name code that is not saved
             self.config.auto_map = {"AutoModel": self.base_model._code_reference()}
         # The default writes the names of the foreign layout, which Trainer then fails to restore without an error.
         kwargs["save_original_format"] = False
-        super().save_pretrained(save_directory, *args, **kwargs)
+        config = Path(save_directory, "config.json")
+        if args or kwargs.get("push_to_hub") or not kwargs.get("is_main_process", True) or not config.exists():
+            super().save_pretrained(save_directory, *args, **kwargs)
+            return
+        # In place, a failure would leave the new classes beside the old weights.
+        with TemporaryDirectory(prefix=".", dir=save_directory) as staging:
+            super().save_pretrained(staging, **kwargs)
+            config.unlink()
+            for file in Path(save_directory).iterdir():
+                if WEIGHT_FILES.fullmatch(file.name) and not kwargs.get("variant"):
+                    file.unlink()
+            for file in sorted(Path(staging).iterdir(), key=lambda file: file.name == config.name):
+                file.replace(config.with_name(file.name))
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -147,6 +183,8 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
             )
         model._check_loaded(info, saved, allow_mismatch)
         model._adapt(wanted)
+        if cls.__name__ not in (saved.architectures or []):
+            model.config.task = None
         return (model, info) if return_info else model
 
     def _check_loaded(self, info: dict[str, Any], saved: PreTrainedConfig, allow_mismatch: bool) -> None:
@@ -165,10 +203,10 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
         )
         refused = {key for key in fresh if in_backbone(key) or not head_may_be_new}
         if refused := refused - (mismatched if allow_mismatch else set()):
-            raise ValueError(f"{self.name_or_path} does not match its config: no weights that fit {_listed(refused)}")
+            raise InputError(f"{self.name_or_path} does not match its config: no weights that fit {_listed(refused)}")
         unused = set(filter(in_backbone, info["unexpected_keys"]))
         if unused and not changed("num_hidden_layers"):
-            raise ValueError(f"{self.name_or_path} has weights that its config has no place for: {_listed(unused)}")
+            raise InputError(f"{self.name_or_path} has weights that its config has no place for: {_listed(unused)}")
 
         self.untrained_keys = frozenset(fresh)
         if changed(*self._classifier_fields):

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import BaseImageProcessor, BatchFeature
 
-from .base_config import FORMAT_VERSION, check_format, height_and_width
+from .base_config import FORMAT_VERSION, VisionConfig, check_format, height_and_width
+from .errors import InputError
 from .images import as_list, read_image
 from .remote_code import CarriesCode
 
@@ -27,7 +28,7 @@ def size_dict(size: Any) -> dict[str, int]:
         return dict(zip(("height", "width"), height_and_width(size), strict=True))
     sides = {name: side for name, side in dict(size).items() if side is not None}
     if set(sides) not in ({"height", "width"}, {"shortest_edge"}):
-        raise ValueError(f"size={size} must have the keys height and width, or shortest_edge")
+        raise InputError(f"size={size} must have the keys height and width, or shortest_edge")
     return sides
 
 
@@ -51,7 +52,7 @@ class VisionImageProcessor(CarriesCode, BaseImageProcessor):
 
     def __init__(self, resample: int, **kwargs: Any) -> None:
         if resample not in _MODES:
-            raise ValueError(f"resample={resample} must be nearest (0), Lanczos (1), bilinear (2) or bicubic (3)")
+            raise InputError(f"resample={resample} must be nearest (0), Lanczos (1), bilinear (2) or bicubic (3)")
         super().__init__()  # other processors' files carry settings that mean nothing here, and are not saved again
         check_format(kwargs.get("format_version", FORMAT_VERSION))
         self.resample, self.format_version = int(resample), FORMAT_VERSION
@@ -80,7 +81,7 @@ class VisionImageProcessor(CarriesCode, BaseImageProcessor):
         return super().save_pretrained(save_directory, *args, **kwargs)
 
     @classmethod
-    def for_new_model(cls, config: Any, images: Iterable[Any], seed: int) -> Self:
+    def for_new_model(cls, config: VisionConfig, images: Iterable[Any], seed: int) -> Self:
         """A processor fitted to training images, for a model trained from scratch. May update `config` to match."""
         raise NotImplementedError
 
@@ -100,23 +101,23 @@ class VisionImageProcessor(CarriesCode, BaseImageProcessor):
 
     @property
     def least_side(self) -> int | None:
-        """A picture may shrink to this short side before `frame` and lose little. None if `frame` keeps its scale."""
+        """An image may shrink to this short side before `frame` and lose little. None if `frame` keeps its scale."""
         return max(self.size.values()) if getattr(self, "do_resize", True) else None
 
     def read(self, image: Any) -> Tensor:
         return read_image(image, self.num_channels)
 
     def frame(self, pixels: Tensor) -> Tensor:
-        """Bring one (channels, height, width) picture to the size that the model reads."""
+        """Bring one (channels, height, width) image to the size that the model reads."""
         return resize(pixels, (self.size["height"], self.size["width"]), self.resample)
 
     def encode(self, frames: Sequence[Tensor]) -> dict[str, Tensor]:
-        """The model's inputs for framed pictures."""
+        """The model's inputs for framed images."""
         raise NotImplementedError
 
     def preprocess(self, images: Any, *, return_tensors: str | None = None, **settings: Any) -> BatchFeature:
         processor = self.replace(**settings)
         frames = [processor.frame(processor.read(image)) for image in as_list(images)]
         if not frames:
-            raise ValueError("no images were given")
+            raise InputError("no images were given")
         return BatchFeature(processor.encode(frames), tensor_type=return_tensors)

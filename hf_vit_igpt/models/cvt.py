@@ -6,15 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.module_tracker import ModuleTracker
 from transformers import initialization
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.utils import can_return_tuple
 
+from .base_config import VisionConfig
 from .base_model import VisionPreTrainedModel
 from .classifier import PooledClassifier
 from .cvt_config import StagedCvTConfig
 from .embeddings import PixelReader, check_pixel_values
-from .layers import MLP, Attention, Block, StackOutput, output_layer, run_blocks, with_std
+from .layers import MLP, Attention, Block, BlockRunner, output_layer, with_std
+
+_PASSES = ModuleTracker()
 
 
 class LocalFilter(nn.Module):
@@ -26,17 +30,20 @@ class LocalFilter(nn.Module):
         self.normalization = nn.BatchNorm2d(width)
 
     def forward(self, grid: Tensor) -> Tensor:
-        grid, norm = self.convolution(grid), self.normalization
+        grid = self.convolution(grid)
+        norm: Any = self.normalization
         # A frozen backbone must keep its statistics too, and a single value has none.
-        if norm.weight.requires_grad and self.training and grid[:, 0].numel() > 1:
+        learns = norm.weight.requires_grad and self.training and grid[:, 0].numel() > 1
+        if learns and not _PASSES.is_bw:
             grid = norm(grid)
-        else:
-            grid = F.batch_norm(grid, norm.running_mean, norm.running_var, norm.weight, norm.bias, eps=norm.eps)
+        else:  # activation checkpointing runs this again in the backward pass, where the batch must not count twice
+            statistics = norm.running_mean.clone(), norm.running_var.clone()
+            grid = F.batch_norm(grid, *statistics, norm.weight, norm.bias, learns, eps=norm.eps)
         return grid.flatten(2).mT  # (batch, cells, width)
 
 
 class ConvAttention(Attention):
-    def __init__(self, config: Any, stage: int) -> None:
+    def __init__(self, config: VisionConfig, stage: int) -> None:
         width, stride, dropout = (
             config.hidden_sizes[stage],
             config.key_strides[stage],
@@ -58,7 +65,7 @@ class ConvAttention(Attention):
         return self._mix(query, self.key(keys), self.value(values), None, explicit)
 
 
-def _patchify(config: StagedCvTConfig, stage: int) -> nn.Conv2d:
+def _patchify(config: VisionConfig, stage: int) -> nn.Conv2d:
     inputs, size = (config.num_channels, *config.hidden_sizes)[stage], config.patch_sizes[stage]
     layer = nn.Conv2d(
         inputs, config.hidden_sizes[stage], size, config.patch_strides[stage], config.patch_paddings[stage]
@@ -67,7 +74,7 @@ def _patchify(config: StagedCvTConfig, stage: int) -> nn.Conv2d:
 
 
 class Stage(nn.Module):
-    def __init__(self, config: Any, index: int) -> None:
+    def __init__(self, config: VisionConfig, index: int) -> None:
         super().__init__()
         width, depth, is_last = config.hidden_sizes[index], config.depths[index], index == len(config.depths) - 1
         make_norm = partial(nn.LayerNorm, width, config.layer_norm_eps)
@@ -90,12 +97,15 @@ class Stage(nn.Module):
         if self.class_token is not None:
             initialization.normal_(self.class_token, std=0.02)
 
-    def forward(self, grid: Tensor, *wanted: Any, **options: Any) -> tuple[StackOutput, torch.Size]:
+    def forward(self, grid: Tensor, run: BlockRunner) -> tuple[Tensor, Tensor]:
+        """The stage's tokens, and those of its cells as a grid again."""
         grid = self.patchify(grid)  # (batch, width, rows, columns)
         tokens = self.norm(grid.flatten(2).mT)
         if self.class_token is not None:
             tokens = torch.cat([self.class_token.expand(tokens.shape[0], -1, -1), tokens], dim=1)
-        return run_blocks(self.blocks, self.dropout(tokens), *wanted, shape=grid.shape[2:], **options), grid.shape[2:]
+        rows, columns = grid.shape[2:]
+        tokens = run(self.blocks, self.dropout(tokens), shape=(rows, columns))
+        return tokens, tokens[:, -rows * columns :].mT.unflatten(-1, (rows, columns))
 
 
 class _Stem(PixelReader):
@@ -143,17 +153,11 @@ class StagedCvTModel(StagedCvTPreTrainedModel):
         output_attentions: bool | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPooling:
-        keep_hidden, keep_attentions, explicit = self.config.insides_wanted(output_hidden_states, output_attentions)
+        run = BlockRunner(self.config, output_hidden_states, output_attentions)
         grid = self.embeddings(pixel_values)
-        hidden_states: tuple[Tensor, ...] = ()  # the first block's input, then each block's output
-        attentions: tuple[Tensor, ...] = ()
         for stage in self.stages:
-            stack, shape = stage(grid, keep_hidden, keep_attentions, explicit=explicit)
-            hidden_states += (stack.hidden_states or ())[bool(hidden_states) :]
-            attentions += stack.attentions or ()
-            grid = stack.hidden[:, -shape[0] * shape[1] :].mT.unflatten(-1, shape)
-        pooled = stack.hidden[:, 0] if self.config.pooling == "cls" else stack.hidden.mean(1)
-        return BaseModelOutputWithPooling(stack.hidden, pooled, hidden_states or None, attentions or None)
+            tokens, grid = stage(grid, run)
+        return run.output(tokens, tokens[:, 0] if self.config.pooling == "cls" else tokens.mean(1))
 
 
 class StagedCvTForImageClassification(PooledClassifier, StagedCvTPreTrainedModel):

@@ -8,6 +8,7 @@ from transformers.conversion_mapping import register_checkpoint_conversion_mappi
 from transformers.core_model_loading import WeightRenaming
 
 from .base_config import MAX_PATCHES, VisionConfig, height_and_width, require_foreign
+from .errors import InputError
 
 _PARTS = ("query", "key", "value")
 # Applied in order. transformers' first stage holds the convolution that ours keeps apart, as `embeddings`.
@@ -84,9 +85,9 @@ class StagedCvTConfig(VisionConfig):
         self._require_per_stage(1, "hidden_sizes", "patch_sizes", "patch_strides")
         self._require_per_stage(0, "hidden_sizes", "patch_paddings")
         if any(width % heads for width, heads in zip(self.hidden_sizes, self.stage_heads, strict=True)):
-            raise ValueError(f"hidden_sizes={self.hidden_sizes} cannot be split into stage_heads={self.stage_heads}")
+            raise InputError(f"hidden_sizes={self.hidden_sizes} cannot be split into stage_heads={self.stage_heads}")
         self._require_at_least(1, "num_channels")
-        self._require_share("hidden_dropout_prob", "attention_probs_dropout_prob", "drop_path_rate")
+        self._require_fraction("hidden_dropout_prob", "attention_probs_dropout_prob", "drop_path_rate")
         self._require_choice("hidden_act", ACT2FN)
         self._require_choice("pooling", ("cls", "mean"))
         self.check_size(*height_and_width(self.image_size))
@@ -94,7 +95,7 @@ class StagedCvTConfig(VisionConfig):
 
     def check_size(self, height: int, width: int) -> None:
         if (height // self.patch_strides[0]) * (width // self.patch_strides[0]) > MAX_PATCHES:
-            raise ValueError(f"an image of {height}x{width} pixels makes more than the limit of {MAX_PATCHES} patches")
+            raise InputError(f"an image of {height}x{width} pixels makes more than the limit of {MAX_PATCHES} patches")
 
     @property
     def hidden_size(self) -> int:
@@ -113,7 +114,7 @@ class StagedCvTConfig(VisionConfig):
         stock = AutoConfig.for_model(**foreign)  # fills in the defaults that older files leave out
         count = len(stock.depth)
         if any(stock.cls_token[: count - 1]) or len(set(stock.qkv_bias[:count])) > 1:
-            raise ValueError("StagedCvT has a class token in its last stage alone, and one qkv_bias for all stages")
+            raise InputError("StagedCvT has a class token in its last stage alone, and one qkv_bias for all stages")
         names = {
             "hidden_sizes": "embed_dim",
             "depths": "depth",

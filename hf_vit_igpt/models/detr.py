@@ -16,7 +16,8 @@ from .detr_config import QueryDETRConfig
 from .detr_loss import Labels, set_loss
 from .detr_resnet import ResNet
 from .embeddings import check_pixel_values
-from .layers import MLP, Attention, output_layer, with_std
+from .errors import InputError
+from .layers import MLP, Attention, BlockRunner, output_layer, with_std
 
 
 @dataclass
@@ -31,30 +32,30 @@ class QueryDETRModelOutput(ModelOutput):
 class DetectionOutput(ModelOutput):
     loss: Tensor | None = None
     logits: Tensor | None = None  # (batch, queries, classes + 1); the last is "no object"
-    pred_boxes: Tensor | None = None  # (batch, queries, 4): centre and size, as shares of the unpadded picture
+    pred_boxes: Tensor | None = None  # (batch, queries, 4): centre and size, as fractions of the unpadded image
     hidden_states: tuple[Tensor, ...] | None = None
     attentions: tuple[Tensor, ...] | None = None
     target_size: Tensor | None = None  # the object-detection pipeline puts the photo's size here
 
 
 def cell_positions(is_real: Tensor, width: int) -> Tensor:
-    """Sines of each cell's place in its own picture, from (batch, rows, columns) to (batch, cells, width)."""
+    """Sines of each cell's place in its own image, from (batch, rows, columns) to (batch, cells, width)."""
     down, across = is_real.float().cumsum(1), is_real.float().cumsum(2)
-    shares = torch.stack([down / (down[:, -1:] + 1e-6), across / (across[:, :, -1:] + 1e-6)], dim=-1)
+    fractions = torch.stack([down / (down[:, -1:] + 1e-6), across / (across[:, :, -1:] + 1e-6)], dim=-1)
     periods = 10_000 ** (torch.arange(width // 4, device=is_real.device) / (width // 4))
-    angles = 2 * math.pi * shares[..., None] / periods  # (batch, rows, columns, 2, width / 4)
+    angles = 2 * math.pi * fractions[..., None] / periods  # (batch, rows, columns, 2, width / 4)
     return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(3).flatten(1, 2)
 
 
 class EncoderBlock(GradientCheckpointingLayer):
     """Post-norm. Positions join queries and keys in every block, and never values."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: QueryDETRConfig) -> None:
         super().__init__()
         width = config.hidden_size
         self.attention = Attention(width, config.num_attention_heads, dropout=config.attention_probs_dropout_prob)
         self.norm1 = nn.LayerNorm(width)
-        self.mlp = MLP(width, config.intermediate_size, config.hidden_act)
+        self.mlp = MLP(width, config.intermediate_size or 4 * width, config.hidden_act)
         self.norm2 = nn.LayerNorm(width)
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
 
@@ -70,7 +71,7 @@ class EncoderBlock(GradientCheckpointingLayer):
 
 
 class DecoderBlock(EncoderBlock):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: QueryDETRConfig) -> None:
         super().__init__(config)
         self.cross_attention = Attention(config.hidden_size, self.attention.num_heads, dropout=self.attention.dropout)
         self.cross_norm = nn.LayerNorm(config.hidden_size)
@@ -100,7 +101,7 @@ class QueryDETRPreTrainedModel(VisionPreTrainedModel):
     def load_pretrained_part(self) -> None:
         if self.config.resnet_weights:
             self.base_model.resnet.load(self.config.resnet_weights)
-            self.config.resnet_weights = None  # it may be a private path, and the weights are saved with the model
+            self.config.resnet_weights = None  # they are saved with the model
 
     def _freeze_first_stages(self) -> None:
         for stage in self.base_model.resnet.stages[: self.config.num_frozen_stages]:
@@ -134,7 +135,7 @@ class QueryDETRModel(QueryDETRPreTrainedModel):
         if not torch.compiler.is_compiling() and height * width > MAX_PATCHES * 4 ** (
             len(self.config.resnet_depths) + 1
         ):
-            raise ValueError(f"an image of {height}x{width} pixels makes more than the limit of {MAX_PATCHES} cells")
+            raise InputError(f"an image of {height}x{width} pixels makes more than the limit of {MAX_PATCHES} cells")
         dtype = self.queries.weight.dtype
         grid = self.input_projection(self.resnet(pixel_values.to(dtype)))  # (batch, width, rows, columns)
         shown = torch.ones_like(grid[:, :1]) if pixel_mask is None else pixel_mask[:, None]
@@ -154,23 +155,18 @@ class QueryDETRModel(QueryDETRPreTrainedModel):
         **kwargs: Any,
     ) -> QueryDETRModelOutput:
         """`pixel_mask`, (batch, height, width), is 0 on padding. Hidden states have passed the final norm."""
-        keep_hidden, keep_attentions, explicit = self.config.insides_wanted(output_hidden_states, output_attentions)
-        cells, positions, is_real = self._encode(pixel_values, pixel_mask, explicit)
+        run = BlockRunner(self.config, output_hidden_states, output_attentions)
+        cells, positions, is_real = self._encode(pixel_values, pixel_mask, run.explicit)
         keys, queries = cells + positions, self.queries.weight.expand(cells.shape[0], -1, -1)
         hidden = torch.zeros_like(queries)
-        states, attentions = [hidden], []
+        run.keep(hidden)
         for block in self.decoder_blocks:
-            hidden, weights = block(hidden, queries, keys, cells, is_real[:, None, None], explicit)
-            states.append(self.norm(hidden))
-            attentions.append(weights)
+            hidden, weights = block(hidden, queries, keys, cells, is_real[:, None, None], run.explicit)
+            run.keep(normed := self.norm(hidden), weights)
             if self.config.norm_between_layers:
-                hidden = states[-1]
-        return QueryDETRModelOutput(
-            self.norm(hidden),
-            (cells * is_real[..., None]).sum(1) / is_real.sum(1, keepdim=True),
-            tuple(states) if keep_hidden else None,
-            tuple(attentions) if keep_attentions else None,
-        )
+                hidden = normed
+        pooled = (cells * is_real[..., None]).sum(1) / is_real.sum(1, keepdim=True)
+        return QueryDETRModelOutput(self.norm(hidden), pooled, run.hidden_states, run.attentions)
 
 
 class QueryDETRForObjectDetection(QueryDETRPreTrainedModel):
@@ -201,7 +197,7 @@ class QueryDETRForObjectDetection(QueryDETRPreTrainedModel):
 
         transformers' list of `class_labels` and `boxes` works too.
         """
-        keep_hidden, _, _ = self.config.insides_wanted(output_hidden_states, None)
+        keep_hidden = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         outputs = self.detr(pixel_values, pixel_mask, output_hidden_states=True, return_dict=True, **kwargs)
         earlier = outputs.hidden_states[1:-1] if labels is not None and self.config.auxiliary_loss else ()
         states = torch.stack([*earlier, outputs.last_hidden_state])  # (layers, batch, queries, width)

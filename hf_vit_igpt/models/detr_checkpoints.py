@@ -7,6 +7,7 @@ from transformers.conversion_mapping import register_checkpoint_conversion_mappi
 from transformers.core_model_loading import WeightRenaming
 
 from .base_config import require_foreign
+from .errors import InputError
 
 _BASIC = {"layer_type": "basic", "hidden_sizes": [64, 128, 256, 512]}
 _TIMM_RESNETS: dict[str, dict[str, Any]] = {
@@ -71,14 +72,14 @@ def _resnet(foreign: dict[str, Any]) -> Any:
         return ResNetConfig(**{name: backbone[name] for name in names if name in backbone})
     name = backbone.get("backbone") or backbone.get("architecture") or backbone.get("model_type")
     if (known := _TIMM_RESNETS.get(str(name).removeprefix("timm/").partition(".")[0])) is None:
-        raise ValueError(f"this checkpoint has a {name} backbone; QueryDETR has {', '.join(_TIMM_RESNETS)}")
+        raise InputError(f"this checkpoint has a {name} backbone; QueryDETR has {', '.join(_TIMM_RESNETS)}")
     return ResNetConfig(**known)
 
 
 def translate_config(foreign: dict[str, Any]) -> dict[str, Any]:
     architectures = foreign.get("architectures") or []
     if "DetrForSegmentation" in architectures:
-        raise ValueError("this checkpoint has a panoptic segmentation head, which QueryDETR lacks")
+        raise InputError("this checkpoint has a panoptic segmentation head, which QueryDETR lacks")
     require_foreign(
         foreign,
         "QueryDETR",

@@ -6,6 +6,7 @@ from transformers.activations import ACT2FN
 
 from .base_config import VisionConfig, height_and_width
 from .detr_checkpoints import register_weight_names, translate_config
+from .errors import InputError
 
 
 class QueryDETRConfig(VisionConfig):
@@ -14,6 +15,7 @@ class QueryDETRConfig(VisionConfig):
     _auto_class = "AutoConfig"
     model_type = "query_detr"
     foreign_types = ("detr",)
+    source_fields = ("resnet_weights",)
     presets = {
         "detr-nano": {
             "resnet_block": "basic",
@@ -65,11 +67,11 @@ class QueryDETRConfig(VisionConfig):
     def __post_init__(self, **kwargs: Any) -> None:
         self._check_blocks()
         if self.hidden_size % 4:
-            raise ValueError(f"hidden_size={self.hidden_size} must be a multiple of 4, for the sine positions")
+            raise InputError(f"hidden_size={self.hidden_size} must be a multiple of 4, for the sine positions")
         self._require_at_least(1, "resnet_stem_size", "num_decoder_layers", "num_queries")
         self._require_at_least(0, "num_frozen_stages")
         self._require_per_stage(1, "resnet_sizes", "resnet_depths")
-        self._require_share("hidden_dropout_prob", "attention_probs_dropout_prob")
+        self._require_fraction("hidden_dropout_prob", "attention_probs_dropout_prob")
         self._require_choice("resnet_block", ("basic", "bottleneck"))
         self._require_choice("hidden_act", ACT2FN)
         height_and_width(self.image_size)

@@ -1,11 +1,13 @@
 """DETR's set loss: match queries to objects one to one, then score classes and boxes."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from .detr_config import QueryDETRConfig
+from .errors import InputError
 
 # A padded tensor (batch, objects, 5) of class and box, or transformers' list of `class_labels` and `boxes`.
 Labels = Tensor | Sequence[Mapping[str, Tensor]]
@@ -25,23 +27,25 @@ def generalized_iou(first: Tensor, second: Tensor) -> Tensor:
     return shared / union - (hull - union) / hull
 
 
-def _by_image(config: Any, labels: Labels) -> list[tuple[Tensor, Tensor]]:
+def _by_image(config: QueryDETRConfig, labels: Labels) -> list[tuple[Tensor, Tensor]]:
     if isinstance(labels, Tensor):
         targets = [(real[:, 0].long(), real[:, 1:].float()) for real in (rows[rows[:, 0] >= 0] for rows in labels)]
     else:
         targets = [(image["class_labels"].long(), image["boxes"].float().view(-1, 4)) for image in labels]
     classes, boxes = map(torch.cat, zip(*targets, strict=True))
     if ((boxes < 0) | (boxes > 1 + 1e-3)).any():
-        raise ValueError("boxes in labels are (centre x, centre y, width, height), as shares of the unpadded picture")
+        raise InputError("boxes in labels are (centre x, centre y, width, height), as fractions of the unpadded image")
     if ((classes < 0) | (classes >= config.num_labels)).any():
-        raise ValueError(f"classes in labels must run from 0 to {config.num_labels - 1}")
+        raise InputError(f"classes in labels must run from 0 to {config.num_labels - 1}")
     return targets
 
 
 @torch.no_grad()
-def match(config: Any, logits: Tensor, boxes: Tensor, classes: Tensor, true_boxes: Tensor) -> tuple[Tensor, Tensor]:
+def match(
+    config: QueryDETRConfig, logits: Tensor, boxes: Tensor, classes: Tensor, true_boxes: Tensor
+) -> tuple[Tensor, Tensor]:
     """The cheapest pairs of one image's queries and objects, as two lists of indices."""
-    try:  # guarded, so that saved models open where SciPy is absent
+    try:  # guarded, so that saved models load where SciPy is absent
         from scipy.optimize import linear_sum_assignment
     except ImportError as error:
         raise ImportError("DETR's loss needs SciPy") from error
@@ -55,11 +59,11 @@ def match(config: Any, logits: Tensor, boxes: Tensor, classes: Tensor, true_boxe
     return torch.from_numpy(queries).to(boxes.device), torch.from_numpy(objects).to(boxes.device)
 
 
-def set_loss(config: Any, logits: Tensor, boxes: Tensor, labels: Labels) -> Tensor:
+def set_loss(config: QueryDETRConfig, logits: Tensor, boxes: Tensor, labels: Labels) -> Tensor:
     """Summed over the first axis of (layers, batch, queries, ...). As in the paper, a mean over a batch's boxes."""
     logits, boxes, targets = logits.float(), boxes.float(), _by_image(config, labels)
     if len(targets) != logits.shape[1]:
-        raise ValueError(f"got labels for {len(targets)} pictures, and a batch of {logits.shape[1]}")
+        raise InputError(f"got labels for {len(targets)} images, and a batch of {logits.shape[1]}")
     true_classes = torch.full(logits.shape[:3], config.num_labels, device=logits.device)  # the last is "no object"
     true_boxes = torch.zeros_like(boxes)
     for layer in range(len(logits)):

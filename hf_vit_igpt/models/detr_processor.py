@@ -1,4 +1,4 @@
-"""Pictures of any shape to a padded batch, and DETR's outputs back to boxes in pixels."""
+"""Images of any shape to a padded batch, and DETR's outputs back to boxes in pixels."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
@@ -8,11 +8,12 @@ from PIL.Image import Resampling
 from torch import Tensor
 from torch.nn import functional as F
 
+from .base_config import VisionConfig
 from .base_processor import resize, size_dict
 from .detr_loss import corners
 from .vit_processor import PatchViTImageProcessor
 
-_LONGEST_SHARE = 1333 / 800  # the paper's limit on the long side
+_LONGEST_FRACTION = 1333 / 800  # the paper's limit on the long side
 
 
 def _sides(size: Any, longest: int | None) -> dict[str, int]:
@@ -22,12 +23,12 @@ def _sides(size: Any, longest: int | None) -> dict[str, int]:
     longest = dict(given).get("longest_edge") or longest
     sides = size_dict({**given, "longest_edge": None})
     if "shortest_edge" in sides:
-        sides["longest_edge"] = longest or round(sides["shortest_edge"] * _LONGEST_SHARE)
+        sides["longest_edge"] = longest or round(sides["shortest_edge"] * _LONGEST_FRACTION)
     return sides
 
 
 class QueryDETRImageProcessor(PatchViTImageProcessor):
-    """One number as `size` is the short side, and pictures keep their shape; two are a fixed height and width."""
+    """One number as `size` is the short side, and images keep their shape; two are a fixed height and width."""
 
     _auto_class = "AutoImageProcessor"
     model_input_names = ["pixel_values", "pixel_mask"]
@@ -62,7 +63,7 @@ class QueryDETRImageProcessor(PatchViTImageProcessor):
         return saved | overrides  # there is no crop to bring along
 
     @classmethod
-    def for_new_model(cls, config: Any, images: Iterable[Any], seed: int) -> Self:
+    def for_new_model(cls, config: VisionConfig, images: Iterable[Any], seed: int) -> Self:
         return cls(config.image_size)
 
     def for_fine_tuning(self, overrides: dict[str, Any]) -> tuple[Self, dict[str, Any]]:
@@ -90,9 +91,9 @@ class QueryDETRImageProcessor(PatchViTImageProcessor):
     def post_process_object_detection(
         self, outputs: Any, threshold: float = 0.5, target_sizes: Any = None
     ) -> list[dict[str, Tensor]]:
-        """Each picture's `scores`, `labels` and `boxes` over `threshold`, with each query under its best class.
+        """Each image's `scores`, `labels` and `boxes` over `threshold`, with each query under its best class.
 
-        Boxes are (left, top, right, bottom), in pixels if `target_sizes` gives each picture's height and width.
+        Boxes are (left, top, right, bottom), in pixels if `target_sizes` gives each image's height and width.
         """
         scores, classes = outputs["logits"].float().softmax(-1)[..., :-1].max(-1)
         boxes = corners(outputs["pred_boxes"].float())

@@ -8,6 +8,8 @@ from torch.nn import functional as F
 from transformers import ResNetConfig, ResNetModel, initialization
 from transformers.models.resnet.modeling_resnet import ResNetEmbeddings, ResNetEncoder
 
+from .detr_config import QueryDETRConfig
+from .errors import InputError, as_input_error
 from .layers import with_std
 
 _EPSILON = 1e-5
@@ -42,7 +44,7 @@ class FoldedConvolution(nn.Module):
 
 
 class ResNet(nn.Module):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: QueryDETRConfig) -> None:
         super().__init__()
         shape = {"hidden_sizes": config.resnet_sizes, "depths": config.resnet_depths, "layer_type": config.resnet_block}
         stock = ResNetConfig(embedding_size=config.resnet_stem_size, **shape)
@@ -56,12 +58,13 @@ class ResNet(nn.Module):
         return [self.embedder, *self.encoder.stages]
 
     def load(self, source: str) -> None:
-        saved = ResNetModel.from_pretrained(source).state_dict()
+        with as_input_error(f"cannot load resnet_weights={source}", OSError, ValueError):
+            saved = ResNetModel.from_pretrained(source).state_dict()
         tensors = {name: value for name, value in saved.items() if not name.endswith("num_batches_tracked")}
         try:
             self.load_state_dict(tensors)
         except RuntimeError as error:
-            raise ValueError(f"resnet_weights={source} has another shape than the resnet_* fields give") from error
+            raise InputError(f"resnet_weights={source} has another shape than the resnet_* fields give") from error
 
     def forward(self, pixel_values: Tensor) -> Tensor:
         grid = pixel_values.contiguous(memory_format=torch.channels_last)

@@ -1,22 +1,22 @@
 """From pixels to tokens: what the families that read `pixel_values` share."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import initialization
 
-from .base_config import height_and_width
+from .base_config import VisionConfig, height_and_width
+from .errors import InputError
 
 
 def check_pixel_values(pixel_values: Tensor, num_channels: int) -> None:
     if pixel_values.ndim != 4 or pixel_values.shape[1] != num_channels:
         expected = f"(batch, {num_channels}, height, width)"
-        raise ValueError(f"pixel_values must have shape {expected}, not {tuple(pixel_values.shape)}")
+        raise InputError(f"pixel_values must have shape {expected}, not {tuple(pixel_values.shape)}")
     if not pixel_values.is_floating_point():
-        raise ValueError(f"pixel_values are {pixel_values.dtype}; pass images through the image processor first")
+        raise InputError(f"pixel_values are {pixel_values.dtype}; pass images through the image processor first")
 
 
 def sine_positions(rows: int, columns: int, width: int) -> Tensor:
@@ -30,13 +30,13 @@ def sine_positions(rows: int, columns: int, width: int) -> Tensor:
 class PixelReader(nn.Module):
     """A model's first layer: the convolution `patchify`."""
 
-    def __init__(self, config: Any, patchify: nn.Conv2d) -> None:
+    def __init__(self, config: VisionConfig, patchify: nn.Conv2d) -> None:
         super().__init__()
         self.config, self.patchify = config, patchify
 
     @torch.no_grad()
     def set_num_channels(self, num_channels: int) -> None:
-        """Reuse the filters for other channels, so that a grey picture gives the same tokens as before."""
+        """Reuse the filters for other channels, so that a grey image gives the same tokens as before."""
         old = self.patchify.weight  # (width, channels, patch, patch)
         if num_channels == old.shape[1]:
             return
@@ -52,7 +52,7 @@ class PixelReader(nn.Module):
 class GridEmbeddings(PixelReader):
     """With a class token, and a learned position for it and for each patch."""
 
-    def __init__(self, config: Any, patchify: nn.Conv2d) -> None:
+    def __init__(self, config: VisionConfig, patchify: nn.Conv2d) -> None:
         super().__init__(config, patchify)
         width = config.hidden_size
         self.class_token = nn.Parameter(torch.empty(1, 1, width))

@@ -15,9 +15,10 @@ from transformers.utils import ModelOutput, can_return_tuple
 from .backbone import BackboneMixin, check_form
 from .base_config import height_and_width
 from .base_model import VisionPreTrainedModel
+from .errors import InputError
 from .igpt_checkpoints import register_weight_names
 from .igpt_config import CAUSAL, MASKED, IGPTConfig
-from .layers import MLP, Block, RMSNorm, SelfAttention, with_std
+from .layers import MLP, Block, BlockRunner, RMSNorm, SelfAttention, with_std
 
 logger = logging.getLogger(__name__)
 register_weight_names(IGPTConfig.model_type)
@@ -100,11 +101,11 @@ class IGPTModel(BackboneMixin, IGPTPreTrainedModel):
 
     def check_pixels(self, input_ids: Tensor | None) -> Tensor:
         if input_ids is None or input_ids.is_floating_point() or input_ids.ndim != 2:
-            raise ValueError("iGPT takes input_ids, palette indices of shape (batch, pixels), from IGPTImageProcessor")
+            raise InputError("iGPT takes input_ids, palette indices of shape (batch, pixels), from IGPTImageProcessor")
         # Reading values would stall an accelerator, where the embedding's own bounds check applies.
         readable = input_ids.is_cpu and input_ids.numel() and not torch.compiler.is_compiling()
         if readable and (input_ids.min() < 0 or input_ids.max() >= self.config.num_colors):
-            raise ValueError(
+            raise InputError(
                 f"input_ids must run from 0 to {self.config.num_colors - 1}; the model adds the start token"
             )
         return input_ids.long()
@@ -121,7 +122,7 @@ class IGPTModel(BackboneMixin, IGPTPreTrainedModel):
         """The tokens, and the options under which they attend."""
         start, length = int(cache.get_seq_length()) if cache is not None else 0, ids.shape[1]
         if start + length > self.config.num_pixels:
-            raise ValueError(f"got {start + length} pixels, but this model's images have {self.config.num_pixels}")
+            raise InputError(f"got {start + length} pixels, but this model's images have {self.config.num_pixels}")
         positions = torch.arange(start, start + length, device=ids.device)
         tokens = self.embeddings(ids, positions, hidden_pixels)
         if cache is None:
@@ -148,9 +149,9 @@ class IGPTModel(BackboneMixin, IGPTPreTrainedModel):
     ) -> IGPTModelOutput:
         """Decoding passes `previous_ids`, which are shifted already. `condition` (batch, width) joins every token."""
         if self.is_causal and bool_masked_pos is not None:
-            raise ValueError("bool_masked_pos needs a model with the masked objective; this one is causal")
+            raise InputError("bool_masked_pos needs a model with the masked objective; this one is causal")
         if not self.is_causal and (use_cache or cache is not None or previous_ids is not None):
-            raise ValueError("a model with the masked objective reads whole images, and has no cache")
+            raise InputError("a model with the masked objective reads whole images, and has no cache")
         if use_cache and cache is None:
             cache = DynamicCache()
         if previous_ids is None:
@@ -159,10 +160,10 @@ class IGPTModel(BackboneMixin, IGPTPreTrainedModel):
         tokens, options = self._embed(previous_ids, None if bool_masked_pos is None else bool_masked_pos.bool(), cache)
         if condition is not None:
             tokens = tokens + condition[:, None]
-        stack = self._run(tokens, output_hidden_states, output_attentions, **options)
-        hidden = self.norm(stack.hidden)
+        run = BlockRunner(self.config, output_hidden_states, output_attentions)
+        hidden = self.norm(self._run(run, tokens, **options))
         pooled = self._pool(hidden) if hidden.shape[1] == self.config.num_pixels else None
-        return IGPTModelOutput(hidden, pooled, cache, stack.hidden_states, stack.attentions)
+        return IGPTModelOutput(hidden, pooled, cache, run.hidden_states, run.attentions)
 
     def _as_grid(self, tokens: Tensor) -> Tensor:
         return tokens.mT.unflatten(-1, height_and_width(self.config.image_size))  # (batch, width, rows, columns)

@@ -7,6 +7,8 @@ from transformers import AutoConfig, WeightConverter
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 from transformers.core_model_loading import Transpose, WeightRenaming
 
+from .errors import InputError
+
 _RENAMINGS = (
     (r"^h\.", "blocks."),
     (r"^transformer\.h\.", "igpt.blocks."),
@@ -31,10 +33,10 @@ def translate_config(foreign: dict[str, Any]) -> dict[str, Any]:
     required = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False}
     for name, value in required.items():
         if getattr(stock, name) != value:
-            raise ValueError(f"this ImageGPT checkpoint has {name}={not value}, which IGPT cannot represent")
+            raise InputError(f"this ImageGPT checkpoint has {name}={not value}, which IGPT cannot represent")
     side = isqrt(stock.n_positions)
     if side**2 != stock.n_positions:
-        raise ValueError(f"this ImageGPT checkpoint has n_positions={stock.n_positions}, which is no square image")
+        raise InputError(f"this ImageGPT checkpoint has n_positions={stock.n_positions}, which is no square image")
     # ImageGPT's classifier reads pixels with no start token, so its head would be wrong here: only the backbone loads.
     is_generator = any("ForCausal" in name for name in stock.architectures or [])
     return {

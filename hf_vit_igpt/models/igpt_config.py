@@ -6,6 +6,7 @@ from typing import Any
 from transformers.activations import ACT2FN
 
 from .base_config import VisionConfig, height_and_width
+from .errors import InputError
 from .igpt_checkpoints import translate_config
 
 CAUSAL, MASKED = "causal", "masked"
@@ -57,15 +58,15 @@ class IGPTConfig(VisionConfig):
     def __post_init__(self, **kwargs: Any) -> None:
         self._check_blocks()
         self._require_at_least(1, "num_colors", "pooling_grid")
-        self._require_share("hidden_dropout_prob", "attention_probs_dropout_prob", "class_dropout")
+        self._require_fraction("hidden_dropout_prob", "attention_probs_dropout_prob", "class_dropout")
         self._require_choice("hidden_act", ACT2FN)
         self._require_choice("objective", (CAUSAL, MASKED, None))
         if not 0 < self.mask_ratio <= 1:
-            raise ValueError(f"mask_ratio={self.mask_ratio} must be over 0 and at most 1")
+            raise InputError(f"mask_ratio={self.mask_ratio} must be over 0 and at most 1")
         if self.generative_loss_weight < 0:
-            raise ValueError(f"generative_loss_weight={self.generative_loss_weight} must not be negative")
+            raise InputError(f"generative_loss_weight={self.generative_loss_weight} must not be negative")
         if self.num_pixels > MAX_PIXELS:
-            raise ValueError(f"image_size={self.image_size} makes {self.num_pixels} tokens; the limit is {MAX_PIXELS}")
+            raise InputError(f"image_size={self.image_size} makes {self.num_pixels} tokens; the limit is {MAX_PIXELS}")
         if not isinstance(self.image_size, int):
             self.image_size = list(self.image_size)
         super().__post_init__(**kwargs)
@@ -85,7 +86,7 @@ class IGPTConfig(VisionConfig):
 
     @classmethod
     def suited_to(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
-        # Enlarging small pictures would add tokens and no information.
+        # Enlarging small images would add tokens and no information.
         fits = image_size is not None and prod(image_size) <= cls.from_preset(preset).num_pixels
         return {"image_size": list(image_size)} if image_size and fits else {}
 

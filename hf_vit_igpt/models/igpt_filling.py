@@ -1,4 +1,4 @@
-"""Filling a region of a picture with the masked model."""
+"""Filling a region of an image with the masked model."""
 
 import math
 from typing import Any
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .base_config import height_and_width
+from .errors import InputError
 from .igpt_sampling import ColorChooser, Progress, inference
 
 
@@ -25,17 +26,17 @@ class FillingMixin:
         generator: torch.Generator | None = None,
         progress: Progress = iter,
     ) -> Tensor:
-        """Redraw the pixels where `bool_masked_pos`, (1, pixels) or (batch, pixels), is true, and keep the rest.
+        """Inpaint the pixels where `bool_masked_pos`, (1, pixels) or (batch, pixels), is true, and keep the rest.
 
         The region grows shut from its edge in `num_steps` passes. A hole is unlike the scattered masks of training,
-        so each of `num_refinements` further passes redraws a scattered share of it.
+        so each of `num_refinements` further passes resamples a scattered fraction of it.
         """
         choose = ColorChooser(temperature, top_k, top_p, generator)
         pixels = self.igpt.check_pixels(input_ids).to(self.device)
         if pixels.shape[1] != self.config.num_pixels or bool_masked_pos.shape[-1] != self.config.num_pixels:
-            raise ValueError(f"input_ids and bool_masked_pos must each cover all {self.config.num_pixels} pixels")
+            raise InputError(f"input_ids and bool_masked_pos must each cover all {self.config.num_pixels} pixels")
         if num_steps < 1 or num_refinements < 0:
-            raise ValueError(
+            raise InputError(
                 f"num_steps={num_steps} must be at least 1 and num_refinements={num_refinements} at least 0"
             )
         region = bool_masked_pos.to(self.device, torch.bool).expand_as(pixels)
@@ -51,10 +52,10 @@ class FillingMixin:
                     known = (~unknown).float().unflatten(1, size)  # (batch, height, width)
                     neighbours = F.avg_pool2d(known, 3, stride=1, padding=1, count_include_pad=False).flatten(1)
                     priority = (neighbours + choose.uniform(pixels) / 10).masked_fill(~unknown, -1)
-                    drawn = torch.zeros_like(unknown).scatter(1, priority.topk(per_step).indices, True) & unknown
+                    sampled = torch.zeros_like(unknown).scatter(1, priority.topk(per_step).indices, True) & unknown
                 else:
-                    drawn = region & (choose.uniform(pixels) < self.config.mask_ratio)
-                logits = self(pixels, bool_masked_pos=unknown | drawn, return_dict=True).logits
-                pixels = pixels.masked_scatter(drawn, choose(logits[drawn]))
-                unknown = unknown & ~drawn
+                    sampled = region & (choose.uniform(pixels) < self.config.mask_ratio)
+                logits = self(pixels, bool_masked_pos=unknown | sampled, return_dict=True).logits
+                pixels = pixels.masked_scatter(sampled, choose(logits[sampled]))
+                unknown = unknown & ~sampled
         return pixels

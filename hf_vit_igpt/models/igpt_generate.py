@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .errors import InputError
+
 
 class PixelGenerationMixin:
     config: Any
@@ -37,7 +39,7 @@ class PixelGenerationMixin:
         elif settings.max_length is not None:
             limits.append(settings.max_length - prefix.shape[1])
         if min(limits) < 1:
-            raise ValueError(f"nothing is left to generate after {prefix.shape[1]} tokens")
+            raise InputError(f"nothing is left to generate after {prefix.shape[1]} tokens")
         settings.max_new_tokens, settings.max_length = min(limits), None
         if settings.do_sample and settings.top_k is None:
             settings.top_k = 0  # transformers would keep only the 50 likeliest colours

@@ -11,6 +11,7 @@ from transformers import GenerationMixin
 from transformers.modeling_outputs import ImageClassifierOutput
 from transformers.utils import ModelOutput, can_return_tuple
 
+from .errors import InputError
 from .igpt import IGPTModel, IGPTPreTrainedModel
 from .igpt_config import CAUSAL, MASKED, IGPTConfig
 from .igpt_filling import FillingMixin
@@ -37,8 +38,8 @@ def random_mask(shape: tuple[int, ...], ratio: float, generator: torch.Generator
 
 def _with_objective(config: IGPTConfig, objective: str, other_class: str) -> IGPTConfig:
     if config.objective not in (None, objective):
-        raise ValueError(
-            f"this model has the {config.objective} objective, not the {objective} one: open it with {other_class}, "
+        raise InputError(
+            f"this model has the {config.objective} objective, not the {objective} one: load it with {other_class}, "
             f"or pass objective={objective!r} to train it anew"
         )
     config = copy.deepcopy(config)
@@ -61,11 +62,25 @@ class IGPTForCausalImageModeling(PixelGenerationMixin, SamplingMixin, IGPTPreTra
             self.class_embeddings = with_std(nn.Embedding(config.num_labels, config.hidden_size), 0.02)
         self.post_init()
 
+    def _class_layers(self) -> list[nn.Module]:
+        return [] if self.class_embeddings is None else [self.class_embeddings]
+
+    def _export_inputs(self, encoded: dict[str, Tensor]) -> dict[str, Tensor]:
+        class_ids = torch.arange(len(encoded["input_ids"])) % self.config.num_labels
+        return encoded | ({"class_ids": class_ids} if self.config.class_conditional else {})
+
+    def _complete(self, pixels: Tensor, region: Tensor, **options: Any) -> Tensor:
+        """`pixels`, (batch, pixels), with new ones where `region`, (pixels,), is true."""
+        num_kept = int((~region).sum())
+        if region[:num_kept].any():
+            raise InputError("a next-pixel model can only continue downwards; inpainting needs a masked-pixel one")
+        return self.sample(len(pixels), prefix=pixels[:, :num_kept], **options)
+
     def _condition(self, class_ids: Tensor | None) -> Tensor | None:
         if class_ids is None:
             return None
         if self.class_embeddings is None:
-            raise ValueError("this model was not trained with class_conditional, so it takes no class")
+            raise InputError("this model was not trained with class_conditional, so it takes no class")
         condition = self.class_embeddings(class_ids)  # (batch, width)
         if self.training:  # some images go without, so that the model and its backbone also work with no class
             condition = condition * (torch.rand_like(condition[:, :1]) >= self.config.class_dropout)
@@ -95,7 +110,7 @@ class IGPTForCausalImageModeling(PixelGenerationMixin, SamplingMixin, IGPTPreTra
 class IGPTForMaskedImageModeling(FillingMixin, IGPTPreTrainedModel):
     """Predicts the pixels in `bool_masked_pos` from all the others. The loss covers those pixels alone.
 
-    Given labels and no mask, it hides the pixels whose label is not -100 if any is; else it draws a mask, at random
+    Given labels and no mask, it hides the pixels whose label is not -100 if any is; else it samples a mask, at random
     in training and from a fixed seed in evaluation.
     """
 
@@ -104,11 +119,18 @@ class IGPTForMaskedImageModeling(FillingMixin, IGPTPreTrainedModel):
     def __init__(self, config: IGPTConfig) -> None:
         config = _with_objective(config, MASKED, "IGPTForCausalImageModeling")
         if config.class_conditional:
-            raise ValueError("class_conditional works with the causal objective only")
+            raise InputError("class_conditional works with the causal objective only")
         super().__init__(config)
         self.igpt = IGPTModel(config)
         self.lm_head = output_layer(config.hidden_size, config.num_colors, bias=False)
         self.post_init()
+
+    def _export_inputs(self, encoded: dict[str, Tensor]) -> dict[str, Tensor]:
+        ids = encoded["input_ids"]
+        return encoded | {"bool_masked_pos": torch.arange(ids.numel()).view_as(ids) % 3 == 0}
+
+    def _complete(self, pixels: Tensor, region: Tensor, **options: Any) -> Tensor:
+        return self.fill(pixels, region, **options)
 
     def _default_mask(self, labels: Tensor) -> Tensor:
         if (labels == IGNORED).any():
@@ -175,7 +197,7 @@ class IGPTForImageClassification(IGPTPreTrainedModel):
     ) -> ImageClassifierOutput:
         pixels = self.igpt.check_pixels(input_ids)
         if pixels.shape[1] != self.config.num_pixels:
-            raise ValueError(
+            raise InputError(
                 f"the classifier reads whole images of {self.config.num_pixels} pixels, not {pixels.shape[1]}"
             )
         pixel_head = self.lm_head if self.training else None

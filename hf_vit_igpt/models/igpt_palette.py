@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .errors import InputError
+
 MAX_SAMPLED_PIXELS = 200_000
-_DISTANCES_PER_CHUNK = 1 << 16  # 512 kB, which stays in the processor's cache
+_DISTANCES_PER_CHUNK = 1 << 16  # 512 kB, which stays in the CPU's cache
 
 
 def sample_pixels(frames: Iterable[Tensor], seed: int, limit: int = MAX_SAMPLED_PIXELS) -> np.ndarray:
@@ -28,18 +30,18 @@ def sample_pixels(frames: Iterable[Tensor], seed: int, limit: int = MAX_SAMPLED_
         if num_held > 2 * limit:
             parts, num_held = [lowest()], limit
     if not parts:
-        raise ValueError("a palette needs at least one image")
+        raise InputError("a palette needs at least one image")
     return lowest()[:, 1:]
 
 
 def fit_palette(pixels: np.ndarray, num_colors: int, seed: int) -> np.ndarray:
     """k-means centres as whole 0-255 values, dark to bright. Pixels with fewer colours give just those."""
-    try:  # guarded, so that saved models open where scikit-learn is absent
+    try:  # guarded, so that saved models load where scikit-learn is absent
         from sklearn.cluster import KMeans
     except ImportError as error:
         raise ImportError("fitting a palette needs scikit-learn") from error
     if num_colors < 1:
-        raise ValueError(f"num_colors={num_colors} must be at least 1")
+        raise InputError(f"num_colors={num_colors} must be at least 1")
     colors, counts = np.unique(pixels, axis=0, return_counts=True)
     if len(colors) > num_colors:
         centres = KMeans(num_colors, n_init=1, random_state=seed).fit(colors, sample_weight=counts).cluster_centers_

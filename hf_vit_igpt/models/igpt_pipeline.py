@@ -7,15 +7,13 @@ from PIL import Image
 from torch import Tensor
 from transformers import Pipeline
 
-from .igpt_config import MASKED
-
 _OPTIONS = ("num_images", "keep", "mask", "seed", "temperature", "top_k", "top_p")
 
 
 class ImageCompletionPipeline(Pipeline):
-    """Gives `num_images` endings for each picture, at the model's size, with the top share `keep` of its rows kept.
+    """Gives `num_images` endings for each image, at the model's size, with the top fraction `keep` of its rows kept.
 
-    A masked-pixel model can redraw the bright part of a `mask` picture instead.
+    A masked-pixel model can inpaint the bright part of a `mask` image instead.
     """
 
     _load_image_processor = True
@@ -41,13 +39,8 @@ class ImageCompletionPipeline(Pipeline):
         region = self.image_processor.region(keep, mask).to(self.device)
         pixels = inputs["input_ids"].repeat_interleave(num_images, dim=0)
         choice["generator"] = None if seed is None else torch.Generator().manual_seed(seed)
-        if self.model.config.objective == MASKED:
-            drawn = self.model.fill(pixels, region, **choice)
-        elif mask is None:
-            drawn = self.model.sample(len(pixels), prefix=pixels[:, ~region], **choice)
-        else:
-            raise ValueError("a next-pixel model can only continue downwards; filling a mask needs a masked-pixel one")
-        return {"ids": drawn.unflatten(0, (-1, num_images))}  # (pictures, endings, pixels)
+        completed = self.model._complete(pixels, region, **choice)
+        return {"ids": completed.unflatten(0, (-1, num_images))}  # (images, completions, pixels)
 
     def postprocess(self, outputs: dict[str, Tensor]) -> list[Image.Image]:
         return self.image_processor.decode(outputs["ids"][0])

@@ -1,4 +1,4 @@
-"""Pictures to palette indices, and back."""
+"""Images to palette indices, and back."""
 
 import logging
 from collections.abc import Iterable, Sequence
@@ -10,7 +10,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from .base_config import VisionConfig
 from .base_processor import VisionImageProcessor, resize, size_dict
+from .errors import InputError
 from .igpt_palette import fit_palette, nearest_colors, sample_pixels
 from .images import as_list, read_image, to_bytes, to_pil
 
@@ -23,13 +25,13 @@ def _checked_palette(palette: Any) -> list[list[float]]:
     rows = torch.as_tensor(palette, dtype=torch.float64).cpu()
     rows = rows[:, None] if rows.ndim == 1 else rows
     if rows.ndim != 2 or not len(rows) or rows.shape[1] not in (1, 3):
-        raise ValueError(
+        raise InputError(
             f"a palette has one row of 1 (grey) or 3 (RGB) values per colour, not shape {tuple(rows.shape)}"
         )
     is_fractional = rows.max() <= 1 and (rows != rows.round()).any()
     # Published centres overshoot black and white by a rounding error.
     if not (rows.min() > -0.5 and rows.max() < 255.5) or is_fractional:
-        raise ValueError(f"palette values run from 0 to 255, but these run from {rows.min():g} to {rows.max():g}")
+        raise InputError(f"palette values run from 0 to 255, but these run from {rows.min():g} to {rows.max():g}")
     return rows.tolist()
 
 
@@ -46,11 +48,11 @@ class IGPTImageProcessor(VisionImageProcessor):
         if palette is None and kwargs.get("clusters") is not None:  # ImageGPT's file, whose colours run from -1 to 1
             palette = (np.asarray(kwargs["clusters"], dtype=np.float64) + 1) * 127.5
         if palette is None:
-            raise ValueError("IGPTImageProcessor needs a palette; IGPTImageProcessor.fit(images) learns one")
+            raise InputError("IGPTImageProcessor needs a palette; IGPTImageProcessor.fit(images) learns one")
         self.palette = _checked_palette(palette)
         self.size = size_dict(size)
         if "height" not in self.size:
-            raise ValueError("iGPT reads images of one size: give a height and a width")
+            raise InputError("iGPT reads images of one size: give a height and a width")
 
     @property
     def num_channels(self) -> int:  # type: ignore[override]
@@ -82,7 +84,7 @@ class IGPTImageProcessor(VisionImageProcessor):
         return cls(palette, sides)
 
     @classmethod
-    def for_new_model(cls, config: Any, images: Iterable[Any], seed: int) -> Self:
+    def for_new_model(cls, config: VisionConfig, images: Iterable[Any], seed: int) -> Self:
         processor = cls.fit(islice(images, _IMAGES_FOR_PALETTE), config.num_colors, config.image_size, seed=seed)
         config.num_colors = processor.num_colors
         return processor
@@ -90,7 +92,7 @@ class IGPTImageProcessor(VisionImageProcessor):
     def for_fine_tuning(self, overrides: dict[str, Any]) -> tuple[Self, dict[str, Any]]:
         size = size_dict(overrides.get("image_size", self.size))
         if size != self.size or overrides.get("num_colors", self.num_colors) != self.num_colors:
-            raise ValueError("a trained iGPT keeps its image_size and num_colors; start from a preset to change them")
+            raise InputError("a trained iGPT keeps its image_size and num_colors; start from a preset to change them")
         return self, {}
 
     def encode(self, frames: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -100,19 +102,19 @@ class IGPTImageProcessor(VisionImageProcessor):
         return {"input_ids": ids.view(len(frames), -1)}
 
     def region(self, keep: float = 0.5, mask: Any = None) -> Tensor:
-        """The pixels to redraw, (pixels,): the bright part of a `mask` picture, or all below the top share `keep`."""
+        """The pixels to inpaint, (pixels,): the bright part of a `mask` image, or all below the top fraction `keep`."""
         height, width = self.size["height"], self.size["width"]
         if mask is not None:
             return to_bytes(resize(read_image(mask, 1), (height, width))).flatten() > 127
         if not 0 <= keep <= 1:
-            raise ValueError(f"keep={keep} must be a share from 0 to 1")
+            raise InputError(f"keep={keep} must be a fraction from 0 to 1")
         return torch.arange(height * width) >= round(keep * height) * width
 
     def decode(self, input_ids: Any) -> list[Image.Image]:
-        """One picture for each row of palette indices."""
+        """One image for each row of palette indices."""
         ids = torch.atleast_2d(torch.as_tensor(input_ids)).cpu().long()
         height, width = self.size["height"], self.size["width"]
         if ids.ndim != 2 or ids.shape[1] != height * width or ids.min() < 0 or ids.max() >= self.num_colors:
-            raise ValueError(f"decode takes rows of {height * width} indices from 0 to {self.num_colors - 1}")
+            raise InputError(f"decode takes rows of {height * width} indices from 0 to {self.num_colors - 1}")
         colors = torch.tensor(self.palette).round().clamp(0, 255).to(torch.uint8)
         return [to_pil(colors[row].T.reshape(-1, height, width)) for row in ids]

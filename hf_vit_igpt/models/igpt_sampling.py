@@ -1,4 +1,4 @@
-"""Drawing images one pixel at a time."""
+"""Sampling images one pixel at a time."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+from .errors import InputError
 
 # Wraps the steps of a loop, as tqdm does.
 Progress = Callable[[range], Iterable[int]]
@@ -14,7 +17,7 @@ Progress = Callable[[range], Iterable[int]]
 
 @dataclass(frozen=True)
 class ColorChooser:
-    """Draws one colour from each row of logits. The defaults keep the model's whole distribution."""
+    """Samples one colour from each row of logits. The defaults keep the model's whole distribution."""
 
     temperature: float = 1.0
     top_k: int | None = None
@@ -23,11 +26,11 @@ class ColorChooser:
 
     def __post_init__(self) -> None:
         if not self.temperature >= 0:
-            raise ValueError(f"temperature={self.temperature} must be 0 (always the likeliest colour) or more")
+            raise InputError(f"temperature={self.temperature} must be 0 (always the likeliest colour) or more")
         if self.top_k is not None and self.top_k < 1:
-            raise ValueError(f"top_k={self.top_k} must be at least 1")
+            raise InputError(f"top_k={self.top_k} must be at least 1")
         if self.top_p is not None and not 0 < self.top_p <= 1:
-            raise ValueError(f"top_p={self.top_p} must be over 0 and at most 1")
+            raise InputError(f"top_p={self.top_p} must be over 0 and at most 1")
 
     def uniform(self, like: Tensor) -> Tensor:
         """Noise from the generator, which may live on another device than the model."""
@@ -35,7 +38,7 @@ class ColorChooser:
         return torch.rand(like.shape, generator=self.generator, device=device).to(like.device)
 
     def noise(self, like: Tensor) -> Tensor:
-        """Gumbel noise: the largest sum of it and `scores` is a draw from their softmax."""
+        """Gumbel noise: the largest sum of it and `scores` is a sample from their softmax."""
         if self.temperature == 0:
             return torch.zeros_like(like)
         return -(-self.uniform(like).clamp(min=1e-20).log()).log()
@@ -43,16 +46,12 @@ class ColorChooser:
     def scores(self, logits: Tensor) -> Tensor:
         if self.temperature == 0:
             return logits
-        logits = logits.float() / self.temperature
-        if self.top_k is not None or self.top_p is not None:
-            ranked, order = logits.sort(-1, descending=True)
-            if self.top_k is not None:
-                ranked[..., self.top_k :] = -torch.inf
-            if self.top_p is not None:
-                shares = ranked.softmax(-1)
-                ranked = ranked.masked_fill(shares.cumsum(-1) - shares >= self.top_p, -torch.inf)
-            logits = logits.scatter(-1, order, ranked)
-        return logits
+        rows = logits.float().flatten(0, -2) / self.temperature
+        if self.top_k is not None:
+            rows = TopKLogitsWarper(int(self.top_k))(None, rows)
+        if self.top_p is not None:
+            rows = TopPLogitsWarper(self.top_p)(None, rows)
+        return rows.view_as(logits)
 
     def __call__(self, logits: Tensor) -> Tensor:
         return (self.scores(logits) + self.noise(logits)).argmax(-1)
@@ -94,7 +93,7 @@ def inference(model: Any) -> Iterator[None]:
 
 
 class SamplingMixin:
-    # `optimize` sets this on its copy, to stand in for `_draw`.
+    # `optimize` sets this on its copy, to stand in for `_sample_pixels`.
     sampler: Callable[..., Tensor] | None = None
 
     def sample(
@@ -109,7 +108,7 @@ class SamplingMixin:
         class_ids: int | Tensor | None = None,
         progress: Progress = iter,
     ) -> Tensor:
-        """Draw palette indices of shape (num_images, height * width).
+        """Sample palette indices of shape (num_images, height * width).
 
         `prefix`, (1, n) or (num_images, n), gives the first pixels, which are kept and read in one pass. `class_ids`
         is one class or one per image, for a class-conditional model. Pass `progress=tqdm` for a progress bar.
@@ -117,7 +116,7 @@ class SamplingMixin:
         choose = ColorChooser(temperature, top_k, top_p, generator)
         num_pixels = self.config.num_pixels
         if num_images < 1:
-            raise ValueError(f"num_images={num_images} must be at least 1")
+            raise InputError(f"num_images={num_images} must be at least 1")
         tokens = torch.full((num_images, 1 + num_pixels), self.config.start_token_id, device=self.device)
         num_known = 0
         if prefix is not None:
@@ -125,18 +124,20 @@ class SamplingMixin:
             num_known = prefix.shape[1]
             if len(prefix) not in (1, num_images) or num_known > num_pixels:
                 expected = f"(1, n) or ({num_images}, n) with n at most {num_pixels}"
-                raise ValueError(f"prefix must have shape {expected}, not {tuple(prefix.shape)}")
+                raise InputError(f"prefix must have shape {expected}, not {tuple(prefix.shape)}")
             tokens[:, 1 : 1 + num_known] = prefix
         if class_ids is not None:
             class_ids = torch.as_tensor(class_ids, device=self.device).expand(num_images)
             if class_ids.min() < 0 or class_ids.max() >= self.config.num_labels:
-                raise ValueError(f"class_ids must run from 0 to {self.config.num_labels - 1}")
+                raise InputError(f"class_ids must run from 0 to {self.config.num_labels - 1}")
 
         with inference(self):
-            tokens = (self.sampler or self._draw)(tokens, num_known, self._condition(class_ids), choose, progress)
+            tokens = (self.sampler or self._sample_pixels)(
+                tokens, num_known, self._condition(class_ids), choose, progress
+            )
         return tokens[:, 1:].contiguous()
 
-    def _draw(
+    def _sample_pixels(
         self: Any, tokens: Tensor, num_known: int, condition: Tensor | None, choose: ColorChooser, progress: Progress
     ) -> Tensor:
         """Complete `tokens`, (batch, 1 + pixels), which hold the start token and `num_known` pixels."""

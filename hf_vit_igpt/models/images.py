@@ -1,7 +1,8 @@
-"""The one way in for pictures and masks, shared by training, prediction and the processors."""
+"""The one way in for images and masks, shared by training, prediction and the processors."""
 
 import io
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,21 +10,25 @@ import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
+from .errors import FileError, InputError, as_input_error
+
 _GREY_MODES = ("1", "L", "LA", "La", "I", "F")
 LUMA = (0.299, 0.587, 0.114)
 
 
 def open_image(source: Any, least_side: int | None = None) -> Image.Image:
-    """Decode a path, a PIL image or a `datasets` record of `bytes` and `path`, turned upright.
+    """Decode a path, a file's bytes, a PIL image or a `datasets` record of `bytes` and `path`, turned upright.
 
     With `least_side`, a JPEG file is decoded at a half, a quarter or an eighth of its size, where that leaves enough.
     """
     name = source
+    if isinstance(source, bytes | bytearray):
+        source = {"bytes": source, "path": f"the image of {len(source):,} bytes"}
     if isinstance(source, dict):
-        name = source.get("path") or "an image stored in the data set"
+        name = source.get("path") or "an image stored in the dataset"
         source = source["path"] if source.get("bytes") is None else io.BytesIO(source["bytes"])
     if source is None:
-        raise OSError("a row of the data set holds no image")
+        raise FileError("a row of the dataset holds no image")
     try:
         if isinstance(source, Image.Image):
             return ImageOps.exif_transpose(source)
@@ -32,29 +37,30 @@ def open_image(source: Any, least_side: int | None = None) -> Image.Image:
                 image.draft(None, (least_side, least_side))
             return ImageOps.exif_transpose(image)
     except Image.DecompressionBombError as error:
-        raise OSError(f"cannot read {name}: it has more than {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels") from error
+        raise FileError(f"cannot read {name}: it has more than {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels") from error
     except UnidentifiedImageError as error:
-        raise OSError(f"cannot read {name}: it is empty, or not in a format that Pillow opens") from error
+        raise FileError(f"cannot read {name}: it is empty, or not in a format that Pillow opens") from error
     except Exception as error:  # decoders and EXIF parsers raise all kinds, from struct.error to RuntimeError
-        raise OSError(f"cannot read {getattr(name, 'filename', name)}: {error}") from error
+        raise FileError(f"cannot read {getattr(name, 'filename', name)}: {error}") from error
 
 
 def _is_encoded(source: Any) -> bool:
-    return isinstance(source, str | os.PathLike | dict | Image.Image)
+    return isinstance(source, str | os.PathLike | bytes | bytearray | dict | Image.Image)
 
 
 def _as_tensor(array: Any) -> Tensor:
     if isinstance(array, Tensor):
         return array.detach().cpu()
-    array = np.asarray(array)
-    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+    with as_input_error("an image is a path, bytes, a PIL image, an array or a tensor", TypeError, ValueError):
+        array = np.asarray(array)
+        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
 
 
 def _decode(image: Image.Image, num_channels: int | None) -> Tensor:
     if image.mode.startswith("I"):  # 16 bits, which Pillow's own conversion clips to white
         deep = _as_tensor(image).float()
         if deep.min() < 0 or deep.max() > 65535:
-            raise ValueError("a 32-bit integer picture has no known range; scale it to floats from 0 to 1")
+            raise InputError("a 32-bit integer image has no known range; scale it to floats from 0 to 1")
         return deep[None] / 65535
     if image.mode != "F" and len(image.getbands()) not in {num_channels} - {1, 3}:
         mode = "L" if image.mode in _GREY_MODES else "RGB"
@@ -66,7 +72,7 @@ def _channels_first(array: Tensor, num_channels: int | None, is_tensor: bool) ->
     if array.ndim == 2:
         return array[None]
     if array.ndim != 3:
-        raise ValueError(f"an image has 2 or 3 axes, not shape {tuple(array.shape)}")
+        raise InputError(f"an image has 2 or 3 axes, not shape {tuple(array.shape)}")
     for counts in ({num_channels}, {1, 3}, {2, 4}):
         first, last = array.shape[0] in counts, array.shape[-1] in counts
         if first or last:
@@ -74,7 +80,7 @@ def _channels_first(array: Tensor, num_channels: int | None, is_tensor: bool) ->
             return array if first and (is_tensor or not last) else array.permute(2, 0, 1)
     if num_channels is None:
         return array if array.shape[0] < array.shape[-1] else array.permute(2, 0, 1)
-    raise ValueError(f"an image of shape {tuple(array.shape)} does not have the {num_channels} channels expected")
+    raise InputError(f"an image of shape {tuple(array.shape)} does not have the {num_channels} channels expected")
 
 
 def _standard_dtype(pixels: Tensor, check_range: bool) -> Tensor:
@@ -88,7 +94,7 @@ def _standard_dtype(pixels: Tensor, check_range: bool) -> Tensor:
     if not pixels.is_floating_point() and low >= 0 and high <= 255:
         return pixels.to(torch.uint8)
     if check_range and not (pixels.is_floating_point() and low > -1e-3 and high < 1 + 1e-3):
-        raise ValueError(
+        raise InputError(
             f"pixel values run from {low:g} to {high:g}; pass integers from 0 to 255, uint16, or floats from 0 to 1"
         )
     return pixels.float()
@@ -98,7 +104,7 @@ def _with_channels(pixels: Tensor, num_channels: int | None) -> Tensor:
     if len(pixels) == num_channels or (num_channels is None and len(pixels) not in (2, 4)):
         return pixels
     if len(pixels) > 4 or (num_channels not in (None, 1, 3) and len(pixels) != 1):
-        raise ValueError(f"the image has {len(pixels)} channels, but {num_channels} are expected")
+        raise InputError(f"the image has {len(pixels)} channels, but {num_channels} are expected")
     converted = pixels.float()
     if len(pixels) in (2, 4):
         white = 255 if pixels.dtype == torch.uint8 else 1
@@ -112,7 +118,7 @@ def _with_channels(pixels: Tensor, num_channels: int | None) -> Tensor:
 
 
 def read_image(source: Any, num_channels: int | None = None, *, check_range: bool = True) -> Tensor:
-    """A picture as (channels, height, width): uint8, or float32 from 0 to 1 for deeper input.
+    """An image as (channels, height, width): uint8, or float32 from 0 to 1 for deeper input.
 
     Transparent pixels show white. Without `num_channels`, grey stays grey and colour stays colour.
     """
@@ -121,7 +127,7 @@ def read_image(source: Any, num_channels: int | None = None, *, check_range: boo
     else:
         pixels = _channels_first(_as_tensor(source), num_channels, isinstance(source, Tensor))
     if pixels.numel() == 0:
-        raise ValueError("the image has no pixels")
+        raise InputError("the image has no pixels")
     return _with_channels(_standard_dtype(pixels, check_range), num_channels)
 
 
@@ -134,7 +140,7 @@ def read_mask(source: Any) -> Tensor:
         ids = ids[0]
     if ids.ndim != 2 or (ids.is_floating_point() and (ids != ids.round()).any()):
         name = source.get("path") if isinstance(source, dict) else source if isinstance(source, str) else None
-        raise ValueError(f"{name or 'a mask'} must hold one class id per pixel, not colours or fractions")
+        raise InputError(f"{name or 'a mask'} must hold one class id per pixel, not colours or fractions")
     return ids.long()
 
 
@@ -142,7 +148,7 @@ def as_list(images: Any, image_axes: int = 3) -> list[Any]:
     """One image, or any batch of them, as a list."""
     if isinstance(images, np.ndarray | Tensor):
         return list(images) if images.ndim > image_axes else [images]
-    return [images] if _is_encoded(images) else list(images)
+    return [images] if _is_encoded(images) or not isinstance(images, Iterable) else list(images)
 
 
 def to_bytes(pixels: Tensor) -> Tensor:
@@ -150,6 +156,6 @@ def to_bytes(pixels: Tensor) -> Tensor:
 
 
 def to_pil(pixels: Tensor) -> Image.Image:
-    """(channels, height, width) as a grey or RGB picture; of more channels, the first three."""
+    """(channels, height, width) as a grey or RGB image; of more channels, the first three."""
     shown = pixels[0] if len(pixels) < 3 else pixels[:3].permute(1, 2, 0)
     return Image.fromarray(to_bytes(shown).cpu().numpy())

@@ -14,9 +14,10 @@ from transformers.utils import can_return_tuple
 
 from .base_model import VisionPreTrainedModel
 from .embeddings import check_pixel_values, sine_positions
+from .errors import InputError
 from .ipt_config import IPTConfig, Restoration
 from .ipt_tiles import restored_bands
-from .layers import MLP, Attention, Block, SelfAttention, run_blocks, with_std
+from .layers import MLP, Attention, Block, BlockRunner, SelfAttention, with_std
 
 _MEAN_COLOR = (0.4488, 0.4371, 0.4040)
 _CONTRAST_TEMPERATURE = 0.07
@@ -108,12 +109,19 @@ class IPTPreTrainedModel(VisionPreTrainedModel):
     _no_split_modules = ["Block", "DecoderBlock"]
     _added_parts = ("heads", "task_embeddings")
 
+    def _export_inputs(self, encoded: dict[str, Tensor]) -> dict[str, Tensor]:
+        if len(self.config.restorations) > 1:
+            raise InputError(
+                "a graph does one restoration: load the model with restorations=[NAME], save it, and export that"
+            )
+        return encoded
+
     def depth_groups(self) -> list[nn.Module]:
         return [*self.base_model.blocks, *self.base_model.decoder_blocks]
 
 
 class IPTModel(IPTPreTrainedModel):
-    """Reads one tile with values from 0 to 1, and resizes any other picture to that. It gives a token a patch."""
+    """Reads one tile with values from 0 to 1, and resizes any other image to that. It gives a token a patch."""
 
     _auto_class = "AutoModel"
 
@@ -150,30 +158,30 @@ class IPTModel(IPTPreTrainedModel):
         if pixel_values.shape[-2:] != (config.tile_size,) * 2:
             pixel_values = F.interpolate(pixel_values.float(), config.tile_size, mode="bilinear", antialias=True)
         key = _key(config.restoration(restoration).name)
-        keep_hidden, keep_attentions, explicit = config.insides_wanted(output_hidden_states, output_attentions)
+        run = BlockRunner(self.config, output_hidden_states, output_attentions)
         features = self.heads[key](pixel_values.to(self.dtype) - self.mean_color())
         patches = F.pixel_unshuffle(features, config.patch_size).flatten(2).mT  # (batch, tokens, width)
         embedded = patches + self.mix(patches) + self.positions.weight
-        stack = run_blocks(self.blocks, embedded, keep_hidden, keep_attentions, explicit=explicit)
-        hidden = stack.hidden
+        hidden = encoded = run(self.blocks, embedded)
         for block in self.decoder_blocks:
-            hidden = block(hidden, stack.hidden, self.task_embeddings[key].weight, explicit)
+            hidden = block(hidden, encoded, self.task_embeddings[key].weight, run.explicit)
         hidden = hidden + self.mlp(hidden) + patches
-        return BaseModelOutputWithPooling(hidden, hidden.mean(1), stack.hidden_states, stack.attentions)
+        return run.output(hidden, hidden.mean(1))
 
 
 def contrastive_loss(tokens: Tensor) -> Tensor:
-    """Among all the tokens of a batch, (batch, tokens, width), each should pick out those of its own picture."""
+    """Among all the tokens of a batch, (batch, tokens, width), each should pick out those of its own image."""
     vectors = F.normalize(tokens.float().flatten(0, 1), dim=-1)
-    pictures = torch.arange(len(tokens), device=tokens.device).repeat_interleave(tokens.shape[1])
+    images = torch.arange(len(tokens), device=tokens.device).repeat_interleave(tokens.shape[1])
     itself = torch.eye(len(vectors), dtype=torch.bool, device=tokens.device)
-    log_shares = (vectors @ vectors.T / _CONTRAST_TEMPERATURE).masked_fill(itself, -torch.inf).log_softmax(-1)
-    return -log_shares[(pictures[:, None] == pictures) & ~itself].mean()
+    log_probabilities = (vectors @ vectors.T / _CONTRAST_TEMPERATURE).masked_fill(itself, -torch.inf).log_softmax(-1)
+    return -log_probabilities[(images[:, None] == images) & ~itself].mean()
 
 
 class IPTForImageRestoration(IPTPreTrainedModel):
     _auto_class = "AutoModelForImageToImage"
     main_outputs = ("reconstruction",)
+    _inference_methods = ("_restore_tiles",)
 
     def __init__(self, config: IPTConfig) -> None:
         super().__init__(config)
@@ -194,7 +202,7 @@ class IPTForImageRestoration(IPTPreTrainedModel):
         return self.tails[_key(restoration.name)](features) + start.to(self.dtype), body
 
     def restored_bands(self, picture: Tensor, restoration: str | None = None) -> Iterator[Tensor]:
-        """One picture's result as bands of rows from the top, so that it need never be held whole in floats."""
+        """One image's result as bands of rows from the top, so that it need never be held whole in floats."""
         chosen, config = self.config.restoration(restoration), self.config
         restore = torch.no_grad()(lambda tiles: self._restore_tiles(tiles, chosen)[0])
         return restored_bands(restore, picture, config.tile_size, config.tile_overlap, chosen.scale)
@@ -209,23 +217,23 @@ class IPTForImageRestoration(IPTPreTrainedModel):
         output_attentions: bool | None = None,
         **kwargs: Any,
     ) -> ImageSuperResolutionOutput:
-        """`labels` are the clean tiles. Without them, in evaluation mode, pictures may have any size."""
+        """`labels` are the clean tiles. Without them, in evaluation mode, images may have any size."""
         check_pixel_values(pixel_values, self.config.num_channels)
         insides = {"output_hidden_states": output_hidden_states, "output_attentions": output_attentions}
         is_tile = pixel_values.shape[-2:] == (self.config.tile_size,) * 2
         if not is_tile:
             if self.training or labels is not None or any(insides.values()):
-                raise ValueError(
+                raise InputError(
                     f"training, labels and inner states need tiles of {self.config.tile_size} pixels a side, "
                     f"not {tuple(pixel_values.shape[-2:])}"
                 )
-            whole = [torch.cat([*self.restored_bands(picture, restoration)], dim=1) for picture in pixel_values]
+            whole = [torch.cat([*self.restored_bands(image, restoration)], dim=1) for image in pixel_values]
             return ImageSuperResolutionOutput(reconstruction=torch.stack(whole))
         restored, body = self._restore_tiles(pixel_values, self.config.restoration(restoration), **insides)
         loss = None
         if labels is not None:
             if labels.shape != restored.shape:
-                raise ValueError(f"labels must have shape {tuple(restored.shape)}, not {tuple(labels.shape)}")
+                raise InputError(f"labels must have shape {tuple(restored.shape)}, not {tuple(labels.shape)}")
             loss = F.l1_loss(restored.float(), labels.float())
             if self.config.contrastive_loss_weight:
                 # The paper's weight is for a difference where white is 255.

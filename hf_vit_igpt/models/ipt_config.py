@@ -4,12 +4,13 @@ import re
 from typing import Any, NamedTuple
 
 from .base_config import VisionConfig, height_and_width
+from .errors import InputError
 
 _MOST_TOKENS = 64 * 64
 
 
 class Restoration(NamedTuple):
-    """One thing that a model can do to a picture."""
+    """One thing that a model can do to an image."""
 
     name: str
     scale: int
@@ -18,10 +19,10 @@ class Restoration(NamedTuple):
     @classmethod
     def named(cls, name: str) -> "Restoration":
         if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
-            raise ValueError(f"the restoration {name!r} must be named in lower-case letters, digits and _")
+            raise InputError(f"the restoration {name!r} must be named in lower-case letters, digits and _")
         kind, digits = match.groups() if (match := re.fullmatch(r"(sr|denoise)(\d+)", name)) else ("", "0")
         if (kind == "sr" and digits not in ("2", "3", "4")) or (kind == "denoise" and not 0 < int(digits) < 256):
-            raise ValueError(f"{name} is none of sr2, sr3, sr4, and denoise1 to denoise255")
+            raise InputError(f"{name} is none of sr2, sr3, sr4, and denoise1 to denoise255")
         return cls(name, int(digits) if kind == "sr" else 1, int(digits) if kind == "denoise" else 0)
 
     @property
@@ -66,16 +67,16 @@ class IPTConfig(VisionConfig):
         self._require_at_least(0, "num_decoder_layers")
         self._check_blocks()
         if len(set(height_and_width(self.image_size))) > 1 or self.tile_size % self.patch_size:
-            raise ValueError(f"image_size={self.image_size} must be square, and a multiple of {self.patch_size}")
+            raise InputError(f"image_size={self.image_size} must be square, and a multiple of {self.patch_size}")
         if self.num_tokens > _MOST_TOKENS:
-            raise ValueError(f"a tile of image_size={self.image_size} has more than {_MOST_TOKENS} patches")
+            raise InputError(f"a tile of image_size={self.image_size} has more than {_MOST_TOKENS} patches")
         if not 0 <= self.tile_overlap <= 0.75:
-            raise ValueError(f"tile_overlap={self.tile_overlap} must be from 0 to 0.75")
+            raise InputError(f"tile_overlap={self.tile_overlap} must be from 0 to 0.75")
         if self.contrastive_loss_weight < 0:
-            raise ValueError(f"contrastive_loss_weight={self.contrastive_loss_weight} must not be negative")
+            raise InputError(f"contrastive_loss_weight={self.contrastive_loss_weight} must not be negative")
         names = self.restorations
         if isinstance(names, str) or not names or len(set(map(Restoration.named, names))) < len(names):
-            raise ValueError(f"restorations={names!r} must be a list of different names")
+            raise InputError(f"restorations={names!r} must be a list of different names")
         super().__post_init__(**kwargs)
 
     @property
@@ -96,7 +97,7 @@ class IPTConfig(VisionConfig):
             name = self.restorations[0]
         if name is None or name not in self.restorations:
             problem = "no restoration was named" if name is None else f"there is no restoration {name!r}"
-            raise ValueError(f"{problem}; this model has {', '.join(self.restorations)}")
+            raise InputError(f"{problem}; this model has {', '.join(self.restorations)}")
         return Restoration.named(name)
 
     @classmethod

@@ -1,8 +1,9 @@
-"""Pictures to values from 0 to 1 at their own size, and restored ones back."""
+"""Images to values from 0 to 1 at their own size, and restored ones back."""
 
 from collections.abc import Iterable
 from typing import Any, Self
 
+from .base_config import VisionConfig
 from .vit_processor import PatchViTImageProcessor
 
 
@@ -13,7 +14,7 @@ class IPTImageProcessor(PatchViTImageProcessor):
         super().__init__(**{**kwargs, "do_resize": False, "do_normalize": False}, num_channels=num_channels)
 
     @classmethod
-    def for_new_model(cls, config: Any, images: Iterable[Any], seed: int) -> Self:
+    def for_new_model(cls, config: VisionConfig, images: Iterable[Any], seed: int) -> Self:
         return cls(config.num_channels)
 
     def for_fine_tuning(self, overrides: dict[str, Any]) -> tuple[Self, dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Restoring a picture of any size with a model that reads one tile."""
+"""Restoring an image of any size with a model that reads one tile."""
 
 from collections.abc import Callable, Iterator
 
@@ -14,26 +14,26 @@ def _starts(side: int, tile: int, stride: int) -> list[int]:
 
 
 def restored_bands(
-    restore: Callable[[Tensor], Tensor], picture: Tensor, tile: int, overlap: float, scale: int
+    restore: Callable[[Tensor], Tensor], image: Tensor, tile: int, overlap: float, scale: int
 ) -> Iterator[Tensor]:
     """The result for (channels, height, width), as bands of rows from the top. Only one band is held at a time.
 
     Where tiles overlap, each counts for less towards its edge, so that no seam shows.
     """
-    height, width = picture.shape[-2:]
+    height, width = image.shape[-2:]
     if min(height, width) < tile:
-        picture = F.pad(picture, (0, max(0, tile - width), 0, max(0, tile - height)), mode="replicate")
+        image = F.pad(image, (0, max(0, tile - width), 0, max(0, tile - height)), mode="replicate")
     stride, side = max(1, round(tile * (1 - overlap))), tile * scale
-    tops, lefts = (_starts(length, tile, stride) for length in picture.shape[-2:])
-    ramp = torch.linspace(0, torch.pi, side + 2, device=picture.device)[1:-1].sin() ** 2
+    tops, lefts = (_starts(length, tile, stride) for length in image.shape[-2:])
+    ramp = torch.linspace(0, torch.pi, side + 2, device=image.device)[1:-1].sin() ** 2
     taper = ramp[:, None] * ramp
     # The last channel sums the weights.
-    band = torch.zeros(len(picture) + 1, side, picture.shape[-1] * scale, device=picture.device)
+    band = torch.zeros(len(image) + 1, side, image.shape[-1] * scale, device=image.device)
     per_pass = max(1, _PIXELS_PER_PASS // tile**2)
     for top, next_top in zip(tops, [*tops[1:], height], strict=True):
         for first in range(0, len(lefts), per_pass):
             chunk = lefts[first : first + per_pass]
-            tiles = restore(torch.stack([picture[:, top : top + tile, left : left + tile] for left in chunk]))
+            tiles = restore(torch.stack([image[:, top : top + tile, left : left + tile] for left in chunk]))
             for left, restored in zip(chunk, tiles, strict=True):
                 band[..., left * scale : left * scale + side] += torch.cat([restored * taper, taper[None]])
         num_done = (next_top - top) * scale

@@ -1,15 +1,16 @@
 """Transformer parts that the architectures share."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
-from transformers import initialization
+from transformers import PreTrainedConfig, initialization
 from transformers.activations import ACT2FN
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 Layer = TypeVar("Layer", bound=nn.Module)
 
@@ -53,7 +54,7 @@ class LayerScale(nn.Module):
 
 
 class DropPath(nn.Module):
-    """Drops a whole residual branch for a random share of the images."""
+    """Drops a whole residual branch for a random fraction of the images."""
 
     def __init__(self, rate: float) -> None:
         super().__init__()
@@ -212,29 +213,36 @@ class Block(GradientCheckpointingLayer):
         return hidden + self.drop_path(self.scale2(self.dropout(self.mlp(self.norm2(hidden)))))
 
 
-class StackOutput(NamedTuple):
-    hidden: Tensor
-    hidden_states: tuple[Tensor, ...] | None  # the input, then each block's output
-    attentions: tuple[Tensor, ...] | None
+class BlockRunner:
+    """Runs a model's blocks for one call, and keeps the hidden states and attention weights that the call asks for."""
 
+    def __init__(
+        self, config: PreTrainedConfig | None = None, hidden_states: bool | None = None, attentions: bool | None = None
+    ) -> None:
+        if config is not None:
+            hidden_states = config.output_hidden_states if hidden_states is None else hidden_states
+            attentions = config.output_attentions if attentions is None else attentions
+        self.keeps_any = bool(hidden_states or attentions)
+        # The fused kernel returns no weights.
+        self.explicit = bool(attentions) or getattr(config, "_attn_implementation", None) == "eager"
+        self.hidden_states: tuple[Tensor, ...] | None = () if hidden_states else None  # the input, then each output
+        self.attentions: tuple[Tensor, ...] | None = () if attentions else None
 
-def run_blocks(
-    blocks: nn.ModuleList,
-    hidden: Tensor,
-    keep_hidden: bool = False,
-    keep_attentions: bool = False,
-    num_needed: int | None = None,
-    **attention_options: Any,
-) -> StackOutput:
-    """Where a head reads only the first `num_needed` tokens, the last block leaves the others out."""
-    hidden_states, attentions = [hidden], []
-    for number, block in enumerate(blocks, start=1):
-        is_cut = number == len(blocks) and not (keep_hidden or keep_attentions)
-        hidden, weights = block(hidden, num_queries=num_needed if is_cut else None, **attention_options)
-        if keep_hidden:
-            hidden_states.append(hidden)
-        if keep_attentions:
-            attentions.append(weights)
-    return StackOutput(
-        hidden, tuple(hidden_states) if keep_hidden else None, tuple(attentions) if keep_attentions else None
-    )
+    def keep(self, hidden: Tensor, weights: Tensor | None = None) -> None:
+        if self.hidden_states is not None:
+            self.hidden_states += (hidden,)
+        if self.attentions is not None and weights is not None:
+            self.attentions += (weights,)
+
+    def __call__(self, blocks: Any, hidden: Tensor, num_needed: int | None = None, **options: Any) -> Tensor:
+        """Where a head reads only the first `num_needed` tokens, the last block leaves the others out."""
+        if not self.hidden_states:
+            self.keep(hidden)
+        for number, block in enumerate(blocks, start=1):
+            num_queries = num_needed if number == len(blocks) and not self.keeps_any else None
+            hidden, weights = block(hidden, num_queries=num_queries, explicit=self.explicit, **options)
+            self.keep(hidden, weights)
+        return hidden
+
+    def output(self, tokens: Tensor, pooled: Tensor) -> BaseModelOutputWithPooling:
+        return BaseModelOutputWithPooling(tokens, pooled, self.hidden_states, self.attentions)

@@ -5,6 +5,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import PreTrainedConfig
 
+from .errors import InputError
+
 IGNORED = -100
 MULTI_LABEL = "multi_label_classification"
 
@@ -12,7 +14,7 @@ MULTI_LABEL = "multi_label_classification"
 def classification_loss(
     config: PreTrainedConfig, logits: Tensor, labels: Tensor, smoothing: float = 0.0, weights: Tensor | None = None
 ) -> Tensor:
-    """`labels` are class ids (batch,) or shares (batch, classes), which a multi-label model reads one by one."""
+    """`labels` are class ids (batch,) or probabilities (batch, classes), which a multi-label model reads one by one."""
     logits = logits.float()
     if config.problem_type == MULTI_LABEL:
         targets = labels.float() * (1 - smoothing) + smoothing / 2
@@ -22,17 +24,17 @@ def classification_loss(
     if labels.ndim == 2:
         labels = labels.float()
         if ((labels.sum(-1) - 1).abs() > 0.01).any():
-            raise ValueError(f"a row of labels does not sum to 1; for several labels set problem_type={MULTI_LABEL!r}")
+            raise InputError(f"a row of labels does not sum to 1; for several labels set problem_type={MULTI_LABEL!r}")
     return F.cross_entropy(logits, labels, weights, reduction="none", label_smoothing=smoothing).mean()
 
 
 def dice_loss(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
     """One minus the soft overlap of each class that an image holds, so that small classes count in full."""
     counted = (labels != ignored).flatten(1)[:, None]  # (batch, 1, positions)
-    shares = logits.float().flatten(2).softmax(1) * counted  # (batch, classes, positions)
+    probabilities = logits.float().flatten(2).softmax(1) * counted  # (batch, classes, positions)
     truth = labels.flatten(1)[:, None] == torch.arange(logits.shape[1], device=labels.device)[:, None]
     areas = (truth & counted).sum(2)
-    overlaps = 2 * (shares * truth).sum(2) / (shares.sum(2) + areas).clamp(min=1)
+    overlaps = 2 * (probabilities * truth).sum(2) / (probabilities.sum(2) + areas).clamp(min=1)
     return (((1 - overlaps) * (areas > 0)).sum(1) / areas.count_nonzero(1).clamp(min=1)).mean()
 
 

@@ -1,17 +1,59 @@
-"""Saving a class's source beside its files, so that they open without this package."""
+"""Saving a class's source beside its files, so that they load without this package."""
 
 import filecmp
 import inspect
+import json
+import os
+import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from transformers.dynamic_module_utils import get_relative_import_files
+from transformers.dynamic_module_utils import get_relative_imports
+
+from .errors import ExistsError
+
+CONFIG_FILES = ("config.json", "preprocessor_config.json", "generation_config.json")
+LOCAL_PATHS_FILE = "local_paths.json"
+WEIGHT_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+def is_hub_id(source: object) -> bool:
+    """A name of the form owner/name that is no local path."""
+    is_named = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)
+    return bool(is_named) and not os.path.exists(str(source))
+
+
+def read_record(file: Path) -> dict[str, Any]:
+    """A JSON object; an empty one where the file is missing or holds anything else."""
+    try:
+        record = json.loads(file.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return record if isinstance(record, dict) else {}
+
+
+def with_imports(modules: list[Path]) -> list[Path]:
+    found = list(filter(Path.is_file, dict.fromkeys(modules)))
+    for module in found:
+        imported = (module.with_name(f"{name}.py") for name in sorted(get_relative_imports(module)))
+        found += [file for file in imported if file.is_file() and file not in found]
+    return found
+
+
+def saved_code(folder: Path) -> list[Path]:
+    """The source files that the model and the processor in `folder` run on."""
+    references = [each for name in CONFIG_FILES for each in read_record(folder / name).get("auto_map", {}).values()]
+    names = [str(reference).partition(".")[0] for reference in references]
+    return with_imports([folder / f"{name}.py" for name in names if name.isidentifier()])
 
 
 class CarriesCode:
     """A class that sets `_auto_class` is saved with its code. A user's subclass is not, or their script would be."""
 
     _auto_class: str | None
+    # The package sets this, to replace transformers' blank card. It takes the object, its folder and the repository.
+    _prepare_upload: ClassVar[Callable[..., None] | None] = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -22,10 +64,20 @@ class CarriesCode:
         return f"{cls.__module__.rpartition('.')[2]}.{cls.__name__}"
 
     @classmethod
-    def _check_room_for_code(cls, folder: Any) -> None:
-        """In a folder that is no model's yet, a file such as layers.py is the user's own."""
-        if cls._auto_class is None or any(Path(folder).glob("*config.json")):
-            return
-        for source in map(Path, [inspect.getfile(cls), *get_relative_import_files(inspect.getfile(cls))]):
-            if (existing := Path(folder) / source.name).exists() and not filecmp.cmp(source, existing, shallow=False):
-                raise FileExistsError(f"saving the model's code would replace {existing}; choose another folder")
+    def _code_files(cls) -> list[Path]:
+        return with_imports([Path(inspect.getfile(cls))]) if cls._auto_class else []
+
+    @classmethod
+    def _check_room_for_code(cls, folder: str | os.PathLike) -> None:
+        """A file such as layers.py is the user's own, unless a model in the folder runs on it."""
+        present = {source: file for source in cls._code_files() if (file := Path(folder, source.name)).exists()}
+        different = {file for source, file in present.items() if not filecmp.cmp(source, file, shallow=False)}
+        if theirs := different and different - set(saved_code(Path(folder))):
+            raise ExistsError(f"saving the model's code would replace {min(theirs)}; choose another folder")
+
+    def _upload_modified_files(self, working_dir: str, repo_id: str, files_timestamps: dict, **options: Any) -> Any:
+        if CarriesCode._prepare_upload is not None:
+            CarriesCode._prepare_upload(self, Path(working_dir), repo_id, options.get("revision"))
+        # Files that count as unchanged are not uploaded.
+        unchanged = files_timestamps | {LOCAL_PATHS_FILE: float("inf")}
+        return super()._upload_modified_files(working_dir, repo_id, unchanged, **options)  # type: ignore[misc]

@@ -12,7 +12,7 @@ from transformers.utils import can_return_tuple
 from .base_model import VisionPreTrainedModel
 from .classifier import PooledClassifier
 from .embeddings import GridEmbeddings, check_pixel_values
-from .layers import MLP, Block, SelfAttention, output_layer, with_std
+from .layers import MLP, Block, BlockRunner, SelfAttention, output_layer, with_std
 from .tnt_config import TNTConfig
 
 _WORD_SIZE = 7
@@ -64,10 +64,10 @@ class WordEmbeddings(GridEmbeddings):
         return words, self.dropout(tokens + positions)
 
 
-def _block(config: TNTConfig, width: int, num_heads: int, inner: int, index: int) -> Block:
+def _block(config: TNTConfig, width: int, num_heads: int, inner: int | None, index: int) -> Block:
     return Block(
         SelfAttention(width, num_heads, qkv_bias=config.qkv_bias, dropout=config.attention_probs_dropout_prob),
-        MLP(width, inner, config.hidden_act),
+        MLP(width, inner or 4 * width, config.hidden_act),
         partial(nn.LayerNorm, width, config.layer_norm_eps),
         dropout=config.hidden_dropout_prob,
         drop_path=config.drop_path_rate * index / max(1, config.num_hidden_layers - 1),
@@ -75,7 +75,7 @@ def _block(config: TNTConfig, width: int, num_heads: int, inner: int, index: int
 
 
 class NestedBlock(nn.Module):
-    def __init__(self, config: Any, index: int) -> None:
+    def __init__(self, config: TNTConfig, index: int) -> None:
         super().__init__()
         self.inner = _block(
             config, config.inner_hidden_size, config.num_inner_heads, 4 * config.inner_hidden_size, index
@@ -123,20 +123,18 @@ class TNTModel(TNTPreTrainedModel):
         **kwargs: Any,
     ) -> BaseModelOutputWithPooling:
         """With `pooled_only`, `last_hidden_state` may lack the tokens that pooling does not read."""
-        keep_hidden, keep_attentions, explicit = self.config.insides_wanted(output_hidden_states, output_attentions)
-        reads_first = self.config.pooling == "cls"
-        may_cut = pooled_only and reads_first and not (keep_hidden or keep_attentions)
+        run = BlockRunner(self.config, output_hidden_states, output_attentions)
         words, tokens = self.embeddings(pixel_values)
-        hidden_states: tuple[Tensor, ...] = (tokens,) * keep_hidden
-        attentions: tuple[Tensor, ...] = ()
-        for block in self.blocks:
-            num_queries = 1 if may_cut and block is self.blocks[-1] else None
-            words, tokens, weights = block(words, tokens, explicit=explicit, num_queries=num_queries)
-            hidden_states += (tokens,) * keep_hidden
-            attentions += (weights,) * keep_attentions
-        tokens = self.norm(tokens)
-        pooled = tokens[:, 0] if reads_first else tokens[:, 1:].mean(1)
-        return BaseModelOutputWithPooling(tokens, pooled, hidden_states or None, attentions or None)
+
+        def step(block: nn.Module, tokens: Tensor, **options: Any) -> tuple[Tensor, Tensor | None]:
+            nonlocal words
+            words, tokens, weights = block(words, tokens, **options)
+            return tokens, weights
+
+        reads_first = self.config.pooling == "cls"
+        steps = [partial(step, block) for block in self.blocks]
+        tokens = self.norm(run(steps, tokens, 1 if pooled_only and reads_first else None))
+        return run.output(tokens, tokens[:, 0] if reads_first else tokens[:, 1:].mean(1))
 
 
 class TNTForImageClassification(PooledClassifier, TNTPreTrainedModel):

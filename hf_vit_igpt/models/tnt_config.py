@@ -6,6 +6,7 @@ from typing import Any
 from transformers.activations import ACT2FN
 
 from .base_config import PatchGrid, VisionConfig, height_and_width
+from .errors import InputError
 
 
 def _size(width: int, heads: int, inner_width: int, inner_heads: int, **others: Any) -> dict[str, Any]:
@@ -52,12 +53,12 @@ class TNTConfig(PatchGrid, VisionConfig):
         self._require_at_least(1, "num_hidden_layers", "inner_hidden_size", "num_inner_heads")
         self._require_at_least(1, "patch_size", "word_stride", "num_channels")
         if self.inner_hidden_size % self.num_inner_heads:
-            raise ValueError(
+            raise InputError(
                 f"inner_hidden_size={self.inner_hidden_size} cannot be split into {self.num_inner_heads} heads"
             )
         if self.legacy_layout and self.patch_size % self.word_stride:
-            raise ValueError("legacy_layout needs a word_stride that divides patch_size")
-        self._require_share("hidden_dropout_prob", "attention_probs_dropout_prob", "drop_path_rate")
+            raise InputError("legacy_layout needs a word_stride that divides patch_size")
+        self._require_fraction("hidden_dropout_prob", "attention_probs_dropout_prob", "drop_path_rate")
         self._require_choice("hidden_act", ACT2FN)
         self._require_choice("pooling", ("cls", "mean"))
         self.patch_grid(*height_and_width(self.image_size))
@@ -71,7 +72,7 @@ class TNTConfig(PatchGrid, VisionConfig):
     def suited_to(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
         suited: dict[str, Any] = {"num_channels": num_channels}
         if preset == "tnt-nano" and image_size and max(image_size) <= 64:
-            # Small pictures keep their own size, cut into at most 4 patches a side.
+            # Small images keep their own size, cut into at most 4 patches a side.
             patches = [side for side in range(4, 17) if gcd(*image_size) % side == 0 and max(image_size) <= 4 * side]
             if patches:
                 suited.update(image_size=image_size, patch_size=patches[0], word_stride=min(4, -(-patches[0] // 2)))

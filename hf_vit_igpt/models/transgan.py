@@ -12,7 +12,8 @@ from transformers.utils import ModelOutput, can_return_tuple
 
 from .base_model import VisionPreTrainedModel
 from .embeddings import check_pixel_values
-from .layers import with_std
+from .errors import InputError
+from .layers import BlockRunner, with_std
 from .transgan_augmentation import augmented
 from .transgan_config import TransGANConfig
 from .transgan_layers import GridStage, as_grid, as_tokens, grid_block, make_norm
@@ -30,7 +31,7 @@ class Generator(nn.Module):
             nn.Linear(config.latent_size, self.first_side**2 * first_width), 0.1 * config.latent_size**-0.5
         )
         self.stages = nn.ModuleList(GridStage(config, *stage, is_discriminator=False) for stage in stages)
-        # Without a final norm, larger weights would start the pictures far outside -1 to 1.
+        # Without a final norm, larger weights would start the images far outside -1 to 1.
         self.to_pixels = with_std(nn.Conv2d(stages[-1][1], config.num_channels, 1), 0.2 * stages[-1][1] ** -0.5)
         self.bound = nn.Tanh() if config.tanh_output else nn.Identity()
         self.keeps_width = [before == after for before, after in pairwise(config.generator_sizes)]
@@ -67,37 +68,38 @@ class Discriminator(nn.Module):
     def initialize(self) -> None:
         initialization.normal_(self.class_token, std=0.02)
 
-    def forward(self, images: Tensor, explicit: bool = False, insides: list | None = None) -> Tensor:
+    def forward(self, images: Tensor, explicit: bool = False, run: BlockRunner | None = None) -> Tensor:
         """The class token's features, (batch, width)."""
         grid = self.patchifiers[0](images)
-        if insides is not None:
-            insides.append((as_tokens(grid), None))
-        grid = self.stages[0](grid, explicit, insides)
+        if run is not None:
+            run.keep(as_tokens(grid))
+        grid = self.stages[0](grid, explicit, run)
         for patchify, stage in zip(self.patchifiers[1:], self.stages[1:], strict=True):
-            grid = stage(torch.cat([F.avg_pool2d(grid, 2), patchify(images)], dim=1), explicit, insides)
+            grid = stage(torch.cat([F.avg_pool2d(grid, 2), patchify(images)], dim=1), explicit, run)
         tokens = torch.cat([self.class_token.expand(grid.shape[0], -1, -1), as_tokens(grid)], dim=1)
         hidden, weights = self.last_block(tokens, num_queries=1, explicit=explicit)
-        if insides is not None:
-            insides.append((hidden, weights))
+        if run is not None:
+            run.keep(hidden, weights)
         return self.norm(hidden[:, 0])
 
 
 @dataclass
 class AdversarialOutput(ModelOutput):
     loss: Tensor | None = None
-    logits: Tensor | None = None  # (batch, 1): higher where the discriminator finds a picture more real
+    logits: Tensor | None = None  # (batch, 1): higher where the discriminator finds an image more real
     pooler_output: Tensor | None = None
     hidden_states: tuple[Tensor, ...] | None = None  # the finest patches, then each block's output
     attentions: tuple[Tensor, ...] | None = None
 
 
 class TransGANModel(VisionPreTrainedModel):
-    """Calling it scores pictures, and in training mode gives the loss too. `sample` draws new ones."""
+    """Calling it scores images, and in training mode gives the loss too. `sample` generates new ones."""
 
     _auto_class = "AutoModel"
     config_class = TransGANConfig
     main_input_name = "pixel_values"
     skips_parameters = True
+    _inference_methods = ("forward", "sample")
 
     def __init__(self, config: TransGANConfig) -> None:
         super().__init__(config)
@@ -118,12 +120,12 @@ class TransGANModel(VisionPreTrainedModel):
     def sample(
         self, num_images: int = 1, *, latents: Tensor | None = None, generator: torch.Generator | None = None
     ) -> Tensor:
-        """Pictures from -1 to 1, (batch, channels, side, side), for `latents` or else for random ones."""
+        """Images from -1 to 1, (batch, channels, side, side), for `latents` or else for random ones."""
         if latents is None:
             device = None if generator is None else generator.device
             latents = torch.randn(num_images, self.config.latent_size, generator=generator, device=device)
         if latents.shape[1:] != (self.config.latent_size,):
-            raise ValueError(f"latents must have shape (batch, {self.config.latent_size}), not {tuple(latents.shape)}")
+            raise InputError(f"latents must have shape (batch, {self.config.latent_size}), not {tuple(latents.shape)}")
         return self.generator(latents.to(self.device, self.dtype)).clamp(-1, 1)
 
     @can_return_tuple
@@ -139,19 +141,21 @@ class TransGANModel(VisionPreTrainedModel):
         """The loss is the discriminator's. With `train_generator`, its backward pass gives both networks' gradients."""
         check_pixel_values(pixel_values, self.config.num_channels)
         if pixel_values.shape[-2:] != (self.config.side,) * 2:
-            raise ValueError(f"this model reads {self.config.side} pixels a side, not {tuple(pixel_values.shape[-2:])}")
+            raise InputError(f"this model reads {self.config.side} pixels a side, not {tuple(pixel_values.shape[-2:])}")
         images = pixel_values.to(self.dtype)
         if self.training:
             return self._adversarial_step(images, train_generator)
-        keep_hidden, keep_attentions, explicit = self.config.insides_wanted(output_hidden_states, output_attentions)
-        insides: list[tuple[Tensor, Tensor]] = []
-        features = self.discriminator(images, explicit, insides if keep_hidden or keep_attentions else None)
-        return AdversarialOutput(
-            logits=self.discriminator.score(features),
-            pooler_output=features,
-            hidden_states=tuple(hidden for hidden, _ in insides) if keep_hidden else None,
-            attentions=tuple(weights for _, weights in insides[1:]) if keep_attentions else None,
-        )
+        run = BlockRunner(self.config, output_hidden_states, output_attentions)
+        features = self.discriminator(images, run.explicit, run)
+        return AdversarialOutput(None, self.discriminator.score(features), features, run.hidden_states, run.attentions)
+
+    def _export_inputs(self, encoded: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Of a GAN, only the generator is of use elsewhere."""
+        shape = len(encoded["pixel_values"]), self.config.latent_size
+        return {"latents": torch.randn(shape, generator=torch.Generator().manual_seed(0))}
+
+    def _export_outputs(self, **inputs: Tensor) -> dict[str, Tensor]:
+        return {"pixel_values": self.sample(latents=inputs["latents"])}
 
     def _critique(self, images: Tensor, explicit: bool = False) -> Tensor:
         shown = augmented(images) if self.config.differentiable_augmentation else images
@@ -161,7 +165,7 @@ class TransGANModel(VisionPreTrainedModel):
         latents = torch.randn(len(real), self.config.latent_size, device=real.device, dtype=real.dtype)
         with torch.set_grad_enabled(train_generator and torch.is_grad_enabled()):
             fake = self.generator(latents).to(real.dtype)
-        # The generator's loss is the negative of its term here, so the same pictures with a reversed slope serve both.
+        # The generator's loss is the negative of its term here, so the same images with a reversed slope serve both.
         reversed_fake = 2 * fake.detach() - fake
         real_scores, fake_scores = self._critique(torch.cat([real, reversed_fake])).chunk(2)
         loss = fake_scores.mean() - real_scores.mean() + _DRIFT_WEIGHT * real_scores.mean().square()

@@ -33,6 +33,6 @@ def _recolored(images: Tensor) -> Tensor:
 
 
 def augmented(images: Tensor) -> Tensor:
-    """Square pictures from -1 to 1, each changed at random."""
+    """Square images from -1 to 1, each changed at random."""
     images = _shifted(images)
     return _recolored(_cut_out(images) if torch.rand(()) < _CUTOUT_CHANCE else images)

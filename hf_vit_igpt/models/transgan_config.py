@@ -4,6 +4,7 @@ from itertools import pairwise
 from typing import Any
 
 from .base_config import VisionConfig, height_and_width
+from .errors import InputError
 
 _MOST_TOKENS = 64 * 64  # that attend to each other
 
@@ -13,6 +14,7 @@ class TransGANConfig(VisionConfig):
 
     _auto_class = "AutoConfig"
     model_type = "trans_gan"
+    source_fields = ("feature_model",)
     presets = {
         "transgan-nano": {
             "latent_size": 64,
@@ -58,29 +60,29 @@ class TransGANConfig(VisionConfig):
             1, "num_channels", "num_attention_heads", "latent_size", "patch_size", "steps_per_generator_step"
         )
         if len(set(height_and_width(self.image_size))) > 1:
-            raise ValueError(f"image_size={self.image_size} must be square")
+            raise InputError(f"image_size={self.image_size} must be square")
         self.image_size = height_and_width(self.image_size)[0]
         if self.gradient_penalty_weight < 0:
-            raise ValueError(f"gradient_penalty_weight={self.gradient_penalty_weight} must not be negative")
+            raise InputError(f"gradient_penalty_weight={self.gradient_penalty_weight} must not be negative")
         self._check_stages("generator", 2 ** (len(self.generator_sizes) - 1))
         self._check_stages("discriminator", self.patch_size * 2 ** (len(self.discriminator_sizes) - 1))
         if any(before not in (after, 4 * after) for before, after in pairwise(self.generator_sizes)):
-            raise ValueError(f"each of generator_sizes={self.generator_sizes} must be the one before, or a quarter")
+            raise InputError(f"each of generator_sizes={self.generator_sizes} must be the one before, or a quarter")
         if any(before >= after for before, after in pairwise(self.discriminator_sizes)):
-            raise ValueError(f"discriminator_sizes={self.discriminator_sizes} must grow, as each stage adds channels")
+            raise InputError(f"discriminator_sizes={self.discriminator_sizes} must grow, as each stage adds channels")
         super().__post_init__(**kwargs)
 
     def _check_stages(self, network: str, coarsest_step: int) -> None:
         self._require_per_stage(0, f"{network}_sizes", f"{network}_depths", f"{network}_windows")
         if self.side % coarsest_step:
-            raise ValueError(f"image_size={self.side} must be a multiple of {coarsest_step} for the {network}")
+            raise InputError(f"image_size={self.side} must be a multiple of {coarsest_step} for the {network}")
         for side, width, depth, window in self.stages(network):
             if not width or width % self.num_attention_heads:
-                raise ValueError(f"{network}_sizes has {width}, which {self.num_attention_heads} heads cannot share")
+                raise InputError(f"{network}_sizes has {width}, which {self.num_attention_heads} heads cannot share")
             if side % window:
-                raise ValueError(f"{network}_windows has {window}, which does not divide its grid of {side}x{side}")
+                raise InputError(f"{network}_windows has {window}, which does not divide its grid of {side}x{side}")
             if depth and window**2 > _MOST_TOKENS:
-                raise ValueError(
+                raise InputError(
                     f"the {network} would attend over {window**2} tokens; the limit is {_MOST_TOKENS}. "
                     f"Set {network}_windows"
                 )

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import initialization
 
 from .embeddings import sine_positions
-from .layers import MLP, Block, SelfAttention, with_std
+from .layers import MLP, Block, BlockRunner, SelfAttention, with_std
 from .transgan_config import TransGANConfig
 
 
@@ -68,18 +68,18 @@ class GridStage(nn.Module):
         self.side, self.window, self.is_discriminator = side, window, is_discriminator
 
     def initialize(self) -> None:
-        # With faint positions, a short run's discriminator sees a bag of patches. Strong ones would show in pictures.
+        # With faint positions, a short run's discriminator sees a bag of patches. Strong ones would show in images.
         table = sine_positions(self.side, self.side, self.positions.shape[-1])[None]
         initialization.copy_(self.positions, table if self.is_discriminator else 0.02 * table)
 
-    def forward(self, grid: Tensor, explicit: bool = False, insides: list | None = None) -> Tensor:
-        """`insides` gets each block's output and attention weights, with a row for each window."""
+    def forward(self, grid: Tensor, explicit: bool = False, run: BlockRunner | None = None) -> Tensor:
+        """`run` keeps each block's output and attention weights, with a row for each window."""
         across, width = self.side // self.window, grid.shape[1]
         hidden = (as_tokens(grid) + self.positions).reshape(-1, across, self.window, across, self.window, width)
         hidden = hidden.transpose(2, 3).reshape(-1, self.window**2, width)  # (batch * windows, tokens, width)
         for block in self.blocks:
             hidden, weights = block(hidden, explicit=explicit)
-            if insides is not None:
-                insides.append((hidden, weights))
+            if run is not None:
+                run.keep(hidden, weights)
         hidden = hidden.reshape(-1, across, across, self.window, self.window, width).transpose(2, 3)
         return as_grid(hidden.reshape(-1, self.side**2, width), self.side)

@@ -1,8 +1,9 @@
-"""Pictures to squares from -1 to 1, and generated ones back."""
+"""Images to squares from -1 to 1, and generated ones back."""
 
 from collections.abc import Iterable
 from typing import Any, Self
 
+from .base_config import VisionConfig
 from .vit_processor import PatchViTImageProcessor
 
 
@@ -10,7 +11,12 @@ class TransGANImageProcessor(PatchViTImageProcessor):
     _auto_class = "AutoImageProcessor"
 
     @classmethod
-    def for_new_model(cls, config: Any, images: Iterable[Any], seed: int) -> Self:
-        # A crop, since the generator would learn to draw squeezed pictures.
+    def for_new_model(cls, config: VisionConfig, images: Iterable[Any], seed: int) -> Self:
+        # A crop, since the generator would learn to generate squeezed images.
         size = {"shortest_edge": config.side}
         return cls(size, do_center_crop=True, crop_size=config.side, num_channels=config.num_channels)
+
+    def for_fine_tuning(self, overrides: dict[str, Any]) -> tuple[Self, dict[str, Any]]:
+        # A trained GAN has one size, so an `image_size` can only repeat it, and must not turn the crop off.
+        processor, _ = super().for_fine_tuning({name: overrides[name] for name in overrides.keys() - {"image_size"}})
+        return processor, {}

@@ -1,4 +1,4 @@
-"""TransReID (He et al., 2021): a ViT whose features match pictures of one person, vehicle or object."""
+"""TransReID (He et al., 2021): a ViT whose features match images of one person, vehicle or object."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ from transformers.utils import ModelOutput, can_return_tuple
 
 from .base_config import height_and_width
 from .base_model import VisionPreTrainedModel
-from .layers import LayerScale, run_blocks, with_std
+from .layers import BlockRunner, LayerScale, with_std
 from .transreid_config import TransReIDConfig
 from .vit import vit_block
 from .vit_checkpoints import register_weight_names
@@ -43,12 +43,12 @@ class SideEmbeddings(nn.Module):
     def initialize(self) -> None:
         initialization.normal_(self.table, std=0.02)
 
-    def _shares(self, ids: Tensor | None, count: int) -> Tensor:
+    def _weights(self, ids: Tensor | None, count: int) -> Tensor:
         ids = torch.tensor([UNKNOWN], device=self.table.device) if ids is None else ids
         return torch.where(ids[:, None] == UNKNOWN, 1 / count, F.one_hot(ids.clamp(min=0), count)).to(self.table.dtype)
 
     def forward(self, camera_ids: Tensor | None, view_ids: Tensor | None) -> Tensor:
-        cameras, views = map(self._shares, (camera_ids, view_ids), self.table.shape)
+        cameras, views = map(self._weights, (camera_ids, view_ids), self.table.shape)
         return (cameras[:, :, None] * views[:, None, :]).flatten(1) @ self.table.flatten(0, 1)  # (batch or 1, width)
 
 
@@ -93,9 +93,9 @@ class TransReIDPreTrainedModel(VisionPreTrainedModel):
 
 
 class TransReIDModel(TransReIDPreTrainedModel):
-    """`pooler_output` is the unit vector to match pictures by.
+    """`pooler_output` is the unit vector to match images by.
 
-    `last_hidden_state` holds its parts, (batch, 1 + groups, width): the whole picture's features, then each group's.
+    `last_hidden_state` holds its parts, (batch, 1 + groups, width): the whole image's features, then each group's.
     """
 
     _auto_class = "AutoModel"
@@ -124,28 +124,20 @@ class TransReIDModel(TransReIDPreTrainedModel):
     ) -> BaseModelOutputWithPooling:
         """The ids count along `config.cameras` and `config.views`, with -1 for one that is unknown."""
         config = self.config
-        keep_hidden, keep_attentions, explicit = config.insides_wanted(output_hidden_states, output_attentions)
+        run = BlockRunner(self.config, output_hidden_states, output_attentions)
         hidden = self.embeddings(pixel_values)
         if self.side is not None:
             hidden = hidden + config.side_weight * self.side(camera_ids, view_ids)[:, None]
-        below = run_blocks(self.blocks[:-1], hidden, keep_hidden, keep_attentions, explicit=explicit)
-        top = run_blocks(self.blocks[-1:], below.hidden, keep_hidden, keep_attentions, 1, explicit=explicit)
-        parts = self.norm(top.hidden[:, :1])
+        below = run(self.blocks[:-1], hidden)
+        parts = self.norm(run(self.blocks[-1:], below, num_needed=1)[:, :1])
         if self.jigsaw is not None:
-            parts = torch.cat([parts, self.jigsaw(below.hidden)], dim=1)
+            parts = torch.cat([parts, self.jigsaw(below)], dim=1)
         joined = torch.cat([parts[:, 0], parts[:, 1:].flatten(1) / max(1, config.num_jigsaw_groups)], dim=1)
-        return BaseModelOutputWithPooling(
-            last_hidden_state=parts,
-            pooler_output=F.normalize(joined),
-            hidden_states=below.hidden_states + top.hidden_states[1:]
-            if below.hidden_states and top.hidden_states
-            else None,
-            attentions=(*(below.attentions or ()), *top.attentions) if top.attentions else None,
-        )
+        return run.output(parts, F.normalize(joined))
 
 
 def batch_hard_triplet_loss(features: Tensor, identities: Tensor) -> Tensor:
-    """Each picture's farthest match should be nearer than its nearest stranger."""
+    """Each image's farthest match should be nearer than its nearest stranger."""
     distances = torch.cdist(features.float(), features.float(), compute_mode="donot_use_mm_for_euclid_dist")
     same = identities[:, None] == identities
     farthest, nearest = (distances * same).amax(1), distances.masked_fill(same, torch.inf).amin(1)
@@ -189,7 +181,7 @@ class TransReIDForReidentification(TransReIDPreTrainedModel):
         smoothing: float = 0.0,
         **kwargs: Any,
     ) -> ReidentificationOutput:
-        """`labels` are identities. The triplet loss needs several pictures of each in a batch."""
+        """`labels` are identities. The triplet loss needs several images of each in a batch."""
         outputs = self.vit(pixel_values, camera_ids, view_ids, return_dict=True, **kwargs)
         parts = outputs.last_hidden_state.unbind(1)
         logits = [neck(part) for neck, part in zip(self.classifier, parts, strict=True)]

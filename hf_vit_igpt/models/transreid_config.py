@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from torch import Tensor
+
+from .errors import InputError
 from .vit_checkpoints import FOREIGN_TYPES, translate_config
 from .vit_config import PatchViTConfig, ViTLayersConfig
 
@@ -33,7 +36,7 @@ class TransReIDConfig(ViTLayersConfig):
         self._require_at_least(0, "num_jigsaw_groups")
         self._require_at_least(2, "images_per_identity")
         if self.patch_stride is not None and not 1 <= self.patch_stride <= self.patch_size:
-            raise ValueError(f"patch_stride={self.patch_stride} must be from 1 to patch_size={self.patch_size}")
+            raise InputError(f"patch_stride={self.patch_stride} must be from 1 to patch_size={self.patch_size}")
         super().__post_init__(**kwargs)
 
     def patch_grid(self, height: int, width: int) -> tuple[int, int]:
@@ -42,8 +45,11 @@ class TransReIDConfig(ViTLayersConfig):
             (side - self.patch_size) // (self.patch_stride or self.patch_size) + 1 for side in (height, width)
         )
         if min(rows, columns) < 1 or rows * columns < self.num_jigsaw_groups:
-            raise ValueError(f"an image of {height}x{width} pixels has too few patches of {self.patch_size} pixels")
+            raise InputError(f"an image of {height}x{width} pixels has too few patches of {self.patch_size} pixels")
         return self._limited(height, width, rows, columns)
+
+    def _fitted(self, frame: Tensor) -> Tensor:
+        return frame
 
     @classmethod
     def suited_to(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from transformers.utils import can_return_tuple
 
 from .backbone import BackboneMixin, check_form
 from .base_model import VisionPreTrainedModel
-from .layers import MLP, Block, SelfAttention
+from .layers import MLP, Block, BlockRunner, SelfAttention
 from .vit_checkpoints import register_weight_names
 from .vit_config import PatchViTConfig, ViTLayersConfig
 from .vit_embeddings import PatchEmbeddings
@@ -68,16 +68,11 @@ class PatchViTModel(BackboneMixin, PatchViTPreTrainedModel):
         **kwargs: Any,
     ) -> BaseModelOutputWithPooling:
         """With `pooled_only`, `last_hidden_state` may lack the tokens that pooling does not read."""
-        embedded = self.embeddings(pixel_values, may_drop_patches)
+        run = BlockRunner(self.config, output_hidden_states, output_attentions)
         num_needed = 1 if pooled_only and self.config.pooling == "cls" else None
-        stack = self._run(embedded, output_hidden_states, output_attentions, num_needed=num_needed)
-        tokens = self.norm(stack.hidden)
-        return BaseModelOutputWithPooling(
-            last_hidden_state=tokens,
-            pooler_output=self._pool(stack.hidden, tokens, self.norm),
-            hidden_states=stack.hidden_states,
-            attentions=stack.attentions,
-        )
+        hidden = self._run(run, self.embeddings(pixel_values, may_drop_patches), num_needed=num_needed)
+        tokens = self.norm(hidden)
+        return run.output(tokens, self._pool(hidden, tokens, self.norm))
 
     def _pool(self, raw: Tensor, normed: Tensor, norm: nn.Module) -> Tensor:
         if self.config.pooling == "cls":

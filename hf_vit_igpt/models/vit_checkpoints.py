@@ -6,6 +6,8 @@ from transformers import AutoConfig, Concatenate, WeightConverter
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
+from .errors import InputError
+
 FOREIGN_TYPES = ("vit", "dinov2", "dinov2_with_registers")
 
 SAME_FIELDS = (
@@ -49,11 +51,11 @@ _RENAMINGS = (
 def translate_config(foreign: dict[str, Any]) -> dict[str, Any]:
     stock = AutoConfig.for_model(**foreign)  # fills in the defaults that older files leave out
     if getattr(stock, "use_swiglu_ffn", False):
-        raise ValueError("this checkpoint has SwiGLU feed-forward layers (use_swiglu_ffn), which PatchViT lacks")
+        raise InputError("this checkpoint has SwiGLU feed-forward layers (use_swiglu_ffn), which PatchViT lacks")
     fields = {name: getattr(stock, name) for name in SAME_FIELDS}
     if not isinstance(stock.patch_size, int):
         if len(set(stock.patch_size)) > 1:
-            raise ValueError(
+            raise InputError(
                 f"this checkpoint has oblong patches (patch_size={stock.patch_size}), which PatchViT lacks"
             )
         fields["patch_size"] = stock.patch_size[0]

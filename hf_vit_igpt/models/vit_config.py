@@ -6,6 +6,7 @@ from typing import Any
 from transformers.activations import ACT2FN
 
 from .base_config import PatchGrid, VisionConfig, height_and_width
+from .errors import InputError
 from .vit_checkpoints import FOREIGN_TYPES, translate_config
 
 POOLINGS = ("cls", "mean", "cls_mean", "attention")
@@ -42,7 +43,7 @@ class ViTLayersConfig(PatchGrid, VisionConfig):
         self._check_blocks()
         self._require_at_least(1, "patch_size", "num_channels")
         self._require_at_least(0, "num_register_tokens")
-        self._require_share("hidden_dropout_prob", "attention_probs_dropout_prob", "drop_path_rate")
+        self._require_fraction("hidden_dropout_prob", "attention_probs_dropout_prob", "drop_path_rate")
         self._require_choice("hidden_act", ACT2FN)
         self.patch_grid(*height_and_width(self.image_size))
         super().__post_init__(**kwargs)
@@ -77,18 +78,18 @@ class PatchViTConfig(ViTLayersConfig):
     semantic_loss_ignore_index: int = 255
 
     def __post_init__(self, **kwargs: Any) -> None:
-        self._require_share("patch_dropout")
+        self._require_fraction("patch_dropout")
         self._require_choice("pooling", POOLINGS)
         self._require_choice("segmentation_head", SEGMENTATION_HEADS)
         if self.dice_loss_weight < 0:
-            raise ValueError(f"dice_loss_weight={self.dice_loss_weight} must not be negative")
+            raise InputError(f"dice_loss_weight={self.dice_loss_weight} must not be negative")
         super().__post_init__(**kwargs)
 
     @classmethod
     def suited_to(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
         suited: dict[str, Any] = {"num_channels": num_channels}
         if preset == "vit-nano" and image_size and max(image_size) <= 64:
-            # Small pictures keep their own size, cut into at most 8 patches a side.
+            # Small images keep their own size, cut into at most 8 patches a side.
             patches = [side for side in range(2, 9) if gcd(*image_size) % side == 0 and max(image_size) <= 8 * side]
             if patches:
                 suited.update(image_size=list(image_size), patch_size=patches[0])

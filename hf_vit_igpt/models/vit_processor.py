@@ -1,4 +1,4 @@
-"""Pictures to `pixel_values`, and segmentation logits back to masks."""
+"""Images to `pixel_values`, and segmentation logits back to masks."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -11,7 +11,9 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import BatchFeature
 
+from .base_config import VisionConfig
 from .base_processor import VisionImageProcessor, resize, resize_mask, size_dict
+from .errors import InputError
 from .images import as_list, read_image, read_mask, to_pil
 
 _IMAGES_FOR_STATISTICS = 512
@@ -29,7 +31,7 @@ def _per_channel(name: str, values: float | Sequence[float], num_channels: int) 
     if len(set(listed)) == 1:
         return listed[:1] * num_channels
     if len(listed) != num_channels:
-        raise ValueError(f"{name} has {len(listed)} values for {num_channels} channels")
+        raise InputError(f"{name} has {len(listed)} values for {num_channels} channels")
     return listed
 
 
@@ -70,7 +72,7 @@ class PatchViTImageProcessor(VisionImageProcessor):
     ) -> None:
         super().__init__(resample, **kwargs)
         if do_center_crop and crop_size is None:
-            raise ValueError("do_center_crop needs a crop_size")
+            raise InputError("do_center_crop needs a crop_size")
         self.num_channels = num_channels or (len(image_mean) if isinstance(image_mean, Sequence) else 3)
         self.do_resize, self.size = do_resize, size_dict(size)
         self.do_center_crop, self.round_crop = bool(do_center_crop), round_crop
@@ -100,7 +102,7 @@ class PatchViTImageProcessor(VisionImageProcessor):
         return saved | implied | overrides
 
     @classmethod
-    def for_new_model(cls, config: Any, images: Iterable[Any], seed: int) -> Self:
+    def for_new_model(cls, config: VisionConfig, images: Iterable[Any], seed: int) -> Self:
         processor = cls(config.image_size, num_channels=config.num_channels, do_normalize=False)
         values = processor(islice(images, _IMAGES_FOR_STATISTICS))["pixel_values"]
         std, mean = torch.std_mean(values, dim=(0, 2, 3))
@@ -135,8 +137,8 @@ class PatchViTImageProcessor(VisionImageProcessor):
             height, width = pixels.shape[-2:]
             edge, shortest = self.size["shortest_edge"], min(height, width)
             if edge**2 * max(height, width) // shortest > _MOST_PIXELS:
-                raise ValueError(
-                    f"a picture of {height}x{width} pixels is too thin for shortest_edge={edge} without a crop"
+                raise InputError(
+                    f"an image of {height}x{width} pixels is too thin for shortest_edge={edge} without a crop"
                 )
             pixels = resize_to(pixels, (edge * height // shortest, edge * width // shortest))
         elif self.do_resize:
@@ -154,8 +156,8 @@ class PatchViTImageProcessor(VisionImageProcessor):
 
     def encode(self, frames: Sequence[Tensor]) -> dict[str, Tensor]:
         if len({frame.shape for frame in frames}) > 1:
-            raise ValueError("images of different sizes cannot share a batch; give the processor a height and width")
-        # Float pictures already run from 0 to 1.
+            raise InputError("images of different sizes cannot share a batch; give the processor a height and width")
+        # Float images already run from 0 to 1.
         scale = self.rescale_factor if self.do_rescale else 1.0
         values = torch.stack([frame * scale if frame.dtype == torch.uint8 else frame for frame in frames])
         if self.do_normalize:
@@ -174,12 +176,12 @@ class PatchViTImageProcessor(VisionImageProcessor):
         return BatchFeature(features, tensor_type=return_tensors)
 
     def decode(self, pixel_values: Tensor) -> list[Image]:
-        """(batch, channels, height, width) back to pictures."""
+        """(batch, channels, height, width) back to images."""
         values = pixel_values.detach().float().cpu()
         if self.do_normalize:
             mean, std = torch.tensor([self.image_mean, self.image_std])[..., None, None]
             values = values * std + mean
-        return [to_pil(picture) for picture in values / (255 * (self.rescale_factor if self.do_rescale else 1))]
+        return [to_pil(image) for image in values / (255 * (self.rescale_factor if self.do_rescale else 1))]
 
     def post_process_semantic_segmentation(
         self, outputs: Any, target_sizes: Sequence[tuple[int, int]] | None = None
@@ -189,7 +191,7 @@ class PatchViTImageProcessor(VisionImageProcessor):
         if target_sizes is None:
             return list(logits.argmax(1))
         if self.do_center_crop:
-            raise ValueError("this processor crops the centre, so its masks do not cover the picture; set a plain size")
+            raise InputError("this processor crops the centre, so its masks do not cover the image; set a plain size")
         return [
             F.interpolate(image[None], tuple(map(int, size)), mode="bilinear")[0].max(0).indices
             for image, size in zip(logits, target_sizes, strict=True)

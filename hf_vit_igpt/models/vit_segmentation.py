@@ -30,7 +30,7 @@ def _per_position(layer: nn.Module, grid: Tensor) -> Tensor:
 
 
 class ConvDecoder(nn.Module):
-    """Enlarges the patch grid four times, and takes the edges that patches blur from the picture itself."""
+    """Enlarges the patch grid four times, and takes the edges that patches blur from the image itself."""
 
     width = 64
 
@@ -46,8 +46,8 @@ class ConvDecoder(nn.Module):
     def forward(self, grid: Tensor, pixel_values: Tensor) -> Tensor:
         rows, columns = grid.shape[-2:]
         meaning = F.interpolate(self.enlarge(grid), scale_factor=2, mode="bilinear")  # (batch, 96, 4 rows, 4 columns)
-        picture = F.interpolate(pixel_values, (8 * rows, 8 * columns), mode="bilinear").to(grid.dtype)
-        return self.fuse(torch.cat([meaning, self.detail(picture)], dim=1))
+        image = F.interpolate(pixel_values, (8 * rows, 8 * columns), mode="bilinear").to(grid.dtype)
+        return self.fuse(torch.cat([meaning, self.detail(image)], dim=1))
 
 
 class PatchViTForSemanticSegmentation(PatchViTPreTrainedModel):

@@ -1,1 +1,1 @@
-"""The pictures that commands write."""
+"""Images from plain arrays. Nothing here writes a file."""

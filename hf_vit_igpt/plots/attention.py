@@ -1,25 +1,26 @@
-"""A map of attention over its picture."""
-
-from pathlib import Path
+"""A map of attention over its image."""
 
 import numpy as np
 from PIL import Image
 
-from .figure import saved_figure, shortened
+from .figure import new_figure, rendered, styled
+from .text import shortened
 
 
-def plot_attention(photo: Image.Image, heat: np.ndarray, label: str | None, path: Path) -> None:
+@styled
+def plot_attention(photo: Image.Image, heat: np.ndarray, label: str | None) -> Image.Image:
     photo = photo.convert("RGB")
     photo.thumbnail((1024, 1024))
-    with saved_figure(path, 9, 0.4 + 4.4 * float(np.clip(photo.height / photo.width, 0.3, 2))) as figure:
-        plain, tinted = figure.subplots(1, 2)
-        plain.imshow(photo)
-        tinted.imshow(photo.convert("L"), cmap="gray", vmin=0, vmax=255)
-        # ViTs park a great deal of attention on a few lone patches, which would darken all the others.
-        heat = np.minimum(heat, np.percentile(heat, 95))
-        extent = (-0.5, photo.width - 0.5, photo.height - 0.5, -0.5)
-        tinted.imshow(heat, cmap="inferno", alpha=0.65, extent=extent, interpolation="bicubic")
-        plain.set_title(shortened(label, 50) if label else "What the model saw")
-        tinted.set_title("Attention rollout (brighter is more)")
-        for axes in (plain, tinted):
-            axes.set_axis_off()
+    figure = new_figure(9, 0.4 + 4.4 * float(np.clip(photo.height / photo.width, 0.3, 2)))
+    plain, tinted = figure.subplots(1, 2)
+    plain.imshow(photo)
+    tinted.imshow(photo.convert("L"), cmap="gray", vmin=0, vmax=255)
+    # ViTs park a great deal of attention on a few lone patches, which would darken all the others.
+    heat = np.minimum(heat, np.percentile(heat, 95))
+    extent = (-0.5, photo.width - 0.5, photo.height - 0.5, -0.5)
+    tinted.imshow(heat, cmap="inferno", alpha=0.65, extent=extent, interpolation="bicubic")
+    plain.set_title(shortened(label, 50) if label else "What the model saw")
+    tinted.set_title("Attention rollout (brighter is more)")
+    for axes in (plain, tinted):
+        axes.set_axis_off()
+    return rendered(figure)

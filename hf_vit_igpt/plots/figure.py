@@ -1,24 +1,29 @@
-"""Matplotlib figures without pyplot, so that no window or global state is involved."""
+"""Matplotlib figures as images, without pyplot, so that no window or lasting state is involved."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+import io
+import warnings
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
+from matplotlib.text import Text
+from PIL import Image
+
+from .text import font_families
 
 # With maths on, a class name that holds two dollar signs would be typeset.
-_STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
+styled = rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9})
 
 
-def shortened(name: str, length: int) -> str:
-    return name if len(name) <= length else name[: length - 1] + "…"
+def new_figure(width: float, height: float) -> Figure:
+    return Figure(figsize=(width, height), layout="constrained")
 
 
-@contextmanager
-def saved_figure(path: Path, width: float, height: float) -> Iterator[Figure]:
-    with rc_context(_STYLE):  # type: ignore[arg-type]
-        figure = Figure(figsize=(width, height), layout="constrained")
-        yield figure
-        path.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path, dpi=110)
+def rendered(figure: Figure) -> Image.Image:
+    for text in figure.findobj(Text):
+        if not text.get_text().isascii():
+            text.set_fontfamily(font_families(text.get_text()))
+    file = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")  # `font_families` says it once
+        figure.savefig(file, format="png", dpi=110)
+    return Image.open(file).convert("RGB")

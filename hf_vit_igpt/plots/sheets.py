@@ -1,23 +1,36 @@
-"""Small pictures side by side."""
+"""Small images side by side."""
 
 import math
 from collections.abc import Sequence
 
+import numpy as np
 from PIL import Image
 
 _SHOWN_SIDE = 64
 _GAP = 4
 
 
-def contact_sheet(pictures: Sequence[Image.Image], num_columns: int | None = None) -> Image.Image:
-    """A grid of equal-sized pictures. Tiny ones are enlarged by a whole factor, so that pixels stay square."""
-    num_columns = num_columns or math.ceil(math.sqrt(len(pictures)))
-    zoom = math.ceil(_SHOWN_SIDE / max(pictures[0].size))
-    width, height = (side * zoom for side in pictures[0].size)
-    num_rows = math.ceil(len(pictures) / num_columns)
+def contact_sheet(images: Sequence[Image.Image], num_columns: int | None = None) -> Image.Image:
+    """A grid of equal-sized images. Tiny ones are enlarged by a whole factor, so that pixels stay square."""
+    num_columns = num_columns or math.ceil(math.sqrt(len(images)))
+    zoom = math.ceil(_SHOWN_SIDE / max(images[0].size))
+    width, height = (side * zoom for side in images[0].size)
+    num_rows = math.ceil(len(images) / num_columns)
     sheet = Image.new("RGB", (num_columns * (width + _GAP) + _GAP, num_rows * (height + _GAP) + _GAP), "white")
-    for index, picture in enumerate(pictures):
+    for index, image in enumerate(images):
         row, column = divmod(index, num_columns)
         corner = (_GAP + column * (width + _GAP), _GAP + row * (height + _GAP))
-        sheet.paste(picture.resize((width, height), Image.Resampling.NEAREST), corner)
+        sheet.paste(image.resize((width, height), Image.Resampling.NEAREST), corner)
     return sheet
+
+
+def completion_sheet(
+    originals: Sequence[Image.Image], hidden: np.ndarray, completions: Sequence[Image.Image]
+) -> Image.Image:
+    """A row for each original: itself, the part that is not `hidden`, then its completions."""
+    count, images = len(completions) // len(originals), []
+    for row, original in enumerate(originals):
+        cover = Image.new("RGB", original.size, "lightsteelblue")
+        seen = Image.composite(cover, original.convert("RGB"), Image.fromarray(hidden))
+        images += [original, seen, *completions[row * count : (row + 1) * count]]
+    return contact_sheet(images, 2 + count)

@@ -7,7 +7,7 @@ import torch
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 from torch import Tensor
 
-from .runtime import onnxruntime
+from ..convert.runtime import onnxruntime
 
 _RUNTIMES_OWN = "com.microsoft"
 _RUNTIMES_OWN_OPERATORS = {

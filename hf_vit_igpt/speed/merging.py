@@ -18,10 +18,10 @@ _END = torch.iinfo(torch.int64).max
 
 class Merging(NamedTuple):
     num_prefix_tokens: int  # the class token and registers, which are never merged
-    share: float  # of the patches, gone by the last block
+    fraction: float  # of the patches, gone by the last block
 
     def per_block(self, num_tokens: int, depth: int) -> int:
-        return int(self.share * (num_tokens - self.num_prefix_tokens) / depth)
+        return int(self.fraction * (num_tokens - self.num_prefix_tokens) / depth)
 
 
 def merge(hidden: Tensor, sizes: Tensor, keys: Tensor, first: int, count: int) -> tuple[Tensor, Tensor]:

@@ -8,15 +8,16 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
+from ..convert.runtime import onnxruntime
+from ..models.base_model import VisionPreTrainedModel
 from .graph_layers import LayerGraph
 from .predictive import Step
-from .runtime import onnxruntime
 
 _CACHE_HEADROOM = 1.25
 
 
-def _cache_steps(model: Any) -> list[Tensor]:
-    """For an int8 cache: each block's (keys and values, heads, head width) steps, from noise and from flat pictures."""
+def _cache_steps(model: VisionPreTrainedModel) -> list[Tensor]:
+    """For an int8 cache: each block's (keys and values, heads, head width) steps, from noise and from flat images."""
     config, largest = model.config, []
     noise = torch.randint(config.num_colors, (2, config.num_pixels), generator=torch.Generator().manual_seed(0))
     ramp = torch.arange(config.num_pixels) * config.num_colors // config.num_pixels
@@ -33,7 +34,7 @@ def _cache_steps(model: Any) -> list[Tensor]:
 
 
 class _StepGraph(LayerGraph):
-    def __init__(self, model: Any, int8: bool) -> None:
+    def __init__(self, model: VisionPreTrainedModel, int8: bool) -> None:
         config, embeddings = model.config, model.igpt.embeddings
         super().__init__(config.hidden_act, int8)
         self.config, self.new_caches = config, list[str]()
@@ -69,7 +70,7 @@ class _StepGraph(LayerGraph):
 
 
 class OnnxDecoder:
-    def __init__(self, model: Any, int8: bool) -> None:
+    def __init__(self, model: VisionPreTrainedModel, int8: bool) -> None:
         self.model, self.int8 = model, int8
         self.sessions: dict[int, Any] = {}
 

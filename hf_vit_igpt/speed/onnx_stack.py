@@ -9,16 +9,24 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
+from ..models.base_model import VisionPreTrainedModel
+from ..models.errors import InputError
 from .graph_layers import LayerGraph
 from .merging import Merging, merge_in_graph
 
-# Enough rows to keep a matrix product busy, and few enough that a block's tensors stay in the processor's cache.
+# Enough rows to keep a matrix product busy, and few enough that a block's tensors stay in the CPU's cache.
 _TOKENS_PER_CALL = 256
 
 
 class _StackGraph(LayerGraph):
     def __init__(
-        self, backbone: Any, int8: bool, merging: Merging | None, causal: bool, first_only: bool, shared_step: bool
+        self,
+        backbone: VisionPreTrainedModel,
+        int8: bool,
+        merging: Merging | None,
+        causal: bool,
+        first_only: bool,
+        shared_step: bool,
     ) -> None:
         super().__init__(backbone.config.hidden_act, int8, shared_step)
         self.num_heads = backbone.config.num_attention_heads
@@ -60,7 +68,7 @@ class OnnxStack:
     Otherwise the threads share each operator. The two ways are separate sessions, each built on first use.
     """
 
-    def __init__(self, backbone: Any, int8: bool, merging: Merging | None) -> None:
+    def __init__(self, backbone: VisionPreTrainedModel, int8: bool, merging: Merging | None) -> None:
         self.backbone, self.int8, self.merging = backbone, int8, merging
         self.sessions: dict[tuple[bool, bool, bool, bool, int], Any] = {}
 
@@ -76,7 +84,7 @@ class OnnxStack:
 
     def __call__(self, hidden: Tensor, causal: bool = False, num_needed: int | None = None) -> Tensor:
         if not hidden.is_cpu or hidden.dtype != torch.float32:
-            raise ValueError("an optimized model keeps its device and dtype: move the model first, then optimize it")
+            raise InputError("an optimized model keeps its device and dtype: move the model first, then optimize it")
         batch, num_tokens, _ = hidden.shape
         count = self.merging.per_block(num_tokens, len(self.backbone.blocks)) if self.merging else 0
         num_threads = torch.get_num_threads()

@@ -9,7 +9,9 @@ from torch import nn
 
 from ..hardware import has_fast_bf16
 from ..models.backbone import BackboneMixin
+from ..models.base_config import VisionConfig
 from ..models.base_model import VisionPreTrainedModel
+from ..models.errors import InputError
 from ..models.igpt_config import IGPTConfig
 from ..models.igpt_sampling import SamplingMixin
 from ..models.vit_classification import PatchViTForImageClassification
@@ -27,20 +29,20 @@ logger = logging.getLogger(__name__)
 Model = TypeVar("Model", bound=nn.Module)
 
 _TECHNIQUES = ("int8", "bf16", "merge")
-_MERGED_SHARE = 0.25  # with half, ViT-B/16 loses more than a point of accuracy
+_MERGED_FRACTION = 0.25  # with half, ViT-B/16 loses more than a point of accuracy
 _LEAST_PATCHES_TO_MERGE = 196  # with fewer, too few are alike for `fast` to merge them unasked
 
 
-def _head_width(config: Any) -> int:
+def _head_width(config: VisionConfig) -> int:
     return config.hidden_size // config.num_attention_heads
 
 
-def _obstacle(technique: str, model: Any) -> str | None:
+def _obstacle(technique: str, model: VisionPreTrainedModel) -> str | None:
     """Why a technique does not apply, if it does not."""
     if technique == "int8" and not isinstance(model.base_model, BackboneMixin):
         return "the int8 engine runs ViT and iGPT alone"
     if technique == "int8" and model.device.type != "cpu":
-        return f"it runs on a processor, and the model is on {model.device}"
+        return f"it runs on a CPU, and the model is on {model.device}"
     if technique == "int8" and not has_activation(model.config.hidden_act):
         return f"the int8 engine has no {model.config.hidden_act} activation"
     if technique == "int8" and isinstance(model.config, IGPTConfig) and _head_width(model.config) % 8:
@@ -52,7 +54,7 @@ def _obstacle(technique: str, model: Any) -> str | None:
     return None
 
 
-def _techniques(mode: str, model: Any) -> set[str]:
+def _techniques(mode: str, model: VisionPreTrainedModel) -> set[str]:
     if mode == "exact":
         return set()
     if mode == "fast":
@@ -61,16 +63,17 @@ def _techniques(mode: str, model: Any) -> set[str]:
             chosen.remove("merge")
         if "int8" not in chosen and has_fast_bf16(model.device.type == "cpu"):
             chosen.add("bf16")
-        logger.info(f"The fast mode uses {' and '.join(sorted(chosen)) or 'nothing beyond exact'} here.")
+        if chosen:
+            logger.info(f"The fast mode uses {' and '.join(sorted(chosen))} here.")
         return chosen
     chosen = {name.strip() for name in str(mode).split(",")}
     if not chosen <= set(_TECHNIQUES):
-        raise ValueError(f"mode={mode!r} must be exact, fast, or some of {', '.join(_TECHNIQUES)} joined by commas")
+        raise InputError(f"mode={mode!r} must be exact, fast, or some of {', '.join(_TECHNIQUES)} joined by commas")
     if {"int8", "bf16"} <= chosen:
-        raise ValueError("int8 and bf16 are two ways to compute the same products; choose one")
+        raise InputError("int8 and bf16 are two ways to compute the same products; choose one")
     for name in sorted(chosen):
         if reason := _obstacle(name, model):
-            raise ValueError(f"{name} does not apply to this {type(model).__name__}: {reason}")
+            raise InputError(f"{name} does not apply to this {type(model).__name__}: {reason}")
     if "bf16" in chosen and not has_fast_bf16(model.device.type == "cpu"):
         logger.warning("This hardware emulates bf16, which is slower than float32.")
     return chosen
@@ -99,17 +102,21 @@ def optimize(model: Model, mode: str = "exact") -> Model:
     if not isinstance(backbone, BackboneMixin):  # no engine fits its layers
         if "bf16" in techniques:
             run_in_bf16(optimized)
+        else:
+            logger.warning(
+                f"The {mode} mode has nothing to speed up a {type(model).__name__} here, so it runs as it is."
+            )
         return optimized
     if not backbone.blocks:
         return optimized
 
-    merging = Merging(model.config.num_prefix_tokens, _MERGED_SHARE) if "merge" in techniques else None
+    merging = Merging(model.config.num_prefix_tokens, _MERGED_FRACTION) if "merge" in techniques else None
     decoder: Decoder
     if "bf16" in techniques or _obstacle("int8", model):
-        backbone.engine = TorchStack(backbone, "bf16" in techniques, merging)
+        backbone.engine = TorchStack(optimized.base_model, "bf16" in techniques, merging)
         decoder = TorchDecoder(optimized, backbone.engine)
     else:
-        backbone.engine = OnnxStack(backbone, "int8" in techniques, merging)
+        backbone.engine = OnnxStack(optimized.base_model, "int8" in techniques, merging)
         decoder = OnnxDecoder(optimized, "int8" in techniques)
     if isinstance(optimized, SamplingMixin):
         optimized.sampler = PredictiveSampler(backbone.config, decoder)

@@ -2,16 +2,17 @@
 
 With its Gumbel noise fixed in advance, each pixel is a function of those before it. A pass reads the last final pixel
 and guesses at the next few, and keeps its results for as long as the guesses held. Its other results are the next
-guesses. The picture is the one that drawing pixel by pixel gives.
+guesses. The image is the one that sampling pixel by pixel gives.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from ..models.base_config import VisionConfig
 from ..models.igpt_sampling import ColorChooser, Progress
 
 # From tokens (batch, n) and the position at which each row's begin, (batch,), to logits (batch, n, colours).
@@ -38,7 +39,7 @@ def _one_torch_thread() -> Iterator[None]:
 
 
 class PredictiveSampler:
-    def __init__(self, config: Any, decoder: Decoder) -> None:
+    def __init__(self, config: VisionConfig, decoder: Decoder) -> None:
         self.config, self.decoder = config, decoder
 
     def __call__(
@@ -70,10 +71,10 @@ class PredictiveSampler:
                     continue
                 scores = choose.scores(step(guesses, num_final))
                 places = num_final[:, None] + ahead
-                drawn = (scores[:, scored_as] + noise[places, rows]).argmax(-1)  # (batch, 2 * window)
-                tokens.scatter_(1, places[:, :window] + 1, drawn[:, :window])
-                num_held = (drawn[:, : window - 1] == guesses[:, 1:]).cumprod(1).sum(1)
-                guesses = drawn.gather(1, num_held[:, None] + offsets)
+                sampled = (scores[:, scored_as] + noise[places, rows]).argmax(-1)  # (batch, 2 * window)
+                tokens.scatter_(1, places[:, :window] + 1, sampled[:, :window])
+                num_held = (sampled[:, : window - 1] == guesses[:, 1:]).cumprod(1).sum(1)
+                guesses = sampled.gather(1, num_held[:, None] + offsets)
                 num_final = (num_final + num_held + 1).clamp(max=num_pixels)
                 least_final = int(num_final.min()) if window > 1 else pixel + 1  # reading it stalls an accelerator
         return tokens[:, : 1 + num_pixels]

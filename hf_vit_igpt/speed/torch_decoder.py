@@ -1,10 +1,9 @@
 """iGPT's decoding step in PyTorch, with shapes that never change, so that CUDA can replay it as one graph."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from ..models.base_model import VisionPreTrainedModel
 from .predictive import Step
 from .torch_stack import TorchStack
 
@@ -53,7 +52,7 @@ class _Replayed:
 
 
 class TorchDecoder:
-    def __init__(self, model: Any, stack: TorchStack) -> None:
+    def __init__(self, model: VisionPreTrainedModel, stack: TorchStack) -> None:
         self.model, self.stack = model, stack
 
     def window(self, batch: int) -> int:

@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..models.layers import run_blocks
+from ..models.base_model import VisionPreTrainedModel
+from ..models.layers import BlockRunner
 from .merging import Merging, run_merging
 
 
 class TorchStack:
     """In bf16 only the matrix products are rounded. Norms and the residual stream keep the model's precision."""
 
-    def __init__(self, backbone: Any, bf16: bool, merging: Merging | None) -> None:
+    def __init__(self, backbone: VisionPreTrainedModel, bf16: bool, merging: Merging | None) -> None:
         self.blocks, self.bf16, self.merging = backbone.blocks, bf16, merging
         if bf16:
             self.blocks = copy.deepcopy(self.blocks)
@@ -25,4 +26,4 @@ class TorchStack:
         with torch.autocast(hidden.device.type, torch.bfloat16, enabled=self.bf16, cache_enabled=False):
             if self.merging is not None and num_needed == 1:
                 return run_merging(self.blocks, hidden, self.merging)
-            return run_blocks(self.blocks, hidden, num_needed=num_needed, **options).hidden
+            return BlockRunner()(self.blocks, hidden, num_needed, **options)

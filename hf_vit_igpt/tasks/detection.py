@@ -1,9 +1,7 @@
 """The `detection` task: a class and a box for every object."""
 
 import logging
-import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,37 +9,33 @@ from datasets import Dataset, DatasetDict, IterableDataset
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torchvision.ops import box_convert
-from transformers import AutoModelForObjectDetection
 
 from ..data.augmentation import BoxAugmenter
+from ..data.classes import model_ids, warn_of_untrained_classes
+from ..data.decoding import Decoded
+from ..data.loading import Source
 from ..data.objects import BOX_FORMATS, object_classes, object_counts
 from ..data.rows import Example, ImageRows, ObjectRows, seeded
+from ..hub.model_card import pipeline_usage
 from ..metrics.base import LocalMetric
 from ..metrics.detection import AveragePrecision
-from ..models.images import to_pil
+from ..models.base_config import VisionConfig
+from ..models.detr import QueryDETRForObjectDetection
+from ..models.errors import InputError
 from ..models.losses import IGNORED
-from ..plots.boxes import draw_boxes
-from ..training.task import REFERENCES, Task
-from .classes import model_ids, warn_of_untrained_classes
+from .results import Detection
+from .task import CROPS_AND_COLORS, FINE_TUNING, FLIPS, HIGHER, REFERENCES, Batch, Duration, Learning, Model, Task, Use
 
 logger = logging.getLogger(__name__)
 
-_USAGE = """
-from transformers import pipeline
 
-SOURCE
-detect = pipeline("object-detection", name, revision=revision, trust_remote_code=True)
-print(detect("photo.jpg"))
-"""
-
-
-def _classes(dataset: Any) -> list[str]:
+def _classes(dataset: Dataset) -> list[str]:
     if isinstance(dataset, IterableDataset):
-        raise ValueError("streaming does not apply to the detection task")
+        raise InputError("streaming does not apply to the detection task")
     if "objects" not in dataset.features:
-        raise ValueError("the images have no boxes: give COCO JSON, Pascal VOC or YOLO files, or an objects column")
+        raise InputError("the images have no boxes: give COCO JSON, Pascal VOC or YOLO files, or an objects column")
     if (names := object_classes(dataset)) is None:
-        raise ValueError(
+        raise InputError(
             f"an objects column does not say how it gives boxes; set box_format to {', '.join(BOX_FORMATS)}"
         )
     return names
@@ -52,38 +46,27 @@ def _padded(rows: list[Tensor]) -> Tensor:
     return pad_sequence([*rows, rows[0].new_zeros(1, rows[0].shape[1])], True, IGNORED)[:-1]
 
 
-class Detection(Task):
-    name = "detection"
-    auto_class = AutoModelForObjectDetection
-    main_metric = "map"
-    other_metrics = ("map_50", "map_75", "mar_100", "ap/")
-    hub_task, usage = "object-detection", _USAGE
-    predicts_places = True
+class DetectionLearning(Learning):
     data_options = {"boxes": True}
-    predict_options = ("threshold", "draw")
     augmenter_class = BoxAugmenter
     augmenter: BoxAugmenter
-    unsupported = (
-        *("random_shift", "randaugment_magnitude", "random_erasing", "mixup_alpha", "cutmix_alpha"),
-        *("label_smoothing_factor", "class_weights", "patch_dropout", "num_preview_images"),
-    )
 
     @classmethod
-    def config_for(cls, data: DatasetDict, source: Any, overrides: dict[str, Any]) -> dict[str, Any]:
+    def config_for(
+        cls, data: DatasetDict, source: Source, overrides: dict[str, Any], start: VisionConfig | None
+    ) -> dict[str, Any]:
         names = _classes(data["train"])
         warn_of_untrained_classes(data)
         # The published checkpoints have this loss off, though they were trained with it.
         auxiliary = overrides.get("auxiliary_loss", True)
         return {"id2label": overrides.get("id2label") or dict(enumerate(names)), "auxiliary_loss": auxiliary}
 
-    def default_arguments(self, pretrained: bool, num_images: int) -> dict[str, Any]:
-        epochs, least_steps = (10, 1000) if pretrained else (100, 5000)
+    def defaults(self, pretrained: bool) -> tuple[Duration, dict[str, Any]]:
         # The presets with bottleneck blocks start from ImageNet weights, frozen or not.
         has_trained_resnet = pretrained or self.config.num_frozen_stages > 0 or self.config.resnet_block == "bottleneck"
-        return {
+        return Duration(10, 2000) if pretrained else Duration(100, 5000), {
             "per_device_train_batch_size": 2 if pretrained else 4,
-            "per_device_eval_batch_size": 4 if self.processor.output_size else 1,
-            "num_train_epochs": max(epochs, math.ceil(least_steps / math.ceil(num_images / 4))),
+            "per_device_eval_batch_size": 4,
             "learning_rate": 1e-4 if has_trained_resnet else 5e-4,
             **({"backbone_learning_rate": 1e-5} if has_trained_resnet else {}),
             **({"head_learning_rate": 5e-4} if pretrained else {}),
@@ -93,10 +76,6 @@ class Detection(Task):
             "horizontal_flip": 0.5,
         }
 
-    def scoring_batch_size(self, wanted: int) -> int:
-        # Padding reaches into the ResNet's border cells, so a picture's boxes would depend on its batch.
-        return wanted if self.processor.output_size else 1
-
     def can_score(self, dataset: Dataset) -> bool:
         return "objects" in dataset.features and any(False in objects["crowd"] for objects in dataset["objects"][:])
 
@@ -105,11 +84,11 @@ class Detection(Task):
         most = max(objects["crowd"].count(False) for objects in dataset["objects"][:])
         if most > self.config.num_queries:
             logger.warning(
-                f"A picture has {most} objects, but the model finds at most num_queries={self.config.num_queries}."
+                f"An image has {most} objects, but the model finds at most num_queries={self.config.num_queries}."
             )
         return ObjectRows(dataset, ids)
 
-    def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
+    def collate(self, examples: Sequence[Example]) -> Batch:
         frames, labels, references = [], [], []
         for example in examples:
             pixels, objects = self.processor.read(example.image), example.objects or {}
@@ -126,44 +105,44 @@ class Detection(Task):
         batch = {**self.processor.encode(frames), "labels": _padded(labels)}
         return batch if examples[0].training else batch | {REFERENCES: _padded(references)}
 
+
+class DetectionUse(Use):
     def metric(self) -> LocalMetric:
         return AveragePrecision(self.config.class_names)
 
-    def summarise(self, logits: Any, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    def summarise(self, logits: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         found = self.processor.post_process_object_detection({"logits": logits[0], "pred_boxes": logits[1]}, -1)
         rows = [torch.column_stack([each["labels"], each["boxes"], each["scores"]]) for each in found]
         return _padded(rows), batch[REFERENCES]
 
-    def _objects(self, found: dict[str, Tensor], size: Sequence[int]) -> list[dict[str, Any]]:
-        boxes = found["boxes"].cpu().double().clamp(0, 1) * torch.tensor(size).flip(0).repeat(2)
-        names, rows = (
-            self.config.class_names,
-            zip(found["labels"].tolist(), found["scores"].tolist(), boxes, strict=True),
-        )
-        objects = [
-            {"label": names[label], "score": score, "box": box.round(decimals=1).tolist()} for label, score, box in rows
-        ]
-        return sorted(objects, key=lambda each: -each["score"])
+    def prepare(self, model: Model, **options: Any) -> dict[str, Any]:
+        if not 0 <= (threshold := options.get("threshold", 0.5)) <= 1:
+            raise InputError(f"threshold={threshold} must be from 0 to 1")
+        return {"threshold": threshold}
 
-    def predict(
-        self,
-        model: Any,
-        pictures: Sequence[Tensor],
-        outputs: Sequence[Path],
-        threshold: float = 0.5,
-        draw: bool = False,
-    ) -> list[dict[str, Any]]:
-        if not 0 <= threshold <= 1:
-            raise ValueError(f"threshold={threshold} must be from 0 to 1")
-        size, found, records = self.scoring_batch_size(len(pictures)), [], []
-        for start in range(0, len(pictures), size):
-            answers = model(**self.inputs(model, pictures[start : start + size]))
-            found += self.processor.post_process_object_detection(answers, threshold)
-        for picture, each, stem in zip(pictures, found, outputs, strict=True):
-            record: dict[str, Any] = {"objects": self._objects(each, picture.shape[1:])}
-            if draw:
-                record["drawing"] = f"{stem}.boxes.png"
-                stem.parent.mkdir(parents=True, exist_ok=True)
-                draw_boxes(to_pil(picture), record["objects"], self.config.class_names).save(record["drawing"])
-            records.append(record)
-        return records
+    def predict(self, model: Model, images: Sequence[Decoded], **options: Any) -> list[Detection]:
+        outputs, names, results = model(**self.inputs(model, images)), self.config.class_names, []
+        found = self.processor.post_process_object_detection(outputs, options["threshold"])
+        for image, objects in zip(images, found, strict=True):
+            order = objects["scores"].argsort(descending=True, stable=True)
+            boxes, labels, scores = (objects[key][order].cpu() for key in ("boxes", "labels", "scores"))
+            boxes = boxes.double().clamp(0, 1) * torch.tensor(image.pixels.shape[:0:-1]).repeat(2)
+            results.append(Detection(boxes.numpy(), [names[label] for label in labels], scores.numpy(), names))
+        return results
+
+    def suffixes(self, **options: Any) -> dict[str, str]:
+        return {"drawing": ".boxes.png"} if options.get("draw") else {}
+
+
+DETECTION = Task(
+    name="detection",
+    model_classes=(QueryDETRForObjectDetection,),
+    default_model="facebook/detr-resnet-50",
+    metrics=dict.fromkeys(("map", "map_50", "map_75", "mar_100", "ap/"), HIGHER),
+    learning=DetectionLearning,
+    use=DetectionUse,
+    usage=pipeline_usage("object-detection", 'print(pipe("photo.jpg"))'),
+    training_options=(*FLIPS, *CROPS_AND_COLORS, *FINE_TUNING, "lora_rank"),
+    predict_options=("threshold", "draw"),
+    predicts_places=True,
+)

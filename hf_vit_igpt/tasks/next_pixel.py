@@ -1,99 +1,159 @@
 """The `next-pixel` task: iGPT's autoregressive objective."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from datasets import Dataset, DatasetDict
-from PIL import Image
 from torch import Tensor
-from transformers import AutoModelForCausalLM, TrainerCallback
+from torch.nn import functional as F
 
+from ..data.classes import classes_of, labelled_rows
+from ..data.decoding import Decoded
 from ..data.labels import is_multi_label
+from ..data.loading import Source
 from ..data.rows import Example, ImageRows
-from ..plots.sheets import contact_sheet
-from ..training.arguments import VisionTrainingArguments
-from .classes import classes_of, labelled_rows
-from .drawing import Previews, SampleRequest
-from .pixels import PixelTask
+from ..hub.model_card import auto_class_usage
+from ..metrics.base import LocalMetric
+from ..metrics.likelihood import PixelLikelihood
+from ..models.base_config import VisionConfig
+from ..models.errors import InputError
+from ..models.igpt_heads import IGPTForCausalImageModeling
+from ..models.losses import IGNORED
+from ..plots.sheets import completion_sheet, contact_sheet
+from .results import Likelihood, Samples
+from .task import (
+    CROPS_AND_COLORS,
+    FINE_TUNING,
+    FLIPS,
+    LOWER,
+    Batch,
+    Duration,
+    Learning,
+    Model,
+    SampleRequest,
+    Task,
+    Use,
+)
 
 _MOST_COLUMNS = 20
 
-_USAGE = """
-from transformers import AutoImageProcessor, AutoModelForCausalLM
-
-SOURCE
-processor = AutoImageProcessor.from_pretrained(name, revision=revision, trust_remote_code=True)
-model = AutoModelForCausalLM.from_pretrained(name, revision=revision, trust_remote_code=True)
-processor.decode(model.sample())[0].save("sample.png")
-"""
+PIXEL_METRICS = {"nats_per_pixel": LOWER, "bits_per_pixel": LOWER}
+PIXEL_TRAINING_OPTIONS = (
+    *(*FLIPS, *CROPS_AND_COLORS, *FINE_TUNING, "random_shift", "randaugment_magnitude"),
+    *("label_smoothing_factor", "lora_rank"),
+)
+PIXEL_SAMPLE_OPTIONS = ("temperature", "top_k", "top_p", "complete", "keep", "mask")
 
 
-class NextPixel(PixelTask):
-    name = "next-pixel"
-    auto_class = AutoModelForCausalLM
-    hub_task, usage = "unconditional-image-generation", _USAGE
+class PixelLearning(Learning):
+    def defaults(self, pretrained: bool) -> tuple[Duration, dict[str, Any]]:
+        """The paper's optimiser, with a batch that a laptop can hold."""
+        learning_rate = 3e-3 if self.config.hidden_size <= 1024 else 1e-3
+        return Duration(5, 1000), {
+            "per_device_train_batch_size": 16,
+            "per_device_eval_batch_size": 16,
+            "learning_rate": learning_rate / 10 if pretrained else learning_rate,
+            "adam_beta2": 0.95,
+            "load_best_model_at_end": True,
+            "auto_bf16": self.config.num_pixels > 128,
+        }
 
+
+class NextPixelLearning(PixelLearning):
     @classmethod
-    def config_for(cls, data: DatasetDict, source: Any, overrides: dict[str, Any]) -> dict[str, Any]:
+    def config_for(
+        cls, data: DatasetDict, source: Source, overrides: dict[str, Any], start: VisionConfig | None
+    ) -> dict[str, Any]:
         return {"id2label": classes_of(data["train"], overrides)} if overrides.get("class_conditional") else {}
 
-    def default_arguments(self, pretrained: bool, num_images: int) -> dict[str, Any]:
-        return super().default_arguments(pretrained, num_images) | {"num_preview_images": 16}
-
-    def callbacks(self, args: VisionTrainingArguments) -> list[TrainerCallback]:
-        return [Previews(self, args)] if args.num_preview_images else []
-
-    def illustrate(self, model: Any, folder: Path) -> None:
-        self.draw(model, SampleRequest()).save(folder / "samples.png")
+    def defaults(self, pretrained: bool) -> tuple[Duration, dict[str, Any]]:
+        duration, defaults = super().defaults(pretrained)
+        return duration, defaults | {"num_preview_images": 16}
 
     def rows(self, dataset: Dataset) -> ImageRows:
         if not self.config.class_conditional or "label" not in dataset.features:
             return ImageRows(dataset)
         if is_multi_label(dataset):
-            raise ValueError("class_conditional needs one label for each image, not a list")
+            raise InputError("class_conditional needs one label for each image, not a list")
         return labelled_rows(dataset, self.config)
 
-    def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
-        tokens = self.tokens(examples)
+    def collate(self, examples: Sequence[Example]) -> Batch:
+        tokens = self.collate_inputs(examples)["input_ids"]
         batch = {"input_ids": tokens, "labels": tokens}
         # Scores leave the class out, so that they are likelihoods of the image alone, as other models' are.
         if examples[0].training and examples[0].label is not None:
             batch["class_ids"] = torch.tensor([example.label for example in examples])
         return batch
 
-    def predict(self, model: Any, pictures: Sequence[Tensor], outputs: Sequence[Path]) -> list[dict[str, Any]]:
-        tokens = self.inputs(model, pictures)["input_ids"]
-        nats, counts = self.summarise(model(tokens).logits, {"labels": tokens})
-        return self.likelihood_records(nats / counts)
 
-    def draw(self, model: Any, request: SampleRequest) -> Image.Image:
-        if request.mask is not None:
-            raise ValueError("a next-pixel model can only continue downwards; filling a mask needs a masked-pixel one")
+class NextPixelUse(Use):
+    def metric(self) -> LocalMetric:
+        return PixelLikelihood()
+
+    def summarise(self, logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        labels = batch["labels"]
+        nats = F.cross_entropy(logits.float().flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
+        return nats.sum(1), (labels != IGNORED).sum(1)
+
+    def _nats(self, model: Model, tokens: Tensor) -> Tensor:
+        return self.summarise(model(tokens).logits, {"labels": tokens})[0]
+
+    def predict(self, model: Model, images: Sequence[Decoded], **options: Any) -> list[Likelihood]:
+        tokens = self.inputs(model, images)["input_ids"]
+        return [Likelihood(nats) for nats in (self._nats(model, tokens) / tokens.shape[1]).tolist()]
+
+    def generate(self, model: Model, request: SampleRequest) -> Samples:
+        """New images are completions of nothing."""
         if request.complete:
-            originals = self.processor(request.complete)["input_ids"]
-            region = self.processor.region(request.keep, request.mask)
-            prefixes = originals[:, ~region].repeat_interleave(request.num_images or 6, dim=0)
+            originals, region = (
+                self.processor(request.complete)["input_ids"],
+                self.processor.region(request.keep, request.mask),
+            )
         else:
-            prefixes = torch.empty(request.num_images or 16, 0, dtype=torch.long)
-        class_ids, options, parts = self._class_ids(request, len(prefixes)), request.choice_options(), []
-        for chunk in torch.arange(len(prefixes)).split(request.batch_size):
-            classes = None if class_ids is None else class_ids[chunk]
-            parts.append(model.sample(len(chunk), prefix=prefixes[chunk], class_ids=classes, **options))
+            originals, region = torch.zeros(1, self.config.num_pixels, dtype=torch.long), self.processor.region(keep=0)
+        per_original = request.num_images or (6 if request.complete else 16)
+        pixels = originals.repeat_interleave(per_original, dim=0)
+        class_ids, parts = self._class_ids(request, len(pixels)), []
+        options = {name: getattr(request, name) for name in ("temperature", "top_k", "top_p", "progress")}
+        options["generator"] = torch.Generator().manual_seed(request.seed)
+        for rows in torch.arange(len(pixels)).split(request.batch_size):
+            classes = {} if class_ids is None else {"class_ids": class_ids[rows]}
+            parts.append(model._complete(pixels[rows], region, **classes, **options))
+        images = self.processor.decode(torch.cat(parts))
         if request.complete:
-            return self.completion_sheet(originals, region, torch.cat(parts))
+            hidden = region.view(self.processor.output_size).numpy()
+            return Samples(images, request.seed, completion_sheet(self.processor.decode(originals), hidden, images))
         by_class = class_ids is not None and request.label is None and self.config.num_labels <= _MOST_COLUMNS
-        return contact_sheet(self.processor.decode(torch.cat(parts)), self.config.num_labels if by_class else None)
+        return Samples(images, request.seed, contact_sheet(images, self.config.num_labels if by_class else None))
 
     def _class_ids(self, request: SampleRequest, num_images: int) -> Tensor | None:
-        """The class asked for. Without one, new pictures take the classes in turn, and completions take none."""
-        label = request.label
+        """The class asked for. Without one, new images take the classes in turn, and completions take none."""
+        label = None if request.label is None else str(request.label)
         if label is None:
             in_turn = self.config.class_conditional and not request.complete
             return torch.arange(num_images) % self.config.num_labels if in_turn else None
         if not self.config.class_conditional:
-            raise ValueError("this model was not trained with class_conditional, so it takes no label")
+            raise InputError("this model was not trained with class_conditional, so it takes no label")
         if label not in self.config.class_names:
-            raise ValueError(f"the model has no class {label!r}, only {', '.join(self.config.class_names)}")
+            raise InputError(f"the model has no class {label!r}, only {', '.join(self.config.class_names)}")
         return torch.full((num_images,), self.config.class_names.index(label))
+
+
+NEXT_PIXEL = Task(
+    name="next-pixel",
+    model_classes=(IGPTForCausalImageModeling,),
+    default_model="igpt-nano",
+    metrics=PIXEL_METRICS,
+    learning=NextPixelLearning,
+    use=NextPixelUse,
+    usage=auto_class_usage(
+        "unconditional-image-generation",
+        "AutoModelForCausalLM",
+        'processor.decode(model.sample())[0].save("sample.png")',
+    ),
+    training_options=(*PIXEL_TRAINING_OPTIONS, "num_preview_images"),
+    sample_options=(*PIXEL_SAMPLE_OPTIONS, "label"),
+    num_card_samples=16,
+    remark="Likelihoods are over this model's palette indices: they do not compare across palettes or image sizes.",
+)

@@ -1,64 +1,49 @@
 """The `reid` task: finding the same person, vehicle or object again, among identities that training never saw."""
 
-import math
-import os
+import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from datasets import Dataset, DatasetDict, IterableDataset
 from torch import Tensor
 from torch.utils.data import Sampler
-from transformers import AutoModelForImageClassification
 
-from ..data.files import expand_paths
+from ..data.classes import checked_classes, model_ids
+from ..data.decoding import Decoded, decode_in_batches
+from ..data.files import expand_images
 from ..data.identities import IdentityRows, camera_in, place_name, places_in
+from ..data.identity_sampler import IdentitySampler
 from ..data.labels import is_multi_label
+from ..data.loading import Source
 from ..data.rows import ImageRows
+from ..hub.model_card import auto_class_usage
 from ..metrics.base import LocalMetric
 from ..metrics.retrieval import BOTH, GALLERY, QUERY, RetrievalScores
-from ..models.images import to_pil
-from ..models.transreid import UNKNOWN
-from ..plots.figure import shortened
-from ..plots.matches import plot_matches
-from ..training.identity_sampler import IdentitySampler
-from ..training.task import REFERENCES, Task
-from .classes import checked_classes, model_ids
-from .prediction import read_batches
+from ..models.base_config import VisionConfig
+from ..models.errors import InputError
+from ..models.transreid import UNKNOWN, TransReIDForReidentification
+from .results import Matches
+from .task import CROPS_AND_COLORS, FINE_TUNING, FLIPS, HIGHER, REFERENCES, Batch, Duration, Learning, Model, Task, Use
+
+logger = logging.getLogger(__name__)
 
 _GALLERY_BATCH_SIZE = 32
 _SMALL_WIDTH = 128
-
-_USAGE = """
-from transformers import AutoImageProcessor, AutoModel
-
-SOURCE
-processor = AutoImageProcessor.from_pretrained(name, revision=revision, trust_remote_code=True)
-model = AutoModel.from_pretrained(name, revision=revision, trust_remote_code=True)
-vectors = model(**processor(["photo.jpg", "photo.jpg"], return_tensors="pt")).pooler_output
-print(vectors[0] @ vectors[1])  # up to 1, for two pictures of one identity
-"""
 
 
 def _ids(names: Sequence[str | None], known: list[str]) -> Tensor:
     return torch.tensor([known.index(name) if name in known else UNKNOWN for name in names])
 
 
-class Reidentification(Task):
-    name, family = "reid", "TransReID"
-    auto_class = AutoModelForImageClassification
-    main_metric = "map"
-    other_metrics = ("rank1", "rank5", "rank10")
-    hub_task, usage = "image-feature-extraction", _USAGE
-    predict_options = ("gallery", "top_k")
+class ReidLearning(Learning):
     data_options = {"boxes": False, "hold_out_classes": True}
-    unsupported = ("mixup_alpha", "cutmix_alpha", "class_weights", "num_preview_images", "lora_rank")
-
-    _gallery: tuple[list[Path], Tensor] | None = None
 
     @classmethod
-    def config_for(cls, data: DatasetDict, source: Any, overrides: dict[str, Any]) -> dict[str, Any]:
+    def config_for(
+        cls, data: DatasetDict, source: Source, overrides: dict[str, Any], start: VisionConfig | None
+    ) -> dict[str, Any]:
         train = data["train"]
         names, used = cls._checked_identities(train)
         identities = [names[index] for index in used]
@@ -71,18 +56,15 @@ class Reidentification(Task):
     @staticmethod
     def _checked_identities(dataset: Dataset) -> tuple[list[str], list[int]]:
         if isinstance(dataset, IterableDataset):
-            raise ValueError("batches are drawn by identity, which a stream cannot do; leave streaming off")
+            raise InputError("batches are sampled by identity, which a stream cannot do; leave streaming off")
         identities = checked_classes(dataset)
         if is_multi_label(dataset):
-            raise ValueError("each picture needs one identity, not a list")
+            raise InputError("each image needs one identity, not a list")
         return identities
 
-    def default_arguments(self, pretrained: bool, num_images: int) -> dict[str, Any]:
-        batch_size = self.config.images_per_identity * min(8, self.config.num_labels)
-        epochs, least_steps = (10, 100) if pretrained else (60, 1000)
+    def defaults(self, pretrained: bool) -> tuple[Duration, dict[str, Any]]:
         defaults = {
-            "per_device_train_batch_size": batch_size,
-            "num_train_epochs": max(epochs, math.ceil(least_steps / max(1, num_images // batch_size))),
+            "per_device_train_batch_size": self.config.images_per_identity * min(8, self.config.num_labels),
             "learning_rate": 1e-3,
             "weight_decay": 0.05,
             "horizontal_flip": 0.5,
@@ -91,7 +73,10 @@ class Reidentification(Task):
         }
         if pretrained and self.config.hidden_size > _SMALL_WIDTH:
             defaults.update(learning_rate=1e-4, layer_decay=0.85, head_learning_rate=2e-3, auto_bf16=True)
-        return defaults
+        return Duration(10, 100) if pretrained else Duration(60, 1000), defaults
+
+    def batches_per_epoch(self, num_images: int, batch_size: int) -> int:
+        return num_images // batch_size
 
     def can_score(self, dataset: Dataset) -> bool:
         return "label" in dataset.features
@@ -117,50 +102,86 @@ class Reidentification(Task):
         facts = [(example.label, example.camera_number, roles[example.is_query]) for example in examples]
         return batch | {REFERENCES: torch.tensor(facts)}
 
+
+class Gallery(NamedTuple):
+    images: list[Any]
+    versions: list[Any]  # of each image, to tell whether another gallery is the same
+    readable: list[int]
+    vectors: Tensor
+
+
+def _version(image: Any) -> Any:
+    """An image in memory may be changed in place, so it equals no other."""
+    if not isinstance(image, Path):
+        return object()
+    return image, image.absolute(), (status := image.stat()).st_mtime_ns, status.st_size
+
+
+class ReidUse(Use):
+    _last_gallery: Gallery | None = None
+
     def metric(self) -> LocalMetric:
         return RetrievalScores()
 
-    def summarise(self, logits: Tensor, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    def summarise(self, logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         return logits.float(), batch[REFERENCES]
 
-    def _vectors(self, model: Any, pictures: Sequence[Tensor], files: Sequence[Path]) -> Tensor:
-        camera_ids = _ids([place_name(camera_in(file.name)) for file in files], self.config.cameras)
-        return model(**self.inputs(model, pictures), camera_ids=camera_ids.to(model.device)).embeddings.float()
+    def _vectors(self, model: Model, images: Sequence[Decoded]) -> Tensor:
+        cameras = [place_name(camera_in(Path(image.path or "").name)) for image in images]
+        camera_ids = _ids(cameras, self.config.cameras).to(model.device)
+        return model(**self.inputs(model, images), camera_ids=camera_ids).embeddings.float()
 
-    def _read_gallery(self, model: Any, folder: str | os.PathLike) -> tuple[list[Path], Tensor]:
-        files, vectors = expand_paths([folder]), []
-        for batch in read_batches(self.processor, files, _GALLERY_BATCH_SIZE):
-            if errors := [picture for picture in batch.values() if isinstance(picture, Exception)]:
-                raise errors[0]
-            vectors.append(
-                self._vectors(model, [each for each in batch.values() if isinstance(each, Tensor)], [*batch])
-            )
-        return files, torch.cat(vectors)
+    def _gallery(self, model: Model, images: list[Any]) -> Gallery:
+        versions = list(map(_version, images))
+        if self._last_gallery is None or self._last_gallery.versions != versions:
+            errors, vectors = [], []
+            for batch in decode_in_batches(self.processor, images, self.batch_size(_GALLERY_BATCH_SIZE)):
+                errors += [image.error for image in batch]
+                if good := [image for image in batch if image.error is None]:
+                    vectors.append(self._vectors(model, good))
+            for error in filter(None, errors):
+                logger.warning(f"Left out of the gallery: {error}")
+            if not vectors:
+                raise InputError("the gallery has no image that can be read")
+            readable = [index for index, error in enumerate(errors) if error is None]
+            self._last_gallery = Gallery(images, versions, readable, torch.cat(vectors))
+        return self._last_gallery
 
-    def predict(
-        self,
-        model: Any,
-        pictures: Sequence[Tensor],
-        outputs: Sequence[Path],
-        gallery: str | os.PathLike | None = None,
-        top_k: int = 10,
-    ) -> list[dict[str, Any]]:
-        if gallery is None:
-            raise ValueError("a reid model ranks pictures for each query: name their folder with gallery")
-        if top_k < 1:
-            raise ValueError(f"top_k={top_k} must be at least 1")
-        files, vectors = self._gallery = self._gallery or self._read_gallery(model, gallery)
-        nearest = (self._vectors(model, pictures, outputs) @ vectors.T).topk(min(top_k, len(files)))
-        records = []
-        for picture, stem, scores, indices in zip(pictures, outputs, *(each.tolist() for each in nearest), strict=True):
-            found = [(files[index], score) for index, score in zip(indices, scores, strict=True)]
-            shown = [to_pil(each) for each in (picture, *(self.processor.read(file) for file, _ in found))]
-            titles = [
-                f"{score:.2f}\n{shortened(file.parent.name, 20)}\n{shortened(file.name, 20)}" for file, score in found
-            ]
-            drawing = stem.with_name(f"{stem.name}_matches.png")
-            drawing.parent.mkdir(parents=True, exist_ok=True)
-            plot_matches(shown, [f"query\n{shortened(stem.name, 20)}", *titles], drawing)
-            matches = [{"path": str(file), "similarity": score} for file, score in found]
-            records.append({"matches": matches, "drawing": str(drawing)})
-        return records
+    def prepare(self, model: Model, **options: Any) -> dict[str, Any]:
+        if options.get("gallery") is None:
+            raise InputError("a reid model ranks images for each query: name their folder with gallery")
+        return {"top_k": options.get("top_k", 10), "gallery": self._gallery(model, expand_images(options["gallery"]))}
+
+    def predict(self, model: Model, images: Sequence[Decoded], **options: Any) -> list[Matches]:
+        gallery, results = options["gallery"], []
+        nearest = (self._vectors(model, images) @ gallery.vectors.T).topk(min(options["top_k"], len(gallery.vectors)))
+        for similarities, rows in zip(nearest.values.tolist(), nearest.indices.tolist(), strict=True):
+            found = {gallery.readable[row]: gallery.images[gallery.readable[row]] for row in rows}
+            names = [{"path": str(each)} if isinstance(each, Path) else {"index": i} for i, each in found.items()]
+            matches = [{**name, "similarity": each} for name, each in zip(names, similarities, strict=True)]
+            results.append(Matches(matches, list(found.values())))
+        return results
+
+    def suffixes(self, **options: Any) -> dict[str, str]:
+        return {"drawing": "_matches.png"}
+
+
+REID = Task(
+    name="reid",
+    model_classes=(TransReIDForReidentification,),
+    default_model="facebook/dinov2-small",
+    metrics=dict.fromkeys(("map", "rank1", "rank5", "rank10"), HIGHER),
+    learning=ReidLearning,
+    use=ReidUse,
+    usage=auto_class_usage(
+        "image-feature-extraction",
+        "AutoModel",
+        'vectors = model(**processor(["photo.jpg", "photo.jpg"], return_tensors="pt")).pooler_output\n'
+        "print(vectors[0] @ vectors[1])  # up to 1, for two images of one identity",
+    ),
+    training_options=(
+        *(*FLIPS, *CROPS_AND_COLORS, *FINE_TUNING, "random_shift", "randaugment_magnitude", "random_erasing"),
+        "label_smoothing_factor",
+    ),
+    predict_options=("gallery", "top_k"),
+)

@@ -9,8 +9,11 @@ from transformers.integrations import get_available_reporting_integrations
 
 from ..data.augmentation import Augmentation, option
 from ..hardware import has_accelerator, has_fast_bf16
+from ..models.errors import InputError, as_input_error
+from ..tasks import TASKS
+from ..tasks.task import LOWER, TASK_ARGUMENTS
 
-_LOWER_IS_BETTER = ("loss", "_per_pixel", "_distance")
+_LOWER_IS_BETTER = ("loss", *(name for task in TASKS for name, direction in task.metrics.items() if direction is LOWER))
 
 
 @dataclass
@@ -19,12 +22,12 @@ class VisionTrainingArguments(Augmentation, TrainingArguments):
     head_learning_rate: float | None = option(None, "Learning rate of the head, where it should differ.")
     backbone_learning_rate: float | None = option(None, "Learning rate of the backbone, ResNet or discriminator.")
     freeze_backbone: bool = option(False, "Train the head alone.")
-    patch_dropout: float | None = option(None, "Share of its patches that a ViT classifier skips in training.")
+    patch_dropout: float | None = option(None, "Fraction of its patches that a ViT classifier skips in training.")
     class_weights: list[str] | None = option(None, "`balanced`, or one weight per class in the model's order.")
     ema_decay: float | None = option(None, "Evaluate and save a moving average of the weights, such as 0.999.")
     early_stopping_patience: int | None = option(None, "Stop after this many evaluations without a new best.")
     auto_bf16: bool = option(False, "Use bf16 mixed precision if the hardware computes it natively.")
-    num_preview_images: int = option(0, "Samples that a generative model draws into samples/ at each evaluation.")
+    num_preview_images: int = option(0, "Samples that a generative model saves into samples/ at each evaluation.")
     lora_rank: int | None = option(None, "Train low-rank adapters of this rank, and the head, not the whole model.")
     lora_alpha: float | None = option(None, "Adapters are scaled by this over their rank. The default is the rank.")
     license: str | None = option(None, "The model's licence, for its card, as a Hub identifier such as apache-2.0.")
@@ -45,24 +48,28 @@ class VisionTrainingArguments(Augmentation, TrainingArguments):
             self.bf16 = True
         if self.early_stopping_patience is not None:
             if self.eval_strategy == "no":
-                raise ValueError("early_stopping_patience needs evaluations: set eval_strategy to epoch or steps")
+                raise InputError("early_stopping_patience needs evaluations: set eval_strategy to epoch or steps")
             self.load_best_model_at_end = self.restore_callback_states_from_checkpoint = True
         metric: str | None = self.metric_for_best_model
         if metric and metric.endswith(_LOWER_IS_BETTER) and getattr(self, "greater_is_better") is None:  # noqa: B009
             self.greater_is_better = False
-        super().__post_init__()
+        with as_input_error("a training argument is wrong", ValueError):
+            super().__post_init__()
         if missing := sorted(set(self.report_to or ()) - set(get_available_reporting_integrations())):
-            raise ValueError(f"report_to={missing[0]} is unknown, or its library is not installed")
+            raise InputError(f"report_to={missing[0]} is unknown, or its library is not installed")
 
     def _check_recipe(self) -> None:
         self.check_augmentation()
         if self.lora_rank and self.freeze_backbone:
-            raise ValueError("lora_rank freezes the backbone's own weights already; leave freeze_backbone out")
+            raise InputError("lora_rank freezes the backbone's own weights already; leave freeze_backbone out")
         if not 0 < self.layer_decay <= 1:
-            raise ValueError(f"layer_decay={self.layer_decay} must be over 0 and at most 1")
-        for name in ("ema_decay", "patch_dropout", "label_smoothing_factor"):
+            raise InputError(f"layer_decay={self.layer_decay} must be over 0 and at most 1")
+        for name in ("ema_decay", "patch_dropout", "label_smoothing_factor", "adam_beta1", "adam_beta2"):
             if not 0 <= (getattr(self, name) or 0) < 1:
-                raise ValueError(f"{name}={getattr(self, name)} must be at least 0 and under 1")
+                raise InputError(f"{name}={getattr(self, name)} must be at least 0 and under 1")
+        for name in ("learning_rate", "head_learning_rate", "backbone_learning_rate", "weight_decay", "adam_epsilon"):
+            if not (getattr(self, name) or 0) >= 0:
+                raise InputError(f"{name}={getattr(self, name)} must not be negative")
         for name in (
             "per_device_train_batch_size",
             "per_device_eval_batch_size",
@@ -71,7 +78,18 @@ class VisionTrainingArguments(Augmentation, TrainingArguments):
             "gradient_accumulation_steps",
         ):
             if getattr(self, name) is not None and getattr(self, name) < 1:
-                raise ValueError(f"{name}={getattr(self, name)} must be at least 1")
+                raise InputError(f"{name}={getattr(self, name)} must be at least 1")
+
+    def _task_options(self) -> list[str]:
+        """Those of the arguments that only some tasks can use which are switched on."""
+        off = {field.name: field.default for field in fields(self)}
+        return [name for name in TASK_ARGUMENTS if getattr(self, name) != off[name]]
+
+    def _place_on(self, device: torch.device) -> None:
+        """Trainer would take the first GPU, and spread each batch over all of them."""
+        torch.accelerator.set_device_index(device)
+        self._setup_devices = self.distributed_state.device = device
+        self._n_gpu = 1
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "hub_token": None}  # Trainer pickles its arguments into every checkpoint

@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from datasets.distributed import split_dataset_by_node
 from torch.utils.data import DataLoader, IterableDataset, Sampler, get_worker_info
+from transformers import TrainingArguments
 
-from ..data.rows import Draw, Example, ImageRows
+from ..data.rows import Example, ImageRows, TrainingRow
+from ..models.errors import InputError
 
 # A batch may hold a factor for its loss under this key. The model never sees it.
 LOSS_SCALE = "loss_scale"
@@ -30,19 +32,21 @@ class EpochSampler(Sampler):
         self.multiple, self.num_fillers = multiple, -len(rows) % multiple
 
     def set_epoch(self, epoch: int) -> None:
-        # Accelerate tells the sampler or, when it resumes several processes, only the data set.
+        # Accelerate tells the sampler or, when it resumes several processes, only the dataset.
         self.rows.set_epoch(epoch)
 
     def __len__(self) -> int:
         return len(self.rows) + self.num_fillers
 
-    def __iter__(self) -> Iterator[Draw]:
+    def __iter__(self) -> Iterator[TrainingRow]:
         epoch, num_rows = self.rows.epoch, len(self.rows)
         order = np.random.default_rng((self.seed, epoch)).permutation(num_rows) if self.shuffle else range(num_rows)
         num_last = num_rows % self.multiple
         for position, index in enumerate(order):
-            yield Draw(self.seed, epoch, int(index), self.multiple / num_last if position >= num_rows - num_last else 1)
-        yield from [Draw(self.seed, epoch, 0, weight=0)] * self.num_fillers
+            yield TrainingRow(
+                self.seed, epoch, int(index), self.multiple / num_last if position >= num_rows - num_last else 1
+            )
+        yield from [TrainingRow(self.seed, epoch, 0, weight=0)] * self.num_fillers
 
 
 @dataclass
@@ -71,7 +75,7 @@ class _EndlessBatches(IterableDataset):
             for position, row in enumerate(self.stream):  # in a worker, this reads that worker's shards
                 yield self.rows.example(row, (self.seed, epoch, position, self.rank, worker), training=True)
             if position is None:
-                raise ValueError("a process or worker got no image from the stream; use fewer, or more shards")
+                raise InputError("a process or worker got no image from the stream; use fewer, or more shards")
 
     def __iter__(self) -> Iterator[dict[str, Any] | None]:
         info = get_worker_info()
@@ -83,9 +87,9 @@ class _EndlessBatches(IterableDataset):
 
 
 class StreamLoader(DataLoader):
-    """This process's share of a stream, without end. Resuming reads what was trained on again, but decodes none."""
+    """This process's part of a stream, without end. Resuming reads what was trained on again, but decodes none."""
 
-    def __init__(self, rows: ImageRows, collate: Collate, batch_size: int, seed: int, args: Any) -> None:
+    def __init__(self, rows: ImageRows, collate: Collate, batch_size: int, seed: int, args: TrainingArguments) -> None:
         self.batches = _EndlessBatches(rows, collate, batch_size, seed, args.process_index, args.world_size)
         num_workers = min(args.dataloader_num_workers, self.batches.stream.num_shards)
         super().__init__(self.batches, None, num_workers=num_workers, pin_memory=args.dataloader_pin_memory)

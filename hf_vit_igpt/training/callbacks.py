@@ -1,6 +1,7 @@
-"""Callbacks that let a run be cut anywhere and go on as if it had not been."""
+"""Callbacks that let a run be cut anywhere, stop one that diverges, and show what a generator has learned."""
 
 import logging
+import math
 import signal
 import threading
 from collections.abc import Iterator
@@ -8,13 +9,52 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 from transformers import TrainerCallback
 
 from ..data.rows import seed_from
+from ..models.errors import InputError
+from ..outputs.folders import OutputFolder
+from ..tasks.task import SampleRequest, Use
 
 logger = logging.getLogger(__name__)
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_LARGEST_TASK_LOSS = 1e5  # a GAN's, the largest of any task, stays within hundreds
+
+
+class DivergedError(FloatingPointError, InputError):
+    pass
+
+
+class StopOnDivergence(TrainerCallback):
+    """The loss is logged, and so checked, before each save. A loss of the user's own may be as large as it likes."""
+
+    def __init__(self, is_task_loss: bool) -> None:
+        self.limit = _LARGEST_TASK_LOSS if is_task_loss else math.inf
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        control.should_log |= control.should_save and args.logging_strategy != "no"
+
+    on_epoch_end = on_step_end
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        if not abs(loss := logs.get("loss", logs.get("train_loss", 0.0))) < self.limit:
+            raise DivergedError(
+                f"training diverged: the loss became {loss:.3g} by step {state.global_step}; lower learning_rate"
+            )
+
+
+class Previews(TrainerCallback):
+    """Samples from the same seed at every evaluation, so that the sheets show the model's progress alone."""
+
+    def __init__(self, use: Use) -> None:
+        self.use = use
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+        if state.is_world_process_zero:
+            samples = self.use.generate(model, SampleRequest(args.num_preview_images, args.seed))
+            OutputFolder(args.output_dir).add({f"samples/step-{state.global_step:06d}.png": samples.plot()})
 
 
 class StepSeeds(TrainerCallback):
@@ -27,7 +67,7 @@ class StepSeeds(TrainerCallback):
 class SaveOnSignal(TrainerCallback):
     """Ctrl-C and SIGTERM wait for the step to end and be saved. A second signal does not wait."""
 
-    def __init__(self, accelerator: Any) -> None:
+    def __init__(self, accelerator: Accelerator) -> None:
         self.accelerator = accelerator
         self.received: int | None = None
         self.is_stopping = False

@@ -1,108 +1,141 @@
 """What the trainer saves and restores: averaged weights and adapters where there are any, and never half a model."""
 
-import json
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
+import numpy as np
 from torch import nn
-from transformers import Trainer
-from transformers.trainer import TRAINER_STATE_NAME
+from transformers import Trainer, TrainerCallback
 
+from ..data.rows import ImageRows
+from ..models.base_model import VisionPreTrainedModel
+from ..models.base_processor import VisionImageProcessor
+from ..models.errors import ExistsError, InputError, NotFoundError
+from ..models.remote_code import saved_code
+from ..outputs.files import explained_write
+from ..outputs.folders import OutputFolder, remove
+from ..outputs.ownership import MODEL, checkpoints_in, is_own_checkpoint, is_whole, named_as_checkpoints, step_of
+from .callbacks import DivergedError
 from .ema import WeightAverage
 from .lora import adapter_rank, merged_copy, unwrapped
+from .resuming import TrainedOn, check_classes, check_preprocessing, check_task, check_tensors, image_keys
 
 
-def checkpoints_in(folder: Path) -> list[Path]:
-    found = [path for path in folder.glob("checkpoint-*") if path.name.removeprefix("checkpoint-").isdecimal()]
-    return sorted(found, key=lambda path: int(path.name.removeprefix("checkpoint-")))
+class RoomForCheckpoints(TrainerCallback):
+    """Stops a run, before its first step, that could come to save over a folder of the user's."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        for path in named_as_checkpoints(self.folder):
+            if state.global_step < step_of(path) <= state.max_steps and not is_own_checkpoint(path):
+                raise ExistsError(
+                    f"this run could replace {path}, which hf-vit-igpt did not write; move it, or choose another folder"
+                )
 
 
-def is_whole(checkpoint: Path) -> bool:
-    """Trainer writes its state last, so a checkpoint without one was cut short."""
-    try:
-        return "global_step" in json.loads((checkpoint / TRAINER_STATE_NAME).read_bytes())
-    except (OSError, ValueError):
-        return False
+class Rotation(TrainerCallback):
+    """Keeps `limit` of our checkpoints. Trainer's own rotation would delete any folder whose name starts as theirs."""
 
+    def __init__(self, limit: int | None) -> None:
+        self.limit = limit
 
-def newest_whole_checkpoint(folder: Path) -> Path | None:
-    return next(filter(is_whole, reversed(checkpoints_in(folder))), None)
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if is_whole(best := Path(args.output_dir, f"checkpoint-{state.best_global_step}")):  # the run may have moved
+            state.best_model_checkpoint = str(best)
 
-
-@contextmanager
-def _explained_write(folder: Path) -> Iterator[None]:
-    """PyTorch and safetensors report a full disk in errors of their own, PyTorch without saying so."""
-    try:
-        yield
-    except (SafetensorError, RuntimeError, OSError) as error:
-        is_ours = isinstance(error, OSError) and error.errno is None
-        if is_ours or (isinstance(error, RuntimeError) and "inline_container" not in str(error)):
-            raise
-        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-        raise OSError(
-            f"could not write {folder}, whose disk has {shutil.disk_usage(existing).free // 10**6:,} MB free "
-            f"({error}). Earlier checkpoints are kept: make room, then resume"
-        ) from error
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not args.should_save or not self.limit or self.limit < 0:
+            return
+        found = checkpoints_in(Path(args.output_dir))
+        needed = {state.global_step, state.best_global_step if args.load_best_model_at_end or self.limit > 1 else None}
+        spare = [path for path in found if step_of(path) not in needed]
+        spare.sort(key=lambda path: step_of(path) < state.global_step)  # later ones are of an abandoned try
+        with explained_write(Path(args.output_dir)):
+            for path in spare[: max(0, len(found) - self.limit)]:
+                remove(path)
 
 
 class CheckpointsMixin(Trainer):
     weight_average: WeightAverage | None = None
+    eval_dataset: Any
     _saves_checkpoint = False
+    _trained_on: TrainedOn | None = None
 
     @property
-    def network(self) -> Any:
+    def network(self) -> VisionPreTrainedModel:
         """The model, inside its LoRA wrapper if it has one."""
         return unwrapped(self.model)
 
-    def plain_model(self) -> Any:
+    def plain_model(self) -> VisionPreTrainedModel:
         """The model or, under LoRA, a copy with the adapters merged in."""
         return self.model if self.network is self.model else merged_copy(self.model)
 
-    def _averaged(self) -> Any:
+    def _averaged(self) -> AbstractContextManager:
         return nullcontext() if self.weight_average is None else self.weight_average.applied()
 
-    def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
+    @contextmanager
+    def _own_rotation(self) -> Iterator[None]:
+        limit, self.args.save_total_limit = self.args.save_total_limit, None
+        callbacks = [RoomForCheckpoints(Path(self.args.output_dir)), Rotation(limit)]
+        self.callback_handler.callbacks[:0] = callbacks
+        try:
+            yield
+        finally:
+            self.args.save_total_limit = limit
+            for callback in callbacks:
+                self.remove_callback(callback)
+
+    def _write_model(self, folder: Path) -> None:
         """Under LoRA a checkpoint holds the adapter; a finished model is merged, with the adapter in a folder."""
-        folder = Path(output_dir or self.args.output_dir)
-        if self.network is self.model or not self.args.should_save:
-            super()._save(output_dir, state_dict)
-            return
-        adapter = folder if self._saves_checkpoint else folder / "adapter"
-        super()._save(str(adapter), state_dict)
-        self.network.config.architectures = [type(self.network).__name__]
-        self.network.config.save_pretrained(adapter)  # the labels and sizes, which the base model lacks
-        if adapter != folder:
-            self.plain_model().save_pretrained(folder)
-            if self.processing_class is not None:
-                self.processing_class.save_pretrained(folder)
+        is_adapted = self.network is not self.model
+        first = folder / "adapter" if is_adapted and not self._saves_checkpoint else folder
+        super().save_model(str(first), _internal_call=True)
+        if is_adapted and self.args.should_save:
+            self.network.config.architectures = [type(self.network).__name__]
+            self.network.config.save_pretrained(first)  # the labels and sizes, which the base model lacks
+            if first != folder:
+                for part in filter(None, (self.plain_model(), self.processing_class)):
+                    part.save_pretrained(folder)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        with _explained_write(Path(output_dir or self.args.output_dir)):
-            super().save_model(output_dir, _internal_call=True)
+        folder = Path(output_dir or self.args.output_dir)
+        if self.args.push_to_hub and not _internal_call and folder == Path(self.args.output_dir):
+            pass  # the push saves it
+        elif self._saves_checkpoint or not self.args.should_save:
+            self._write_model(folder)
+        else:
+            output = OutputFolder(folder)
+            if self.processing_class is None:  # one that the user saved there stays
+                output.spared = {"preprocessor_config.json", *(file.name for file in saved_code(folder))}
+            with output.replacing(MODEL) as staging:
+                self._write_model(staging)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save")
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        # The loss is checked only when it is logged, and a spoiled checkpoint would push out the good ones.
+        # A spoiled checkpoint would push out the good ones.
         if not self.is_fsdp_enabled and not all(parameter.isfinite().all() for parameter in self.model.parameters()):
-            raise FloatingPointError(f"the weights became nan by step {self.state.global_step}; lower learning_rate")
+            raise DivergedError(f"the weights became nan by step {self.state.global_step}; lower learning_rate")
         folder = Path(self._get_output_dir(trial)) / f"checkpoint-{self.state.global_step}"
         self._saves_checkpoint = True
         try:
-            with _explained_write(folder):
+            with explained_write(folder, ". Earlier checkpoints are kept: make room, then resume"):
                 if self.args.should_save:
-                    (folder / TRAINER_STATE_NAME).unlink(missing_ok=True)  # an earlier try's would vouch for this one
+                    remove(folder)  # an earlier try's state would vouch for this one
+                    self._trained_on = self._trained_on or self._images_in_use()
+                    self._trained_on.save(folder)
                     if self.weight_average is not None and not self.args.save_only_model:
                         self.weight_average.save_training_weights(folder)
+                self.accelerator.wait_for_everyone()
                 with self._averaged():
                     super()._save_checkpoint(model, trial)
         except OSError:
             if not is_whole(folder):
-                shutil.rmtree(folder, ignore_errors=True)
+                remove(folder)
             raise
         finally:
             self._saves_checkpoint = False
@@ -111,18 +144,29 @@ class CheckpointsMixin(Trainer):
         super()._save_rng_state(output_dir)
         self.accelerator.wait_for_everyone()  # the state is written next, and marks every process's files as whole
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        if not is_whole(Path(resume_from_checkpoint)):
-            raise FileNotFoundError(f"{resume_from_checkpoint} is no checkpoint, or was cut short while it was written")
-        saved_rank = adapter_rank(resume_from_checkpoint)
-        if saved_rank != (None if self.network is self.model else self.model.active_peft_config.r):
-            raise ValueError(
-                f"{resume_from_checkpoint} was trained with lora_rank={saved_rank}; resume it with the same"
-            )
-        super()._load_from_checkpoint(resume_from_checkpoint, model)
-        if self.weight_average is not None:
-            self.weight_average.resume_from = Path(resume_from_checkpoint)
+    def _images_in_use(self) -> TrainedOn:
+        splits = self.train_dataset, self.eval_dataset
+        return TrainedOn(*(image_keys(rows.source if isinstance(rows, ImageRows) else None) for rows in splits))
 
-    def _issue_warnings_after_load(self, load_result: Any) -> None:
-        if strays := [*load_result.missing_keys, *load_result.unexpected_keys]:
-            raise ValueError(f"the checkpoint is of another model: {len(strays)} tensors differ, such as {strays[0]}")
+    def _prepare_to_resume(self, checkpoint: Path) -> None:
+        if not is_whole(checkpoint):
+            raise NotFoundError(f"{checkpoint} is no checkpoint, or was cut short while it was written")
+        saved_rank, config = adapter_rank(checkpoint), self.network.config
+        if saved_rank != (None if self.network is self.model else self.model.active_peft_config.r):
+            raise InputError(f"{checkpoint} was trained with lora_rank={saved_rank}; resume it with the same")
+        check_task(checkpoint, config.task, type(self.network))
+        check_classes(checkpoint, config.class_names)
+        if isinstance(self.processing_class, VisionImageProcessor):
+            check_preprocessing(checkpoint, self.processing_class)
+        if not self.is_fsdp_enabled:
+            check_tensors(checkpoint, {name: tuple(value.shape) for name, value in self.model.state_dict().items()})
+        if self.weight_average is not None:
+            self.weight_average.resume_from = checkpoint
+        if (before := TrainedOn.load(checkpoint)) is not None:
+            now = self._images_in_use()
+            before.warn_of_changes(now)
+            if not (kept := before.may_validate(now.validation)).all():
+                if not kept.any():
+                    raise InputError(f"cannot resume {checkpoint}: it was trained on every image of eval_dataset")
+                self.eval_dataset = self._as_rows(self.eval_dataset.source.select(np.flatnonzero(kept)))
+            self._trained_on = TrainedOn(np.union1d(before.train, now.train), now.validation[kept])

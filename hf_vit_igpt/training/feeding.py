@@ -1,5 +1,8 @@
-"""How the trainer finds a model's task, and turns raw images into that task's batches."""
+"""How the trainer turns raw images into its task's batches."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -7,12 +10,15 @@ from datasets import Dataset, IterableDataset
 from torch import Tensor
 from transformers import Trainer
 
+from ..data.augmentation import Augmentation
 from ..data.columns import standardise
 from ..data.loading import load_images
 from ..data.rows import ImageRows
 from ..models.base_processor import VisionImageProcessor
+from ..models.errors import InputError
+from ..tasks.task import Learning, Task, Use
 from .batches import EpochSampler, StreamLoader, WeighingCollator
-from .task import Task, task_of
+from .callbacks import Previews
 
 
 def _holds_raw_images(dataset: Any, input_name: str) -> bool:
@@ -22,41 +28,46 @@ def _holds_raw_images(dataset: Any, input_name: str) -> bool:
 
 class FeedingMixin(Trainer):
     task: Task | None
-    network: Any
+    network: Any  # a property of CheckpointsMixin
+    # The task's parts, where the batches are the trainer's to make.
+    learning: Learning | None = None
+    use: Use | None = None
 
-    def _find_task(self) -> Task | None:
+    def _takes_raw_images(self) -> bool:
         evaluated = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
         given = [dataset for dataset in (self.train_dataset, *evaluated) if dataset is not None]
         has_processor = isinstance(self.processing_class, VisionImageProcessor)
-        if not (_holds_raw_images(given[0], self.model.main_input_name) if given else has_processor):
-            return None
-        task_class = task_of(type(self.network))
-        if task_class is None:
-            raise ValueError(f"{type(self.network).__name__} has no head to train; use a class that ends in its task")
-        if not has_processor:
-            raise ValueError("raw images need this package's image processor, passed as processing_class")
-        return task_class(self.model.config, self.processing_class)
+        return _holds_raw_images(given[0], self.model.main_input_name) if given else has_processor
 
-    def _adopt(self, task: Task) -> None:
-        task.configure(self.args)
-        known = ("loss", task.main_metric, *task.other_metrics)
+    def _adopt(self, task: Task | None) -> None:
+        if task is None:
+            raise InputError(f"{type(self.network).__name__} has no head to train; use a class that ends in its task")
+        if not isinstance(self.processing_class, VisionImageProcessor):
+            raise InputError("raw images need this package's image processor, passed as processing_class")
+        known = ("loss", *task.metrics)
         chosen = (self.args.metric_for_best_model or "loss").removeprefix("eval_")
         is_ours = self.compute_metrics is None and not isinstance(self.eval_dataset, dict)
         if is_ours and "".join(chosen.partition("/")[:2]) not in known:
-            raise ValueError(f"metric_for_best_model={chosen} is not among this task's scores: {', '.join(known)}")
-        self.data_collator: Any = WeighingCollator(task.collate)
+            raise InputError(f"metric_for_best_model={chosen} is not among this task's scores: {', '.join(known)}")
+        task.check_options(self.args._task_options(), task.training_options)
+        augmentation = Augmentation(**{field.name: getattr(self.args, field.name) for field in fields(Augmentation)})
+        self.learning = task.learning(self.model.config, self.processing_class, augmentation)
+        self.use = task.use(self.model.config, self.processing_class)
+        self.data_collator: Any = WeighingCollator(self.learning.collate)
         if isinstance(self.train_dataset, IterableDataset):
-            self.train_dataset: Any = task.rows(load_images(self.train_dataset, validation_share=0)["train"])
+            self.train_dataset: Any = self.learning.rows(
+                load_images(self.train_dataset, validation_fraction=0)["train"]
+            )
         self.train_dataset = self._as_rows(self.train_dataset)
         self.eval_dataset: Any = self._as_rows(self.eval_dataset)
         self.args.remove_unused_columns = False
-        for callback in task.callbacks(self.args):
-            self.add_callback(callback)
+        if self.args.num_preview_images:
+            self.add_callback(Previews(self.use))
 
     def _class_frequencies(self) -> Tensor:
-        if self.task is None or self.train_dataset is None or self.train_dataset.is_stream:
-            raise ValueError("balanced class_weights need a stored train_dataset of raw images; or give the weights")
-        return self.task.class_frequencies(self.train_dataset)
+        if self.learning is None or self.train_dataset is None or self.train_dataset.is_stream:
+            raise InputError("balanced class_weights need a stored train_dataset of raw images; or give the weights")
+        return self.learning.class_frequencies(self.train_dataset)
 
     @property
     def _data_seed(self) -> int:
@@ -65,21 +76,35 @@ class FeedingMixin(Trainer):
     def _as_rows(self, dataset: Any) -> Any:
         if isinstance(dataset, dict):
             return {name: self._as_rows(split) for name, split in dataset.items()}
-        if self.task is not None and isinstance(dataset, IterableDataset):
-            raise ValueError("only the training split can be a stream; load_images(streaming=True) stores the others")
-        if self.task is None or not isinstance(dataset, Dataset):
+        if self.learning is not None and isinstance(dataset, IterableDataset):
+            raise InputError("only the training split can be a stream; load_images(streaming=True) stores the others")
+        if self.learning is None or not isinstance(dataset, Dataset):
             return dataset
-        return self.task.rows(standardise({"only": dataset})["only"])
+        return self.learning.rows(standardise({"only": dataset})["only"])
 
-    def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> torch.utils.data.DataLoader:
-        if isinstance(dataset, ImageRows) and dataset.is_stream:
-            return StreamLoader(dataset, self.data_collator, self._train_batch_size, self._data_seed, self.args)
-        drop_last = self.args.dataloader_drop_last
-        self.args.dataloader_drop_last = drop_last and kwargs.get("is_training", False)  # a score covers every image
+    def get_train_dataloader(self) -> torch.utils.data.DataLoader:
+        rows = self.train_dataset = self._as_rows(self.train_dataset)
+        if isinstance(rows, ImageRows) and rows.is_stream:
+            return StreamLoader(rows, self.data_collator, self._train_batch_size, self._data_seed, self.args)
+        return super().get_train_dataloader()
+
+    @contextmanager
+    def _scoring_batches(self) -> Iterator[None]:
+        """A score covers every image, and does not depend on the batches."""
+        args = self.args
+        given = args.dataloader_drop_last, args.per_device_eval_batch_size
+        args.dataloader_drop_last = False
+        args.per_device_eval_batch_size = self.use.batch_size(given[1]) if self.use else given[1]
         try:
-            return super()._get_dataloader(self._as_rows(dataset), *args, **kwargs)
+            yield
         finally:
-            self.args.dataloader_drop_last = drop_last
+            args.dataloader_drop_last, args.per_device_eval_batch_size = given
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> torch.utils.data.DataLoader:
+        if eval_dataset is None:
+            self.eval_dataset = self._as_rows(self.eval_dataset)
+        with self._scoring_batches():
+            return super().get_eval_dataloader(self._as_rows(eval_dataset))
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> torch.utils.data.DataLoader:
         if not isinstance(dataloader, StreamLoader):
@@ -88,15 +113,14 @@ class FeedingMixin(Trainer):
         return dataloader
 
     def get_test_dataloader(self, test_dataset: Any) -> torch.utils.data.DataLoader:
-        if self.task is None or not isinstance(test_dataset, Dataset):
-            return super().get_test_dataloader(test_dataset)
-        standard = standardise({"only": test_dataset})["only"]
-        if self.task.can_score(standard):
-            return super().get_test_dataloader(standard)
-        loader = torch.utils.data.DataLoader(
-            ImageRows(standard), self.args.eval_batch_size, collate_fn=self.task.collate_inputs
-        )
-        return self.accelerator.prepare(loader)
+        with self._scoring_batches():
+            if self.learning is not None and isinstance(test_dataset, Dataset):
+                test_dataset = standardise({"only": test_dataset})["only"]
+                if not self.learning.can_score(test_dataset):
+                    rows, collate = ImageRows(test_dataset), self.learning.collate_inputs
+                    loader = torch.utils.data.DataLoader(rows, self.args.eval_batch_size, collate_fn=collate)
+                    return self.accelerator.prepare(loader)
+            return super().get_test_dataloader(self._as_rows(test_dataset))
 
     def _get_train_sampler(self, train_dataset: Any = None) -> torch.utils.data.Sampler | None:
         args, rows = self.args, self.train_dataset if train_dataset is None else train_dataset
@@ -104,7 +128,9 @@ class FeedingMixin(Trainer):
             return super()._get_train_sampler(train_dataset)
         total_batch_size = self._train_batch_size * (1 if self.accelerator.split_batches else args.world_size)
         batch_size = total_batch_size // args.world_size
-        if self.task is not None and (own := self.task.sampler(rows, self._data_seed, batch_size, args.world_size)):
+        if self.learning is not None and (
+            own := self.learning.sampler(rows, self._data_seed, batch_size, args.world_size)
+        ):
             return own
         multiple = total_batch_size if args.world_size > 1 and not args.dataloader_drop_last else 1
         return EpochSampler(rows, self._data_seed, args.train_sampling_strategy != "sequential", multiple)

@@ -6,14 +6,18 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from torch import nn
 from transformers.utils import ADAPTER_CONFIG_NAME
 
 from ..extras import import_extra
+from ..hub.loading import is_adapter, load_weights
+from ..models.base_model import VisionPreTrainedModel
+from ..models.errors import InputError
 
 _ADAPTED_LAYERS = ["qkv", "query", "key", "value", "out", "fc1", "fc2"]
 
 
-def with_lora(model: Any, rank: int, alpha: float | None) -> Any:
+def with_lora(model: VisionPreTrainedModel, rank: int, alpha: float | None) -> nn.Module:
     """Adapters on every block's matrices. The head trains whole, and is saved with them."""
     peft, heads = import_extra("peft", "lora"), model.head_modules()
     head_names = [name for name, child in model.named_children() if child in heads]
@@ -25,34 +29,30 @@ def with_lora(model: Any, rank: int, alpha: float | None) -> Any:
     return peft.get_peft_model(model, config)
 
 
-def unwrapped(model: Any) -> Any:
+def unwrapped(model: Any) -> VisionPreTrainedModel:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-def merged_copy(adapted: Any) -> Any:
+def merged_copy(adapted: Any) -> VisionPreTrainedModel:
     return copy.deepcopy(adapted.base_model).merge_and_unload()
 
 
-def is_adapter(folder: Any) -> bool:
-    return (Path(folder) / ADAPTER_CONFIG_NAME).is_file()
-
-
-def adapter_rank(folder: Any) -> int | None:
+def adapter_rank(folder: Path) -> int | None:
     return json.loads((Path(folder) / ADAPTER_CONFIG_NAME).read_bytes()).get("r") if is_adapter(folder) else None
 
 
-def merge_adapter(model_class: Any, folder: Any) -> Any:
+def merge_adapter(model_class: type[VisionPreTrainedModel], folder: str) -> VisionPreTrainedModel:
     """An adapter's base model, built to the config saved beside the adapter, with the adapter folded in."""
     peft = import_extra("peft", "lora")
     source = json.loads((Path(folder) / ADAPTER_CONFIG_NAME).read_bytes())["base_model_name_or_path"]
     if not source:
-        raise ValueError(
+        raise InputError(
             f"{folder} was trained on a model that had never been saved, so there is nothing to merge into"
         )
     logger = logging.getLogger("hf_vit_igpt.models.base_model")
     logger.disabled = True  # it would call the head untrained, which the adapter is about to fill
     try:
-        base = model_class.from_pretrained(source, config=folder, dtype="float32")
+        base = load_weights(model_class, source, config=folder)
     finally:
         logger.disabled = False
     return peft.PeftModel.from_pretrained(base, folder).merge_and_unload()

@@ -11,14 +11,19 @@ from transformers.trainer import TRAINING_ARGS_NAME
 from transformers.trainer_utils import HubStrategy
 from transformers.utils import PushInProgress
 
+from ..hub.loading import is_adapter
+from ..hub.model_card import PLOTS, card_text
+from ..hub.uploading import Repository, shared_files
+from ..models.remote_code import LOCAL_PATHS_FILE
+from ..outputs.files import write
+from ..outputs.folders import OutputFolder
+from ..outputs.ownership import CARD_NAME
 from ..plots.curves import History, plot_learning_curves
-from .hub import Repository, shared_files
-from .lora import is_adapter
-from .model_card import RunFacts, write_card
-from .task import task_of
+from ..tasks.task import Task, card_facts
 
 logger = logging.getLogger(__name__)
 
+_PRIVATE_FILES = (TRAINING_ARGS_NAME, LOCAL_PATHS_FILE)
 _TIMINGS = ("runtime", "samples_per_second", "steps_per_second", "model_preparation_time")
 
 
@@ -28,15 +33,16 @@ def split_scores(metrics: dict[str, Any], prefix: str) -> dict[str, Any]:
 
 
 class SharingMixin(Trainer):
-    repository: Any = None  # a Repository, once there is one
+    task: Task | None
+    repository: Repository
     hub_model_id: str | None
     push_in_progress: Any = None
 
     def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
         if self.is_world_process_zero():
-            self._open_repository(token, private, self.args.hub_revision)
+            self._prepare_repository(token, private, self.args.hub_revision)
 
-    def _open_repository(self, token: str | None, private: bool | None, revision: str | None) -> None:
+    def _prepare_repository(self, token: str | None, private: bool | None, revision: str | None) -> None:
         args = self.args
         name = self.hub_model_id or args.hub_model_id or Path(args.output_dir).absolute().name
         private = args.hub_private_repo if private is None else private
@@ -63,21 +69,31 @@ class SharingMixin(Trainer):
         **stock_arguments: Any,
     ) -> None:
         """Write README.md and the learning curves. Of Trainer's other arguments, only `dataset_tags` has an effect."""
-        task, folder = task_of(type(self.network)), Path(self.args.output_dir)
-        if not self.is_world_process_zero() or task is None:
+        if not self.is_world_process_zero() or self.task is None:
             return
-        plot_learning_curves({task.name: History(self.state.log_history, task.main_metric)}, folder / "curves.png")
-        dataset = self.args.dataset_name or stock_arguments.get("dataset_tags") or dataset
-        facts = RunFacts(
-            name=model_name or Path(self.args.hub_model_id or folder).absolute().name,
+        folder, dataset = (
+            Path(self.args.output_dir),
+            self.args.dataset_name or stock_arguments.get("dataset_tags") or dataset,
+        )
+        output = OutputFolder(folder)
+        if output.is_users("curves.png"):
+            logger.warning(f"{folder / 'curves.png'} is your own, so the learning curves do not replace it.")
+        else:
+            history = History(self.state.log_history, self.task.main_metric)
+            output.add({"curves.png": plot_learning_curves({self.task.name: history})})
+        facts = card_facts(
+            self.task,
+            model_name or Path(self.args.hub_model_id or folder).absolute().name,
             scores=self._final_scores() if scores is None else scores,
             base_model=self.network.name_or_path if finetuned_from is None else finetuned_from,
             dataset=dataset[0] if isinstance(dataset, list) else dataset,
             license=license or self.args.license,
             command=command,
             tags=[tags] if isinstance(tags, str) else tags or (),
+            plots=[name for name in PLOTS if name in output.replaceable],
         )
-        write_card(folder, task, self.plain_model(), self.processing_class, facts)
+        with output.replacing() as staging:
+            write(staging / CARD_NAME, card_text(self.plain_model(), self.processing_class, facts))
 
     def push_to_hub(
         self,
@@ -94,7 +110,7 @@ class SharingMixin(Trainer):
             return None
         self.create_model_card(**card_arguments)
         self._finish_current_push()
-        self._open_repository(token, private, revision or self.args.hub_revision)
+        self._prepare_repository(token, private, revision or self.args.hub_revision)
         arguments = Path(self.args.output_dir), commit_message or "End of training"
         if blocking:
             return self.repository.upload(*arguments)
@@ -113,11 +129,11 @@ class SharingMixin(Trainer):
         files = {} if is_adapter(checkpoint) else {file.name: file for file in shared_files(checkpoint)}
         if args.hub_strategy != HubStrategy.EVERY_SAVE:
             prefix = "last-checkpoint" if args.hub_strategy == HubStrategy.CHECKPOINT else checkpoint.name
-            resumable = [file for file in checkpoint.iterdir() if file.is_file() and file.name != TRAINING_ARGS_NAME]
+            resumable = [file for file in checkpoint.iterdir() if file.is_file() and file.name not in _PRIVATE_FILES]
             files |= {f"{prefix}/{file.name}": file for file in resumable}
         if files:
             # Training goes on, and may delete the checkpoint before the upload ends.
-            staging = tempfile.TemporaryDirectory(prefix="_upload-", dir=args.output_dir)
+            staging = tempfile.TemporaryDirectory(prefix=".upload-", dir=args.output_dir)
             staged = {file: shutil.copy(file, staging.name) for file in set(files.values())}
             copies = {name: staged[file] for name, file in files.items()}
             job = self.repository.api.run_as_future(self._upload_staged, staging, copies, self.state.global_step)

@@ -1,7 +1,7 @@
 # hf-vit-igpt train classification --config cifar10-finetune.yaml --output_dir runs/cifar10
 model: facebook/dinov2-small
 data: uoft-cs/cifar10
-validation_share: 0.05
+validation_fraction: 0.05
 
 image_size: 112
 pooling: cls_mean

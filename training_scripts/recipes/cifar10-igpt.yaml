@@ -1,7 +1,7 @@
 # hf-vit-igpt train next-pixel --config cifar10-igpt.yaml --output_dir runs/cifar10-igpt
 model: igpt-nano
 data: uoft-cs/cifar10
-validation_share: 0.05
+validation_fraction: 0.05
 
 image_size: 16
 num_colors: 64

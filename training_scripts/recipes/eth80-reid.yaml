@@ -2,5 +2,5 @@
 model: facebook/dinov2-small
 image_size: 98
 patch_stride: 12
-validation_share: 0.15
+validation_fraction: 0.15
 num_train_epochs: 8

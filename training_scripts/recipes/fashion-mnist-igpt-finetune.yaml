@@ -3,7 +3,7 @@
 # MODEL is a folder trained with fashion-mnist-igpt.yaml, under either objective.
 data: zalando-datasets/fashion_mnist
 
-# One mean over the whole picture would lose where things are, which a model this small cannot make up for.
+# One mean over the whole image would lose where things are, which a model this small cannot make up for.
 pooling_grid: 7
 
 num_train_epochs: 2

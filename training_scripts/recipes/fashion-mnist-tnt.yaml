@@ -1,7 +1,7 @@
 # hf-vit-igpt train classification --config fashion-mnist-tnt.yaml --output_dir runs/fashion-tnt
 model: tnt-nano
 data: zalando-datasets/fashion_mnist
-validation_share: 0.05
+validation_fraction: 0.05
 
 num_train_epochs: 5
 per_device_train_batch_size: 64

@@ -1,7 +1,7 @@
 # hf-vit-igpt train classification --config fashion-mnist-vit.yaml --output_dir runs/fashion-vit
 model: vit-nano
 data: zalando-datasets/fashion_mnist
-validation_share: 0.05
+validation_fraction: 0.05
 
 # In so short a run, a few wide layers on large patches fit sooner than a deeper model on small ones.
 image_size: 28

@@ -3,7 +3,7 @@
 # Pass --model FOLDER to start from a run of igpt-small-imagenet.yaml.
 model: openai/imagegpt-small
 data: uoft-cs/cifar10
-validation_share: 0.1
+validation_fraction: 0.1
 
 generative_loss_weight: 1.0
 hidden_dropout_prob: 0

@@ -1,5 +1,5 @@
 # hf-vit-igpt train restoration --config t91-restoration.yaml --data T91_FOLDER --output_dir runs/t91
 model: ipt-nano
 restorations: [sr2, denoise30]
-validation_share: 0.06
+validation_fraction: 0.06
 max_steps: 10000

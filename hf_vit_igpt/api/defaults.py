@@ -1,0 +1,81 @@
+"""The training arguments that a run gets where the user gave none."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset, IterableDataset
+
+from ..outputs.ownership import TRAINED_ON_NAME
+from ..tasks.task import Duration, Learning, Task
+from ..training.processes import num_launched
+
+_COMMON_DEFAULTS = {
+    "lr_scheduler_type": "cosine",
+    "warmup_steps": 0.1,
+    "per_device_eval_batch_size": 32,
+    "eval_strategy": "epoch",
+    "save_strategy": "epoch",
+    "logging_steps": 0.02,
+    "disable_tqdm": False,
+}
+
+_LORA_DEFAULTS = {"learning_rate": 5e-4, "layer_decay": 1.0}
+_STEP_SIZES = ("per_device_train_batch_size", "gradient_accumulation_steps")
+_EVALUATIONS_OF_A_STREAM = 10
+
+
+def _num_epochs(
+    given: dict[str, Any], defaults: dict[str, Any], learning: Learning, duration: Duration, num_images: int
+) -> int:
+    """Enough for the task's least number of steps. Each process takes its steps through its own part of the images."""
+    settings = {"gradient_accumulation_steps": 1} | defaults | given
+    batch_size, accumulated = (max(1, settings[name]) for name in _STEP_SIZES)
+    num_batches = learning.batches_per_epoch(max(1, num_images // num_launched()), batch_size)
+    return duration.num_epochs(math.ceil(num_batches / accumulated))
+
+
+def with_defaults(
+    given: dict[str, Any],
+    task: Task,
+    learning: Learning,
+    pretrained: bool,
+    train_split: Dataset | IterableDataset,
+    has_validation: bool,
+    checkpoint: Path | None,
+) -> dict[str, Any]:
+    is_stream = isinstance(train_split, IterableDataset)
+    duration, suited = learning.defaults(pretrained)
+    defaults = _COMMON_DEFAULTS | suited | {"metric_for_best_model": task.main_metric}
+    if "max_steps" not in given:
+        # The first release counted steps at the default batch size, and its runs keep their length.
+        is_old = checkpoint is not None and not (checkpoint / TRAINED_ON_NAME).exists()
+        defaults["num_train_epochs"] = _num_epochs(
+            {} if is_old else given, defaults, learning, duration, len(train_split)
+        )
+    # Resuming needs the last checkpoint alone. Who says when to save may want one to go back to.
+    defaults["save_total_limit"] = 2 if given.keys() & {"save_steps", "save_strategy", "eval_steps"} else 1
+    if given.get("lora_rank"):
+        defaults |= _LORA_DEFAULTS
+    if "learning_rate" in given and (given.get("freeze_backbone") or given["learning_rate"] > 1e-3):
+        defaults.pop("head_learning_rate", None)
+    if "bf16" in given:
+        defaults.pop("auto_bf16", None)
+    if "fsdp" in given or os.environ.get("ACCELERATE_USE_FSDP") == "true":
+        defaults.pop("num_preview_images", None)
+    if is_stream:
+        defaults["eval_steps"] = given.get("save_steps") or max(1, given["max_steps"] // _EVALUATIONS_OF_A_STREAM)
+    if interval := given.get("eval_steps", defaults.get("eval_steps")):
+        defaults.update(eval_strategy="steps", save_strategy="steps", save_steps=interval)
+    if "save_steps" in given:
+        defaults["save_strategy"] = "steps"
+    if not has_validation:
+        defaults["eval_strategy"] = "no"
+    merged = defaults | given
+    in_step = merged["eval_strategy"] == merged["save_strategy"] and merged.get("eval_steps") == merged.get(
+        "save_steps"
+    )
+    if merged["eval_strategy"] == "no" or not in_step:
+        defaults.pop("load_best_model_at_end", None)
+    return defaults | given

@@ -1,0 +1,73 @@
+"""`Run`: what `train` returns."""
+
+import html
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from ..data.splits import SPLITS
+from ..models.base_model import VisionPreTrainedModel
+from ..models.base_processor import VisionImageProcessor
+from ..models.errors import InputError
+from ..outputs.ownership import checkpoints_in
+from ..tasks import task_named
+from ..tasks.results import Plotted
+from ..training.console import score_text
+
+
+def _size(files: Any) -> str:
+    megabytes = sum(file.stat().st_size for file in files) / 1e6
+    return f"{megabytes:,.{0 if megabytes >= 10 else 2}f} MB"
+
+
+@dataclass(eq=False)
+class Run(Plotted):
+    """A finished run. It can stand wherever a model is asked for, as in `Predictor(run)`.
+
+    Attributes:
+        scores: What `hf-vit-igpt train` prints. Of several processes, only the first has any.
+        output_dir: None if no file was kept.
+        model: The trained model.
+        processor: Its image processor.
+    """
+
+    scores: dict[str, Any]
+    output_dir: Path | None
+    model: VisionPreTrainedModel = field(repr=False)
+    processor: VisionImageProcessor = field(repr=False)
+    _curves: Image.Image | None = field(default=None, repr=False)
+
+    def plot(self) -> Image.Image:
+        """The learning curves."""
+        if self._curves is None:
+            raise InputError("of several processes, only the first has a run's curves")
+        return self._curves
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.scores
+
+    def _summary(self) -> list[str]:
+        metric = (task := task_named(self.scores["task"])).main_metric
+        lines = [
+            f"{split.title()} {score_text(metric, scores[metric])}, on {scores['num_images']:,} images."
+            for split in SPLITS
+            if (scores := self.scores.get(split))
+        ] or ["No image was held out, so the model has no score."]
+        if (folder := self.output_dir) is not None:
+            shown = ["curves.png", *["report/"] * task.has_report, *["samples.png"] * bool(task.num_card_samples)]
+            lines.append(
+                f"The model ({_size(folder.glob('model*.safetensors'))}) is in {folder}, with {' and '.join(shown)}."
+            )
+            if checkpoints := checkpoints_in(folder):
+                size = _size(file for checkpoint in checkpoints for file in checkpoint.rglob("*"))
+                lines.append(f"Only resuming needs {', '.join(each.name for each in checkpoints)} ({size}).")
+        return lines
+
+    def _repr_html_(self) -> str | None:
+        return (
+            "".join(f"<p>{html.escape(line)}</p>" for line in self._summary()) + self._html_image()
+            if self.scores
+            else None
+        )

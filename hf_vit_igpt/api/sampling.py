@@ -1,0 +1,55 @@
+"""`sample`: generated or completed images."""
+
+import os
+from functools import partial
+from typing import Any
+
+from tqdm import tqdm
+
+from ..data.files import expand_images
+from ..models.base_processor import VisionImageProcessor
+from ..models.errors import InputError
+from ..models.igpt_sampling import inference
+from ..outputs.files import output_file
+from ..outputs.folders import save
+from ..tasks.results import Samples
+from ..tasks.task import SampleRequest
+from .loading import Device, ModelSource, load_model
+from .process_state import leaving_no_trace
+
+
+@leaving_no_trace()
+def sample(
+    model: ModelSource,
+    output: str | os.PathLike | None = None,
+    *,
+    processor: VisionImageProcessor | None = None,
+    device: Device = None,
+    optimize: str | None = None,
+    **options: Any,
+) -> Samples:
+    """Generate images with an iGPT or a GAN, or complete them with an iGPT.
+
+    Args:
+        model: As for `Predictor`, with `processor`, `device` and `optimize`; or a `Predictor`.
+        output: A file for the sheet of images.
+        **options: `num_images`, `seed`, `temperature` and `batch_size`. An iGPT also takes `top_k`, `top_p`, a class
+            as `label`, and images to `complete`, with the fraction of their rows to `keep` or a `mask` that is white
+            where to inpaint. A GAN takes `interpolate`, the number of images from one sample to another.
+    """
+    options = {name: value for name, value in options.items() if value is not None}
+    if "complete" in options:
+        options["complete"] = expand_images(options["complete"])
+    path = output and output_file(output, [*options.get("complete", ()), options.get("mask")])
+    loaded = load_model(model, processor, device, optimize)
+    task = loaded.trained_task()
+    if not task.sample_options:
+        raise InputError(f"a {task.name} model does not generate images")
+    task.check_options(options, ("num_images", "seed", "batch_size", *task.sample_options))
+    request = SampleRequest(**options, progress=partial(tqdm, desc="Sampling", leave=False, delay=2))
+    with inference(loaded.model):
+        samples = task.use(loaded.model.config, loaded.processor).generate(loaded.model, request)
+    if path:
+        save(path, samples.plot())
+        samples.output = str(path)
+    return samples

@@ -1,0 +1,81 @@
+"""The model and processor that a training run starts from."""
+
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+from transformers import set_seed
+
+from ..data.summary import image_shape, shuffled_images
+from ..hub.loading import ModelClass, load_processor, load_weights
+from ..models.auto import Family
+from ..models.base_config import height_and_width
+from ..models.base_model import VisionPreTrainedModel
+from ..models.base_processor import VisionImageProcessor
+from ..training.console import say
+from ..training.resuming import refuse_change
+
+Start = tuple[VisionPreTrainedModel, VisionImageProcessor]
+
+# What the weights were trained to mean, though another value would load.
+_SETTLED_FIELDS = (
+    "cameras",
+    "views",
+    "restorations",
+    "problem_type",
+    "semantic_loss_ignore_index",
+    "image_size",
+    "num_channels",
+)
+
+
+def new_model(
+    family: Family, model_class: ModelClass, preset: str, images: Dataset, overrides: dict[str, Any], seed: int
+) -> Start:
+    size, num_channels = image_shape(images)
+    if "image_size" in overrides:
+        size = height_and_width(overrides["image_size"])
+    suited = family.config_class.suited_to(preset, size, num_channels)
+    config = family.config_class.from_preset(preset, **{**suited, **overrides})
+    processor = family.processor_class.for_new_model(config, shuffled_images(images, seed), seed)
+    set_seed(seed)
+    model = model_class(config)
+    model.load_pretrained_part()
+    return model, processor
+
+
+def pretrained_model(
+    family: Family, model_class: ModelClass, source: str, overrides: dict[str, Any], seed: int, any_order: bool
+) -> Start:
+    processor, matching = load_processor(family, source).for_fine_tuning(overrides)
+    saved = family.config_class.from_pretrained(source)
+    overrides = {**matching, **overrides}
+    names = list(overrides.get("id2label", {}).values())
+    same_classes = sorted(names) == sorted(saved.class_names) if any_order else names == saved.class_names
+    if same_classes:  # the trained head stays, and the data is matched to it by name
+        del overrides["id2label"]
+    set_seed(seed)
+    model = load_weights(model_class, source, **overrides)
+    if names and not same_classes and model._class_weight_names() - model.untrained_keys:
+        say("The data's classes differ from the model's, so its classifier starts afresh.")
+        model.reset_classifier()
+    return model, processor
+
+
+def resumed_model(family: Family, model_class: ModelClass, checkpoint: Path, settings: dict[str, Any]) -> Start:
+    """With the checkpoint's own classes, palette and preprocessing."""
+    processor, saved = load_processor(family, str(checkpoint)), family.config_class.from_pretrained(checkpoint)
+    for name in settings.keys() & set(_SETTLED_FIELDS):
+        before, now = getattr(saved, name), settings[name]
+        in_one_form = height_and_width if name == "image_size" else list if isinstance(now, tuple) else None
+        if before is not None and (in_one_form(before) != in_one_form(now) if in_one_form else before != now):
+            raise refuse_change(checkpoint, f"its {name} was {before}, and is now {now}")
+    # A fitted palette may be shorter than was asked for.
+    kept = settings.keys() - {"id2label", "num_colors", *_SETTLED_FIELDS}
+    if settings.get("num_colors", 1 << 30) < getattr(saved, "num_colors", 0):
+        raise refuse_change(checkpoint, f"its num_colors was {saved.num_colors}, and is now {settings['num_colors']}")
+    model = load_weights(model_class, str(checkpoint), **{name: settings[name] for name in kept})
+    if model.untrained_keys:
+        changed = [name for name in sorted(kept) if getattr(model.config, name) != getattr(saved, name)]
+        raise refuse_change(checkpoint, f"it was trained with another {' and '.join(changed)}")
+    return model, processor

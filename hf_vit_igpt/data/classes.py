@@ -1,0 +1,56 @@
+"""What tasks with named classes share: naming a model's classes, and reading data in its numbering."""
+
+import logging
+from collections import Counter
+from typing import Any
+
+from datasets import Dataset, DatasetDict, IterableDataset
+
+from ..models.base_config import VisionConfig
+from ..models.errors import InputError
+from .labels import UNLABELLED, class_names, match_classes
+from .rows import ImageRows
+from .summary import class_counts, classes_never_trained
+
+logger = logging.getLogger(__name__)
+
+NO_LABELS = (
+    "the images have no labels: put them in one folder per class, add metadata.csv with a label column, "
+    "or name the column with label_column"
+)
+
+
+def classes_of(dataset: Dataset, overrides: dict[str, Any]) -> dict[int, str]:
+    names = class_names(dataset)
+    if names is None:
+        raise InputError(NO_LABELS)
+    if len(names) < 2:
+        raise InputError(f"the data has only the class {names[0]!r}; it needs at least two")
+    return overrides.get("id2label") or dict(enumerate(names))
+
+
+def checked_classes(dataset: Dataset) -> tuple[list[str], list[int]]:
+    """The data's class names, and the numbers of those in use. Every image must have one."""
+    names = class_names(dataset)
+    if names is None:
+        raise InputError(NO_LABELS)
+    counts = Counter(range(len(names))) if isinstance(dataset, IterableDataset) else class_counts(dataset)
+    if UNLABELLED in counts:
+        raise InputError(f"{counts[UNLABELLED]} of {len(dataset)} images have no label; label them or move them away")
+    return names, sorted(counts)
+
+
+def labelled_rows(dataset: Dataset, config: VisionConfig) -> ImageRows:
+    names, used = checked_classes(dataset)
+    return ImageRows(dataset, model_ids(names, config, used))
+
+
+def model_ids(names: list[str], config: VisionConfig, used: list[int]) -> dict[int, int]:
+    if config.class_names == [f"LABEL_{index}" for index in range(len(names))]:  # built from num_labels alone
+        config.id2label, config.label2id = dict(enumerate(names)), {name: index for index, name in enumerate(names)}
+    return match_classes(names, config.class_names, used)
+
+
+def warn_of_untrained_classes(data: DatasetDict) -> None:
+    if unseen := classes_never_trained(data):
+        logger.warning(f"These classes have no training image, so they cannot be learned: {', '.join(unseen)}")

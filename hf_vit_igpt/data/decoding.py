@@ -1,0 +1,55 @@
+"""Images from anywhere, decoded in threads and handed over in batches."""
+
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ..models.base_processor import VisionImageProcessor
+from ..models.errors import InputError
+from ..models.images import open_image
+
+# Large photos are decoded whole before they shrink, so a batch also ends at this many values.
+_VALUES_PER_BATCH = 200_000_000
+_MOST_READERS = 8
+
+
+class Decoded(NamedTuple):
+    path: str | None
+    pixels: Tensor  # empty if the image cannot be read
+    error: InputError | None = None
+
+
+def path_of(image: Any) -> str | None:
+    return str(image) if isinstance(image, str | os.PathLike) else None
+
+
+def decode_in_batches(
+    processor: VisionImageProcessor, images: Sequence[Any], batch_size: int, least_side: int | None = None
+) -> Iterator[list[Decoded]]:
+    """In order. With `least_side`, large JPEG files are decoded at a reduced size."""
+
+    def decode(image: Any) -> Decoded:
+        try:
+            is_reduced = least_side is not None and isinstance(image, Path | bytes)
+            return Decoded(path_of(image), processor.read(open_image(image, least_side) if is_reduced else image))
+        except InputError as error:
+            return Decoded(path_of(image), torch.empty(0), error)
+
+    batch: list[Decoded] = []
+    num_threads = min(torch.get_num_threads(), _MOST_READERS)
+    with ThreadPoolExecutor(num_threads) as readers, tqdm(total=len(images), unit="image", leave=False, delay=2) as bar:
+        for start in range(0, len(images), num_threads):  # a few at a time, or decoded images would pile up
+            for decoded in list(readers.map(decode, images[start : start + num_threads])):
+                batch.append(decoded)
+                bar.update()
+                if len(batch) == batch_size or sum(each.pixels.numel() for each in batch) > _VALUES_PER_BATCH:
+                    yield batch
+                    batch = []
+    if batch:
+        yield batch

@@ -1,0 +1,58 @@
+"""Records as a CSV, JSON Lines or Parquet file."""
+
+import csv
+import json
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from .files import replacing_file
+
+TABLE_SUFFIXES = (".csv", ".jsonl", ".parquet")
+_ROWS_IN_MEMORY = 4096
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def _flat(value: Any, kinds: tuple[type, ...]) -> Any:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, kinds) else value
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts as a formula does."""
+    is_formula = isinstance(value, str) and (value.startswith(_FORMULA_STARTS) or value.lstrip().startswith("="))
+    return f"'{value}" if is_formula else _flat(value, (dict, list))
+
+
+def _write_csv(file: Path, records: Iterator[dict], columns: list[str]) -> None:
+    with file.open("w", newline="", encoding="utf-8", errors="backslashreplace") as table:
+        writer = csv.DictWriter(table, columns)
+        writer.writeheader()
+        writer.writerows({name: _cell(value) for name, value in record.items()} for record in records)
+
+
+def _write_parquet(file: Path, records: Iterator[dict], columns: list[str]) -> None:
+    parts = []
+    while chunk := list(islice(records, _ROWS_IN_MEMORY)):  # the keys of a dict differ from row to row
+        parts.append(pa.table({name: [_flat(record.get(name), (dict,)) for record in chunk] for name in columns}))
+    pq.write_table(pa.concat_tables(parts, promote_options="permissive"), file)
+
+
+def tabulated(records: Iterable[dict], path: Path) -> Iterator[dict]:
+    """Pass the records on, and write them all at the end, when their columns are known."""
+    columns: dict[str, None] = {}
+    with replacing_file(path) as file, TemporaryFile("w+", dir=file.parent) as spool:
+        for record in records:
+            columns |= dict.fromkeys(record)
+            print(json.dumps(record), file=spool)
+            yield record
+        spool.seek(0)
+        if file.suffix == ".jsonl":
+            with file.open("w") as table:
+                table.writelines(spool)
+        else:
+            (_write_csv if file.suffix == ".csv" else _write_parquet)(file, map(json.loads, spool), list(columns))

@@ -1,9 +1,0 @@
-"""ONNX Runtime, imported with its telemetry off: a user who scores a picture has not agreed to report it."""
-
-import os
-
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is read once, as the library loads
-
-import onnxruntime
-
-__all__ = ["onnxruntime"]

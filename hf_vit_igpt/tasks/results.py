@@ -1,0 +1,237 @@
+"""What a model says of an image, and what it generates. Each shows itself in a notebook."""
+
+import base64
+import io
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from ..models.errors import InputError
+from ..models.images import read_image, to_pil
+from ..plots.boxes import draw_boxes
+from ..plots.masks import mask_image, overlay
+from ..plots.matches import plot_matches
+from ..plots.scores import plot_scores, plot_titled
+from ..plots.text import shortened
+
+_SHOWN_SIDE = 1280
+_RESULTS_SHOWN = 12
+
+
+class Plotted:
+    def plot(self) -> Image.Image:
+        """The result as an image."""
+        raise NotImplementedError
+
+    def _repr_png_(self) -> bytes:
+        shown, file = self.plot().copy(), io.BytesIO()
+        shown.thumbnail((_SHOWN_SIDE, _SHOWN_SIDE))
+        shown.save(file, "PNG")
+        return file.getvalue()
+
+    def _html_image(self) -> str:
+        return f'<img src="data:image/png;base64,{base64.b64encode(self._repr_png_()).decode()}">'
+
+
+@dataclass(kw_only=True, eq=False)
+class Result(Plotted):
+    """What a model says of one image. `path` is None for an image from memory."""
+
+    path: str | None = None
+    # Of many files, each is read again when it is needed, or a folder's images would all stay in memory.
+    _pixels: Tensor | None = field(default=None, repr=False)
+
+    @property
+    def input(self) -> Image.Image:
+        """The image that was given, upright."""
+        return to_pil(read_image(self.path) if self._pixels is None else self._pixels)
+
+    @property
+    def image(self) -> Image.Image:
+        """The image that was given or, of a restoration, the restored one."""
+        return self.input
+
+    def _record(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def to_dict(self) -> dict[str, Any]:
+        """The line that `hf-vit-igpt predict` prints, less the names of the files that it writes."""
+        return ({} if self.path is None else {"path": self.path}) | self._record()
+
+    def _render(self, key: str) -> Image.Image:
+        return self.plot()
+
+
+class Results(list):
+    """A list of results, whose first few show in a notebook."""
+
+    def _repr_html_(self) -> str:
+        more = f"<p>and {len(self) - _RESULTS_SHOWN:,} more</p>" * (len(self) > _RESULTS_SHOWN)
+        return "".join(result._html_image() for result in self[:_RESULTS_SHOWN]) + more
+
+
+@dataclass(eq=False)
+class Failure(Result):
+    """An image that could not be read, from `Predictor.stream`."""
+
+    error: InputError
+
+    def _record(self) -> dict[str, Any]:
+        return {"error": str(self.error)}
+
+    def plot(self) -> Image.Image:
+        raise self.error
+
+
+@dataclass(eq=False)
+class Classification(Result):
+    """The likeliest class, and the `top_k` likeliest. A multi-label model also has `labels`: those over one half."""
+
+    label: str
+    score: float
+    top_k: list[dict[str, Any]]
+    labels: dict[str, float] | None = None
+
+    def _record(self) -> dict[str, Any]:
+        record = {"label": self.label, "score": self.score, "top_k": self.top_k}
+        return record if self.labels is None else record | {"labels": self.labels}
+
+    def plot(self) -> Image.Image:
+        return plot_scores(self.input, {each["label"]: each["score"] for each in self.top_k})
+
+
+@dataclass(eq=False)
+class Segmentation(Result):
+    """`mask` is (height, width), and holds indices into `class_names`."""
+
+    mask: np.ndarray = field(repr=False)
+    class_names: list[str] = field(repr=False)
+
+    @property
+    def fractions(self) -> dict[str, float]:
+        """How much of the image each class covers."""
+        areas = np.bincount(self.mask.ravel()).tolist()
+        return {self.class_names[index]: area / self.mask.size for index, area in enumerate(areas) if area}
+
+    def _record(self) -> dict[str, Any]:
+        return {"shares": self.fractions}
+
+    def plot(self) -> Image.Image:
+        return overlay(self.input, self.mask, self.class_names)
+
+    def _render(self, key: str) -> Image.Image:
+        return mask_image(self.mask, len(self.class_names)) if key == "mask" else self.plot()
+
+
+@dataclass(eq=False)
+class Detection(Result):
+    """The surest object first. `boxes` is (objects, 4): left, top, right and bottom, in pixels."""
+
+    boxes: np.ndarray
+    labels: list[str]
+    scores: np.ndarray
+    class_names: list[str] = field(repr=False)
+
+    def _record(self) -> dict[str, Any]:
+        rows = zip(self.labels, self.scores.tolist(), self.boxes.round(1).tolist(), strict=True)
+        return {"objects": [{"label": label, "score": score, "box": box} for label, score, box in rows]}
+
+    def plot(self) -> Image.Image:
+        return draw_boxes(self.input, self._record()["objects"], self.class_names)
+
+
+@dataclass(eq=False)
+class Likelihood(Result):
+    """How surprising an iGPT finds the image."""
+
+    nats_per_pixel: float
+
+    @property
+    def bits_per_pixel(self) -> float:
+        return self.nats_per_pixel / math.log(2)
+
+    def _record(self) -> dict[str, Any]:
+        return {"nats_per_pixel": self.nats_per_pixel, "bits_per_pixel": self.bits_per_pixel}
+
+    def plot(self) -> Image.Image:
+        return plot_titled(self.input, f"{self.bits_per_pixel:.2f} bits per pixel")
+
+
+@dataclass(eq=False)
+class Realism(Result):
+    """Higher where a GAN's discriminator finds the image more real."""
+
+    discriminator_score: float
+
+    def _record(self) -> dict[str, Any]:
+        return {"discriminator_score": self.discriminator_score}
+
+    def plot(self) -> Image.Image:
+        return plot_titled(self.input, f"discriminator score {self.discriminator_score:.2f}")
+
+
+@dataclass(eq=False)
+class Matches(Result):
+    """The nearest gallery images. Each has a `similarity`, and its `path` or, if it is in memory, its `index`."""
+
+    matches: list[dict[str, Any]]
+    _sources: list[Any] = field(repr=False)
+
+    def _record(self) -> dict[str, Any]:
+        return {"matches": self.matches}
+
+    def plot(self) -> Image.Image:
+        def name(path: str) -> str:
+            return "\n".join(shortened(part, 20) for part in Path(path).parts[-2:])
+
+        titles = [
+            f"{each['similarity']:.2f}\n{name(str(each.get('path', each.get('index'))))}" for each in self.matches
+        ]
+        found = [to_pil(read_image(source)) for source in self._sources]
+        return plot_matches([self.input, *found], [f"query\n{name(self.path or '')}", *titles])
+
+
+@dataclass(eq=False)
+class Restored(Result):
+    """`image` is the restored image."""
+
+    restoration: str
+    _restored: Image.Image = field(repr=False)
+
+    @property
+    def image(self) -> Image.Image:
+        return self._restored
+
+    def _record(self) -> dict[str, Any]:
+        return {"restoration": self.restoration, "width": self.image.width, "height": self.image.height}
+
+    def plot(self) -> Image.Image:
+        """Before and after."""
+        sheet = Image.new("RGB", (2 * self.image.width + 4, self.image.height), "white")
+        sheet.paste(self.input.resize(self.image.size, Image.Resampling.NEAREST))
+        sheet.paste(self.image, (self.image.width + 4, 0))
+        return sheet
+
+    def _render(self, key: str) -> Image.Image:
+        return self.image
+
+
+@dataclass(eq=False)
+class Samples(Plotted):
+    """Generated or completed `images`, at the model's size. `plot` gives them on one sheet."""
+
+    images: list[Image.Image] = field(repr=False)
+    seed: int
+    _sheet: Image.Image = field(repr=False)
+    output: str | None = None
+
+    def plot(self) -> Image.Image:
+        return self._sheet
+
+    def to_dict(self) -> dict[str, Any]:
+        return ({"output": self.output} if self.output else {}) | {"seed": self.seed}

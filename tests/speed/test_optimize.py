@@ -1,0 +1,274 @@
+"""Each fast path beside its plain twin."""
+
+import copy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from cases import CASES, main_output
+from PIL import ExifTags, Image
+from tiny import assert_same_weights, gan_config, igpt_config, ipt_config, noise_image, scrambled, vit_config
+from transformers import AutoImageProcessor, AutoModel
+
+from hf_vit_igpt import (
+    IGPTConfig,
+    IGPTForCausalImageModeling,
+    IPTForImageRestoration,
+    PatchViTConfig,
+    PatchViTForImageClassification,
+    PatchViTImageProcessor,
+    TransGANModel,
+    optimize,
+)
+from hf_vit_igpt.speed.graph_layers import _largest_weight
+from hf_vit_igpt.speed.merging import Merging, merge
+from hf_vit_igpt.speed.torch_decoder import TorchDecoder
+from hf_vit_igpt.speed.torch_stack import TorchStack
+
+every_model = pytest.mark.parametrize("case", CASES, ids=str)
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def has_engine(case):
+    return case.model_class.base_model_prefix == "igpt" or case.model_class.config_class is PatchViTConfig
+
+
+def seeded(seed=0):
+    return torch.Generator().manual_seed(seed)
+
+
+def relative_error(found, expected):
+    return float((found - expected).norm() / expected.norm())
+
+
+def classifier_of(**fields):
+    return scrambled(PatchViTForImageClassification(vit_config(**fields))).requires_grad_(False)
+
+
+@pytest.fixture
+def generator_model():
+    return scrambled(IGPTForCausalImageModeling(igpt_config(class_conditional=True, image_size=6)), 0.3)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if not has_engine(case)], ids=str)
+def test_exact_says_when_it_has_nothing_to_do(case, caplog):
+    optimize(case.model())
+    assert "nothing to speed up" in caplog.text
+
+
+def test_bf16_reaches_a_gans_samples_and_an_ipts_tiles():
+    gan, ipt = scrambled(TransGANModel(gan_config()), 0.05), scrambled(IPTForImageRestoration(ipt_config()), 0.05)
+    latents, image = torch.randn(2, 4), torch.rand(3, 12, 12)
+    for model, run in ((gan, lambda m: m.sample(latents=latents)), (ipt, lambda m: next(m.restored_bands(image)))):
+        assert 1e-4 < relative_error(run(optimize(model, "bf16")), run(model)) < 0.05
+
+
+@pytest.mark.parametrize("case", list(filter(has_engine, CASES)), ids=str)
+def test_exact_gives_the_same_outputs_and_leaves_the_model_alone(case):
+    model = scrambled(case.model()).train()
+    before, optimized = copy.deepcopy(model), optimize(model)
+    optimized.base_model.blocks[0].register_forward_pre_hook(lambda *_: pytest.fail("the plain blocks ran"))
+    for size in (1, 3, 4):
+        batch = case.batch(size)
+        expected, found = before.eval()(**batch), optimized(**batch)
+        assert type(found) is type(expected)
+        torch.testing.assert_close(dict(found), dict(expected), atol=1e-4, rtol=0)
+    assert_same_weights(model, before)
+    assert model.training
+    assert all(parameter.requires_grad for parameter in model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("case", "mode"), [(case, mode) for case in CASES for mode in ("bf16", "fast")[: 1 + has_engine(case)]], ids=str
+)
+def test_fast_outputs_are_near(case, mode):
+    model, batch = scrambled(case.model(), 0.1).requires_grad_(False), case.batch(4)
+    found = main_output(optimize(model, mode)(**batch))
+    assert found.dtype == torch.float32
+    assert 0 < relative_error(found, main_output(model(**batch))) < 0.05
+
+
+@pytest.mark.parametrize("activation", ["gelu_new", "gelu_pytorch_tanh", "quick_gelu", "relu", "silu", "swish", "mish"])
+def test_exact_with_other_activations_sizes_and_no_biases(activation):
+    model, images = classifier_of(hidden_act=activation, qkv_bias=False), torch.randn(2, 3, 12, 20)
+    torch.testing.assert_close(optimize(model)(images).logits, model(images).logits, atol=1e-4, rtol=0)
+
+
+def test_the_class_token_alone_leaves_the_last_block_unless_more_is_asked_for():
+    model, images, lengths = classifier_of(), torch.randn(2, 3, 8, 8), []
+    model.vit.blocks[-1].mlp.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[1]))
+    torch.testing.assert_close(model(images).logits, model(images, output_hidden_states=True).logits)
+    assert lengths == [1, 5]
+
+
+def test_an_optimized_model_skips_the_plain_blocks_but_still_gives_their_insides():
+    model, images, calls = classifier_of(), torch.randn(2, 3, 8, 8), []
+    optimized = optimize(model)
+    optimized.vit.blocks[0].register_forward_pre_hook(lambda *_: calls.append(1))
+    optimized(images)
+    assert not calls
+    options = {"output_hidden_states": True, "output_attentions": True}
+    torch.testing.assert_close(dict(optimized(images, **options)), dict(model(images, **options)))
+
+
+def test_an_optimized_model_is_a_snapshot_that_saves_copies_and_does_not_train():
+    model, images = classifier_of(), torch.randn(2, 3, 8, 8)
+    original, optimized = copy.deepcopy(model), optimize(model, "int8")
+    scrambled(model)
+    logits = optimized(images).logits
+    assert 0 < relative_error(logits, original(images).logits) < 0.05
+    torch.testing.assert_close(copy.deepcopy(optimized)(images).logits, logits)
+    torch.testing.assert_close(optimize(optimized)(images).logits, original(images).logits, atol=1e-4, rtol=0)
+    optimized.save_pretrained("saved")
+    assert_same_weights(PatchViTForImageClassification.from_pretrained("saved"), original)
+    with pytest.raises(RuntimeError, match="for inference"):
+        optimized.train()(images)
+
+
+@pytest.mark.parametrize("num_tokens", [5, 130])  # long sequences share a rounding step
+def test_int8_does_not_let_one_large_token_or_image_blur_the_others(num_tokens):
+    model = classifier_of(hidden_size=64)
+    engine = optimize(model, "int8").vit.engine
+    tokens = torch.randn(3, num_tokens, 64)
+    alone = engine(tokens[:1])
+    change = optimize(model, "exact").vit.engine(tokens[:1]) - tokens[:1]
+    assert 0 < (alone - tokens[:1] - change).norm() < 0.05 * 127 / _largest_weight() * change.norm()
+    tokens[1:, 2, 7] = 1e4
+    torch.testing.assert_close(engine(tokens)[:1], alone)
+
+
+def test_merging_averages_the_closest_pair_by_size():
+    hidden = torch.tensor([9.0, 1, 2, 3, 7])[None, :, None]
+    sizes = torch.tensor([1.0, 1, 1, 1, 3])[None, :, None]
+    keys = torch.tensor([[0.0, 1], [1, 0.5], [1, 0], [0, 2], [0, 1]])[None]
+    merged, new_sizes = merge(hidden, sizes, keys, first=1, count=1)
+    assert merged.flatten().tolist() == [9, 1, 2, 6]
+    assert new_sizes.flatten().tolist() == [1, 1, 1, 4]
+
+
+@pytest.mark.parametrize("size", [(4, 4), (8, 8), (20, 28), (32, 32)], ids=str)
+def test_merging_in_the_graph_agrees_with_pytorch(size):
+    model = classifier_of(num_hidden_layers=3, num_register_tokens=2, layer_scale=0.5)
+    twin, images = copy.deepcopy(model), torch.randn(3, 3, *size)
+    twin.vit.engine = TorchStack(twin.vit, False, Merging(3, 0.25))
+    merged = optimize(model, "merge")(images).logits
+    torch.testing.assert_close(merged, twin(images).logits, atol=1e-4, rtol=0)
+    assert (relative_error(merged, model(images).logits) > 1e-4) == (size[0] > 8)
+
+
+def test_merging_equal_patches_changes_nothing():
+    model = classifier_of(image_size=32, num_hidden_layers=3)
+    model.vit.embeddings.positions.zero_()
+    images = torch.randn(2, 3, 4, 4).repeat(1, 1, 8, 8)
+    torch.testing.assert_close(optimize(model, "merge")(images).logits, model(images).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("fields", "mode", "message"),
+    [
+        ({}, "quick", "must be exact, fast"),
+        ({}, "int8,bf16", "choose one"),
+        ({"pooling": "mean"}, "merge", "merge does not apply"),
+        ({"hidden_act": "mish"}, "int8", "int8 does not apply"),
+    ],
+)
+def test_a_mode_that_does_not_apply_says_so(fields, mode, message):
+    with pytest.raises(ValueError, match=message):
+        optimize(classifier_of(**fields), mode)
+
+
+@pytest.mark.parametrize("backend", ["onnx", "torch"])
+@pytest.mark.parametrize("window", [1, 2, 5])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"class_ids": torch.tensor([0, 2, 1]), "temperature": 0.7, "top_k": 3, "top_p": 0.9},
+        {"temperature": 0, "prefix": torch.tensor([[1], [2], [3]])},
+        {"prefix": torch.arange(21)[None] % 5},
+        {"prefix": torch.arange(36)[None] % 5},
+    ],
+    ids=["free", "shaped", "greedy", "prefix", "whole"],
+)
+def test_predictive_sampling_draws_the_plain_samplers_images(generator_model, backend, window, options):
+    optimized = optimize(generator_model)
+    if backend == "torch":
+        optimized.sampler.decoder = TorchDecoder(optimized, TorchStack(optimized.igpt, False, None))
+    optimized.sampler.decoder.window = lambda batch: window
+    expected = generator_model.sample(3, generator=seeded(), **options)
+    assert torch.equal(optimized.sample(3, generator=seeded(), **options), expected)
+
+
+def test_right_guesses_save_passes(generator_model):
+    generator_model.lm_head.weight.data.zero_()  # no pixel depends on another
+    optimized, passes = optimize(generator_model), []
+    decoder, start = optimized.sampler.decoder, optimized.sampler.decoder.start
+
+    def counted(*arguments):
+        step = start(*arguments)
+        return lambda *inputs: passes.append(1) or step(*inputs)
+
+    decoder.start, decoder.window = counted, lambda batch: 4
+    optimized.sample(2)
+    assert len(passes) == 1 + 36 // 4
+
+
+@pytest.mark.parametrize("mode", ["int8", "bf16"])
+def test_fast_decoding_gives_nearly_the_models_logits(generator_model, mode):
+    ids = generator_model.sample(3)
+    step = optimize(generator_model, mode).sampler.decoder.start(torch.zeros(3, 16), 36)
+    previous = torch.cat([torch.full((3, 1), 5), ids], dim=1)
+    logits = torch.cat([step(previous[:, [pixel]], torch.full((3,), pixel)) for pixel in range(36)], dim=1)
+    assert 0 < relative_error(logits, generator_model(ids).logits.detach()) < 0.05
+
+
+@needs_cuda
+def test_the_replayed_cuda_step_draws_the_plain_samplers_images(generator_model):
+    model, prefix = generator_model.cuda(), torch.randint(5, (3, 7))
+    expected = model.sample(3, prefix=prefix, generator=seeded())
+    assert torch.equal(optimize(model).sample(3, prefix=prefix, generator=seeded()), expected)
+    assert optimize(model, "fast").sample(3).shape == expected.shape
+
+
+def test_the_commands_take_a_mode(cli, shades, classifier, next_pixel_model):
+    plain, exact, fast = (
+        cli("evaluate", next_pixel_model, "--data", shades, *flags).result["nats_per_pixel"]
+        for flags in ((), ("--optimize", "exact"), ("--optimize", "fast"))
+    )
+    assert exact == pytest.approx(plain, abs=1e-4)
+    assert 0 < abs(fast - plain) < 0.01 * plain
+    cli("sample", next_pixel_model, "--output", "plain.png")
+    cli("sample", next_pixel_model, "--output", "exact.png", "--optimize", "exact")
+    assert Path("plain.png").read_bytes() == Path("exact.png").read_bytes()
+    assert "must be exact, fast" in cli("predict", classifier, shades, "--optimize", "quick", fails=True).error
+
+
+def test_fast_prediction_decodes_less_of_a_jpeg_unless_it_answers_in_pixels(cli, classifier, segmenter, monkeypatch):
+    turned, shapes, frame = Image.Exif(), [], PatchViTImageProcessor.frame
+    turned[ExifTags.Base.Orientation] = 6
+    noise_image(40, 320, low=170).save("photo.jpg", exif=turned)
+    monkeypatch.setattr(
+        PatchViTImageProcessor, "frame", lambda self, pixels: shapes.append(pixels.shape[1:]) or frame(self, pixels)
+    )
+    for mode in ("exact", "fast"):
+        assert cli("predict", classifier, "photo.jpg", "--optimize", mode).result["label"] == "bright"
+    cli("predict", segmenter, "photo.jpg", "--optimize", "fast")
+    assert shapes == [(320, 40), (80, 10), (320, 40)]
+
+
+@pytest.mark.parametrize("source", ["classifier", "next_pixel_model"])
+@pytest.mark.parametrize(("mode", "tolerance"), [("exact", 1e-4), ("fast", 0.1)])
+def test_embed_gives_a_layers_features_in_either_mode(cli, shades, source, mode, tolerance, request):
+    folder, photo = request.getfixturevalue(source), shades / "test/dark/0.png"
+    inputs = AutoImageProcessor.from_pretrained(folder)(photo, return_tensors="pt")
+    expected = AutoModel.from_pretrained(folder).features(**inputs, layers=[1], form="pooled")[0]
+    cli("embed", folder, photo, "--output", "found.npz", "--layer", 1, "--optimize", mode)
+    torch.testing.assert_close(torch.tensor(np.load("found.npz")["embeddings"]), expected, atol=tolerance, rtol=0)
+
+
+def test_an_igpt_with_heads_of_an_odd_width_samples_the_same():
+    config = IGPTConfig(hidden_size=24, num_hidden_layers=1, num_attention_heads=2, image_size=4, num_colors=8)
+    model = IGPTForCausalImageModeling(config).eval()
+    drawn = [each.sample(2, generator=torch.Generator().manual_seed(0)) for each in (model, optimize(model))]
+    torch.testing.assert_close(*drawn)
