@@ -9,20 +9,25 @@ import sys
 from pathlib import Path
 
 import pytest
-from PIL import Image
-from tiny import save_image, write_class_folders
-from transformers import AutoConfig, BitImageProcessor, Dinov2Config, Dinov2Model
+from tiny import noise_image, save_image, write_class_folders
+from transformers import BitImageProcessor, Dinov2Config, Dinov2Model
+
+from hf_vit_igpt import Predictor
 
 ROOT = Path(__file__).parents[1]
-README = (ROOT / "README.md").read_text(encoding="utf-8")
 
 
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", README, re.DOTALL)
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
-def test_the_examples_run_and_the_quickstart_meets_its_marks(cli, hub):
-    """The Hub is a local one, whose DINOv2 is a tiny stand-in."""
+def commands(page):
+    return [shlex.split(line) for line in re.findall(r"hf-vit-igpt (.*)", "".join(blocks(page, "sh")))]
+
+
+@pytest.fixture
+def photos(hub):
+    """The Hub is a local one, whose DINOv2 is a tiny stand-in. `photo.jpg` is of the second class, `dark`."""
     Dinov2Model(
         Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=28)
     ).save_pretrained("d")
@@ -30,20 +35,35 @@ def test_the_examples_run_and_the_quickstart_meets_its_marks(cli, hub):
     hub.add("facebook/dinov2-small", {file.name: file.read_bytes() for file in Path("d").iterdir()})
     shutil.rmtree("d")
     write_class_folders(Path("photos"), 18)
-    save_image(Path("photo.jpg"))
+    save_image(Path("photo.jpg"), noise_image(high=80))
 
-    commands = [shlex.split(line) for line in re.findall(r"hf-vit-igpt (.*)", "".join(blocks("sh")))]
-    results = {words[0]: cli(*words).result for words in commands}
-    for code in blocks("python"):
-        exec(code, {})
 
+def test_the_readme_runs_and_the_quickstart_meets_its_marks(cli, hub, photos, capsys):
+    first, second = blocks("README.md", "python")
+    exec(first, names := {})
+    assert (capsys.readouterr().out, names["run"].scores["validation"]["accuracy"]) == ("dark\n", 1)
+    results = {words[0]: cli(*words).result for words in commands("README.md")}
     assert results["quickstart"]["vit"]["test"]["accuracy"] >= 0.95
     assert results["quickstart"]["igpt"]["test"]["nats_per_pixel"] < 1.6
     assert {path.name for path in Path("quickstart").iterdir()} == {"vit", "igpt", "samples.png", "curves.png"}
-    assert results["predict"]["label"] in ("dark", "bright")
+    assert results["predict"]["label"] == "dark"
     assert hub.repos["owner/my-vit"].private
-    assert AutoConfig.from_pretrained("tuned").class_names == ["bright", "dark"]
-    assert Image.open("seven.png").size == (8, 8)
+    exec(second, {})
+    assert capsys.readouterr().out.startswith("[{'label': 'dark'")
+    assert Predictor("quickstart/vit")("seven.png").label == "7"
+
+
+def test_the_tutorial_in_python(hub, photos, capsys):
+    exec("".join(blocks("docs/index.md", "python")), {})
+    accuracy, _, local, pulled = capsys.readouterr().out.splitlines()
+    assert (accuracy, local.split()[0], pulled) == ("1.0", "dark", "dark")
+    exec("".join(blocks("docs/training.md", "python")), {})
+    assert Predictor("tuned")("photo.jpg").label == "dark"
+
+
+def test_the_tutorial_as_commands(cli, photos):
+    results = {words[0]: cli(*words).result for words in commands("docs/index.md")}
+    assert (results["evaluate"]["accuracy"], results["explain"]["label"]) == (1, "dark")
 
 
 @pytest.mark.parametrize(
