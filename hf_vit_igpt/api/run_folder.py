@@ -82,7 +82,7 @@ class RunFolder:
             say(f"Resuming {self.checkpoint}.")
         if self.work != self.path:
             say(
-                f"The model in {self.path} stays until this run has ended; its checkpoints are in {self.work} till then."
+                f"This run works in {self.work}, and replaces the model in {self.path} when it has ended."
             )
         with explained_write(self.path):
             if not self.resumes_here:
