@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from .api.evaluating import evaluate
     from .api.explaining import explain
     from .api.exporting import export
+    from .api.inspecting import inspect_data
     from .api.predicting import Predictor
     from .api.probing import probe
     from .api.pushing import push
@@ -86,6 +87,7 @@ __all__ = [
     "evaluate",
     "explain",
     "export",
+    "inspect_data",
     "load_images",
     "optimize",
     "probe",
@@ -104,6 +106,7 @@ _LAZY_NAMES = {
     "evaluate": ".api.evaluating",
     "explain": ".api.explaining",
     "export": ".api.exporting",
+    "inspect_data": ".api.inspecting",
     "probe": ".api.probing",
     "push": ".api.pushing",
     "sample": ".api.sampling",

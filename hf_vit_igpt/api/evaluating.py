@@ -11,7 +11,7 @@ from datasets import Dataset, IterableDataset
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
-from ..data.loading import DATA_OPTIONS, Source, load_images
+from ..data.loading import DATA_OPTIONS, Source, find_data
 from ..data.splits import SPLITS, split_name
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
@@ -60,8 +60,10 @@ def evaluate(
     if folder := report_dir and OutputFolder(report_dir):
         folder.check(REPORT_FILES)
     learning = task.learning(config, loaded.processor)
-    splits = load_images(data, **learning.data_options | data_options)
-    learning.check_source(data)
+    found = find_data(data, **learning.data_options | data_options)
+    splits = found.splits
+    if found.legend is not None:
+        learning.check_legend(found.legend)
     if split is None:
         usable = [name for name in reversed(SPLITS) if name in splits and learning.can_score(splits[name])]
         name = usable[0] if usable else next(iter(splits))

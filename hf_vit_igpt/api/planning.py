@@ -7,7 +7,9 @@ from typing import Any
 from datasets import Dataset, DatasetDict, IterableDataset
 
 from ..data.bad_images import check_readable
-from ..data.loading import DATA_OPTIONS, Source, load_images
+from ..data.census import hashes_of
+from ..data.duplicates import copies_in, copy_groups, warn_of_copies
+from ..data.loading import DATA_OPTIONS, Source, find_data
 from ..data.summary import describe
 from ..hardware import device_named
 from ..hub.loading import is_adapter, preset_family, saved_family
@@ -65,14 +67,18 @@ def plan_run(
     if checkpoint is not None:
         check_task(checkpoint, task.name, model_class)
 
-    splits = load_images(data, **task.learning.data_options | loading)
+    found = find_data(data, **task.learning.data_options | loading)
+    splits = found.splits
     if "train" not in splits:
         raise InputError(f"the data has no train split, only {', '.join(splits)}")
     splits = splits if checkpoint is None else with_split_of(checkpoint, splits)
-    say(describe(splits))
+    say(f"Read as {found.layout}, since {found.why}.\n{describe(splits)}")
+    if stored := {name: split for name, split in splits.items() if isinstance(split, Dataset)}:
+        hashes = hashes_of(list(stored.values()))
+        warn_of_copies(copies_in(stored, hashes, copy_groups(hashes)))
     named = {"id2label": dict(enumerate(class_names))} if class_names else {}
     start = None if preset and not checkpoint else family.config_class.from_pretrained(checkpoint or source)
-    settings = overrides | task.learning.config_for(splits, data, overrides | named, start)
+    settings = overrides | task.learning.config_for(splits, found.legend, overrides | named, start)
     seed: int = training.setdefault("seed", int(VisionTrainingArguments.seed))
     if checkpoint is not None and "id2label" in settings:
         check_classes(checkpoint, list(settings["id2label"].values()), task.learning.renumbers_classes)

@@ -88,7 +88,9 @@ def probe(
             folder.check_free(overwrite_output_dir)
             code = [file.name for part in (classifier_class, family.processor_class) for file in part._code_files()]
             folder.check([*code, "config.json", "results.json", *["probe.png"] * (not plot)])
-        splits, scored_split = _three_splits(load_images(data, **{"boxes": False, **loading}), max_train_images, seed)
+        splits, scored_split = _three_splits(
+            load_images(data, **{"target": "labels", **loading}), max_train_images, seed
+        )
         say(describe(splits))
         processor, matching = load_processor(family, source).for_fine_tuning(options)
         classes = {"id2label": classes_of(splits["train"], {}), "problem_type": "single_label_classification"}

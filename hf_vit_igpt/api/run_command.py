@@ -12,6 +12,7 @@ from ..models.remote_code import is_hub_id
 from ..training.processes import num_launched
 
 # They change no weight, and may name an account, a secret or a place.
+_GLOBS = ("include", "exclude")
 _PRIVATE = ("hub_", "push_to_hub", "report_to", "run_name", "project", "trackio_", "resume_from_checkpoint")
 
 
@@ -28,11 +29,15 @@ def _is_local(name: str, value: Any) -> bool:
     return os.path.isfile(value) or (os.sep in str(value) and os.path.exists(os.path.expanduser(value)))
 
 
+def flag_words(name: str, value: Any) -> list[str]:
+    values = value if isinstance(value, list | tuple) else [value]
+    return [f"--{name}", *(str(each.value if isinstance(each, Enum) else each) for each in values)]
+
+
 def _words(name: str, value: Any) -> list[str]:
     values = value if isinstance(value, list | tuple) else [value]
-    if isinstance(value, dict) or _is_local(name, value):
-        return [f"--{name}", name.upper()]
-    return [f"--{name}", *(str(each.value if isinstance(each, Enum) else each) for each in values)]
+    is_private = _is_local(name, value) or (name in _GLOBS and any(str(each).startswith(os.sep) for each in values))
+    return [f"--{name}", name.upper()] if isinstance(value, dict) or is_private else flag_words(name, value)
 
 
 def public_command(task: str, model: str | None, data: Source, options: dict[str, Any]) -> str:

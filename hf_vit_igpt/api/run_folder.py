@@ -48,7 +48,8 @@ class RunFolder:
         self.checkpoint, self.resumes_here, self.work = None, False, self.path
         if wants_newest:
             self.work = unfinished if own_recipe(unfinished) else self.path
-            has_begun = OutputFolder(self.work).staging.exists() or own_recipe(self.work)
+            is_bare = OutputFolder(self.work).path.is_dir() and not any(self.work.glob("[!.]*"))
+            has_begun = is_bare or OutputFolder(self.work).staging.exists() or own_recipe(self.work)
             self.checkpoint = newest_whole_checkpoint(self.work)
             if self.checkpoint is None:
                 if not has_begun or (self.work / "config.json").exists():
@@ -81,9 +82,7 @@ class RunFolder:
         if self.checkpoint is not None:
             say(f"Resuming {self.checkpoint}.")
         if self.work != self.path:
-            say(
-                f"This run works in {self.work}, and replaces the model in {self.path} when it has ended."
-            )
+            say(f"This run works in {self.work}, and replaces the model in {self.path} when it has ended.")
         with explained_write(self.path):
             if not self.resumes_here:
                 remove(self.path / _UNFINISHED)

@@ -6,6 +6,7 @@ from typing import Any
 from datasets import Dataset
 from transformers import set_seed
 
+from ..data.labels import are_same_classes
 from ..data.summary import image_shape, shuffled_images
 from ..hub.loading import ModelClass, load_processor, load_weights
 from ..models.auto import Family
@@ -51,7 +52,8 @@ def pretrained_model(
     saved = family.config_class.from_pretrained(source)
     overrides = {**matching, **overrides}
     names = list(overrides.get("id2label", {}).values())
-    same_classes = sorted(names) == sorted(saved.class_names) if any_order else names == saved.class_names
+    is_reordered = any_order and sorted(names) == sorted(saved.class_names)
+    same_classes = is_reordered or are_same_classes(names, saved.class_names)
     if same_classes:  # the trained head stays, and the data is matched to it by name
         del overrides["id2label"]
     set_seed(seed)

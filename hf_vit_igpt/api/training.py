@@ -16,7 +16,7 @@ from ..hub.model_card import CardFacts, card_text
 from ..hub.uploading import Repository
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import FileError, InputError, as_input_error
-from ..outputs.files import Content, write
+from ..outputs.files import Content, explained_write, write
 from ..outputs.folders import OutputFolder
 from ..outputs.ownership import CARD_NAME, DESCRIPTION, MODEL, RECIPE_NAMES, STATE_NAME
 from ..plots.curves import History, plot_learning_curves
@@ -103,7 +103,7 @@ def _name_of(data: Source) -> str | None:
 
 def _fit(plan: Plan, folder: RunFolder, recipe: str) -> VisionTrainer:
     args, validation = plan.args, plan.held_out.get("validation")
-    with as_input_error("a training argument is wrong", ValueError):
+    with explained_write(folder.path), as_input_error("a training argument is wrong", ValueError):
         trainer = VisionTrainer(plan.model, args, None, plan.train, validation, plan.processor, task=plan.task.name)
     if trainer.use is not None and plan.held_out:
         trainer.use.metric()  # what scoring needs should stop the run now, not at its end

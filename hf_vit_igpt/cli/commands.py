@@ -14,6 +14,20 @@ def add_data_flags(parser: Parser, required: bool = True, streams: bool = True, 
     group.add_argument(
         "--data", required=required, help="a folder or zip, Parquet or WebDataset shards, a Hub id, or digits"
     )
+    _add_reading_flags(group, boxes)
+    group.add_argument("--validation_fraction", type=float, help="held out where there is no validation split (0.1)")
+    group.add_argument("--validation_share", type=float, help=SUPPRESS)  # its earlier name
+    group.add_argument("--split_seed", type=int, help="seed of that split (0)")
+    if streams:
+        group.add_argument("--streaming", help="read training shards as they are needed", **SWITCH)
+
+
+def _add_reading_flags(group: Any, boxes: bool = True) -> None:
+    group.add_argument("--layout", help="how to read a folder, such as folders, table, masks or coco (what fits)")
+    group.add_argument("--include", metavar="GLOB", nargs="+", action="extend", help="read only these images")
+    group.add_argument("--exclude", metavar="GLOB", nargs="+", action="extend", help="pass over these files or folders")
+    group.add_argument("--label_pattern", metavar="REGEX", help="its group finds the class in a file's name")
+    group.add_argument("--label_separator", metavar="MARK", help="between the labels in a cell; '' for none")
     group.add_argument("--data_config", help="the subset of a Hub dataset")
     for column in ("image", "label", "mask"):
         group.add_argument(f"--{column}_column", help="where it is not found by itself")
@@ -21,12 +35,7 @@ def add_data_flags(parser: Parser, required: bool = True, streams: bool = True, 
         group.add_argument(
             "--box_format", help="of an objects column: xyxy, xywh or cxcywh, or relative_ and one of them"
         )
-    group.add_argument("--validation_fraction", type=float, help="held out where there is no validation split (0.1)")
-    group.add_argument("--validation_share", type=float, help=SUPPRESS)  # its earlier name
-    group.add_argument("--split_seed", type=int, help="seed of that split (0)")
     group.add_argument("--skip_bad_images", help="list the files that cannot be read, and go on", **SWITCH)
-    if streams:
-        group.add_argument("--streaming", help="read training shards as they are needed", **SWITCH)
 
 
 def add_device(parser: Parser) -> None:
@@ -48,6 +57,13 @@ def _quickstart(parser: Parser) -> None:
     parser.add_argument("--output_dir", help="(quickstart)")
     add_device(parser)
     parser.add_argument("--overwrite_output_dir", action="store_true", help="replace an earlier run")
+
+
+def _inspect(parser: Parser) -> None:
+    parser.add_argument("data", metavar="DATA", help="a folder or zip, shards, a Hub id, or digits")
+    parser.add_argument("--task", help="the one to read the data for, where it fits several")
+    parser.add_argument("--report_dir", help="write a page with thumbnails here")
+    _add_reading_flags(parser.add_argument_group("data"))
 
 
 def _evaluate(parser: Parser) -> None:
@@ -149,6 +165,15 @@ def probe(**arguments: Any) -> dict[str, Any]:
     return probing.probe(**arguments)
 
 
+def inspect(data: str, **arguments: Any) -> Any:
+    """The summary is for people, and its warnings have been shown already."""
+    from ..api import inspecting
+
+    inspection = inspecting.inspect_data(data, **arguments)
+    print(*inspection._summary(), f"Next: {inspection.command}", sep="\n")
+    return inspection
+
+
 def convert(source: str, **arguments: Any) -> dict[str, Any]:
     from ..api import exporting
 
@@ -173,6 +198,7 @@ class Command:
 
 COMMANDS = {
     "quickstart": Command("Train a ViT and an iGPT on built-in digits", "api.quickstart:quickstart", _quickstart),
+    "inspect": Command("Say what a dataset holds, and how it is read", "cli.commands:inspect", _inspect),
     "train": Command("Train or fine-tune a model, and score it", "cli.train:run"),
     "evaluate": Command("Score a model on a dataset", "api.evaluating:evaluate", _evaluate),
     "predict": Command("Print a line of JSON for each image", "api.predicting_files:predict", _predict),

@@ -9,14 +9,14 @@ from datasets import Dataset, DatasetDict, IterableDataset
 from ..models.base_config import VisionConfig
 from ..models.errors import InputError
 from .labels import UNLABELLED, class_names, match_classes
-from .rows import ImageRows
+from .rows import ImageRows, image_names
 from .summary import class_counts, classes_never_trained
 
 logger = logging.getLogger(__name__)
 
 NO_LABELS = (
-    "the images have no labels: put them in one folder per class, add metadata.csv with a label column, "
-    "or name the column with label_column"
+    "the images have no labels: put them in one folder per class, add a table with a label column, "
+    "name the column with label_column, or find them in the file names with label_pattern"
 )
 
 
@@ -36,7 +36,12 @@ def checked_classes(dataset: Dataset) -> tuple[list[str], list[int]]:
         raise InputError(NO_LABELS)
     counts = Counter(range(len(names))) if isinstance(dataset, IterableDataset) else class_counts(dataset)
     if UNLABELLED in counts:
-        raise InputError(f"{counts[UNLABELLED]} of {len(dataset)} images have no label; label them or move them away")
+        row = next(index for index, label in enumerate(dataset["label"][:]) if label in (None, UNLABELLED))
+        (name,) = image_names(dataset, [row])
+        raise InputError(
+            f"{counts[UNLABELLED]:,} of {len(dataset):,} images have no label, such as {name}; "
+            "label them, or leave them out with --exclude"
+        )
     return names, sorted(counts)
 
 

@@ -1,21 +1,25 @@
 """Finding the image, label and mask columns, and giving them their standard names."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 from datasets import Array2D, Array3D, ClassLabel, Dataset, Features, Image
 
 from ..models.errors import InputError
+from ..models.images import open_image
 from .labels import encode_labels
+from .rows import fetched, undecoded
 
-_USUAL_NAMES = {
+USUAL_NAMES = {
     "image": ("image", "img", "images", "picture", "photo", "pixel_values", "jpg", "png"),
     "mask": ("mask", "masks", "annotation", "segmentation", "segmentation_mask", "label", "labels"),
     "label": ("label", "labels", "fine_label", "class", "classes", "class_name", "category", "target", "cls", "tags"),
 }
 IMAGE_COLUMNS = frozenset(("image", "mask", "degraded"))
 # Columns that one task reads, under their own names.
-_KEPT = ("degraded", "camera", "view", "is_query")
+KEPT_COLUMNS = ("degraded", "camera", "view", "is_query")
 
 
 def _holds_images(feature: object) -> bool:
@@ -31,7 +35,7 @@ def _choose(kind: str, given: str | None, fitting: Sequence[str], likely: Sequen
                 f"{kind}_column={given!r} is not among the columns that fit: {', '.join(fitting) or 'none'}"
             )
         return given if given in fitting else by_name[given.lower()]
-    if usual := [by_name[name] for name in _USUAL_NAMES[kind] if name in by_name]:
+    if usual := [by_name[name] for name in USUAL_NAMES[kind] if name in by_name]:
         return usual[0]
     if len(likely) > 1:
         raise InputError(f"the {kind} column could be any of {', '.join(likely)}; name it with {kind}_column")
@@ -40,7 +44,7 @@ def _choose(kind: str, given: str | None, fitting: Sequence[str], likely: Sequen
 
 def _find(features: Features, image: str | None, label: str | None, mask: str | None) -> dict[str, str]:
     images = [name for name, feature in features.items() if _holds_images(feature)]
-    unmasked = [name for name in images if name not in (mask, "degraded") and name.lower() not in _USUAL_NAMES["mask"]]
+    unmasked = [name for name in images if name not in (mask, "degraded") and name.lower() not in USUAL_NAMES["mask"]]
     image = _choose("image", image, images, unmasked)
     if image is None:
         raise InputError(f"none of the columns holds images: {', '.join(features)}")
@@ -59,7 +63,7 @@ def standard_columns(dataset: Any, image: str | None, label: str | None, mask: s
             "transform return the model's inputs"
         )
     columns = _find(dataset.features, image, label, mask)
-    columns |= {name: name for name in _KEPT if name in dataset.features and name not in columns}
+    columns |= {name: name for name in KEPT_COLUMNS if name in dataset.features and name not in columns}
     if boxes and "objects" in dataset.features:
         columns["objects"] = "objects"
     dataset = dataset.with_format(None).select_columns(list(columns))
@@ -83,3 +87,20 @@ def standardise(
     return encode_labels(
         {name: standard_columns(dataset, image, label, mask, boxes) for name, dataset in splits.items()}
     )
+
+
+def without_withheld_masks(splits: dict[str, Dataset]) -> dict[str, Dataset]:
+    """A test split on the Hub may hold no masks, or the same blank in place of each."""
+    test = splits.get("test")
+    if test is None or not isinstance(test.features.get("mask"), Image):
+        return splits
+    values = set()
+    for row in undecoded(test.select_columns("mask")):
+        with suppress(InputError):  # a bad file is reported where it is used
+            values |= (
+                set() if row["mask"] is None else set(np.unique(np.array(open_image(fetched(row["mask"])))).tolist())
+            )
+        if len(values) > 1:
+            return splits
+    is_withheld = not values or (len(test) > 1 and len(splits) > 1)
+    return splits | {"test": test.remove_columns("mask")} if is_withheld else splits

@@ -1,10 +1,15 @@
 """Which files in a folder are a user's images."""
 
+import json
 import logging
 import os
 import unicodedata
+from collections import Counter
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
+
+import yaml
 
 from ..models.errors import InputError, NotFoundError, as_input_error
 from ..models.images import as_list
@@ -13,9 +18,9 @@ from ..outputs.ownership import CARD_NAME, DESCRIPTION, MARKS, own_files
 logger = logging.getLogger(__name__)
 
 IMAGE_SUFFIXES = frozenset(
-    ".avif .bmp .gif .jfif .jp2 .jpe .jpeg .jpg .pbm .pgm .png .pnm .ppm .tga .tif .tiff .webp".split()  # noqa: SIM905
+    ".avif .bmp .gif .heic .heif .jfif .jp2 .jpe .jpeg .jpg .pbm .pgm .png .pnm .ppm .tga .tif .tiff .webp".split()  # noqa: SIM905
 )
-UNREADABLE_SUFFIXES = frozenset(".arw .cr2 .cr3 .dcm .dng .heic .heif .jxl .nef .svg".split())  # noqa: SIM905
+UNREADABLE_SUFFIXES = frozenset(".arw .cr2 .cr3 .dcm .dng .jxl .nef .svg".split())  # noqa: SIM905
 _IMAGE_SUFFIXES = IMAGE_SUFFIXES | UNREADABLE_SUFFIXES
 _LITTER = ("__macosx", "thumbs.db", "desktop.ini", "icon\r")
 
@@ -31,6 +36,32 @@ def read_text(file: Path) -> str:
             return composed(file.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError as error:
         raise InputError(f"{file} is not UTF-8 text; save it as UTF-8") from error
+
+
+def read_json(file: Path, text: str | None = None, line: int | None = None) -> Any:
+    """The whole file, or the `text` of one of its lines. A key that occurs twice is refused."""
+
+    def distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(record := dict(pairs)) < len(pairs):
+            twice = next(key for key, count in Counter(key for key, _ in pairs).items() if count > 1)
+            number = line or whole.count("\n", 0, whole.rfind(f'"{twice}"')) + 1
+            raise InputError(f"{file}, line {number}: the key {twice!r} occurs twice")
+        return record
+
+    try:
+        return json.loads(whole := read_text(file) if text is None else text, object_pairs_hook=distinct)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{file}, line {line or error.lineno}: not valid JSON ({error.msg})") from error
+
+
+def read_yaml(file: Path) -> Any:
+    with as_input_error(f"{file} is not valid YAML", yaml.YAMLError):
+        return yaml.load(read_text(file), yaml.BaseLoader)  # builds only text, so "no" stays a name
+
+
+def read_xml(file: Path) -> ElementTree.Element:
+    with as_input_error(f"{file} is not valid XML", ElementTree.ParseError, OSError):
+        return ElementTree.parse(file).getroot()
 
 
 def is_visible(entry: Path) -> bool:
@@ -86,11 +117,6 @@ def is_image(file: Path) -> bool:
     return file.suffix.lower() in _IMAGE_SUFFIXES
 
 
-def warn_of_others(files: list[Path]) -> None:
-    if files:
-        logger.warning(f"Files without an image's extension were left out: {len(files)}, such as {files[0]}")
-
-
 def expand_path(path: str | os.PathLike) -> list[Path]:
     """A file as given, or the images below a folder."""
     path = Path(path).expanduser()
@@ -101,7 +127,8 @@ def expand_path(path: str | os.PathLike) -> list[Path]:
     found = visible_files(path)
     if not any(map(is_image, found)):
         raise NotFoundError(f"{path} holds no images")
-    warn_of_others([file for file in found if not is_image(file)])
+    if others := [file for file in found if not is_image(file)]:
+        logger.warning(f"Files without an image's extension were left out: {len(others)}, such as {others[0]}")
     return list(filter(is_image, found))
 
 

@@ -1,6 +1,5 @@
-"""Images of individuals: Market-1501's folders and file names, and rows that know their camera."""
+"""Images of individuals: rows that know their camera."""
 
-import logging
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -10,57 +9,18 @@ from datasets import Dataset
 from ..metrics.retrieval import NO_CAMERA
 from ..models.errors import InputError
 from .labels import natural_order
-from .layouts import Tree, by_folder
 from .rows import Example, ImageRows, fetched, seed_from
 
-logger = logging.getLogger(__name__)
-
-_NAME = re.compile(r"(-?\d+)_c(\d+)")
-_JUNK = -1
+IDENTITY_AND_CAMERA = re.compile(r"(-?\d+)_c(\d+)")
+_NUMBERED_CAMERA = re.compile(r"(\d+)_\d+_(\d\d)_")
 _ANSWERS = {"true": True, "1": True, "false": False, "0": False}
-_ROLES = {
-    **dict.fromkeys(("bounding_box_train", "image_train", "train"), "train"),
-    **dict.fromkeys(("query", "image_query"), "query"),
-    **dict.fromkeys(("bounding_box_test", "image_test", "gallery"), "gallery"),
-}
 
 
 def camera_in(file_name: str) -> int | None:
-    """3, for a name such as 0001_c3s1_000451_03.jpg."""
-    return int(match[2]) if (match := _NAME.match(file_name)) else None
-
-
-def _rows(tree: Tree, **constants: Any) -> list[dict[str, Any]]:
-    rows = []
-    for names, file in tree.items():
-        if not (match := _NAME.match(names[-1])):
-            raise InputError(f"{file} is not named by identity and camera, as 0001_c3s1_000451_03.jpg is")
-        if int(match[1]) != _JUNK:
-            rows.append({"image": str(file.absolute()), "label": match[1], "camera": int(match[2]), **constants})
-    if len(rows) < len(tree):
-        logger.info(f"Images of the junk identity {_JUNK} were left out: {len(tree) - len(rows)}")
-    return rows
-
-
-def read_market(tree: Tree) -> dict[str, dict[str, list]] | None:
-    """The columns of each split, if these are Market-1501's folders. `test` holds the queries and the gallery."""
-    groups = by_folder(tree)
-    if len(groups) == 1 and None not in groups and (inner := read_market(next(iter(groups.values())))):
-        return inner
-    folders = {_ROLES[name.lower()]: name for name in groups if name and name.lower() in _ROLES}
-    if not ({"query", "gallery"} <= set(folders) or folders.get("train", "").lower() == "bounding_box_train"):
-        return None
-    found = ", ".join(folders.values())
-    if len(folders.keys() & {"query", "gallery"}) == 1:
-        raise InputError(f"a query folder and a gallery folder go together, but there are only {found}")
-    if others := [file for name, files in groups.items() if name not in folders.values() for file in files.values()]:
-        logger.warning(f"Images outside {found} were left out: {len(others)}, such as {others[0]}")
-    trees = {role: groups[name] for role, name in folders.items()}
-    splits = {
-        "train": _rows(trees.get("train", {})),
-        "test": _rows(trees.get("query", {}), is_query=True) + _rows(trees.get("gallery", {}), is_query=False),
-    }
-    return {name: {key: [row[key] for row in rows] for key in rows[0]} for name, rows in splits.items() if rows}
+    """3, for a name such as 0001_c3s1_000451_03.jpg or 0001_017_03_morning.jpg."""
+    return (
+        int(match[2]) if (match := IDENTITY_AND_CAMERA.match(file_name) or _NUMBERED_CAMERA.match(file_name)) else None
+    )
 
 
 @dataclass(frozen=True)

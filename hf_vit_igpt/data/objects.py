@@ -13,6 +13,7 @@ from PIL import ExifTags, Image
 from torchvision.ops import box_convert
 
 from ..models.errors import InputError
+from ..models.images import opened
 from .labels import natural_order
 from .rows import fetched, undecoded
 
@@ -32,6 +33,7 @@ class Annotation(NamedTuple):
     names: Sequence[str]
     crowds: Sequence[bool]
     declared_size: tuple[float, float] | None = None  # width and height
+    outlines: Sequence[Any] = ()  # in the boxes' unit, as `shapes.painted` takes them
 
 
 def object_classes(dataset: Any) -> list[str] | None:
@@ -45,12 +47,12 @@ def object_counts(dataset: Dataset) -> Counter[int]:
     return Counter(index for objects in dataset["objects"][:] for index in objects["label"])
 
 
-def _upright_size(record: Any) -> tuple[int, int] | None:
+def upright_size(record: Any) -> tuple[int, int] | None:
     """Width and height, from the header. A bad file is reported, or skipped, where it is decoded."""
     if isinstance(record, Image.Image):
         return record.size
     try:
-        with Image.open(record["path"] if record["bytes"] is None else io.BytesIO(record["bytes"])) as image:
+        with opened(record["path"] if record["bytes"] is None else io.BytesIO(record["bytes"])) as image:
             is_turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
             return image.size[::-1] if is_turned and image.format != "TIFF" else image.size  # Pillow turns a TIFF
     except Exception:
@@ -74,31 +76,35 @@ def _corners(annotation: Annotation, box_format: str, size: tuple[int, int]) -> 
     return boxes
 
 
-def _check_size(annotation: Annotation, size: tuple[int, int]) -> None:
+def check_size(annotation: Annotation, size: tuple[int, int]) -> None:
     declared = annotation.declared_size
     if declared and all(declared) and declared != size:
         cause = "before its EXIF rotation" if declared == size[::-1] else "at another size"
         raise InputError(
             f"{annotation.place} describes an image of {declared[0]:g}x{declared[1]:g} pixels, but the image has "
-            f"{size[0]}x{size[1]}: its boxes were drawn {cause}"
+            f"{size[0]}x{size[1]}: it was annotated {cause}"
         )
 
 
 def _rows(images: Dataset, annotations: Iterable[Annotation], box_format: str, ids: dict[str, int]) -> list[dict]:
     rows: list[dict] = []
-    empty, outside, largest, total = [], [], 0.0, 0
+    empty, outside, repeated, largest, total = [], [], [], 0.0, 0
     for image, annotation in zip(undecoded(images.select_columns("image")), annotations, strict=True):
-        if (size := _upright_size(fetched(image["image"]))) is None:
+        if (size := upright_size(fetched(image["image"]))) is None:
             rows.append({"xyxy": [], "label": [], "crowd": []})
             continue
-        _check_size(annotation, size)
+        check_size(annotation, size)
         given = _corners(annotation, box_format, size)
         boxes = given.clip(0, np.tile(size, 2))
         given_areas, areas = ((corners[:, 2:] - corners[:, :2]).prod(1) for corners in (given, boxes))
         empty += [annotation.place] * int((areas == 0).sum())
         outside += [annotation.place] * int((areas < 0.75 * given_areas).sum())
         largest, total = max(largest, given.max(initial=0)), total + len(given)
-        kept = np.flatnonzero(areas).tolist()
+        firsts: dict[tuple, int] = {}
+        for index in np.flatnonzero(areas).tolist():
+            firsts.setdefault((annotation.names[index], annotation.crowds[index], *given[index]), index)
+        kept = list(firsts.values())
+        repeated += [annotation.place] * (np.count_nonzero(areas) - len(kept))
         labels, crowds = [ids[annotation.names[i]] for i in kept], [annotation.crowds[i] for i in kept]
         rows.append({"xyxy": boxes[kept].tolist(), "label": labels, "crowd": crowds})
     if 0 < largest <= 2 and not box_format.startswith("relative"):
@@ -112,6 +118,8 @@ def _rows(images: Dataset, annotations: Iterable[Annotation], box_format: str, i
         )
     if outside:
         logger.warning(f"Boxes that reach far outside their images were cut: {len(outside)}, as in {outside[0]}")
+    if repeated:
+        logger.warning(f"Boxes that repeat another were left out: {len(repeated)}, as in {repeated[0]}")
     if empty:
         logger.warning(f"Boxes with no area were left out: {len(empty)}, as in {empty[0]}")
     return rows

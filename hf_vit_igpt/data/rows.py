@@ -116,3 +116,10 @@ def fetched(record: Any) -> Any:
     """Hub datasets may point into an archive or a repository, which only `datasets` can open."""
     is_remote = isinstance(record, dict) and record["bytes"] is None and "://" in record["path"]
     return Image().decode_example(record) if is_remote else record
+
+
+def image_names(dataset: Dataset, rows: Sequence[int]) -> list[str]:
+    """Their paths, or else their row numbers."""
+    images = undecoded(dataset.select_columns("image"))
+    paths = (isinstance(image := images[row]["image"], dict) and image.get("path") for row in rows)
+    return [path or f"row {row}" for path, row in zip(paths, rows, strict=True)]

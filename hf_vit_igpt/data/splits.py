@@ -18,7 +18,7 @@ _ALIASES = {
     "test": ("test", "testing"),
 }
 SPLITS = tuple(_ALIASES)
-_SPLIT_COLUMNS = ("split", "set", "subset", "usage")
+SPLIT_COLUMNS = ("split", "set", "subset", "usage")
 
 
 def split_name(word: str) -> str | None:
@@ -34,7 +34,7 @@ def split_words(name: str) -> tuple[list[str], tuple[str, ...]]:
 def by_split_column(splits: Mapping[str, Any]) -> Mapping[str, Any]:
     """One table whose rows name their own splits, as those splits."""
     dataset = next(iter(splits.values()), None)
-    column = next((name for name in getattr(dataset, "features", None) or () if name.lower() in _SPLIT_COLUMNS), None)
+    column = next((name for name in getattr(dataset, "features", None) or () if name.lower() in SPLIT_COLUMNS), None)
     if dataset is None or column is None or len(splits) > 1:
         return splits
     if not isinstance(dataset, Dataset):

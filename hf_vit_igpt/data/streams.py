@@ -9,11 +9,11 @@ from typing import Any
 from datasets import Dataset, Features, Image, IterableDataset
 
 from ..models.errors import InputError
-from .archives import scratch_folder
 from .bad_images import are_readable, image_columns
 from .columns import IMAGE_COLUMNS, standard_columns
 from .labels import class_names, encode_labels
 from .rows import undecoded
+from .sources.archives import scratch_folder
 
 logger = logging.getLogger(__name__)
 

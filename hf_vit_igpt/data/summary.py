@@ -24,7 +24,7 @@ def class_counts(dataset: Dataset) -> Counter[int]:
     return Counter(UNLABELLED if index is None else index for index in rows)
 
 
-def _counts(dataset: Dataset) -> Counter[int]:
+def label_counts(dataset: Dataset) -> Counter[int]:
     if object_classes(dataset):
         return object_counts(dataset)
     return class_counts(dataset) if class_names(dataset) else Counter()
@@ -40,10 +40,10 @@ def describe(splits: DatasetDict) -> str:
         line = f"{split}: {len(dataset):,} images" + (" with masks" if "mask" in dataset.features else "")
         line += " with degraded twins" * ("degraded" in dataset.features)
         if names := object_classes(dataset) or class_names(dataset):
-            counts = _counts(dataset)
+            counts = label_counts(dataset)
             line += f" with {counts.total():,} boxes" if object_classes(dataset) else ""
-            shown = [f"{name}: {counts[index]}" for index, name in enumerate(names[:_CLASSES_SHOWN])]
-            shown += ["..."] * (len(names) > _CLASSES_SHOWN)
+            shown = [f"{name}: {counts[index]}" for index, name in enumerate(names) if counts[index]]
+            shown = shown[:_CLASSES_SHOWN] + ["..."] * (len(shown) > _CLASSES_SHOWN)
             shown += [f"no label: {counts[UNLABELLED]}"] * (UNLABELLED in counts)
             line += f" in {len(counts.keys() - {UNLABELLED})} classes ({', '.join(shown)})"
         lines.append(line)
@@ -55,8 +55,8 @@ def classes_never_trained(splits: DatasetDict) -> list[str]:
     names = object_classes(splits["train"]) or class_names(splits["train"])
     if names is None or isinstance(splits["train"], IterableDataset):
         return []
-    used = {index for split in splits.values() for index in _counts(split)}
-    return [names[index] for index in sorted(used - {UNLABELLED, *_counts(splits["train"])})]
+    used = {index for split in splits.values() for index in label_counts(split)}
+    return [names[index] for index in sorted(used - {UNLABELLED, *label_counts(splits["train"])})]
 
 
 def shuffled_images(dataset: Dataset, seed: int = 0) -> Iterator[Any]:

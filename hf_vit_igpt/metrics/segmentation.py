@@ -25,15 +25,17 @@ class MeanIoU(LocalMetric):
 
     inputs = {"predictions": List(List(Value("int64"))), "references": List(Value("int64"))}
 
-    def __init__(self, class_names: Sequence[str]) -> None:
+    def __init__(self, class_names: Sequence[str], unused: Sequence[int] = ()) -> None:
+        """The `unused` ids are gaps in the numbering, and no classes."""
         super().__init__()
-        self.class_names = class_names
+        self.class_names, self.unused = class_names, list(unused)
 
     def _compute(self, predictions: Any, references: Any) -> dict[str, float]:
         (hits, claimed), true = np.sum(predictions, axis=0), np.sum(references, axis=0)
         if not true.any():
             raise InputError("the masks have no labelled pixel to score")
         union = claimed + true - hits
+        union[[index for index in self.unused if not true[index]]] = 0
         ious = {index: float(hits[index] / union[index]) for index in np.flatnonzero(union).tolist()}
         return {
             "mean_iou": float(np.mean(list(ious.values()))),

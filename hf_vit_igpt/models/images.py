@@ -1,5 +1,6 @@
 """The one way in for images and masks, shared by training, prediction and the processors."""
 
+import importlib.util
 import io
 import os
 from collections.abc import Iterable
@@ -14,6 +15,21 @@ from .errors import FileError, InputError, as_input_error
 
 _GREY_MODES = ("1", "L", "LA", "La", "I", "F")
 LUMA = (0.299, 0.587, 0.114)
+
+
+def allow_heif() -> None:
+    """Teach Pillow the format of phones' photos. A model that runs without this package may lack the plugin."""
+    if ".heic" not in Image.registered_extensions() and importlib.util.find_spec("pillow_heif"):
+        importlib.import_module("pillow_heif").register_heif_opener()
+
+
+def opened(file: Any) -> Image.Image:
+    """With only the header read."""
+    try:
+        return Image.open(file)
+    except UnidentifiedImageError:
+        allow_heif()
+        return Image.open(file)
 
 
 def open_image(source: Any, least_side: int | None = None) -> Image.Image:
@@ -32,7 +48,7 @@ def open_image(source: Any, least_side: int | None = None) -> Image.Image:
     try:
         if isinstance(source, Image.Image):
             return ImageOps.exif_transpose(source)
-        with Image.open(source) as image:
+        with opened(source) as image:
             if least_side is not None:
                 image.draft(None, (least_side, least_side))
             return ImageOps.exif_transpose(image)

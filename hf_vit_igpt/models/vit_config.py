@@ -1,5 +1,6 @@
 """The ViT's config and presets."""
 
+import re
 from math import gcd
 from typing import Any
 
@@ -76,11 +77,17 @@ class PatchViTConfig(ViTLayersConfig):
     segmentation_head: str = "conv"
     dice_loss_weight: float = 1.0
     semantic_loss_ignore_index: int = 255
+    mask_values: list[str] | None = None  # what stands for each class in the data's masks, if not its id
 
     def __post_init__(self, **kwargs: Any) -> None:
         self._require_fraction("patch_dropout")
         self._require_choice("pooling", POOLINGS)
         self._require_choice("segmentation_head", SEGMENTATION_HEADS)
+        kinds = r"\d+(-\d+)?|unused", r"#[0-9a-fA-F]{6}"
+        if not any(all(re.fullmatch(kind, str(value)) for value in self.mask_values or ()) for kind in kinds):
+            raise InputError(
+                f"mask_values={self.mask_values} must be values such as 85 or 128-255, or colours such as #804080"
+            )
         if self.dice_loss_weight < 0:
             raise InputError(f"dice_loss_weight={self.dice_loss_weight} must not be negative")
         super().__post_init__(**kwargs)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..data.classes import classes_of, labelled_rows, warn_of_untrained_classes
 from ..data.decoding import Decoded
 from ..data.labels import is_multi_label
-from ..data.loading import Source
+from ..data.legends import Legend
 from ..data.rows import Example, ImageRows, seeded
 from ..data.summary import class_counts
 from ..hub.model_card import pipeline_usage
@@ -33,13 +33,15 @@ _SMALL_WIDTH = 128
 
 
 class ClassificationLearning(Learning):
+    data_options = {"target": "labels"}
+
     @property
     def multi_label(self) -> bool:
         return self.config.problem_type == MULTI_LABEL
 
     @classmethod
     def config_for(
-        cls, data: DatasetDict, source: Source, overrides: dict[str, Any], start: VisionConfig | None
+        cls, data: DatasetDict, legend: Legend | None, overrides: dict[str, Any], start: VisionConfig | None
     ) -> dict[str, Any]:
         warn_of_untrained_classes(data)
         problem_type = MULTI_LABEL if is_multi_label(data["train"]) else "single_label_classification"

@@ -13,7 +13,7 @@ from torchvision.ops import box_convert
 from ..data.augmentation import BoxAugmenter
 from ..data.classes import model_ids, warn_of_untrained_classes
 from ..data.decoding import Decoded
-from ..data.loading import Source
+from ..data.legends import Legend
 from ..data.objects import BOX_FORMATS, object_classes, object_counts
 from ..data.rows import Example, ImageRows, ObjectRows, seeded
 from ..hub.model_card import pipeline_usage
@@ -33,7 +33,9 @@ def _classes(dataset: Dataset) -> list[str]:
     if isinstance(dataset, IterableDataset):
         raise InputError("streaming does not apply to the detection task")
     if "objects" not in dataset.features:
-        raise InputError("the images have no boxes: give COCO JSON, Pascal VOC or YOLO files, or an objects column")
+        raise InputError(
+            "the images have no boxes: give COCO, VOC, YOLO or a labelling tool's files, or an objects column"
+        )
     if (names := object_classes(dataset)) is None:
         raise InputError(
             f"an objects column does not say how it gives boxes; set box_format to {', '.join(BOX_FORMATS)}"
@@ -47,13 +49,13 @@ def _padded(rows: list[Tensor]) -> Tensor:
 
 
 class DetectionLearning(Learning):
-    data_options = {"boxes": True}
+    data_options = {"target": "boxes"}
     augmenter_class = BoxAugmenter
     augmenter: BoxAugmenter
 
     @classmethod
     def config_for(
-        cls, data: DatasetDict, source: Source, overrides: dict[str, Any], start: VisionConfig | None
+        cls, data: DatasetDict, legend: Legend | None, overrides: dict[str, Any], start: VisionConfig | None
     ) -> dict[str, Any]:
         names = _classes(data["train"])
         warn_of_untrained_classes(data)

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from ..data.classes import classes_of, labelled_rows
 from ..data.decoding import Decoded
 from ..data.labels import is_multi_label
-from ..data.loading import Source
+from ..data.legends import Legend
 from ..data.rows import Example, ImageRows
 from ..hub.model_card import auto_class_usage
 from ..metrics.base import LocalMetric
@@ -63,7 +63,7 @@ class PixelLearning(Learning):
 class NextPixelLearning(PixelLearning):
     @classmethod
     def config_for(
-        cls, data: DatasetDict, source: Source, overrides: dict[str, Any], start: VisionConfig | None
+        cls, data: DatasetDict, legend: Legend | None, overrides: dict[str, Any], start: VisionConfig | None
     ) -> dict[str, Any]:
         return {"id2label": classes_of(data["train"], overrides)} if overrides.get("class_conditional") else {}
 

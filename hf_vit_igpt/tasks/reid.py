@@ -16,7 +16,7 @@ from ..data.files import expand_images
 from ..data.identities import IdentityRows, camera_in, place_name, places_in
 from ..data.identity_sampler import IdentitySampler
 from ..data.labels import is_multi_label
-from ..data.loading import Source
+from ..data.legends import Legend
 from ..data.rows import ImageRows
 from ..hub.model_card import auto_class_usage
 from ..metrics.base import LocalMetric
@@ -38,11 +38,11 @@ def _ids(names: Sequence[str | None], known: list[str]) -> Tensor:
 
 
 class ReidLearning(Learning):
-    data_options = {"boxes": False, "hold_out_classes": True}
+    data_options = {"target": "labels", "hold_out_classes": True}
 
     @classmethod
     def config_for(
-        cls, data: DatasetDict, source: Source, overrides: dict[str, Any], start: VisionConfig | None
+        cls, data: DatasetDict, legend: Legend | None, overrides: dict[str, Any], start: VisionConfig | None
     ) -> dict[str, Any]:
         train = data["train"]
         names, used = cls._checked_identities(train)

@@ -11,14 +11,14 @@ from torchvision.transforms import v2
 
 from ..data.decoding import Decoded
 from ..data.degradations import as_saved, bicubic, degraded
-from ..data.loading import Source
-from ..data.rows import Example, ImageRows, seeded
+from ..data.legends import Legend
+from ..data.rows import Example, ImageRows, fetched, seeded, undecoded
 from ..hub.model_card import auto_class_usage
 from ..metrics.base import LocalMetric
 from ..metrics.restoration import RestorationScores, psnr_and_ssim
 from ..models.base_config import VisionConfig
 from ..models.errors import InputError
-from ..models.images import to_bytes, to_pil
+from ..models.images import read_image, to_bytes, to_pil
 from ..models.ipt import IPTForImageRestoration
 from ..models.ipt_config import Restoration
 from .results import Restored
@@ -31,12 +31,16 @@ def _floats(pixels: Tensor) -> Tensor:
     return v2.functional.to_dtype(pixels, torch.float32, scale=True)
 
 
+def _scale(clean: Tensor, twin: Tensor) -> int:
+    return max(1, round(clean.shape[-1] / twin.shape[-1]))
+
+
 def _restorations(config: VisionConfig) -> list[Restoration]:
     return [Restoration.named(name) for name in config.restorations]
 
 
 class RestorationLearning(Learning):
-    data_options = {"boxes": False, "pairs": True}
+    data_options = {"target": "pairs"}
 
     @property
     def restorations(self) -> list[Restoration]:
@@ -44,14 +48,16 @@ class RestorationLearning(Learning):
 
     @classmethod
     def config_for(
-        cls, data: DatasetDict, source: Source, overrides: dict[str, Any], start: VisionConfig | None
+        cls, data: DatasetDict, legend: Legend | None, overrides: dict[str, Any], start: VisionConfig | None
     ) -> dict[str, Any]:
-        has_pairs = "degraded" in data["train"].features
-        if has_pairs and "restorations" in overrides:
-            if not any(Restoration.named(name).needs_pairs for name in overrides["restorations"]):
-                raise InputError("the data has pairs of images, so restorations needs a name for them, such as derain")
-        elif has_pairs:
-            return {"restorations": ["paired"]}
+        if "degraded" not in data["train"].features:
+            return {}
+        first = next(iter(undecoded(data["train"])))
+        scale = _scale(*(read_image(fetched(first[name])) for name in ("image", "degraded")))
+        if "restorations" not in overrides:
+            return {"restorations": ["paired" if scale == 1 else Restoration.named(f"sr{scale}").name]}
+        if scale == 1 and not any(Restoration.named(name).needs_pairs for name in overrides["restorations"]):
+            raise InputError("the data has pairs of images, so restorations needs a name for them, such as derain")
         return {}
 
     def defaults(self, pretrained: bool) -> tuple[Duration, dict[str, Any]]:
@@ -76,30 +82,40 @@ class RestorationLearning(Learning):
             )
         return ImageRows(dataset)
 
-    def _read(self, example: Example, with_pair: bool) -> Tensor:
-        """(1 or 2, channels, height, width): the clean image, then its damaged twin."""
-        clean = self.processor.read(example.image)
-        if not with_pair:
+    def _read(self, example: Example, restoration: Restoration) -> Tensor:
+        """(1 or 2, channels, height, width): the clean image, then any twin that is this restoration's input.
+
+        A smaller twin has each pixel repeated, so that both are cropped and flipped as one.
+        """
+        clean, scale = self.processor.read(example.image), restoration.scale
+        if example.degraded is None or not (restoration.needs_pairs or scale > 1):
             return clean[None]
         twin = self.processor.read(example.degraded)
-        if twin.shape != clean.shape:
+        if not restoration.needs_pairs and _scale(clean, twin) != scale:
+            return clean[None]
+        height, width = twin.shape[1:]
+        if (height, width) != (clean.shape[1] // scale, clean.shape[2] // scale):
             name = example.image.get("path") if isinstance(example.image, dict) else "an image"
-            raise InputError(f"{name} and its input differ in size: {tuple(clean.shape[1:])}, {tuple(twin.shape[1:])}")
-        return torch.stack([_floats(clean), _floats(twin)])
+            raise InputError(f"{name} and its input differ in size: {tuple(clean.shape[1:])}, {(height, width)}")
+        enlarged = twin.repeat_interleave(scale, 1).repeat_interleave(scale, 2)
+        return torch.stack([_floats(clean[:, : height * scale, : width * scale]), _floats(enlarged)])
 
     @staticmethod
     def _input_and_target(images: Tensor, restoration: Restoration) -> tuple[Tensor, Tensor]:
-        height, width = (side - side % restoration.scale for side in images.shape[-2:])
+        scale = restoration.scale
+        height, width = (side - side % scale for side in images.shape[-2:])
         clean, *twin = _floats(images[..., :height, :width])
-        return twin[0] if twin else degraded(clean, restoration), clean
+        return twin[0][:, ::scale, ::scale] if twin else degraded(clean, restoration), clean
 
     def _training_tiles(self, example: Example, restoration: Restoration) -> tuple[Tensor, Tensor]:
-        images, side = self._read(example, restoration.needs_pairs), self.config.tile_size * restoration.scale
+        images, side = self._read(example, restoration), self.config.tile_size * restoration.scale
         height, width = images.shape[-2:]
         if min(height, width) < side:
             images = F.pad(images, (0, max(0, side - width), 0, max(0, side - height)), mode="replicate")
         with seeded(example.seed):
-            (tiles,) = self.augmenter.flipped(v2.RandomCrop(side)(images))
+            step = restoration.scale if len(images) > 1 else 1  # a crop must not cut a pixel of the twin
+            cropped = F.pixel_shuffle(v2.RandomCrop(side // step)(F.pixel_unshuffle(images, step)), step)
+            (tiles,) = self.augmenter.flipped(cropped)
             return self._input_and_target(tiles, restoration)
 
     def collate(self, examples: Sequence[Example]) -> Batch:
@@ -110,10 +126,10 @@ class RestorationLearning(Learning):
         return {"pixel_values": torch.stack(inputs), "labels": torch.stack(targets), "restoration": restoration.name}
 
     def _whole_pairs(self, example: Example) -> list[tuple[Tensor, Tensor]]:
-        pairs, read = [], {kind: self._read(example, kind) for kind in {each.needs_pairs for each in self.restorations}}
+        pairs = []
         for restoration in self.restorations:
             with seeded(example.seed):  # anew, so that a score does not depend on the other restorations
-                pairs.append(self._input_and_target(read[restoration.needs_pairs], restoration))
+                pairs.append(self._input_and_target(self._read(example, restoration), restoration))
         return pairs
 
 

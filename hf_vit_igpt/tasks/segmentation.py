@@ -1,29 +1,27 @@
 """The `segmentation` task: a class for every pixel."""
 
-import json
-from collections import Counter
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from datasets import Dataset, DatasetDict
+from datasets import Dataset, DatasetDict, IterableDataset
 from torch import Tensor
 
-from ..data.archives import unzipped
 from ..data.augmentation import Augmentation
 from ..data.decoding import Decoded
-from ..data.loading import Source
-from ..data.rows import Example, ImageRows, seeded
+from ..data.labels import some
+from ..data.legends import Legend
+from ..data.mask_values import BLACK_AND_WHITE, UNUSED, Coding, are_ids, class_ids, coding_for, surveyed
+from ..data.rows import Example, ImageRows, fetched, seeded, undecoded
 from ..hub.model_card import pipeline_usage
 from ..metrics.base import LocalMetric
 from ..metrics.segmentation import MeanIoU, class_areas
 from ..models.base_config import VisionConfig
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
-from ..models.images import read_mask
 from ..models.vit_segmentation import PatchViTForSemanticSegmentation
 from .results import Segmentation
 from .task import (
@@ -40,28 +38,41 @@ from .task import (
     Use,
 )
 
+logger = logging.getLogger(__name__)
+
 _NO_MASKS = "the images have no masks: put images/ and masks/ folders side by side, or name the column with mask_column"
-_UNLABELLED = 255
+UNLABELLED_ID = 255
+_MASKS_CHECKED = 50
 _MASKS_OF_A_STREAM = 1000  # an id that only later masks hold is refused when it comes
 
 
-def _pixel_counts(rows: ImageRows) -> Counter[int]:
-    counts: Counter[int] = Counter()
-    for row in rows.rows.shuffle(0).take(_MASKS_OF_A_STREAM) if rows.is_stream else rows.rows:
-        ids, areas = read_mask(rows.example(row, (0,), training=False).mask).unique(return_counts=True)
-        counts.update(dict(zip(ids.tolist(), areas.tolist(), strict=True)))
-    return counts
+def _masks(dataset: Dataset, most: int | None = None) -> Iterator[Any]:
+    rows = undecoded(dataset.select_columns("mask"))
+    if isinstance(rows, IterableDataset):
+        rows = rows.shuffle(0).take(most or _MASKS_OF_A_STREAM)
+    elif most:
+        rows = rows.select(range(0, len(rows), 1 + len(rows) // most))
+    return (fetched(row["mask"]) for row in rows)
 
 
-def _read_class_names(source: Source) -> dict[int, str]:
-    folder = unzipped(Path(source).expanduser()) if isinstance(source, str | Path) else None
-    file = folder and next(chain(folder.glob("id2label.json"), folder.glob("*/id2label.json")), None)
-    if file is None:
-        return {}
-    try:
-        return {int(key): str(name) for key, name in json.loads(file.read_text(encoding="utf-8-sig")).items()}
-    except (AttributeError, ValueError) as error:
-        raise InputError(f'{file} must map ids to names, as in {{"0": "sky", "1": "road"}}') from error
+def mask_coding(
+    data: DatasetDict, legend: Legend | None, ignored: int = UNLABELLED_ID, skips_bad: bool = False
+) -> Coding:
+    splits = [split for split in data.values() if "mask" in split.features]
+    return coding_for(surveyed(chain.from_iterable(map(_masks, splits)), skips_bad), legend, ignored)
+
+
+def _name(mask: Any) -> str:
+    return (mask.get("path") if isinstance(mask, dict) else None) or "a mask"
+
+
+def check_mask_size(mask: Any, ids: Tensor, size: Sequence[int]) -> None:
+    if ids.shape != tuple(size):
+        cause = ": it was drawn before the image's EXIF rotation, so turn it as the image is shown"
+        is_turned = ids.shape[::-1] == tuple(size)
+        raise InputError(
+            f"{_name(mask)} has the size {tuple(ids.shape)}, but its image has {tuple(size)}{cause * is_turned}"
+        )
 
 
 def _without_crop(processor: VisionImageProcessor) -> VisionImageProcessor:
@@ -72,6 +83,7 @@ def _without_crop(processor: VisionImageProcessor) -> VisionImageProcessor:
 
 
 class SegmentationLearning(Learning):
+    data_options = {"target": "masks"}
     renumbers_classes = False
 
     def __init__(
@@ -81,29 +93,34 @@ class SegmentationLearning(Learning):
 
     @classmethod
     def config_for(
-        cls, data: DatasetDict, source: Source, overrides: dict[str, Any], start: VisionConfig | None
+        cls, data: DatasetDict, legend: Legend | None, overrides: dict[str, Any], start: VisionConfig | None
     ) -> dict[str, Any]:
         if "mask" not in data["train"].features:
             raise InputError(_NO_MASKS)
-        ignored = overrides.get("semantic_loss_ignore_index", getattr(start, "semantic_loss_ignore_index", _UNLABELLED))
-        splits = [ImageRows(split) for split in data.values() if "mask" in split.features]
-        found = {index for rows in splits for index in _pixel_counts(rows)} - {ignored}
-        names = overrides.get("id2label") or _read_class_names(source)
-        names = {index: name for index, name in names.items() if index != ignored}
-        if names and (unnamed := sorted(found - names.keys())):
-            raise InputError(f"the masks hold ids that have no class name: {', '.join(map(str, unnamed[:10]))}")
-        if len(found) < 2:
-            raise InputError(
-                f"the masks hold only the class ids {sorted(found)}, since {ignored} means unlabelled. "
-                "Save black-and-white masks as 0 and 1, not 0 and 255"
-            )
-        return {"id2label": {index: names.get(index, str(index)) for index in range(max(found | set(names)) + 1)}}
+        ignored = overrides.get(
+            "semantic_loss_ignore_index", getattr(start, "semantic_loss_ignore_index", UNLABELLED_ID)
+        )
+        given, values = overrides.get("id2label"), overrides.get("mask_values")
+        if given and not (values or (legend and any(key.startswith("#") for key in legend.names))):
+            legend = Legend("class_names", {str(index): name for index, name in given.items()}, is_sure=True)
+        names, values = (values, values) if values else mask_coding(data, legend, ignored)
+        if values and not are_ids(values):
+            if given and len(given) != len(names):
+                raise InputError(f"class_names has {len(given)} names, but the masks have {some(values)}")
+            names = list(given.values()) if given else names
+            meanings = ", ".join(f"{value} is {name}" for value, name in zip(values, names, strict=True))
+            logger.warning(f"In the masks, {meanings}.")
+        return {"id2label": dict(enumerate(names)), "mask_values": values}
 
-    def check_source(self, source: Source) -> None:
-        ours = self.config.id2label
-        for index, name in _read_class_names(source).items():
-            if ours.get(index, name) not in (name, str(index), f"LABEL_{index}"):
-                raise InputError(f"the masks' id {index} means {name!r}, but the model's means {ours[index]!r}")
+    def check_legend(self, legend: Legend) -> None:
+        values = self.config.mask_values or map(str, range(self.config.num_labels))
+        legend = legend.from_zero(self.config.num_labels - 1)
+        for index, (value, name) in enumerate(zip(values, self.config.class_names, strict=False)):
+            if name not in (legend.names.get(value, name), value, f"LABEL_{index}"):
+                raise InputError(
+                    f"in {legend.place} the masks' id {value} means {legend.names[value]!r}, but the model's means "
+                    f"{name!r}"
+                )
 
     def defaults(self, pretrained: bool) -> tuple[Duration, dict[str, Any]]:
         fine_tuning = {"learning_rate": 3e-5, "layer_decay": 0.8, "head_learning_rate": 2e-3}
@@ -123,22 +140,30 @@ class SegmentationLearning(Learning):
     def rows(self, dataset: Dataset) -> ImageRows:
         if not self.can_score(dataset):
             raise InputError(_NO_MASKS)
+        config = self.config
+        may_be_white = config.mask_values is None and config.num_labels == 2 and isinstance(dataset, Dataset)
+        if may_be_white and all(surveyed(_masks(dataset, most)).is_black_and_white for most in (_MASKS_CHECKED, None)):
+            logger.warning(f"The masks are black and white, so white is read as {config.class_names[1]!r}.")
+            config.mask_values = BLACK_AND_WHITE
         return ImageRows(dataset)
 
+    def _ids(self, mask: Any) -> Tensor:
+        return class_ids(mask, self.config.mask_values, self.config.semantic_loss_ignore_index)
+
     def class_frequencies(self, rows: ImageRows) -> Tensor:
-        counts = _pixel_counts(rows)
-        areas = torch.tensor([float(counts[index]) for index in range(self.config.num_labels)])
+        count = self.config.num_labels
+        masks = map(self._ids, _masks(rows.source))
+        areas = torch.stack([ids[(ids >= 0) & (ids < count)].bincount(minlength=count) for ids in masks]).sum(0)
         return areas / areas.sum()
 
     def _read(self, example: Example) -> tuple[Tensor, Tensor]:
-        pixels, mask = self.processor.read(example.image), read_mask(example.mask)
-        name = (example.mask.get("path") if isinstance(example.mask, dict) else None) or "a mask"
-        if mask.shape != pixels.shape[-2:]:
-            raise InputError(f"{name} has the size {tuple(mask.shape)}, but its image has {tuple(pixels.shape[-2:])}")
+        pixels, mask = self.processor.read(example.image), self._ids(example.mask)
+        check_mask_size(example.mask, mask, pixels.shape[-2:])
         stray = (mask != self.config.semantic_loss_ignore_index) & ((mask < 0) | (mask >= self.config.num_labels))
         if stray.any():
             raise InputError(
-                f"{name} holds the id {int(mask[stray][0])}; the model has {self.config.num_labels} classes"
+                f"{_name(example.mask)} holds the id {int(mask[stray][0])}; "
+                f"the model has {self.config.num_labels} classes"
             )
         return pixels, mask
 
@@ -163,7 +188,8 @@ class SegmentationUse(Use):
         super().__init__(config, _without_crop(processor))
 
     def metric(self) -> LocalMetric:
-        return MeanIoU(self.config.class_names)
+        unused = [index for index, value in enumerate(self.config.mask_values or ()) if value == UNUSED]
+        return MeanIoU(self.config.class_names, unused)
 
     def summarise(self, logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         masks, config = batch[REFERENCES], self.config

@@ -12,7 +12,7 @@ from torch.utils.data import Sampler
 
 from ..data.augmentation import Augmentation, Augmenter
 from ..data.decoding import Decoded
-from ..data.loading import Source
+from ..data.legends import Legend
 from ..data.rows import Example, ImageRows, seeded
 from ..hub.model_card import CardFacts, Usage
 from ..metrics.base import LocalMetric
@@ -78,7 +78,7 @@ class Learning:
     """From data to batches. It holds no weights, so it can be sent to DataLoader workers."""
 
     # Arguments of `load_images`.
-    data_options: ClassVar[dict[str, Any]] = {"boxes": False}
+    data_options: ClassVar[dict[str, Any]] = {"target": "images"}
     augmenter_class: ClassVar[type[Augmenter]] = Augmenter
     # Whether the data's classes may come in another order than the model's.
     renumbers_classes: ClassVar[bool] = True
@@ -91,13 +91,13 @@ class Learning:
 
     @classmethod
     def config_for(
-        cls, data: DatasetDict, source: Source, overrides: dict[str, Any], start: VisionConfig | None
+        cls, data: DatasetDict, legend: Legend | None, overrides: dict[str, Any], start: VisionConfig | None
     ) -> dict[str, Any]:
         """The config fields that the data decides, such as its classes. `start` is a pretrained model's config."""
         return {}
 
-    def check_source(self, source: Source) -> None:
-        """Refuse data whose files beside the images contradict the model."""
+    def check_legend(self, legend: Legend) -> None:
+        """Refuse data whose own names for its masks' values contradict the model."""
 
     def defaults(self, pretrained: bool) -> tuple[Duration, dict[str, Any]]:
         """With the training arguments that suit the task."""

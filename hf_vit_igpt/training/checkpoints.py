@@ -9,6 +9,7 @@ import numpy as np
 from torch import nn
 from transformers import Trainer, TrainerCallback
 
+from ..data.census import image_keys
 from ..data.rows import ImageRows
 from ..models.base_model import VisionPreTrainedModel
 from ..models.base_processor import VisionImageProcessor
@@ -20,7 +21,7 @@ from ..outputs.ownership import MODEL, checkpoints_in, is_own_checkpoint, is_who
 from .callbacks import DivergedError
 from .ema import WeightAverage
 from .lora import adapter_rank, merged_copy, unwrapped
-from .resuming import TrainedOn, check_classes, check_preprocessing, check_task, check_tensors, image_keys
+from .resuming import TrainedOn, check_classes, check_preprocessing, check_task, check_tensors
 
 
 class RoomForCheckpoints(TrainerCallback):

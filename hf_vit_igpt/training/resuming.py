@@ -1,6 +1,5 @@
 """What a checkpoint was trained on, and whether a run that resumes it still has the same."""
 
-import hashlib
 import logging
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -10,8 +9,8 @@ from datasets import Dataset, DatasetDict, concatenate_datasets
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save
 
-from ..data.labels import some
-from ..data.rows import undecoded
+from ..data.census import image_keys
+from ..data.labels import are_same_classes, some
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError, as_input_error
 from ..models.remote_code import read_record
@@ -19,29 +18,6 @@ from ..outputs.files import replacing_file
 from ..outputs.ownership import TRAINED_ON_NAME
 
 logger = logging.getLogger(__name__)
-
-_BYTES_HASHED = 1 << 15
-
-
-def _content(image: Any) -> bytes:
-    """Enough to know an image by, under any name: a file's size and its middle."""
-    if not isinstance(image, dict):
-        return np.asarray(image).tobytes()
-    if image["bytes"] is not None:
-        return image["bytes"]
-    try:
-        with Path(image["path"]).open("rb") as file:
-            size = file.seek(0, 2)
-            file.seek(max(0, size - _BYTES_HASHED) // 2)
-            return b"%d" % size + file.read(_BYTES_HASHED)
-    except OSError:  # a remote file, or one that decoding will report
-        return image["path"].encode()
-
-
-def image_keys(dataset: Dataset | None) -> np.ndarray:
-    batches = undecoded(dataset.select_columns("image")).iter(256) if isinstance(dataset, Dataset) else ()
-    digests = [hashlib.blake2b(_content(each), digest_size=8).digest() for batch in batches for each in batch["image"]]
-    return np.frombuffer(b"".join(digests), "<i8")
 
 
 class TrainedOn(NamedTuple):
@@ -109,7 +85,11 @@ def check_task(checkpoint: Path, task: str | None, model_class: type) -> None:
 def check_classes(checkpoint: Path, names: list[str], any_order: bool = False) -> None:
     labels = read_record(checkpoint / "config.json").get("id2label") or {}
     saved = [str(labels[index]) for index in sorted(labels, key=int)]
-    if not saved or any(each == [f"LABEL_{index}" for index in range(len(each))] for each in (saved, names)):
+    if (
+        not saved
+        or are_same_classes(saved, names)
+        or any(each == [f"LABEL_{index}" for index in range(len(each))] for each in (saved, names))
+    ):
         return
     gone, new = [name for name in saved if name not in names], [name for name in names if name not in saved]
     differences = [f"the data {verb} {some(each)}" for verb, each in (("lacks", gone), ("adds", new)) if each]

@@ -164,9 +164,9 @@ def test_voc_lists_give_the_splits_and_may_not_overlap():
         load_whole("data")
 
 
-def test_a_yolo_polygon_is_refused_with_its_line():
+def test_a_yolo_line_of_no_known_shape_is_refused_with_its_line():
     write_yolo()
-    Path("data/labels/train/c.txt").write_text("\n0 0.1 0.1 0.5 0.1 0.5 0.5")
+    Path("data/labels/train/c.txt").write_text("\n0 0.1 0.1 0.5 0.1 0.5")
     with pytest.raises(ValueError, match=r"c\.txt, line 2"):
         load_whole("data")
 

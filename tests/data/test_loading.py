@@ -161,7 +161,7 @@ def test_tables_as_spreadsheets_and_pandas_save_them(tmp_path, content):
     [
         ("file_name,label\n9.png,a", "line 2: there is no image '9.png'"),
         ("file_name,label\n0.png,a\n0.png,b", "listed twice"),
-        ("name,label\n0.png,a", "needs a file_name column"),
+        ("name,label\nzero,a", "needs a file_name column"),
         ("file_name,label\n0.png,a,b", "3 cells"),
         ("file_name,label\n,a", "file name is empty"),
         ("file_name,label,label\n0.png,a,b", "two columns named 'label'"),
@@ -198,8 +198,8 @@ def test_parquet_with_other_column_names(tmp_path):
 def test_a_hub_id_goes_to_load_dataset_and_withheld_labels_are_dropped(monkeypatch):
     withheld = table().map(lambda _: {"fine_label": -1})
     published = {("owner/name", "small"): DatasetDict(train=table(), valid=table(), test=withheld)}
-    monkeypatch.setattr("hf_vit_igpt.data.loading.load_dataset", lambda *key, **_: published[key])
-    splits = load_images("owner/name", data_config="small")
+    monkeypatch.setattr("hf_vit_igpt.data.sources.hub.load_dataset", lambda *key, **_: published[key])
+    splits = load_images("owner/name", data_config="small", target="labels")
     assert splits.column_names == {"train": ["image", "label"], "validation": ["image", "label"], "test": ["image"]}
 
 
@@ -225,8 +225,8 @@ def test_an_image_without_a_mask_is_named(tmp_path):
 
 
 def test_an_unreadable_format_is_named(tmp_path):
-    (write_class_folders(tmp_path, 1) / "dark" / "photo.HEIC").write_bytes(b"ftypheic")
-    with pytest.raises(ValueError, match="HEIC"):
+    (write_class_folders(tmp_path, 1) / "dark" / "photo.NEF").write_bytes(b"raw")
+    with pytest.raises(ValueError, match=r"NEF.*--exclude '\*.NEF'"):
         load_images(tmp_path)
 
 

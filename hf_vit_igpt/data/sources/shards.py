@@ -11,11 +11,15 @@ import pyarrow.parquet as pq
 from datasets import Dataset, IterableDataset, load_dataset
 from datasets.exceptions import DatasetGenerationError
 
-from ..models.errors import InputError, as_input_error
-from .files import is_image
-from .splits import split_words
+from ...models.errors import InputError, as_input_error
+from ..files import is_image
+from ..splits import split_words
 
 SHARD_SUFFIXES = (".parquet", ".tar")
+
+
+def _holds_files(kind: pa.DataType) -> bool:
+    return pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0
 
 
 def shards_among(files: list[Path]) -> list[Path]:
@@ -23,7 +27,7 @@ def shards_among(files: list[Path]) -> list[Path]:
     tables, archives = ([file for file in files if file.suffix.lower() == suffix] for suffix in SHARD_SUFFIXES)
     if any(map(is_image, files)):
         with as_input_error(f"cannot read a Parquet file in {files[0].parent}", pa.ArrowInvalid, OSError):
-            return [table for table in tables if any(map(pa.types.is_struct, pq.read_schema(table).types))]
+            return [table for table in tables if any(map(_holds_files, pq.read_schema(table).types))]
     return tables or archives
 
 

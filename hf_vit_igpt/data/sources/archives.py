@@ -10,7 +10,7 @@ from pathlib import Path
 
 import datasets
 
-from ..models.errors import FileError, InputError
+from ...models.errors import FileError, InputError
 
 
 def scratch_folder() -> Path:

@@ -1,0 +1,1 @@
+"""What the files of a folder say about its images, whichever layout then reads them."""

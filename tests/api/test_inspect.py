@@ -1,0 +1,75 @@
+import re
+import shlex
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+from PIL import ImageEnhance
+from trees import bands, each, scene, write
+
+from hf_vit_igpt import inspect_data
+from hf_vit_igpt.data.census import HASHES
+from hf_vit_igpt.data.duplicates import COARSE_BITS, copy_groups
+
+HOSTILE = "<script>&"
+SMALL = ("--model", "vit-nano", "--hidden_size", 16, "--num_hidden_layers", 1, "--max_steps", 1)
+
+
+def flawed():
+    files = {f"train/{name}/{index}.png": scene((len(name), index)) for name in ("oak", HOSTILE) for index in range(4)}
+    files["train/oak/again.bmp"] = files["train/oak/0.png"]
+    files[f"train/{HOSTILE}/oak.png"] = files["train/oak/1.png"]
+    files["test/oak/small.jpg"] = ImageEnhance.Brightness(files["train/oak/2.png"].resize((48, 48))).enhance(1.1)
+    files["test/oak/own.png"] = scene(99).convert("L")
+    files["test/oak/cut.png"] = "not an image"
+    return write(files)
+
+
+def names(groups):
+    return sorted(sorted(Path(file).name for file in group["files"]) for group in groups)
+
+
+def test_what_is_found_and_the_command_that_it_advises(cli):
+    found = cli("inspect", flawed()).result
+    assert found == inspect_data("data").to_dict()
+    assert (found["layout"], found["task"], found["splits"]) == ("folders", "classification", {"train": 10, "test": 3})
+    assert found["classes"] == {"oak": 8, HOSTILE: 5}
+    assert (found["sizes"], found["modes"]) == ({"96x96": 11, "48x48": 1}, {"RGB": 11, "L": 1})
+    assert names(found["duplicates"]) == [["0.png", "again.bmp"], ["1.png", "oak.png"], ["2.png", "small.jpg"]]
+    assert (names(found["leaks"]), found["leaks"][0]["exact"]) == ([["2.png", "small.jpg"]], False)
+    assert (names(found["label_conflicts"]), found["label_conflicts"][0]["exact"]) == ([["1.png", "oak.png"]], True)
+    assert ["cut.png" in error for error in found["unreadable"]] == [True]
+    assert len(found["warnings"]) == 3
+    log = cli(*shlex.split(found["command"])[1:], *SMALL).log
+    assert "Read as folders" in log
+    assert re.search(r"leak across splits.*small\.jpg \(test\)", log)
+
+
+def test_the_page_stands_alone_keeps_names_as_text_and_is_no_data():
+    before = inspect_data(flawed(), report_dir="data/report").to_dict()
+    page = Path("data/report/inspection.html").read_text()
+    assert "&lt;script&gt;&amp;" in page
+    assert "<script" not in page
+    assert len(re.findall('src="data:image', page)) == page.count("src=") > 12
+    assert inspect_data("data", report_dir="data/report").to_dict() == before
+
+
+def test_masks_are_counted_and_other_tasks_are_named():
+    masks = each("masks/{}.png", range(3), bands(0, 255)) | {"masks/3.png": bands(0)}
+    write(each("images/{}.jpg") | masks | each("labels/{}.txt", content="0 .5 .5 .5 .5"))
+    boxed, masked = inspect_data("data", report_dir="a"), inspect_data("data", task="segmentation", report_dir="b")
+    assert (boxed.task, boxed.other_tasks, boxed.classes) == ("detection", ["segmentation"], {"0": 4})
+    assert (masked.classes, masked.mask_values["foreground"]) == ({"background": 4, "foreground": 3}, "128-255")
+
+
+def test_the_search_finds_what_comparing_every_pair_does():
+    random = np.random.default_rng(0)
+    hashes = np.zeros(600, HASHES)
+    hashes["exact"], hashes["coarse"][:, 0] = np.arange(1, 601), np.tile(random.integers(1, 2**64, 300, "u8"), 2)
+    for row in range(300):
+        hashes["coarse"][row, 0] ^= np.uint64(sum(1 << int(bit) for bit in random.permutation(64)[: row % 10]))
+    coarse, groups = hashes["coarse"][:, 0].tolist(), copy_groups(hashes)
+    pairs = list(combinations(range(600), 2))
+    near = [pair for pair in pairs if (coarse[pair[0]] ^ coarse[pair[1]]).bit_count() <= COARSE_BITS]
+    assert [pair for pair in pairs if groups[pair[0]] == groups[pair[1]]] == near
+    assert len(near) == 210
