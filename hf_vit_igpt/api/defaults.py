@@ -5,10 +5,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from datasets import Dataset, IterableDataset
+from datasets import DatasetDict, IterableDataset
 
 from ..outputs.ownership import TRAINED_ON_NAME
 from ..tasks.task import Duration, Learning, Task
+from ..training.clock import NO_END
 from ..training.processes import num_launched
 
 _COMMON_DEFAULTS = {
@@ -40,15 +41,17 @@ def with_defaults(
     given: dict[str, Any],
     task: Task,
     learning: Learning,
-    pretrained: bool,
-    train_split: Dataset | IterableDataset,
+    duration: Duration,
+    suited: dict[str, Any],
+    splits: DatasetDict,
     has_validation: bool,
     checkpoint: Path | None,
 ) -> dict[str, Any]:
-    is_stream = isinstance(train_split, IterableDataset)
-    duration, suited = learning.defaults(pretrained)
+    is_stream = isinstance(train_split := splits["train"], IterableDataset)
     defaults = _COMMON_DEFAULTS | suited | {"metric_for_best_model": task.main_metric}
-    if "max_steps" not in given:
+    if is_timed := bool(given.get("time_limit")) and not given.keys() & {"max_steps", "num_train_epochs"}:
+        defaults.update(max_steps=NO_END, eval_steps=NO_END)  # the clock says when to evaluate, to save and to end
+    elif "max_steps" not in given:
         # The first release counted steps at the default batch size, and its runs keep their length.
         is_old = checkpoint is not None and not (checkpoint / TRAINED_ON_NAME).exists()
         defaults["num_train_epochs"] = _num_epochs(
@@ -64,7 +67,7 @@ def with_defaults(
         defaults.pop("auto_bf16", None)
     if "fsdp" in given or os.environ.get("ACCELERATE_USE_FSDP") == "true":
         defaults.pop("num_preview_images", None)
-    if is_stream:
+    if is_stream and not is_timed:
         defaults["eval_steps"] = given.get("save_steps") or max(1, given["max_steps"] // _EVALUATIONS_OF_A_STREAM)
     if interval := given.get("eval_steps", defaults.get("eval_steps")):
         defaults.update(eval_strategy="steps", save_strategy="steps", save_steps=interval)

@@ -3,6 +3,8 @@
 import copy
 import logging
 import os
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,19 +12,25 @@ from accelerate.utils import send_to_device
 from datasets import Dataset, IterableDataset
 from torch.utils.data import DataLoader
 from tqdm import tqdm
+from transformers.utils import cached_file
 
+from ..data.groups import group_numbers
 from ..data.loading import DATA_OPTIONS, Source, find_data
 from ..data.splits import SPLITS, split_name
+from ..metrics.calibration import interval
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
 from ..models.igpt_sampling import inference
-from ..outputs.files import Content, write
+from ..outputs.files import write
 from ..outputs.folders import OutputFolder
-from ..outputs.ownership import REPORT, REPORT_FILES
+from ..outputs.ownership import PAGE_NAME, REPORT, REPORT_FILES, SPLIT_NAME
+from ..plots.page import Report
 from ..tasks.task import Learning, Model, Task, Use
 from ..training.scoring import Scorer
 from .loading import Device, ModelSource, load_model
 from .process_state import leaving_no_trace
+from .report_page import report_page, too_few
+from .splitting import SplitRecord, with_copies_grouped
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +54,7 @@ def evaluate(
         model: As for `Predictor`, with `processor`, `device`, `optimize` and `batch_size`; or a `Predictor`.
         data: Anything that `load_images` takes.
         split: By default the test split, else the validation split, else all the images.
-        report_dir: Gets a classifier's scores by class, confusion matrix and worst mistakes.
+        report_dir: Gets a classifier's report, as one page and as separate files.
         **options: Arguments of `load_images`, an IPT's `restorations`, or a GAN's `feature_model` and
             `feature_image_size`.
     """
@@ -60,8 +68,14 @@ def evaluate(
     if folder := report_dir and OutputFolder(report_dir):
         folder.check(REPORT_FILES)
     learning = task.learning(config, loaded.processor)
-    found = find_data(data, **learning.data_options | data_options)
+    is_recorded = split_name(split or "") == "validation" and config.has_split_record
+    found = find_data(data, holds_out=not is_recorded, **learning.data_options | data_options)
     splits = found.splits
+    if is_recorded and "validation" not in splits and isinstance(splits.get("train"), Dataset):
+        if (taken := _split_record(model, loaded.model).taken_from(splits["train"])) is None:
+            splits = find_data(data, **learning.data_options | data_options).splits
+        else:
+            splits["validation"] = taken
     if found.legend is not None:
         learning.check_legend(found.legend)
     if split is None:
@@ -79,23 +93,43 @@ def evaluate(
             "with streaming, evaluate scores only held-out splits: name the shards so, or pass --split validation"
         )
     use = task.use(config, loaded.processor)
-    scores, report = score(loaded.model, task, learning, use, splits[name], batch_size, bool(folder))
+    dataset = with_copies_grouped(splits[name]) if task.is_classifier else splits[name]
+    scores, report = score(loaded.model, task, learning, use, dataset, batch_size, bool(folder))
+    name = "all" if split is None and name == "train" else name
+    if note := too_few("scored" if name == "all" else name, scores):
+        logger.warning(note)
     if folder:
+        page = report_page(Path(loaded.model.name_or_path).name or task.name, {name: scores}, {}, report.sections)
         with folder.replacing(REPORT) as staging:
-            for file, content in report.items():
+            for file, content in (report.files | {PAGE_NAME: page}).items():
                 write(staging / file, content)
-    return {"task": task.name, "split": "all" if split is None and name == "train" else name, **scores}
+    return {"task": task.name, "split": name, **scores}
+
+
+def _split_record(source: ModelSource, model: Model) -> SplitRecord:
+    record = getattr(source, "_split", None)
+    if record is None and model.name_or_path:
+        with suppress(OSError, ValueError):
+            record = SplitRecord.load(Path(cached_file(model.name_or_path, SPLIT_NAME)).parent)
+    if record is None:
+        raise InputError(f"this model's run chose its validation images, but its {SPLIT_NAME} is not beside the model")
+    return record
 
 
 def score(
     model: Model, task: Task, learning: Learning, use: Use, dataset: Dataset, batch_size: int, with_report: bool
-) -> tuple[dict[str, Any], dict[str, Content]]:
-    """The scores, and the files of the report."""
+) -> tuple[dict[str, Any], Report]:
     rows, scorer, summaries = learning.rows(dataset), Scorer(use), []
     batches = DataLoader(rows, use.batch_size(batch_size), collate_fn=learning.collate)
     with inference(model):
         for batch in tqdm(batches, "Scoring", unit="batch", leave=False, delay=2, disable=None):
             summary = scorer.add(model, send_to_device(batch, model.device))
             summaries += [send_to_device(summary, "cpu")] * with_report
-    scores = {"num_images": len(rows), **scorer.compute(), **({"remark": task.remark} if task.remark else {})}
-    return scores, use.report(rows, *map(torch.cat, zip(*summaries, strict=True))) if with_report else {}
+    scores: dict[str, Any] = {
+        "num_images": len(rows),
+        **scorer.compute(),
+        **({"remark": task.remark} if task.remark else {}),
+    }
+    if task.is_classifier:
+        scores["accuracy_interval"] = interval(scores["accuracy"], group_numbers(dataset))
+    return scores, use.report(rows, *map(torch.cat, zip(*summaries, strict=True))) if with_report else Report({}, [])

@@ -1,49 +1,64 @@
-"""`explain`: attention rollout (Abnar and Zuidema, 2020) drawn over an image."""
+"""`explain`: the evidence for a class, or a backbone's attention, drawn over an image."""
 
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 
 from ..data.decoding import path_of
+from ..data.files import expand_path
+from ..data.labels import some
 from ..models.base_processor import VisionImageProcessor
-from ..models.errors import InputError, NotFoundError
+from ..models.errors import InputError
 from ..models.igpt_sampling import inference
 from ..models.images import to_pil
 from ..models.vit import PatchViTModel
 from ..models.vit_classification import PatchViTForImageClassification
 from ..outputs.files import output_file
-from ..outputs.folders import save
+from ..outputs.folders import OutputFolder, save
 from ..plots.attention import plot_attention
 from ..tasks.results import Plotted
 from ..tasks.task import Model
 from .loading import Device, ModelSource, load_model
 from .process_state import leaving_no_trace
 
+_LAYERS_READ = 4
+_LARGEST_SIDE = 1024
+
 
 @dataclass(eq=False)
 class Explanation(Plotted):
-    """Where a ViT looks. `heat`, (rows, columns), has a value for each patch of `image`, the part that it saw."""
+    """Where a ViT looks. `heat`, (rows, columns), has a value for each patch of `image`, the part that it saw.
+
+    `label` is the class that a classifier predicts, and `shown_label` the one whose evidence `heat` is.
+    """
 
     image: Image.Image = field(repr=False)
     heat: np.ndarray = field(repr=False)
     label: str | None
     path: str | None
     output: str | None
+    shown_label: str | None = None
 
     def plot(self) -> Image.Image:
-        return plot_attention(self.image, self.heat, self.label)
+        return plot_attention(self.image, self.heat, self.label, self.shown_label)
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: value for name in ("path", "output", "label") if (value := getattr(self, name)) is not None}
+        return {
+            name: value
+            for name in ("path", "output", "label", "shown_label")
+            if (value := getattr(self, name)) is not None
+        }
 
 
 def attention_rollout(attentions: Sequence[Tensor], readout: Tensor) -> Tensor:
-    """How much of each input token reaches a mix of output tokens, both (batch, tokens).
+    """How much of each input token reaches a mix of output tokens, both (batch, tokens); Abnar and Zuidema, 2020.
 
     Each layer's (batch, heads, tokens, tokens) weights are averaged over heads, and with the residual path.
     """
@@ -53,17 +68,46 @@ def attention_rollout(attentions: Sequence[Tensor], readout: Tensor) -> Tensor:
     return flow[:, 0]
 
 
-def _readout(model: Model, tokens: Tensor) -> Tensor:
-    """The weight that the model's pooling gives each output token."""
-    if getattr(model, "pool", None) is not None:
-        return model.pool.weights(tokens).mean(-1)
-    weights = tokens.new_zeros(tokens.shape[:2])
-    pooling, first_patch = model.config.pooling, model.config.num_prefix_tokens
-    if pooling != "cls":
-        weights[:, first_patch:] = 1 / (tokens.shape[1] - first_patch)
-    if pooling in ("cls", "cls_mean"):
+def _attention(backbone: PatchViTModel, pixel_values: Tensor) -> Tensor:
+    """(1, tokens), for the tokens that the model's pooling reads."""
+    outputs, config = backbone(pixel_values, output_attentions=True), backbone.config
+    weights = pixel_values.new_zeros(outputs.last_hidden_state.shape[:2])
+    if config.pooling != "cls":
+        weights[:, config.num_prefix_tokens :] = 1 / (weights.shape[1] - config.num_prefix_tokens)
+    if config.pooling in ("cls", "cls_mean"):
         weights[:, 0] = 1
-    return weights / weights.sum(1, keepdim=True)
+    return attention_rollout(outputs.attentions, weights / weights.sum())
+
+
+@torch.enable_grad()
+def class_evidence(model: Model, pixel_values: Tensor, index: int | None) -> tuple[Tensor, Tensor]:
+    """(1, tokens), and the logits. A token counts where more attention to it would raise the class above the others.
+
+    That is the gradient of each attention weight times the weight, as in Chefer, Gur and Wolf (2021).
+    """
+    outputs = model(pixel_values.clone().requires_grad_(), output_attentions=True)
+    logits, maps = outputs.logits[0].float(), outputs.attentions[-_LAYERS_READ:]
+    chosen = logits[logits.argmax() if index is None else index]
+    gradients = torch.autograd.grad(chosen - logits.mean() * (len(logits) > 1), maps)
+    parts = [(gradient * weights).sum((1, 2)) for gradient, weights in zip(gradients, maps, strict=True)]
+    return torch.stack(parts).sum(0).clamp(min=0).detach(), logits.detach()
+
+
+def _explain(network: Model, processor: VisionImageProcessor, image: Any, label: str | None) -> Explanation:
+    pixels, names, predicted = processor.read(image), network.config.class_names, None
+    frame = network.config._fitted(processor.frame(pixels))
+    pixel_values = processor.encode([frame])["pixel_values"].to(network.device)
+    with inference(network):
+        if isinstance(network, PatchViTForImageClassification) and network.config.num_hidden_layers:
+            values, logits = class_evidence(network, pixel_values, None if label is None else names.index(label))
+            predicted = names[int(logits.argmax())]
+            label = label or (predicted if values[:, network.config.num_prefix_tokens :].any() else None)
+        if label is None:  # there is no class, or no patch speaks for it
+            values = _attention(network.base_model, pixel_values)
+    heat = network.base_model.as_grid(values[..., None], pixel_values)[0, 0].float().cpu().numpy()
+    seen = to_pil(frame if processor.do_center_crop else pixels)  # a model that crops never saw the margins
+    seen.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
+    return Explanation(seen, heat, predicted, path_of(image), None, label)
 
 
 @leaving_no_trace()
@@ -74,32 +118,35 @@ def explain(
     *,
     processor: VisionImageProcessor | None = None,
     device: Device = None,
-) -> Explanation:
-    """A ViT's attention over one image.
+    label: str | None = None,
+) -> Any:
+    """Where a ViT classifier finds the evidence for a class; of any other ViT, where it looks.
 
     Args:
         model: As for `Predictor`, with `processor` and `device`; or a `Predictor`.
-        image: A path, a file's bytes, a PIL image, an array or a tensor.
-        output: A file for the plot.
+        image: A path, a file's bytes, a PIL image, an array or a tensor gives an `Explanation`; a folder gives a list.
+        output: A file for the plot or, for a folder of images, a folder.
+        label: The class to show. The default is the predicted one.
     """
-    if isinstance(image, str | os.PathLike) and not os.path.isfile(image):
-        raise NotFoundError(f"{image} is not a file")
-    path = output and output_file(output, [image])
+    is_path = isinstance(image, str | os.PathLike)
+    images, is_folder = expand_path(image) if is_path else [image], is_path and os.path.isdir(os.path.expanduser(image))
+    names = [f"{each.relative_to(Path(image).expanduser())}.explained.png" for each in images] if is_folder else []
+    if folder := is_folder and output and OutputFolder(output):
+        folder.check(names)
+    path = not is_folder and output and output_file(output, images)
     network, processor, _ = load_model(model, processor, device)
-    backbone, label = network.base_model, None
-    if not isinstance(backbone, PatchViTModel):
+    if not isinstance(network.base_model, PatchViTModel):
         raise InputError(f"explain shows a ViT's attention, but this model is a {type(network).__name__}")
-    pixels = processor.read(image)
-    frame = network.config._fitted(processor.frame(pixels))
-    pixel_values = processor.encode([frame])["pixel_values"].to(network.device)
-    with inference(network):
-        outputs = backbone(pixel_values, output_attentions=True)
-        flow = attention_rollout(outputs.attentions, _readout(network, outputs.last_hidden_state))
-        if isinstance(network, PatchViTForImageClassification):
-            label = network.config.class_names[int(network(pixel_values).logits.argmax())]
-    heat = backbone.as_grid(flow[..., None], pixel_values)[0, 0].cpu().numpy()
-    seen = to_pil(frame if processor.do_center_crop else pixels)  # a model that crops never saw the margins
-    explanation = Explanation(seen, heat, label, path_of(image), str(path) if path else None)
-    if path:
-        save(path, explanation.plot())
-    return explanation
+    classes = network.config.class_names if isinstance(network, PatchViTForImageClassification) else []
+    if label is not None and label not in classes:
+        raise InputError(f"label={label!r} is not among the model's classes: {some(classes) or 'it is no classifier'}")
+    explanations = []
+    for index, each in enumerate(images):
+        explanations.append(explanation := _explain(network, processor, each, label))
+        if folder:
+            explanation.output = str(folder.path / names[index])
+            folder.add({names[index]: explanation.plot()})
+        elif path:
+            explanation.output = str(path)
+            save(path, explanation.plot())
+    return explanations if is_folder else explanations[0]

@@ -2,13 +2,13 @@
 
 import logging
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
 
-from datasets import Dataset, DatasetDict, IterableDataset
+import numpy as np
+import torch
+from datasets import Dataset, DatasetDict, IterableDataset, concatenate_datasets
 
 from ..data.bad_images import check_readable
-from ..data.census import hashes_of
-from ..data.duplicates import copies_in, copy_groups, warn_of_copies
 from ..data.loading import DATA_OPTIONS, Source, find_data
 from ..data.summary import describe
 from ..hardware import device_named
@@ -16,19 +16,33 @@ from ..hub.loading import is_adapter, preset_family, saved_family
 from ..models.auto import Family
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
-from ..outputs.ownership import REPORT_FILES, STATE_NAME
+from ..outputs.ownership import LABEL_ISSUES_NAME, PAGE_NAME, REPORT_FILES, SPLIT_NAME, STATE_NAME
 from ..tasks import model_class_for
 from ..tasks.task import Learning, Model, Task
 from ..training.arguments import VisionTrainingArguments
+from ..training.class_weights import resolve_class_weights
 from ..training.console import say
 from ..training.processes import num_launched
-from ..training.resuming import check_classes, check_task, with_split_of
+from ..training.resuming import check_classes, check_task
 from .defaults import with_defaults
 from .loading import Device
+from .methods import HEAD, MOST_STUDIED, Approach, fine_tuning_defaults, has_strong_features, method_for
 from .run_folder import RunFolder
+from .splitting import run_splits
 from .starting import new_model, pretrained_model, resumed_model
+from .study import Study
 
 logger = logging.getLogger(__name__)
+
+
+class Request(NamedTuple):
+    """What `train` was asked for, beside the flags of the trainer, the data and the config."""
+
+    device: Device = None
+    class_names: list[str] | None = None
+    method: str | None = None
+    deadline: float | None = None  # by `time.monotonic`
+    holds_out: bool = True  # or else every image outside the test split is trained on
 
 
 @dataclass
@@ -40,85 +54,133 @@ class Plan:
     train: Dataset | IterableDataset
     held_out: dict[str, Dataset]
     settings: dict[str, Any]  # with the defaults filled in
+    method: str | None
+    chose_validation: bool
+    study: Study | None
 
 
 def plan_run(
-    task: Task,
-    data: Source,
-    folder: RunFolder,
-    source: str,
-    device: Device,
-    class_names: list[str] | None,
-    options: dict[str, Any],
+    task: Task, data: Source, folder: RunFolder, source: str, request: Request, options: dict[str, Any]
 ) -> Plan:
     checkpoint, preset = folder.checkpoint, preset_family(source)
     family = preset or saved_family(source, task.model_classes)
     model_class = model_class_for(task, family)
-    training, loading, overrides = _sort_options(options, family)
-    place = None if device is None else device_named(device)
-    if place is not None and place.type != "cpu" and (training.get("use_cpu") or (place.index and num_launched() > 1)):
-        raise InputError(f"device={device} goes with neither use_cpu nor several processes, which each take a GPU")
-    if training.get("lora_rank") and preset:
-        raise InputError(f"lora_rank adapts a trained model, but {source} is an untrained preset")
-    if loading.get("streaming") and training.get("max_steps", 0) < 1:
-        raise InputError("a stream has no known length, so streaming needs max_steps")
-    folder.check_not_source(source, needs_source=bool(training.get("lora_rank")))
+    training, loading, overrides = sort_options(options, family)
+    approach = Approach(method_for(request.method, task, options, checkpoint), request.deadline)
+    _check(options, request, folder, source)
     folder.output.check(_file_names(task, family, model_class, training))
     if checkpoint is not None:
         check_task(checkpoint, task.name, model_class)
 
-    found = find_data(data, **task.learning.data_options | loading)
+    reading = task.learning.data_options | loading | ({} if request.holds_out else {"validation_fraction": 0})
+    found = find_data(data, holds_out=False, **reading)
     splits = found.splits
     if "train" not in splits:
         raise InputError(f"the data has no train split, only {', '.join(splits)}")
-    splits = splits if checkpoint is None else with_split_of(checkpoint, splits)
-    say(f"Read as {found.layout}, since {found.why}.\n{describe(splits)}")
-    if stored := {name: split for name, split in splits.items() if isinstance(split, Dataset)}:
-        hashes = hashes_of(list(stored.values()))
-        warn_of_copies(copies_in(stored, hashes, copy_groups(hashes)))
-    named = {"id2label": dict(enumerate(class_names))} if class_names else {}
+    if not request.holds_out and "validation" in splits:
+        splits["train"] = concatenate_datasets([splits["train"], splits.pop("validation")])
+    say(f"Read as {found.layout}, since {found.why}.")
+    given, chose_validation = splits["train"], isinstance(splits["train"], Dataset) and "validation" not in splits
+    if isinstance(given, Dataset) and not task.is_classifier:
+        splits, *_ = run_splits(splits, None, reading, checkpoint)
+    named = {"id2label": dict(enumerate(request.class_names))} if request.class_names else {}
     start = None if preset and not checkpoint else family.config_class.from_pretrained(checkpoint or source)
     settings = overrides | task.learning.config_for(splits, found.legend, overrides | named, start)
     seed: int = training.setdefault("seed", int(VisionTrainingArguments.seed))
     if checkpoint is not None and "id2label" in settings:
         check_classes(checkpoint, list(settings["id2label"].values()), task.learning.renumbers_classes)
-    if checkpoint is not None and not is_adapter(checkpoint):
-        model, processor = resumed_model(family, model_class, checkpoint, settings)
-    elif preset:
-        model, processor = new_model(family, model_class, source, splits["train"], settings, seed)
-    else:
-        model, processor = pretrained_model(
-            family, model_class, source, settings, seed, task.learning.renumbers_classes
-        )
+    resumed = checkpoint and not is_adapter(checkpoint) and resumed_model(family, model_class, checkpoint, settings)
+
+    # A pretrained classifier's features inform the split, so they come first, also when a run is resumed.
+    study, is_strong = None, False
+    if not preset and (not resumed or task.is_classifier):
+        model, processor = pretrained_model(family, model_class, source, settings, seed, task)
+        is_strong = has_strong_features(model, task) and isinstance(given, Dataset)
+    if is_strong or approach.method == HEAD:
+        model.to("cpu" if training.get("use_cpu") or num_launched() > 1 else device_named(request.device))
+        processor = resumed[1] if resumed else approach.frame(model, processor, splits, "image_size" in overrides)
+        study = approach.study(model, processor, task, given, training.get("dataloader_num_workers", 0))
+    groups, trained = np.zeros(0, int), np.zeros(0, bool)
+    if isinstance(given, Dataset) and task.is_classifier:
+        # Processes on different devices would round differently, and might then split differently.
+        is_usable = is_strong and study and len(study.rows) == len(given) <= MOST_STUDIED and num_launched() == 1
+        features = study.features.vectors.numpy() if study and is_usable else None
+        splits, groups, trained = run_splits(splits, features, reading, checkpoint)
+    say(describe(splits))
+    if resumed or preset:
+        model, processor = resumed or new_model(family, model_class, source, splits["train"], settings, seed)
 
     learning = task.learning(model.config, processor)
     held_out = _held_out_splits(learning, splits)
     if not loading.get("skip_bad_images"):  # training would meet these files last
         for name, dataset in held_out.items():
             check_readable(dataset, name)
-    training = with_defaults(
-        training, task, learning, not preset, splits["train"], "validation" in held_out, checkpoint
-    )
+    approach.settle(sum(map(len, held_out.values())), study is not None and not resumed)
+    duration, suited = learning.defaults(not preset)
+    if approach.method and is_strong and (tuned := fine_tuning_defaults(model, processor)):
+        duration, suited = tuned[0], suited | tuned[1]
+    training = with_defaults(training, task, learning, duration, suited, splits, "validation" in held_out, checkpoint)
+    args = _arguments(training, request.device, folder)
+
+    if study is not None:
+        if approach.method == HEAD or (approach.method and not resumed and not study.knows_every_class):
+            weights = None if args.class_weights is None else _class_weights(args, learning, splits["train"])
+            study.give_head(model, trained, groups, weights)
+        study.cross_validate(groups, study.head_fit and study.head_fit.inverse_strength)
+    used = {name: value for name, value in training.items() if approach.method != HEAD or name in options}
+    used = {"method": approach.method} | loading | overrides | used
+    return Plan(task, model, processor, args, splits["train"], held_out, used, approach.method, chose_validation, study)
+
+
+def _check(options: dict[str, Any], request: Request, folder: RunFolder, source: str) -> None:
+    place = None if request.device is None else device_named(request.device)
+    if place is not None and place.type != "cpu" and (options.get("use_cpu") or (place.index and num_launched() > 1)):
+        raise InputError(f"device={place} goes with neither use_cpu nor several processes, which each take a GPU")
+    if preset_family(source) and (options.get("lora_rank") or request.method == HEAD):
+        name = "method=head" if request.method == HEAD else "lora_rank"
+        raise InputError(f"{name} adapts a trained model, but {source} is an untrained preset")
+    if request.method == HEAD and (folder.checkpoint is not None or num_launched() > 1):
+        raise InputError("method=head takes no steps, so it neither resumes nor runs in several processes")
+    if options.get("streaming") and options.get("max_steps", 0) < 1 and request.deadline is None:
+        raise InputError("a stream has no known length, so streaming needs max_steps or time_limit")
+    folder.check_not_source(source, needs_source=bool(options.get("lora_rank")))
+
+
+def _arguments(training: dict[str, Any], device: Device, folder: RunFolder) -> VisionTrainingArguments:
+    place = None if device is None else device_named(device)
     placed: dict[str, Any] = {"use_cpu": True} if place is not None and place.type == "cpu" else {}
     if training.get("push_to_hub") and folder.work != folder.path:
         placed["hub_model_id"] = training.get("hub_model_id") or folder.path.absolute().name
     args = VisionTrainingArguments(output_dir=str(folder.work), **training | placed)
     if place is not None and place.type != "cpu" and num_launched() == 1 and place.type != "mps":
         args._place_on(place)
-    return Plan(task, model, processor, args, splits["train"], held_out, loading | overrides | training)
+    return args
+
+
+def _class_weights(args: VisionTrainingArguments, learning: Learning, images: Dataset) -> torch.Tensor:
+    given = args.class_weights or ()
+    return resolve_class_weights(given, learning.config, lambda: learning.class_frequencies(learning.rows(images)))
 
 
 def _file_names(task: Task, family: Family, model_class: type[Model], training: dict[str, Any]) -> list[str]:
     """What the run will write, but for the card and the recipe, which give way to the user's."""
     names = [file.name for part in (model_class, family.processor_class) for file in part._code_files()]
-    names += ["config.json", "training_args.bin", STATE_NAME, "results.json", "curves.png"]
-    names += [f"report/{name}" for name in REPORT_FILES] * task.has_report + ["samples.png"] * bool(
-        task.num_card_samples
-    )
+    names += [
+        "config.json",
+        "training_args.bin",
+        STATE_NAME,
+        "results.json",
+        "curves.png",
+        SPLIT_NAME,
+        f"report/{PAGE_NAME}",
+    ]
+    names += [f"report/{name}" for name in (*REPORT_FILES, LABEL_ISSUES_NAME)] * task.has_report + [
+        "samples.png"
+    ] * bool(task.num_card_samples)
     return names + ["adapter/config.json"] * bool(training.get("lora_rank"))
 
 
-def _sort_options(options: dict[str, Any], family: Family) -> tuple[dict[str, Any], ...]:
+def sort_options(options: dict[str, Any], family: Family) -> tuple[dict[str, Any], ...]:
     """Into training arguments, data options and config fields."""
     rest = dict(options)
     kinds = (

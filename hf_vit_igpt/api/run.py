@@ -11,10 +11,12 @@ from ..data.splits import SPLITS
 from ..models.base_model import VisionPreTrainedModel
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
-from ..outputs.ownership import checkpoints_in
+from ..outputs.ownership import PAGE_NAME, checkpoints_in
 from ..tasks import task_named
 from ..tasks.results import Plotted
 from ..training.console import score_text
+from .report_page import too_few
+from .splitting import SplitRecord
 
 
 def _size(files: Any) -> str:
@@ -38,28 +40,31 @@ class Run(Plotted):
     model: VisionPreTrainedModel = field(repr=False)
     processor: VisionImageProcessor = field(repr=False)
     _curves: Image.Image | None = field(default=None, repr=False)
+    _split: SplitRecord | None = field(default=None, repr=False)
 
     def plot(self) -> Image.Image:
-        """The learning curves."""
+        """The learning curves or, of a head that took no steps, the confusion matrix."""
         if self._curves is None:
-            raise InputError("of several processes, only the first has a run's curves")
+            raise InputError("this run has no curves: it took no steps, or is not the first of several processes")
         return self._curves
 
     def to_dict(self) -> dict[str, Any]:
         return self.scores
 
     def _summary(self) -> list[str]:
-        metric = (task := task_named(self.scores["task"])).main_metric
-        lines = [
-            f"{split.title()} {score_text(metric, scores[metric])}, on {scores['num_images']:,} images."
-            for split in SPLITS
-            if (scores := self.scores.get(split))
-        ] or ["No image was held out, so the model has no score."]
+        metric, lines = task_named(self.scores["task"]).main_metric, []
+        for split in ("cross_validation", *SPLITS):
+            if scores := self.scores.get(split):
+                bounds = " (95%: {:.3f} to {:.3f})".format(*each) if (each := scores.get("accuracy_interval")) else ""
+                name = split.capitalize().replace("_", "-")
+                lines.append(
+                    f"{name} {score_text(metric, scores[metric])}{bounds}, on {scores['num_images']:,} images."
+                )
+                lines += filter(None, [too_few(split, scores)])
+        lines = lines or ["No image was held out, so the model has no score."]
         if (folder := self.output_dir) is not None:
-            shown = ["curves.png", *["report/"] * task.has_report, *["samples.png"] * bool(task.num_card_samples)]
-            lines.append(
-                f"The model ({_size(folder.glob('model*.safetensors'))}) is in {folder}, with {' and '.join(shown)}."
-            )
+            size = _size(folder.glob("model*.safetensors"))
+            lines.append(f"The model ({size}) is in {folder}, and its report in {folder / 'report' / PAGE_NAME}.")
             if checkpoints := checkpoints_in(folder):
                 size = _size(file for checkpoint in checkpoints for file in checkpoint.rglob("*"))
                 lines.append(f"Only resuming needs {', '.join(each.name for each in checkpoints)} ({size}).")
@@ -67,7 +72,8 @@ class Run(Plotted):
 
     def _repr_html_(self) -> str | None:
         return (
-            "".join(f"<p>{html.escape(line)}</p>" for line in self._summary()) + self._html_image()
+            "".join(f"<p>{html.escape(line)}</p>" for line in self._summary())
+            + (self._html_image() if self._curves else "")
             if self.scores
             else None
         )

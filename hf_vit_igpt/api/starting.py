@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 from datasets import Dataset
 from transformers import set_seed
 
@@ -13,6 +14,7 @@ from ..models.auto import Family
 from ..models.base_config import height_and_width
 from ..models.base_model import VisionPreTrainedModel
 from ..models.base_processor import VisionImageProcessor
+from ..tasks.task import Task
 from ..training.console import say
 from ..training.resuming import refuse_change
 
@@ -46,22 +48,39 @@ def new_model(
 
 
 def pretrained_model(
-    family: Family, model_class: ModelClass, source: str, overrides: dict[str, Any], seed: int, any_order: bool
+    family: Family, model_class: ModelClass, source: str, overrides: dict[str, Any], seed: int, task: Task
 ) -> Start:
     processor, matching = load_processor(family, source).for_fine_tuning(overrides)
     saved = family.config_class.from_pretrained(source)
     overrides = {**matching, **overrides}
     names = list(overrides.get("id2label", {}).values())
-    is_reordered = any_order and sorted(names) == sorted(saved.class_names)
+    is_reordered = task.learning.renumbers_classes and sorted(names) == sorted(saved.class_names)
     same_classes = is_reordered or are_same_classes(names, saved.class_names)
-    if same_classes:  # the trained head stays, and the data is matched to it by name
+    shared = set(names) & set(saved.class_names)
+    are_kin = task.is_classifier and 2 * len(shared) > saved.num_labels
+    if same_classes or are_kin:  # the trained head stays, and the data is matched to it by name
         del overrides["id2label"]
     set_seed(seed)
     model = load_weights(model_class, source, **overrides)
-    if names and not same_classes and model._class_weight_names() - model.untrained_keys:
+    if are_kin and not same_classes:
+        _change_classes(model, names)
+    elif names and not same_classes and model._class_weight_names() - model.untrained_keys:
         say("The data's classes differ from the model's, so its classifier starts afresh.")
         model.reset_classifier()
     return model, processor
+
+
+def _change_classes(model: VisionPreTrainedModel, names: list[str]) -> None:
+    """Each class that stays keeps its row of the head, and a new one starts from zeros."""
+    known, layer = model.config.label2id, model.classifier
+    rows, is_known = [known.get(name, 0) for name in names], torch.tensor([name in known for name in names])
+    for name, parameter in list(layer.named_parameters()):
+        setattr(layer, name, torch.nn.Parameter(parameter.detach()[rows].movedim(0, -1).mul(is_known).movedim(-1, 0)))
+    layer.out_features = len(names)
+    model.config.id2label, model.config.label2id = dict(enumerate(names)), {name: i for i, name in enumerate(names)}
+    say(
+        f"The classifier keeps what it knew of {int(is_known.sum()):,} classes, and {int((~is_known).sum()):,} are new."
+    )
 
 
 def resumed_model(family: Family, model_class: ModelClass, checkpoint: Path, settings: dict[str, Any]) -> Start:

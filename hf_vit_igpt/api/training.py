@@ -2,36 +2,43 @@
 
 import os
 import shlex
+import time
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from datasets import DatasetDict
 from transformers import PrinterCallback
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 
-from ..data.loading import Source
-from ..hub.loading import load_weights, preset_family
-from ..hub.model_card import CardFacts, card_text
+from ..data.loading import DATA_OPTIONS, Source
+from ..hub.loading import preset_family
 from ..hub.uploading import Repository
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import FileError, InputError, as_input_error
-from ..outputs.files import Content, explained_write, write
-from ..outputs.folders import OutputFolder
-from ..outputs.ownership import CARD_NAME, DESCRIPTION, MODEL, RECIPE_NAMES, STATE_NAME
-from ..plots.curves import History, plot_learning_curves
+from ..outputs.files import explained_write
 from ..tasks import task_named
-from ..tasks.task import SampleRequest, card_facts
+from ..tasks.task import Task, card_facts
 from ..training.checkpoints import RoomForCheckpoints
 from ..training.console import Console, say
+from ..training.processes import num_launched
 from ..training.trainer import VisionTrainer
 from .evaluating import score
+from .finishing import finish_classifier
+from .folds import cross_validate
 from .loading import Device, ModelSource, saved_somewhere
-from .planning import Plan, plan_run
+from .methods import HEAD
+from .planning import Plan, Request, plan_run
 from .process_state import leaving_no_trace
 from .run import Run
 from .run_command import public_command
 from .run_folder import RunFolder, recipe_text
+from .saving import Outcome, finish_run, saved_model
+from .time_limit import deadline_for, training_seconds
+
+_OF_THE_LAST_RUN = ("push_to_hub", "report_to")
 
 
 @leaving_no_trace()
@@ -45,6 +52,8 @@ def train(
     device: Device = None,
     class_names: list[str] | None = None,
     overwrite_output_dir: bool = False,
+    method: str | None = None,
+    folds: int | None = None,
     **options: Any,
 ) -> Run:
     """Train a model with the defaults that suit its task, score it on the held-out splits, and save it.
@@ -59,10 +68,15 @@ def train(
         device: Such as `"cpu"` or `"cuda:1"`. The default is the accelerator, if there is one.
         class_names: For the class ids 0, 1, ..., where the data has only ids.
         overwrite_output_dir: Replace an earlier run, once this one has ended well.
-        **options: Any other flag of `hf-vit-igpt train`: a field of `VisionTrainingArguments` or of the model's
-            config, or an argument of `load_images`.
+        method: For a pretrained classifier: `head` fits a linear head on frozen features, `finetune` goes on to train
+            the network, and `auto`, the default, fine-tunes unless a time limit is too short for that.
+        folds: Cross-validate a classifier this many ways, and then train it on every image.
+        **options: Any other flag of `hf-vit-igpt train`, such as `time_limit` or `group_by`: a field of
+            `VisionTrainingArguments` or of the model's config, or an argument of `load_images`.
     """
-    chosen = task_named(task)
+    chosen, deadline = task_named(task), deadline_for(options.get("time_limit"))
+    if folds is not None:
+        _check_folds(folds, chosen, options)
     with ExitStack() as stack:
         place = stack.enter_context(TemporaryDirectory()) if output_dir is None else output_dir
         resume = options.pop("resume_from_checkpoint", None)
@@ -72,10 +86,19 @@ def train(
             say(f"No model was named, so this run starts from {model}.")
         name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
         source = stack.enter_context(saved_somewhere(model, processor))
-        plan = plan_run(chosen, data, folder, source, device, class_names, options)
-        recipe = {"model": name, "data": _name_of(data), "class_names": class_names, **plan.settings}
+        request, started = Request(device, class_names, method, deadline, holds_out=not folds), time.monotonic()
+        plan = plan_run(
+            chosen, data, folder, source, request._replace(deadline=_part_of(deadline, 1 + (folds or 0))), options
+        )
+        outcome = Outcome(time.monotonic() - started if plan.study else 0.0)
+        if folds:
+            run_fold = partial(_run_fold, plan, source, request, options)
+            scores, outcome.temperature = cross_validate(plan.train, folds, options.get("split_seed", 0), run_fold)
+            outcome.scores["cross_validation"] = scores
+        given = {"class_names": class_names, "folds": folds}
+        recipe = recipe_text({"model": name, "data": _name_of(data), **given, **plan.settings})
         try:
-            trainer = _fit(plan, folder, recipe_text(recipe))
+            trainer = _fit(plan, folder, recipe, deadline)
         except InputError:
             folder.abandon()
             raise
@@ -85,9 +108,9 @@ def train(
             base_model=None if preset_family(source) else name or "a model in memory",
             dataset=trainer.args.dataset_name or _name_of(data),
             license=trainer.args.license,
-            command=public_command(task, name, data, {"class_names": class_names, **options}),
+            command=public_command(task, name, data, {**given, "method": method, **options}),
         )
-        run = _finish(plan, trainer, folder, recipe_text(recipe), facts)
+        run = finish_run(plan, trainer, folder, recipe, facts, outcome)
         if run.scores:
             if output_dir is None:
                 run.output_dir = run.scores["output_dir"] = None
@@ -97,11 +120,39 @@ def train(
         return run
 
 
+def _part_of(deadline: float | None, num_runs: int) -> float | None:
+    return deadline and time.monotonic() + (deadline - time.monotonic()) / num_runs
+
+
+def _check_folds(folds: int, task: Task, options: dict[str, Any]) -> None:
+    if not task.is_classifier or folds < 2 or options.get("streaming") or num_launched() > 1:
+        raise InputError(f"folds={folds} must be at least 2, and is for classification of stored data in one process")
+
+
+def _run_fold(
+    whole: Plan, source: str, request: Request, options: dict[str, Any], splits: DatasetDict, num_left: int
+) -> tuple[dict[str, Any], float]:
+    """The validation scores and the temperature of a run that keeps no file."""
+    own = {name: value for name, value in options.items() if name not in (*DATA_OPTIONS, *_OF_THE_LAST_RUN)}
+    request = request._replace(holds_out=True, deadline=_part_of(request.deadline, num_left))
+    with TemporaryDirectory() as place:
+        folder = RunFolder(place, None, False)
+        plan = plan_run(whole.task, splits, folder, source, request, own)
+        trainer = _fit(plan, folder, recipe_text({}), request.deadline)
+        model = saved_model(plan, trainer, Path(place, "model"))
+    assert trainer.learning is not None and trainer.use is not None
+    temperature = finish_classifier(plan, model, trainer.learning, None)
+    batch_size = trainer.args.per_device_eval_batch_size
+    return score(model, plan.task, trainer.learning, trainer.use, splits["validation"], batch_size, False)[
+        0
+    ], temperature
+
+
 def _name_of(data: Source) -> str | None:
     return os.fspath(data) if isinstance(data, str | os.PathLike) else None
 
 
-def _fit(plan: Plan, folder: RunFolder, recipe: str) -> VisionTrainer:
+def _fit(plan: Plan, folder: RunFolder, recipe: str, deadline: float | None) -> VisionTrainer:
     args, validation = plan.args, plan.held_out.get("validation")
     with explained_write(folder.path), as_input_error("a training argument is wrong", ValueError):
         trainer = VisionTrainer(plan.model, args, None, plan.train, validation, plan.processor, task=plan.task.name)
@@ -112,52 +163,15 @@ def _fit(plan: Plan, folder: RunFolder, recipe: str) -> VisionTrainer:
     if trainer.is_world_process_zero():
         folder.begin(recipe)
     trainer.accelerator.wait_for_everyone()
+    if plan.method == HEAD:
+        return trainer
+    if deadline is not None and trainer._clock is not None:
+        trainer._clock.seconds = training_seconds(plan, trainer, deadline)
     say(f"Training {plan.model.num_parameters(only_trainable=True):,} parameters on {args.device}.")
     with closing(Console(plan.task.main_metric)) as console:
         trainer.add_callback(console)
         trainer.train(resume_from_checkpoint=folder.checkpoint)
     return trainer
-
-
-def _finish(plan: Plan, trainer: VisionTrainer, folder: RunFolder, recipe: str, facts: CardFacts) -> Run:
-    """The model and all that describes it appear together."""
-    task, work = plan.task, OutputFolder(folder.work)
-    if not trainer.is_world_process_zero():
-        trainer._write_model(work.staging)  # under FSDP, every process hands over its part
-        return Run({}, folder.path, trainer.network, plan.processor)
-    assert trainer.learning is not None and trainer.use is not None
-    with work.replacing(MODEL, DESCRIPTION) as staging:
-        trainer._write_model(staging)
-        trainer.state.save_to_json(staging / STATE_NAME)
-        # Scoring the saved files in float32 gives exactly what `evaluate` prints later.
-        model = load_weights(type(plan.model), str(staging)).to(trainer.args.device)
-        model.name_or_path = model.config.name_or_path = str(folder.path)
-        files: dict[str, Content] = {RECIPE_NAMES[0]: recipe}
-        for split, dataset in plan.held_out.items():
-            is_reported = task.has_report and split == list(plan.held_out)[-1]
-            batch_size = trainer.args.per_device_eval_batch_size
-            facts.scores[split], report = score(
-                model, task, trainer.learning, trainer.use, dataset, batch_size, is_reported
-            )
-            files |= {f"report/{name}": content for name, content in report.items()}
-        files["results.json"] = results = {
-            "task": task.name,
-            "output_dir": str(folder.path),
-            "num_parameters": model.num_parameters(),
-            "train_seconds": round(trainer.state.log_history[-1]["train_runtime"], 1),
-            **facts.scores,
-        }
-        files["curves.png"] = curves = plot_learning_curves(
-            {task.name: History(trainer.state.log_history, task.main_metric)}
-        )
-        if task.num_card_samples:
-            files["samples.png"] = trainer.use.generate(model, SampleRequest(task.num_card_samples)).plot()
-        facts.plots = list(files)
-        files[CARD_NAME] = card_text(model, plan.processor, facts)
-        for name, content in files.items():
-            write(staging / name, content)
-    folder.end()
-    return Run(results, folder.path, model, plan.processor, curves)
 
 
 def _push(repository: Repository, folder: Path) -> str:

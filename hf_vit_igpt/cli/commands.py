@@ -17,6 +17,7 @@ def add_data_flags(parser: Parser, required: bool = True, streams: bool = True, 
     _add_reading_flags(group, boxes)
     group.add_argument("--validation_fraction", type=float, help="held out where there is no validation split (0.1)")
     group.add_argument("--validation_share", type=float, help=SUPPRESS)  # its earlier name
+    group.add_argument("--group_by", metavar="COLUMN|REGEX", help="keep a patient's or a video's images on one side")
     group.add_argument("--split_seed", type=int, help="seed of that split (0)")
     if streams:
         group.add_argument("--streaming", help="read training shards as they are needed", **SWITCH)
@@ -70,9 +71,7 @@ def _evaluate(parser: Parser) -> None:
     _add_model(parser)
     _add_optimize(parser)
     parser.add_argument("--split", help="(test, else validation, else all images)")
-    parser.add_argument(
-        "--report_dir", help="write a classifier's per-class scores, confusion matrix and mistakes here"
-    )
+    parser.add_argument("--report_dir", help="write a classifier's report here")
     parser.add_argument("--restorations", nargs="+", help="those of an IPT to score (all)")
     parser.add_argument("--feature_model", help="the backbone of a GAN's Fréchet distance (the config's)")
     parser.add_argument("--feature_image_size", type=int, help="at which that backbone reads images (the config's)")
@@ -102,8 +101,9 @@ def _embed(parser: Parser) -> None:
 
 def _explain(parser: Parser) -> None:
     _add_model(parser, batches=False)
-    parser.add_argument("image", metavar="IMAGE")
-    parser.add_argument("--output", required=True, help="the image to write")
+    parser.add_argument("image", metavar="IMAGE", help="an image, or a folder of them")
+    parser.add_argument("--output", "--output_dir", required=True, help="the image to write; for a folder, a folder")
+    parser.add_argument("--label", help="the class whose evidence is shown (the predicted one)")
 
 
 def _sample(parser: Parser) -> None:

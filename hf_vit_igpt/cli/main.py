@@ -4,15 +4,17 @@ import json
 import logging
 import os
 import sys
+import time
 import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import TextIO
 
 import PIL.Image
+import psutil
 
 from .. import __version__
-from ..api.process_state import leaving_no_trace
+from ..api.process_state import LAUNCHED, leaving_no_trace
 from ..models.errors import InputError
 from ..training.processes import is_first_process, num_launched
 from .commands import COMMANDS
@@ -37,6 +39,7 @@ def _run(name: str, words: list[str], results: TextIO) -> int:
         result = result.to_dict() if hasattr(result, "to_dict") else result
         failed = False
         for record in [result] if isinstance(result, dict) else result:
+            record = record.to_dict() if hasattr(record, "to_dict") else record
             print(json.dumps(record), file=results, flush=True)
             if "error" in record:
                 print(f"error: {record['error']}", file=sys.stderr)
@@ -55,6 +58,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger, handler = logging.getLogger("hf_vit_igpt"), logging.StreamHandler()
     logger.setLevel(logging.INFO if is_first_process() else logging.ERROR)
     logger.addHandler(handler)
+    if argv is None:
+        LAUNCHED.set(time.monotonic() - (time.time() - psutil.Process().create_time()))
     try:
         with leaving_no_trace():
             return _run(name, words, sys.stdout)

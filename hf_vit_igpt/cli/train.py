@@ -10,6 +10,7 @@ import torch
 from transformers import HfArgumentParser
 from transformers.hf_argparser import string_to_bool
 
+from ..api.methods import METHODS
 from ..api.training import train
 from ..models.auto import FAMILIES
 from ..tasks import TASKS
@@ -21,10 +22,10 @@ from .recipes import read_recipe
 # What `--help` shows. Those of transformers are worded for this command.
 _MAIN_FLAGS = {
     **dict.fromkeys(("task", "help", "help_all", "data", "model", "device", "config", "overwrite_output_dir")),
-    "validation_fraction": None,
+    **dict.fromkeys(("method", "group_by")),
+    "time_limit": "seconds in which to train, score and save",
     "output_dir": "the folder for the model, its scores and its plots",
     "num_train_epochs": "passes over the data (by task, and more for a small dataset)",
-    "per_device_train_batch_size": "images in a step (by task)",
     "learning_rate": "its peak (by task and model)",
     "image_size": "one side, or height and width (the model's)",
     "resume_from_checkpoint": "go on from the newest checkpoint in output_dir, or from the one named",
@@ -59,6 +60,8 @@ def _option_parser() -> Parser:
     add_device(parser)
     parser.add_argument("--class_names", nargs="+", help="names for class ids 0, 1, ... where the data has only ids")
     parser.add_argument("--overwrite_output_dir", help="replace an earlier run", **SWITCH)
+    parser.add_argument("--method", choices=METHODS, help="a pretrained classifier's: head is quickest (auto)")
+    parser.add_argument("--folds", type=int, help="cross-validate a classifier, then train it on every image")
     add_data_flags(parser, required=False)
     _add_training_flags(parser)
     _add_config_flags(parser)

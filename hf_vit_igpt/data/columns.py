@@ -11,6 +11,7 @@ from ..models.errors import InputError
 from ..models.images import open_image
 from .labels import encode_labels
 from .rows import fetched, undecoded
+from .splits import GROUP
 
 USUAL_NAMES = {
     "image": ("image", "img", "images", "picture", "photo", "pixel_values", "jpg", "png"),
@@ -63,7 +64,7 @@ def standard_columns(dataset: Any, image: str | None, label: str | None, mask: s
             "transform return the model's inputs"
         )
     columns = _find(dataset.features, image, label, mask)
-    columns |= {name: name for name in KEPT_COLUMNS if name in dataset.features and name not in columns}
+    columns |= {name: name for name in (*KEPT_COLUMNS, GROUP) if name in dataset.features and name not in columns}
     if boxes and "objects" in dataset.features:
         columns["objects"] = "objects"
     dataset = dataset.with_format(None).select_columns(list(columns))

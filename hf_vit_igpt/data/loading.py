@@ -15,6 +15,7 @@ from .bad_images import without_bad_images
 from .columns import standardise, without_withheld_masks
 from .evidence.folder import Folder, Options
 from .files import visible_files
+from .groups import grouped_by
 from .labels import encode_labels
 from .layouts import LAYOUTS, TARGETS
 from .legends import read_legend
@@ -54,6 +55,7 @@ def load_images(
     exclude: str | Sequence[str] | None = None,
     label_pattern: str | None = None,
     label_separator: str | None = None,
+    group_by: str | None = None,
 ) -> DatasetDict:
     """Load a folder or zip, Parquet or WebDataset shards, a Hub id (`data_config` picks its subset) or `"digits"`.
 
@@ -65,6 +67,7 @@ def load_images(
     expression whose group finds the class in a file's name, and `label_separator` parts the labels in a table's cell.
     A source with no validation split gives `validation_fraction` (0.1) of each class for one; or, with
     `hold_out_classes` or queries and a gallery, that fraction of the classes whole.
+    `group_by`, a column or a regular expression on the path, keeps a patient's or a video's images on one side.
     With `streaming`, `train` is an `IterableDataset`.
     `skip_bad_images` decodes every file first, and warns of each that it leaves out.
     `validation_share` is another name for `validation_fraction`. docs/data.md has the layouts.
@@ -76,8 +79,8 @@ DATA_OPTIONS = tuple(load_images.__kwdefaults__ or ())
 _FOLDER_OPTIONS = ("layout", "include", "exclude", "label_pattern", "label_separator")
 
 
-def find_data(source: Source, **arguments: Any) -> Found:
-    """`load_images`, with how the data was read."""
+def find_data(source: Source, *, holds_out: bool = True, **arguments: Any) -> Found:
+    """`load_images`, with how the data was read. Without `holds_out`, stored data gets no validation split."""
     given = (load_images.__kwdefaults__ or {}) | arguments
     name = "validation_share" if given["validation_fraction"] is None else "validation_fraction"
     fraction, seed, skip_bad = given[name], given["split_seed"], given["skip_bad_images"]
@@ -101,10 +104,15 @@ def find_data(source: Source, **arguments: Any) -> Found:
         splits = {
             name: each.to_iterable_dataset() if isinstance(each, Dataset) else each for name, each in splits.items()
         }
+        if given["group_by"]:
+            raise InputError("a stream cannot be grouped; put its validation images in shards of their own")
         return found._replace(splits=DatasetDict(standardise_streams(splits, columns, fraction, seed, skip_bad)))
     if given["streaming"]:
         raise InputError("streaming is for Parquet and WebDataset shards; loose images are read one by one anyway")
     boxes = options.boxes and options.target in (None, "boxes")
+    if group_by := given["group_by"]:
+        root = str(found.folder.root.absolute()) if found.folder else None
+        splits = {name: grouped_by(split, group_by, root, name == "train") for name, split in splits.items()}
     if found.folder is None:
         splits = standardise(splits, *columns, boxes=boxes)
     else:
@@ -112,7 +120,7 @@ def find_data(source: Source, **arguments: Any) -> Found:
     splits = without_withheld_masks(encode_objects(splits, given["box_format"]) if boxes else splits)
     if skip_bad:
         splits = {name: without_bad_images(dataset, name) for name, dataset in splits.items()}
-    return found._replace(splits=with_validation(splits, fraction, seed, given["hold_out_classes"]))
+    return found._replace(splits=with_validation(splits, fraction * holds_out, seed, given["hold_out_classes"]))
 
 
 def _read(source: Source, options: Options, data_config: str | None, streaming: bool) -> Found:

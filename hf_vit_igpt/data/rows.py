@@ -121,5 +121,6 @@ def fetched(record: Any) -> Any:
 def image_names(dataset: Dataset, rows: Sequence[int]) -> list[str]:
     """Their paths, or else their row numbers."""
     images = undecoded(dataset.select_columns("image"))
-    paths = (isinstance(image := images[row]["image"], dict) and image.get("path") for row in rows)
+    batches = images.select(list(rows)).iter(256) if len(rows) else ()
+    paths = (isinstance(image, dict) and image.get("path") for batch in batches for image in batch["image"])
     return [path or f"row {row}" for path, row in zip(paths, rows, strict=True)]

@@ -130,6 +130,9 @@ def _summary(model: VisionPreTrainedModel, processor: VisionImageProcessor | Non
 
 def _score_table(scores: dict[str, dict[str, Any]]) -> str:
     columns = [{"images": split.get("num_images", ""), **_metrics(split)} for split in scores.values()]
+    for column, split in zip(columns, scores.values(), strict=True):
+        if bounds := split.get("accuracy_interval"):
+            column["accuracy, 95% interval"] = "{:.3f} to {:.3f}".format(*bounds)
     names = dict.fromkeys(name for column in columns for name, value in column.items() if value != "")
     rows = [["", *map(_text, scores)], ["---"] * (1 + len(scores))]
     rows += [[_text(name), *(str(column.get(name, "")) for column in columns)] for name in names]

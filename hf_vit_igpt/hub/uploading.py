@@ -18,7 +18,7 @@ from ..models.auto import SOURCE_FIELDS
 from ..models.base_config import LOCAL_PATH
 from ..models.errors import FileError, InputError, as_input_error
 from ..models.remote_code import CONFIG_FILES, WEIGHT_FILES, is_hub_id, read_record, saved_code
-from ..outputs.ownership import CARD_NAME, CARD_SIGNATURE, is_generated_card
+from ..outputs.ownership import CARD_NAME, CARD_SIGNATURE, SPLIT_NAME, is_generated_card
 from .model_card import PLOTS, published_card
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,9 @@ class NoTokenError(PermissionError, FileError):
 def shared_files(folder: Path) -> list[Path]:
     """A model and its code. Recipes, logs and pickles stay: they hold local paths, and may hold a token."""
     weights = sorted(file for file in folder.iterdir() if WEIGHT_FILES.fullmatch(file.name))
-    return list(filter(Path.is_file, [*(folder / name for name in CONFIG_FILES), *weights, *saved_code(folder)]))
+    return list(
+        filter(Path.is_file, [*(folder / name for name in (*CONFIG_FILES, SPLIT_NAME)), *weights, *saved_code(folder)])
+    )
 
 
 def is_users_card(file: Path) -> bool:

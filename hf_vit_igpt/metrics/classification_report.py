@@ -1,6 +1,8 @@
 """Where a classifier goes wrong: per-class scores, a confusion matrix and its worst mistakes."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -9,17 +11,19 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..models.images import read_image, to_pil
-from ..outputs.files import Content
 from ..plots.mistakes import plot_confusion_matrix, plot_mistakes
+from ..plots.page import Report, Section, Tile, thumbnail
+from ..plots.thresholds import plot_reliability, plot_thresholds
+from .calibration import reliability
 
 _MISTAKES_SHOWN = 24
 
 
 def classification_report(
-    image_at: Callable[[int], Any], names: Sequence[str], logits: Tensor, labels: Tensor
-) -> dict[str, Content]:
+    image_at: Callable[[int], Any], names: Sequence[str], logits: Tensor, labels: Tensor, groups: np.ndarray
+) -> Report:
     """`labels` are class ids, or (images, classes) marks for a multi-label model, which has no confusion matrix."""
-    report: dict[str, Content] = {}
+    report: dict[str, Any] = {}
     if labels.ndim == 2:
         truth, chosen = labels.numpy() > 0.5, logits.numpy() > 0
         losses = F.binary_cross_entropy_with_logits(logits, labels, reduction="none").sum(1)
@@ -38,7 +42,11 @@ def classification_report(
         for c in np.flatnonzero((truth | chosen).any(0)).tolist()
     ]
     wrong = [index for index in losses.argsort(descending=True).tolist() if (truth[index] != chosen[index]).any()]
-    examples = {index: image_at(index) for index in wrong[:_MISTAKES_SHOWN]}
+    alike = defaultdict(list)  # the same mistake within a group is shown once
+    for index in wrong:
+        alike[groups[index], truth[index].tobytes(), chosen[index].tobytes()].append(index)
+    repeats = {rows[0]: len(rows) - 1 for rows in list(alike.values())[:_MISTAKES_SHOWN]}
+    examples = {index: image_at(index) for index in repeats}
     mistakes = [
         {
             "row": index,
@@ -46,12 +54,42 @@ def classification_report(
             "true": [names[c] for c in np.flatnonzero(truth[index]).tolist()],
             "predicted": [names[c] for c in np.flatnonzero(chosen[index]).tolist()],
             "score": float(scores[index].max()),
+            "num_alike": repeats[index],
         }
         for index, image in examples.items()
     ]
     shown = [to_pil(read_image(image)) for image in examples.values()]
-    return report | {
-        "per_class.json": per_class,
-        "mistakes.json": mistakes,
-        "mistakes.png": plot_mistakes(shown, mistakes),
-    }
+    report |= {"per_class.json": per_class, "mistakes.json": mistakes, "mistakes.png": plot_mistakes(shown, mistakes)}
+
+    is_multi = labels.ndim == 2
+    said = np.maximum(scores, 1 - scores).ravel() if is_multi else scores.max(1)
+    right = (truth == chosen).ravel() if is_multi else (truth == chosen).all(1)
+    weakest = [index for index in f1.argsort(kind="stable").tolist() if support[index]]
+    table = [
+        [row["label"], *(f"{row[key]:.3f}" for key in ("precision", "recall", "f1")), row["num_images"]]
+        for row in per_class
+    ]
+    matrix = [report["confusion_matrix.png"]] if not is_multi else []
+    sections = [
+        Section("Confusion and reliability", plots=[*matrix, plot_reliability(*reliability(said, right, 10))]),
+        Section(
+            "Classes",
+            table=[["Class", "Precision", "Recall", "F1", "Images"], *table],
+            plots=[plot_thresholds(scores, truth, names, weakest)],
+        ),
+        Section(
+            "Mistakes",
+            [f"{len(wrong):,} of {len(truth):,} images are wrong." + " The worst come first." * bool(wrong)],
+            strips=[
+                ("", [Tile(thumbnail(image), _caption(each)) for image, each in zip(shown, mistakes, strict=True)])
+            ],
+        ),
+    ]
+    return Report(report, sections)
+
+
+def _caption(mistake: dict[str, Any]) -> str:
+    name = "/".join(PurePath(mistake["path"]).parts[-2:]) if mistake["path"] else f"row {mistake['row']}"
+    true, said = (", ".join(mistake[key]) or "nothing" for key in ("true", "predicted"))
+    alike = f"\nand {mistake['num_alike']} more like it" * bool(mistake["num_alike"])
+    return f"{name}\ntrue: {true}\nsaid: {said} {mistake['score']:.2f}{alike}"

@@ -185,6 +185,8 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
         model._adapt(wanted)
         if cls.__name__ not in (saved.architectures or []):
             model.config.task = None
+        if model.untrained_keys or cls.__name__ not in (saved.architectures or []):
+            model.config.familiarity = None
         return (model, info) if return_info else model
 
     def _check_loaded(self, info: dict[str, Any], saved: PreTrainedConfig, allow_mismatch: bool) -> None:

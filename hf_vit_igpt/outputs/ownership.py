@@ -17,7 +17,9 @@ CARD_SIGNATURE = "<!-- Written by hf-vit-igpt, which rewrites this file unless t
 RECIPE_HEADING = "# The settings of this run, written by hf-vit-igpt."
 STATE_NAME = "trainer_state.json"
 TRAINED_ON_NAME = "trained_on.safetensors"
-REPORT_FILES = ("per_class.json", "mistakes.json", "mistakes.png", "confusion_matrix.png")
+SPLIT_NAME = "validation_split.safetensors"
+PAGE_NAME, LABEL_ISSUES_NAME = "report.html", "label_issues.json"
+REPORT_FILES = ("per_class.json", "mistakes.json", "mistakes.png", "confusion_matrix.png", PAGE_NAME)
 # A folder without one of these holds nothing of ours.
 MARKS = frozenset((MANIFEST, "config.json", "mistakes.json", "samples.png", CARD_NAME, *RECIPE_NAMES))
 
@@ -25,7 +27,9 @@ MARKS = frozenset((MANIFEST, "config.json", "mistakes.json", "samples.png", CARD
 MODEL = re.compile(
     rf"(adapter_)?{WEIGHT_FILES.pattern}|\w*config\.json|\w+\.py|model\.onnx(\.data)?|training_args\.bin|{LOCAL_PATHS_FILE}"
 )
-DESCRIPTION = re.compile(r"README\.md|results\.json|(curves|samples|probe)\.png|report/.*")
+DESCRIPTION = re.compile(
+    r"README\.md|results\.json|validation_split\.safetensors|(curves|samples|probe)\.png|report/.*"
+)
 RUN = re.compile(r"checkpoint-\d+|samples/step-\d+\.png|adapter(/.*)?|recipe(\.used)?\.yaml|trainer_state\.json")
 REPORT = re.compile("|".join(map(re.escape, REPORT_FILES)))
 
@@ -121,7 +125,7 @@ def _unrecorded_files(folder: Path) -> set[str]:
         names |= {"curves.png", "samples.png"}
     for prefix in ("", "report/"):
         if all((folder / f"{prefix}{name}").is_file() for name in REPORT_FILES[:3]):
-            names |= {f"{prefix}{name}" for name in REPORT_FILES}
+            names |= {f"{prefix}{name}" for name in REPORT_FILES[:4]}
     return {name for name in names if (folder / name).exists()}
 
 
@@ -135,6 +139,8 @@ def own_files(folder: Path) -> set[str]:
     names = written_files(folder) | {checkpoint.name for checkpoint in checkpoints_in(folder)}
     if holds_own_model(folder):
         names |= model_files(folder)
+    if read_record(folder / "config.json").get("has_split_record"):
+        names.add(SPLIT_NAME)
     if is_whole(folder):
         names.add(STATE_NAME)
     if is_generated_card(folder / CARD_NAME):

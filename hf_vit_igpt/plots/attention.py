@@ -8,7 +8,7 @@ from .text import shortened
 
 
 @styled
-def plot_attention(photo: Image.Image, heat: np.ndarray, label: str | None) -> Image.Image:
+def plot_attention(photo: Image.Image, heat: np.ndarray, label: str | None, shown_label: str | None) -> Image.Image:
     photo = photo.convert("RGB")
     photo.thumbnail((1024, 1024))
     figure = new_figure(9, 0.4 + 4.4 * float(np.clip(photo.height / photo.width, 0.3, 2)))
@@ -16,11 +16,13 @@ def plot_attention(photo: Image.Image, heat: np.ndarray, label: str | None) -> I
     plain.imshow(photo)
     tinted.imshow(photo.convert("L"), cmap="gray", vmin=0, vmax=255)
     # ViTs park a great deal of attention on a few lone patches, which would darken all the others.
-    heat = np.minimum(heat, np.percentile(heat, 95))
+    heat = np.minimum(heat, np.percentile(heat, 95 if shown_label is None else 99.5))
     extent = (-0.5, photo.width - 0.5, photo.height - 0.5, -0.5)
     tinted.imshow(heat, cmap="inferno", alpha=0.65, extent=extent, interpolation="bicubic")
-    plain.set_title(shortened(label, 50) if label else "What the model saw")
-    tinted.set_title("Attention rollout (brighter is more)")
+    plain.set_title(f"Predicted: {shortened(label, 40)}" if label else "What the model saw")
+    tinted.set_title(
+        f"Evidence for {shortened(shown_label, 40)}" if shown_label else "Attention rollout (brighter is more)"
+    )
     for axes in (plain, tinted):
         axes.set_axis_off()
     return rendered(figure)

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from jinja2 import Environment
 from PIL import Image
 
+from ..outputs.files import Content
+
 THUMBNAIL_SIDE = 160
 
 
@@ -24,6 +26,13 @@ class Section(NamedTuple):
     table: Sequence[Sequence[Any]] = ()  # the header first
     plots: Sequence[Image.Image] = ()
     strips: Sequence[tuple[str, Sequence[Tile]]] = ()  # rows of thumbnails, each with its heading
+
+
+class Report(NamedTuple):
+    """What explains a score: files by name, and sections for the page."""
+
+    files: dict[str, Content]
+    sections: list[Section]
 
 
 def thumbnail(image: Image.Image, side: int = THUMBNAIL_SIDE) -> Image.Image:

@@ -1,5 +1,6 @@
 """The `classification` task: one label for each image, or several."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ..data.classes import classes_of, labelled_rows, warn_of_untrained_classes
 from ..data.decoding import Decoded
+from ..data.groups import group_numbers
 from ..data.labels import is_multi_label
 from ..data.legends import Legend
 from ..data.rows import Example, ImageRows, seeded
@@ -17,6 +19,7 @@ from ..hub.model_card import pipeline_usage
 from ..metrics.base import LocalMetric
 from ..metrics.classification import Accuracy, MultiLabelScores
 from ..metrics.classification_report import classification_report
+from ..metrics.familiarity import Familiarity
 from ..models.base_config import VisionConfig
 from ..models.cvt import StagedCvTForImageClassification
 from ..models.errors import InputError
@@ -24,12 +27,20 @@ from ..models.igpt_heads import IGPTForImageClassification
 from ..models.losses import MULTI_LABEL
 from ..models.tnt import TNTForImageClassification
 from ..models.vit_classification import PatchViTForImageClassification
-from ..outputs.files import Content
+from ..plots.page import Report
 from .results import Classification
-from .task import CROPS_AND_COLORS, FINE_TUNING, FLIPS, HIGHER, Batch, Duration, Learning, Model, Task, Use
+from .task import CROPS_AND_COLORS, FINE_TUNING, FLIPS, HIGHER, LOWER, Batch, Duration, Learning, Model, Task, Use
 
 _SMALL_SIDE = 64
-_SMALL_WIDTH = 128
+SMALL_WIDTH = 128
+
+
+def features_and_logits(model: Model, inputs: Batch) -> tuple[Tensor, Tensor]:
+    """What the model's `classifier` reads, and what it gives."""
+    read, thread = [], threading.get_ident()
+    with model.classifier.register_forward_pre_hook(lambda _, given: read.append((threading.get_ident(), given[0]))):
+        logits = model(**inputs).logits
+    return dict(read)[thread].float().cpu(), logits.float().cpu()
 
 
 class ClassificationLearning(Learning):
@@ -55,7 +66,7 @@ class ClassificationLearning(Learning):
             "weight_decay": 0.05,
             "label_smoothing_factor": 0.0 if self.multi_label else 0.1,
         }
-        if pretrained and self.config.hidden_size > _SMALL_WIDTH:
+        if pretrained and self.config.hidden_size > SMALL_WIDTH:
             defaults.update(learning_rate=5e-5, layer_decay=0.8, head_learning_rate=2e-3, auto_bf16=True)
         side = min(self.processor.output_size or (224,))
         if side < _SMALL_SIDE:  # crops would blur them, and many such sets are digits or letters, which do not mirror
@@ -104,18 +115,21 @@ class ClassificationUse(Use):
     def summarise(self, logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         return logits.float(), batch["labels"]
 
-    def report(self, rows: ImageRows, predictions: Tensor, references: Tensor) -> dict[str, Content]:
-        return classification_report(lambda row: rows[row].image, self.config.class_names, predictions, references)
+    def report(self, rows: ImageRows, predictions: Tensor, references: Tensor) -> Report:
+        names, groups = self.config.class_names, group_numbers(rows.source)
+        return classification_report(lambda row: rows[row].image, names, predictions, references, groups)
 
     def predict(self, model: Model, images: Sequence[Decoded], **options: Any) -> list[Classification]:
-        logits, names = model(**self.inputs(model, images)).logits.float().cpu(), self.config.class_names
+        (features, logits), names = features_and_logits(model, self.inputs(model, images)), self.config.class_names
+        summary = self.config.familiarity
+        unfamiliar = Familiarity.from_dict(summary).is_unfamiliar(features) if summary else [None] * len(logits)
         multi_label, results = self.config.problem_type == MULTI_LABEL, []
-        for scores in logits.sigmoid() if multi_label else logits.softmax(-1):
+        for scores, is_new in zip(logits.sigmoid() if multi_label else logits.softmax(-1), unfamiliar, strict=True):
             ranked = scores.argsort(descending=True, stable=True)[: options.get("top_k", 5)].tolist()
             top_k = [{"label": names[index], "score": float(scores[index])} for index in ranked]
             labels = {names[index]: float(scores[index]) for index in (scores > 0.5).nonzero()[:, 0]}
             results.append(
-                Classification(names[ranked[0]], float(scores.max()), top_k, labels if multi_label else None)
+                Classification(names[ranked[0]], float(scores.max()), top_k, labels if multi_label else None, is_new)
             )
         return results
 
@@ -129,14 +143,17 @@ CLASSIFICATION = Task(
         TNTForImageClassification,
     ),
     default_model="facebook/dinov2-small",
-    metrics=dict.fromkeys(("accuracy", "macro_f1", "top5_accuracy", "micro_f1", "map"), HIGHER),
+    metrics=dict.fromkeys(("accuracy", "macro_f1", "balanced_accuracy", "top5_accuracy", "micro_f1", "map"), HIGHER)
+    | dict.fromkeys(("log_loss", "calibration_error"), LOWER),
     learning=ClassificationLearning,
     use=ClassificationUse,
     usage=pipeline_usage("image-classification", 'print(pipe("photo.jpg"))'),
     training_options=(
         *(*FLIPS, *CROPS_AND_COLORS, *FINE_TUNING, "random_shift", "randaugment_magnitude", "random_erasing"),
         *("mixup_alpha", "cutmix_alpha", "label_smoothing_factor", "class_weights", "patch_dropout", "lora_rank"),
+        "progressive_resizing",
     ),
     predict_options=("top_k",),
     has_report=True,
+    is_classifier=True,
 )

@@ -90,15 +90,19 @@ class Failure(Result):
 
 @dataclass(eq=False)
 class Classification(Result):
-    """The likeliest class, and the `top_k` likeliest. A multi-label model also has `labels`: those over one half."""
+    """The likeliest class, and the `top_k` likeliest. A multi-label model also has `labels`: those over one half.
+
+    `unfamiliar` says that the image is unlike the training data. It is None for a model that has no summary of that.
+    """
 
     label: str
     score: float
     top_k: list[dict[str, Any]]
     labels: dict[str, float] | None = None
+    unfamiliar: bool | None = None
 
     def _record(self) -> dict[str, Any]:
-        record = {"label": self.label, "score": self.score, "top_k": self.top_k}
+        record = {"label": self.label, "score": self.score, "top_k": self.top_k, "unfamiliar": self.unfamiliar}
         return record if self.labels is None else record | {"labels": self.labels}
 
     def plot(self) -> Image.Image:

@@ -21,7 +21,7 @@ from ..models.base_model import VisionPreTrainedModel
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
 from ..models.igpt_sampling import Progress
-from ..outputs.files import Content
+from ..plots.page import Report
 from .results import Result, Samples
 
 Model = VisionPreTrainedModel
@@ -38,7 +38,7 @@ FINE_TUNING = ("layer_decay", "head_learning_rate", "freeze_backbone")
 TASK_ARGUMENTS = (
     *(*FLIPS, *CROPS_AND_COLORS, *FINE_TUNING, "random_shift", "randaugment_magnitude", "random_erasing"),
     *("mixup_alpha", "cutmix_alpha", "label_smoothing_factor", "class_weights", "patch_dropout", "lora_rank"),
-    "num_preview_images",
+    *("num_preview_images", "progressive_resizing"),
 )
 
 
@@ -167,8 +167,8 @@ class Use:
         outputs = model(**{name: value for name, value in batch.items() if name not in (REFERENCES, "labels")})
         return self.summarise(itemgetter(*model.main_outputs)(outputs), batch)
 
-    def report(self, rows: ImageRows, predictions: Tensor, references: Tensor) -> dict[str, Content]:
-        """Tables and plots that explain a score, by file name."""
+    def report(self, rows: ImageRows, predictions: Tensor, references: Tensor) -> Report:
+        """Tables and plots that explain a score."""
         raise NotImplementedError
 
     def prepare(self, model: Model, **options: Any) -> dict[str, Any]:
@@ -202,6 +202,9 @@ class Task:
     sample_options: tuple[str, ...] = ()
     evaluate_options: tuple[str, ...] = ()
     has_report: bool = False
+    # Whether the model ends in a linear `classifier` of whole images. That can be fitted to features and calibrated,
+    # and its accuracy is a fraction of the images, with an interval.
+    is_classifier: bool = False
     # Whether results are in the image's own pixels, so that it must be decoded whole.
     predicts_places: bool = False
     # How many samples a run shows on its card.

@@ -32,6 +32,8 @@ class VisionTrainingArguments(Augmentation, TrainingArguments):
     lora_alpha: float | None = option(None, "Adapters are scaled by this over their rank. The default is the rank.")
     license: str | None = option(None, "The model's licence, for its card, as a Hub identifier such as apache-2.0.")
     dataset_name: str | None = option(None, "The data's name or Hub id, for the card.")
+    progressive_resizing: float = option(1.0, "A ViT classifier's early steps see this fraction of the side. 1 is off.")
+    time_limit: float | None = option(None, "Seconds that the whole schedule is fitted into.")
 
     remove_unused_columns: bool = option(False, "Off, because the collator needs the raw image column.")
     ddp_find_unused_parameters: bool | None = option(False, "Off, except for a model whose steps skip parameters.")
@@ -64,6 +66,12 @@ class VisionTrainingArguments(Augmentation, TrainingArguments):
             raise InputError("lora_rank freezes the backbone's own weights already; leave freeze_backbone out")
         if not 0 < self.layer_decay <= 1:
             raise InputError(f"layer_decay={self.layer_decay} must be over 0 and at most 1")
+        if not 0 < self.progressive_resizing <= 1:
+            raise InputError(f"progressive_resizing={self.progressive_resizing} must be over 0 and at most 1")
+        if self.time_limit is not None and not 0 < self.time_limit < float("inf"):
+            raise InputError(f"time_limit={self.time_limit} must be over 0")
+        if self.time_limit is not None and self.warmup_steps >= 1:
+            raise InputError("with time_limit, give warmup_steps as a fraction of the run, such as 0.1")
         for name in ("ema_decay", "patch_dropout", "label_smoothing_factor", "adam_beta1", "adam_beta2"):
             if not 0 <= (getattr(self, name) or 0) < 1:
                 raise InputError(f"{name}={getattr(self, name)} must be at least 0 and under 1")

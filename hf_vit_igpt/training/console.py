@@ -26,7 +26,7 @@ class Console(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.bar = tqdm(
             desc="Training",
-            total=state.max_steps,
+            total=None if args.time_limit else state.max_steps,
             initial=state.global_step,
             unit="step",
             disable=args.disable_tqdm or not state.is_world_process_zero,
@@ -44,7 +44,7 @@ class Console(TrainerCallback):
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any) -> None:
         name = self.metric if f"eval_{self.metric}" in metrics else "loss"
-        parts = [f"Step {state.global_step:,} of {state.max_steps:,}", self.loss]
+        parts = [f"Step {state.global_step:,}" + f" of {state.max_steps:,}" * (not args.time_limit), self.loss]
         if f"eval_{name}" in metrics:
             parts.append(f"validation {score_text(name, metrics[f'eval_{name}'])}")
         say(", ".join(filter(None, parts)))

@@ -7,12 +7,15 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional as F
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import EarlyStoppingCallback, ProgressCallback, TrainingArguments
 
 from ..data.augmentation import Augmentation
 from ..models.base_model import VisionPreTrainedModel
 from ..models.errors import InputError, NotFoundError
 from ..models.losses import IGNORED
+from ..models.vit_classification import PatchViTForImageClassification
 from ..outputs.ownership import newest_whole_checkpoint
 from ..tasks import task_named, task_of
 from ..tasks.task import REFERENCES
@@ -21,6 +24,7 @@ from .batches import LOSS_SCALE
 from .callbacks import SaveOnSignal, StepSeeds, StopOnDivergence
 from .checkpoints import CheckpointsMixin
 from .class_weights import resolve_class_weights
+from .clock import TICKS, Clock, on_time
 from .ema import WeightAverage
 from .feeding import FeedingMixin
 from .lora import unwrapped, with_lora
@@ -85,6 +89,9 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
         self._signals = SaveOnSignal(self.accelerator)
         self.add_callback(self._signals)
         self.add_callback(StepSeeds())
+        self._clock = None if args.time_limit is None else Clock(args.time_limit, self.accelerator)
+        if self._clock is not None:
+            self.callback_handler.callbacks.insert(1, self._clock)  # the others must see what it decides
         self.add_callback(StopOnDivergence(self.learning is not None and self.compute_loss_func is None))
         self.scores_since_training: dict[str, dict[str, Any]] = {}
         self._scorer: Scorer | None = None
@@ -107,6 +114,8 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
             if not hasattr(network.config, "patch_dropout"):
                 raise InputError(f"patch_dropout does not apply to {type(network).__name__}")
             network.config.patch_dropout = args.patch_dropout
+        if args.progressive_resizing < 1 and not isinstance(network, PatchViTForImageClassification):
+            raise InputError(f"progressive_resizing does not apply to {type(network).__name__}")
         if args.lora_rank is None:
             return model
         if self.task is not None:
@@ -125,7 +134,8 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
             resume_from_checkpoint = newest_whole_checkpoint(Path(self.args.output_dir))
             if resume_from_checkpoint is None:
                 raise NotFoundError(f"there is no checkpoint to resume in {self.args.output_dir}")
-        self._trained_on = None
+        self._trained_on = self.network.config.familiarity = None  # the features are about to change
+        self.network.config.has_split_record = False
         if resume_from_checkpoint:
             self._prepare_to_resume(Path(resume_from_checkpoint))
         try:
@@ -141,10 +151,29 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
         patience = self.args.early_stopping_patience
         stoppers = [each for each in self.callback_handler.callbacks if isinstance(each, EarlyStoppingCallback)]
         ran_out = patience is not None and any(each.early_stopping_patience_counter >= patience for each in stoppers)
-        if self.state.global_step >= self.state.max_steps or (ran_out and self.state.global_step):
+        if self._progress >= 1 or (ran_out and self.state.global_step):
             self.control.should_training_stop = True
         else:
             super()._run_epoch(*args, **kwargs)
+
+    @property
+    def _progress(self) -> float:
+        return self._clock.progress if self._clock else self.state.global_step / max(1, self.state.max_steps)
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        if self._clock is None or self.lr_scheduler is not None:
+            return super().create_scheduler(num_training_steps, optimizer)
+        scheduler, clock = super().create_scheduler(TICKS, optimizer), self._clock
+        if isinstance(scheduler, LambdaLR):
+            scheduler.lr_lambdas = [on_time(factor, clock) for factor in scheduler.lr_lambdas]
+        return scheduler
+
+    def _resized(self, pixel_values: torch.Tensor) -> torch.Tensor:
+        """Small for the first 40% of the run, and whole for the last 15%."""
+        first, patch = self.args.progressive_resizing, self.network.config.patch_size
+        scale = first + (1 - first) * min(1, max(0, self._progress - 0.4) / 0.45)
+        size = [max(1, round(side * scale / patch)) * patch for side in pixel_values.shape[-2:]]
+        return F.interpolate(pixel_values, size, mode="bicubic", antialias=True) if scale < 1 else pixel_values
 
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
         spared = self.network.no_decay_parameters()
@@ -163,6 +192,8 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
         inputs = {**inputs, **(self.loss_options if model.training else {})}
         if self.learning is not None:
             inputs |= self.learning.step_inputs(self.state.global_step)
+        if model.training and self.args.progressive_resizing < 1:
+            inputs["pixel_values"] = self._resized(inputs["pixel_values"])
         scale = inputs.pop(LOSS_SCALE, None)
         result = super().compute_loss(model, inputs, *args, **kwargs)
         return result if scale is None else result * scale

@@ -244,7 +244,7 @@ def test_predictions_as_a_table(cli, suffix):
         assert list(map(json.loads, Path("table.jsonl").read_text().splitlines())) == lines
     else:
         rows = pq.read_table("table.parquet").to_pylist()
-        assert [{name: value for name, value in row.items() if value is not None} for row in rows] == lines
+        assert rows == [dict.fromkeys(rows[0]) | line for line in lines]
 
 
 @pytest.mark.parametrize("model_class", [PatchViTForImageClassification, PatchViTForSemanticSegmentation])

@@ -36,6 +36,10 @@ def counts(**options):
         ("survey.csv", "id,oak,elm\nt0,1,0\nt1,0,1\nt2,1.0,0.0\nt3,0,1"),
         ("meta/survey.tsv", lines("https://host/a/t{}.jpg?size=1\t{}", KINDS, "url\tlabel")),
         ("survey.jsonl", lines('{{"file": "images/t{}.jpg", "tree": "{}"}}', KINDS)),
+        ("survey.csv", lines("t{},{}", KINDS, "filename,tree_id")),
+        ("survey.csv", lines("t{}.jpg,1,2,8,9,{}", KINDS)),
+        ("survey.txt", "4\noak elm\nt0.jpg 1 -1\nt1.jpg -1 1\nt2.jpg 1 -1\nt3.jpg -1 1"),
+        ("survey.json", {key: {str(at): row[key] for at, row in enumerate(RECORDS)} for key in RECORDS[0]}),
         ("survey.json", RECORDS),
         ("survey.json", {f"t{index}.jpg": kind for index, kind in KINDS}),
         ("survey.txt", lines("images/t{}.jpg {}", KINDS, "# made in May")),
@@ -117,6 +121,15 @@ TREES = {
         FLAT | {"train.csv": "id,label\nt0,0\nt1,1\nt2,0\nt3,1", "label_map.json": {"0": "oak", "1": "elm"}},
         {"train": {"oak": 2, "elm": 2}},
     ),
+    "numbers under any heading, and lists of labels": (
+        each("north/10{}.jpg", (0, 1)) | each("south/10{}.jpg", (2, 3))
+        | {"train.jsonl": lines('{{"object": 10{}, "labels": ["{}"]}}', KINDS)},
+        {"train": {"['oak']": 2, "['elm']": 2}},
+    ),
+    "credits, and a class that has the word images": (
+        each("oak_images/t{}.jpg") | each("elm/t{}.jpg") | {"LICENSE.txt": lines("elm/t{}.jpg CC-BY by someone")},
+        {"train": {"oak_images": 4, "elm": 4}},
+    ),
     "file names": (
         each("train/oak.{}.jpg") | each("train/elm.{}.jpg") | each("test1/{}.jpg", [1]),
         {"train": {"oak": 4, "elm": 4}, "test": {"None": 1}},
@@ -173,6 +186,13 @@ STOPS = {
     ),
     "a folder that mirrors the others": (CLASS_FOLDERS | each("thumbnails/t{}.jpg"), "--exclude", BY_FOLDER),
     "unnamed masks": (CLASS_FOLDERS | each("drawn/t{}.png", content=bands(0, 7)), "--exclude", BY_FOLDER),
+    "masks of other names": (
+        CLASS_FOLDERS | {"images/a.jpg": PHOTO} | each("masks/x{}.png", content=bands(0, 7)), "--layout",
+        {"train": BY_FOLDER["train"] | {"images/a.jpg": "images"} | each("masks/x{}.png", content="masks")},
+    ),
+    "a table that corrects the folders": (
+        CLASS_FOLDERS | {"a.csv": lines("t{},oak", header="id,label")}, "--exclude", BY_FOLDER,
+    ),
     "two tables": (
         FLAT | {"a.csv": lines("t{},{}", KINDS, "id,label"), "b.csv": lines("t{},ash", header="id,label")},
         "--exclude", BY_KIND,

@@ -49,6 +49,8 @@ def classes_and_ids(source="data"):
         ("Task_Input/X_{}.jpg", "Task_GroundTruth/X_{}_segmentation.png"),
         ("left8bit/train/ulm/ulm_{}_leftImg8bit.png", "fine/train/ulm/ulm_{}_gtFine_labelIds.png"),
         ("images/2{}_training.tif", "1st_manual/2{}_manual1.gif"),
+        ("images/a{}.jpg", "masks/a{}_1.png"),
+        ("image_2/um_0{}.png", "gt_image_2/um_road_0{}.png"),
         ("case{}/image.png", "case{}/label.png"),
     ],
 )
@@ -271,6 +273,17 @@ def test_data_yaml_gives_the_splits_and_a_repeated_box_counts_once(caplog):
     }
     assert boxes() == [[6, 6, 18, 18]]
     assert "repeat another" in caplog.text
+
+
+def test_a_table_of_boxes():
+    write({"x.jpg": PHOTO, "a.csv": "filename,width,class,xmin,ymin,xmax,ymax\nx.jpg,24,a,1,2,3,4\nx.jpg,24,b,5,6,7,8"})
+    assert boxes() == [[1, 2, 3, 4], [5, 6, 7, 8]]
+
+
+def test_inputs_that_cannot_be_paired_are_not_taken_for_clean_images():
+    write(each("clear/a{}.png") | each("hazy/b{}.png"))
+    with pytest.raises(InputError, match="--exclude hazy"):
+        read(pairs=True)
 
 
 def test_two_used_ids_with_one_name_are_refused():

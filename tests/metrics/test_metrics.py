@@ -19,11 +19,20 @@ def in_batches(metric, predictions, references):
     return metric.compute()
 
 
+def binned_gap(scores, hits):
+    gaps = scores.double() - hits.double()
+    return sum(abs(float(gaps[(scores * 15).int() == each].sum())) for each in range(16)) / len(gaps)
+
+
 def test_accuracy():
     labels = torch.arange(50) % 8
     logits = torch.randn(50, 8) + torch.eye(8)[labels]
+    sure, said = logits.softmax(1).max(1)
     assert in_batches(Accuracy(), logits, labels) == pytest.approx(
         {
+            "balanced_accuracy": reference.balanced_accuracy_score(labels, said),
+            "log_loss": reference.log_loss(labels, logits.double().softmax(1)),
+            "calibration_error": binned_gap(sure, said == labels),
             "accuracy": reference.accuracy_score(labels, logits.argmax(1)),
             "macro_f1": reference.f1_score(labels, logits.argmax(1), average="macro"),
             "top5_accuracy": reference.top_k_accuracy_score(labels, logits, k=5),
@@ -37,6 +46,9 @@ def test_multi_label_scores():
     assert in_batches(MultiLabelScores(), logits, labels) == pytest.approx(
         {
             "accuracy": reference.accuracy_score(labels, logits > 0),
+            "balanced_accuracy": sum(map(reference.balanced_accuracy_score, labels.T, logits.T > 0)) / 4,
+            "log_loss": reference.log_loss(labels.ravel(), logits.double().sigmoid().ravel()),
+            "calibration_error": binned_gap(logits.abs().sigmoid().ravel(), ((logits > 0) == labels).ravel()),
             "micro_f1": reference.f1_score(labels, logits > 0, average="micro"),
             "macro_f1": reference.f1_score(labels, logits > 0, average="macro"),
             "map": reference.average_precision_score(labels, logits),

@@ -20,6 +20,7 @@ from transformers import TrainerCallback
 from hf_vit_igpt import PatchViTForImageClassification, VisionTrainer, VisionTrainingArguments, load_images
 from hf_vit_igpt.cli.main import main
 from hf_vit_igpt.outputs.ownership import checkpoints_in, is_whole
+from hf_vit_igpt.plots.page import Report
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has loaded PyTorch")
 
@@ -34,8 +35,8 @@ RUNS = {
 @pytest.fixture(autouse=True)
 def no_images(monkeypatch):
     """Drawing them would take most of these tests' time."""
-    monkeypatch.setattr("hf_vit_igpt.api.training.plot_learning_curves", lambda *_: Image.new("L", (1, 1)))
-    monkeypatch.setattr("hf_vit_igpt.tasks.classification.classification_report", lambda *_: {})
+    monkeypatch.setattr("hf_vit_igpt.api.saving.plot_learning_curves", lambda *_: Image.new("L", (1, 1)))
+    monkeypatch.setattr("hf_vit_igpt.tasks.classification.classification_report", lambda *_: Report({}, []))
 
 
 def run(kind, data, folder, *flags, prepare=lambda: None):

@@ -67,8 +67,13 @@ def _first_data_row(rows: list[Row], names_image: NamesImage) -> int:
     for index, (_, cells) in enumerate(rows[:_LINES_SEEN]):
         if len(cells) > 1 and any(key_of(cell) in FILE_COLUMNS[:3] for cell in cells):
             return index + 1
-    hits = ((index, at) for index, (_, cells) in enumerate(rows) for at in range(len(cells)) if names_image(cells[at]))
+    least = min(2, len(rows[-1][1])) if rows else 0  # a line that only counts the rows names no image
+    full = ((index, cells) for index, (_, cells) in enumerate(rows) if len(cells) >= least)
+    hits = ((index, at) for index, cells in full for at, cell in enumerate(cells) if names_image(cell))
     first, column = next(hits, (1, 0))
+    before, numbers = (rows[first - 1][1], rows[first][1][1:]) if first and rows[first:] else ([], [])
+    if 1 < len(before) == len(numbers) and all(cell.lstrip("-").isdecimal() for cell in numbers):
+        return first  # a header with no word for the images
     above = [(index + 1, "".join(cells[column : column + 1])) for index, (_, cells) in enumerate(rows[:first])]
     headings = [
         (index, name)
@@ -120,6 +125,11 @@ def _list_or_text(cell: str) -> Any:
     return [ast.literal_eval(item) if item[0] in "'\"" else item.lower() for item in re.findall(_LIST_ITEM, cell)]
 
 
+def _is_by_column(content: dict[str, Any]) -> bool:
+    """As pandas writes a table."""
+    return bool(content) and all(isinstance(each, dict) and all(map(str.isdecimal, each)) for each in content.values())
+
+
 def _records(file: Path) -> Iterator[tuple[int, Any]]:
     if file.suffix.lower() == ".parquet":
         with as_input_error(f"cannot read {file}", pa.ArrowInvalid, OSError):
@@ -127,7 +137,10 @@ def _records(file: Path) -> Iterator[tuple[int, Any]]:
     elif file.suffix.lower() != ".json":
         lines = enumerate(read_text(file).split("\n"), start=1)
         yield from ((number, read_json(file, line, number)) for number, line in lines if line.strip())
-    elif isinstance(content := read_json(file), dict):
+    elif isinstance(content := read_json(file), dict) and _is_by_column(content):
+        indices = next(iter(content.values()))
+        yield from enumerate(({name: cells.get(index) for name, cells in content.items()} for index in indices), 1)
+    elif isinstance(content, dict):
         rows = ((name, row if isinstance(row, dict) else {"label": row}) for name, row in content.items())
         yield from enumerate(({"file_name": name, **row} for name, row in rows), start=1)
     else:

@@ -17,13 +17,18 @@ logger = logging.getLogger(__name__)
 
 Columns = dict[str, list[Any]]
 
-_YES, _NO = {"1", "1.0", "true", "yes"}, {"0", "0.0", "-1", "false", "no"}
+_YES, _NO = {"1", "1.0", "true", "yes", "x"}, {"0", "0.0", "-1", "-1.0", "false", "no"}
 _NOT_LABELS = FILE | FILE_FACT | {"uuid", "patient", "subject", "group", "video", "author", "caption", "text", "notes"}
+_FEW = 10  # rows, among which no label need repeat
 _BOX_SIDES = re.compile(r"[xywh]|[xy]_?(min|max|[0-2])|bbox.*")
 
 
-def is_file_fact(name: str) -> bool:
-    return bool(set(words(name)) & (FILE | FILE_FACT)) and not set(words(name)) & LABEL
+def is_file_fact(name: str, column: list[Any]) -> bool:
+    """A size or a date, or text that each image has for itself, such as a URL or a caption."""
+    heading, values = set(words(name)), _values(column)
+    is_own = len(set(values)) == len(values) and (len(values) >= _FEW or heading & FILE or "/" in "".join(values))
+    is_measured = all(re.fullmatch(r"[-\d.e]+", value) for value in values) and not heading & FILE
+    return not heading & LABEL and bool(heading & FILE_FACT or (is_own and not is_measured))
 
 
 def _values(column: list[Any]) -> list[str]:
@@ -38,9 +43,11 @@ def _could_be_labels(name: str, column: list[Any]) -> bool:
     values = _values(column)
     if not values or key_of(name) in (*KEPT_COLUMNS, "objects") or _BOX_SIDES.fullmatch(key_of(name)):
         return False
-    if any(re.match(r"\[?['\"]?\{|-?\d*\.\d*[1-9]\d*$", value) for value in values[:100]):  # records, or measurements
+    if any(
+        re.match(r"\[?['\"]?\{(?!.choices)|-?\d*\.\d*[1-9]\d*$", value) for value in values[:100]
+    ):  # records, or measurements
         return False
-    repeats = len(set(values)) < len(values) or len(values) < 10
+    repeats = len(set(values)) < len(values) or len(values) < _FEW
     return bool(set(words(name)) & LABEL) or (repeats and not set(words(name)) & _NOT_LABELS)
 
 
@@ -66,13 +73,16 @@ def label_columns(columns: Columns, folders: list[str | None], options: Options,
     if agreeing := [name for name, column in columns.items() if column == folders and any(column)]:
         return agreeing[:1]
     likely = [name for name, column in columns.items() if _could_be_labels(name, column)]
+    # Where there is nothing else, ids that repeat are the labels, as with a landmark_id.
+    likely = likely or [name for name in columns if set(words(name)) & FILE and not is_file_fact(name, columns[name])]
     marks = [name for name in columns if _is_binary(columns[name]) and key_of(name) not in KEPT_COLUMNS]
     called_so = [name for name in likely if set(words(name)) & LABEL]
     called_so = [name for name in called_so if not {"id", "type", "index"} & set(words(name))] or called_so
     others = [name for name in likely if name not in marks]
     if len(called_so) == 1 and (called_so[0] in others or len(marks) == 1):
         return called_so
-    if len(set(filter(None, folders))) < 2:  # or else the folders are a reading too
+    has_boxes = any(_BOX_SIDES.fullmatch(key_of(name)) for name in columns)
+    if len(set(filter(None, folders))) < 2 and not has_boxes:  # or else those are a reading too
         if len(marks) > 1 and (not others or len(marks) > len(others) + 1 or _one_each(_marked(columns, marks))):
             return marks
         if len(likely) == 1:
@@ -102,8 +112,10 @@ def _separator(name: str, cells: set[str]) -> str:
         parted = [[part.strip() for part in cell.split(mark)] for cell in cells if mark in cell]
         alone = sum(all(part in cells for part in parts) for parts in parted)
         distinct = {part for parts in parted for part in parts}
-        recombine = key_of(name) in ("labels", "tags") and len(distinct) < len(parted)
-        if parted and (mark == "|" or 2 * alone > len(parted) or recombine):
+        is_plural = key_of(name).endswith("s") and not key_of(name).endswith(("class", "species", "diagnosis"))
+        recombine = len(distinct) < len(parted) * (1 if is_plural else 0.5) or all(map(str.isdecimal, distinct))
+        is_listed = mark in ";," and distinct & cells and len(distinct) < sum(map(len, parted))
+        if parted and (mark == "|" or 2 * alone > len(parted) or recombine or is_listed):
             logger.info(f"The column {name!r} holds several labels in a cell, parted by {mark!r}.")
             return mark
     return ""
@@ -118,6 +130,8 @@ def labels_in(columns: Columns, names: list[str], separator: str | None, place: 
         return [row and row[0] for row in rows] if _one_each(rows) else rows
 
     def clean(cell: Any) -> Any:
+        if isinstance(cell, str) and cell.startswith('{"choices"'):  # as Label Studio writes several
+            cell = re.findall(r'"(.*?)"', cell)[1:]
         if isinstance(cell, list):
             return [tidied(item) for item in cell if not is_blank(item)]
         return None if is_blank(cell) else tidied(cell)

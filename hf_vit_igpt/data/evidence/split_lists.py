@@ -101,8 +101,10 @@ def _roles(folder: Folder, family: list[Table]) -> Roles:
 
 def marks_one_class(table: Table) -> bool:
     """A list such as cat_train.txt says with 1 or -1 whether each image shows that class."""
-    values = {value for column in table.columns.values() for value in column}
-    return not table.has_header and "-1" in values and values <= {"-1", "0", "1"} and bool(role_in(table.file.stem)[1])
+    values = set() if table.has_header else {str(value) for column in table.columns.values() for value in column}
+    return (
+        len(table.columns) == 1 and "-1" in values and values <= {"-1", "0", "1"} and bool(role_in(table.file.stem)[1])
+    )
 
 
 def split_lists(folder: Folder, tables: list[Table], images: Collection[Path]) -> tuple[Roles, list[Table]]:

@@ -13,7 +13,7 @@ from ..files import is_image
 from .cells import DELIMITED, FILE_COLUMNS, LISTS, RECORDS, Cells, key_of, read_cells
 from .folder import Folder, head_of, once
 from .twins import twins_in
-from .words import FILE, MASK, words
+from .words import FILE, LABEL, MASK, words
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +25,7 @@ _ROLE = re.compile(
 )
 _ROLES = {"tra": "train", "val": "validation", "dev": "validation", "tes": "test", "que": "query", "gal": "gallery"}
 _ANNOTATION_KEYS = ('"annotations"', '"categories"', '"shapes"', '"rectanglelabels"', '"polygonlabels"')
+_NO_DATA = re.compile(r"submission|^(readme|licen[cs]e|credits|attribution|copying)")
 _ROWS_SEEN = 5000
 
 
@@ -69,10 +70,10 @@ def is_sidecar(folder: Folder, file: Path) -> bool:
     return file.stem in folder.by_name and file.suffix.lower() not in (*DELIMITED, ".jsonl", ".parquet")
 
 
-def is_result(file: Path) -> bool:
-    """A competition's sample of predictions, or what `predict` or `embed` wrote."""
+def is_aside(file: Path) -> bool:
+    """Credits, a competition's sample of predictions, or what `predict` or `embed` wrote."""
     start = head_of(file, 1 << 12).split("\n")[0] if file.suffix.lower() in (".csv", ".jsonl") else ""
-    return "submission" in file.name.lower() or _are_result_columns(re.findall(r"\w+", start))
+    return bool(_NO_DATA.search(file.name.lower())) or _are_result_columns(re.findall(r"\w+", start))
 
 
 def _are_result_columns(names: Collection[str]) -> bool:
@@ -104,18 +105,31 @@ def _image_column(folder: Folder, file: Path, cells: Cells) -> int | None:
     if is_metadata and usual is not None:
         return usual
     rows, ranks = cells.rows[:: 1 + len(cells.rows) // _ROWS_SEEN], {}
+    has_labels = folder.options.label_column or set(words(" ".join(keys))) & LABEL
     for column in range(len(keys) or min(3, max((len(row) for _, row in rows), default=0))):
         values = {value for _, row in rows for value in row[column : column + 1] if isinstance(value, str)}
         hits, heading = list(filter(folder.named, values)), set(words(cells.header[column]) if cells.header else ())
         if hits and all(map(str.isdecimal, hits)):  # any column of numbers names 1.jpg and 2.jpg
             covers = role_in(file.stem)[0] or 2 * len(hits) > min(len(twins_in(folder).photos), _ROWS_SEEN)
-            is_id = heading & FILE and not heading & {"class", "label", "category"} if keys else column == 0
+            is_unique = has_labels and len(values) == len(rows)
+            is_id = (heading & FILE or is_unique) and not heading & LABEL if keys else column == 0
             hits = hits if covers and is_id and "classes" not in words(file.stem) else []
         if len(hits) > 1 or (hits and len(values) <= 3 and (keys or is_image(Path(hits[0])) or role_in(file.stem)[0])):
             is_file = is_image(Path(hits[0]))
-            ranks[column] = not heading & MASK, is_file, len(hits), column == usual, bool(heading & FILE), -column
+            ranks[column] = (
+                not heading & MASK,
+                is_file,
+                not hits[0].isdecimal() or bool(heading & FILE),
+                len(hits),
+                column == usual,
+                bool(heading & FILE),
+                -column,
+            )
     if not ranks and is_metadata:
-        raise InputError(f"{file} needs a file_name column; it has {', '.join(cells.header or ['no header'])}")
+        raise InputError(
+            f"{file} needs a file_name column; it has {', '.join(cells.header or ['no header'])}. To ignore that "
+            f"file, pass {folder.ignoring(file)}"
+        )
     return max(ranks, key=ranks.__getitem__, default=None)
 
 
@@ -174,7 +188,7 @@ def _tables(folder: Folder, suffixes: tuple[str, ...]) -> list[Table]:
     tables = []
     for file in folder.with_suffix(*suffixes):
         suffix, is_metadata = file.suffix.lower(), file.name.lower() in METADATA_NAMES
-        if is_sidecar(folder, file) or (is_result(file) and not is_metadata):
+        if is_sidecar(folder, file) or (is_aside(file) and not is_metadata):
             continue
         if suffix == ".json" and any(key in head_of(file) for key in _ANNOTATION_KEYS):
             continue
@@ -185,11 +199,12 @@ def _tables(folder: Folder, suffixes: tuple[str, ...]) -> list[Table]:
             if is_metadata:
                 raise
             is_chance = all(map(str.isdecimal, names)) and len(names) <= 2
-            if suffix == ".json" or (suffix in LISTS and not role_in(file.stem)[0]) or is_chance:
+            is_prose = suffix in LISTS and not role_in(file.stem)[0] and (len(names) <= 2 or "UTF-8" not in str(error))
+            if suffix == ".json" or is_prose or is_chance:
                 continue  # perhaps no table at all; if it is about many images, it is left unexplained
             raise type(error)(f"{error}. To ignore that file, pass {folder.ignoring(file)}") from error
-        is_prose = table and suffix in LISTS and not table.role and len(table.missing) > len(table.images)
-        tables += [table] if table and not is_prose else []
+        if table and (suffix not in LISTS or table.role or len(table.missing) <= len(table.images)):
+            tables.append(table)
     return tables
 
 

@@ -12,9 +12,9 @@ from ..files import composed
 from ..splits import split_name
 from . import looks
 from .folder import Folder, once
-from .words import CLEAN, DEGRADED, IMAGE, LOW_RESOLUTION, MASK, PART, words
+from .words import CLEAN, DEGRADED, IMAGE, LOW_RESOLUTION, MASK, PART, has_digit, is_container, words
 
-_CUT = re.compile(r"[_\-. ]+(?=[^\W\d_])|(?<=\d)(?=[^\W\d_]+\d?$)")
+_CUT = re.compile(r"[_\-. ]+(?=\d?[^\W\d_]{2}|[^\W\d_])|(?<=\d)(?=[^\W\d_]+\d?$)")
 _ROLE_WORDS = MASK | DEGRADED | CLEAN | IMAGE
 _MOST_JPEG_SERIES = 200  # past this, only a name marks JPEG files as masks
 
@@ -70,10 +70,14 @@ def _suffixes(stem: str) -> list[str]:
     return [stem[cut.start() :] for cut in _CUT.finditer(stem) if cut.start()][:-4:-1]
 
 
-def _keys(file: Path, suffix: str) -> list[str]:
+def _keys(file: Path, series: Series) -> list[str]:
     """The names under which a file may find its twin, the most exact first."""
     stem = composed(file.stem)
-    cuts = [stem.removesuffix(each) for each in _suffixes(stem) if len(each) <= len(suffix)]
+    cuts = [stem.removesuffix(each) for each in _suffixes(stem) if len(each) <= len(series.suffix)]
+    if series.words & (MASK | DEGRADED):  # known to be a twin, so its name may have any one addition
+        parts = re.split(r"(?=[_\- ])", stem)[:8]
+        cuts += ["".join(parts[:end]) for end in range(len(parts) - 1, 0, -1)]
+        cuts += ["".join(parts[:at] + parts[at + 1 :]) for at in range(1, len(parts) - 1) if not has_digit(parts[at])]
     first, *rest = re.split(r"(?<=[a-zA-Z])[_\- ]?(?=\d)|[_\- ]", stem, maxsplit=1)
     return [stem, *cuts, *(rest or [f"{file.parent}/"] if first.lower() in _ROLE_WORDS else ())]
 
@@ -96,19 +100,17 @@ class _Matcher:
         self.index: dict[str, dict[Series, Path]] = defaultdict(dict)
         for each in series:
             for file in each.files:
-                for key in _keys(file, each.suffix):
+                for key in _keys(file, each):
                     self.index[key].setdefault(each, file)
         self.splits = {each: folder.split_of(each.files[0]) for each in series}
 
     def has_namesakes(self, series: Series) -> bool:
-        return any(
-            len(self.index[key]) > 1 for file in looks.spread(series.files, 8) for key in _keys(file, series.suffix)
-        )
+        return any(len(self.index[key]) > 1 for file in looks.spread(series.files, 8) for key in _keys(file, series))
 
     def partner(self, file: Path, own: Series, among: set[Series]) -> tuple[Series, Path] | None:
         """The namesake that lies nearest."""
         best, split = None, self.splits[own]
-        for order, key in enumerate(_keys(file, own.suffix)):
+        for order, key in enumerate(_keys(file, own)):
             for other, found in self.index[key].items():
                 if other in among and other is not own and (not split or self.splits[other] in (split, None)):
                     near = (
@@ -162,10 +164,20 @@ def _masks(matcher: _Matcher, series: list[Series], likely: list[Series]) -> dic
     photos |= flat - masks.keys()
     for each in (each for each in likely if each in named):
         if found := matcher.sample(each, photos):
-            is_called_so = found[0].words & IMAGE and (target == "masks" or each.words & {"mask", "masks"})
+            is_beside_images = found[0].words & IMAGE and (
+                target == "masks" or any(map(is_container, found[0].folders))
+            )
+            is_called_so = is_beside_images and (target == "masks" or each.words & {"mask", "masks"})
             if is_called_so or each.look != looks.PHOTO:
                 masks[each] = found[0], True
     return masks
+
+
+def _plays_a_part(series: Series, other: Series) -> bool:
+    """`images` and `low_LR` name a side of a pair, but `cat_images` names a class."""
+    own = [name for name in series.folders if name not in other.folders]
+    is_generic = any(is_container(name) and set(words(name)) & IMAGE for name in own)
+    return bool((series.words - other.words) & PART - IMAGE) or (is_generic and not other.words & IMAGE)
 
 
 def _twins(folder: Folder, images: list[Path]) -> Twins:
@@ -176,14 +188,21 @@ def _twins(folder: Folder, images: list[Path]) -> Twins:
     masks = _masks(matcher, series, likely)
     photos = set(series) - masks.keys()
     degraded, mirrors = {}, []
+    is_restored = folder.options.target == "pairs" and len(series) <= _MOST_JPEG_SERIES
     better = {level: {each for each in photos if each.quality > level} for level in (-1, 0, 1)}
     for each in (each for each in likely if each in photos):
         if found := better[each.quality] and matcher.sample(each, better[each.quality]):
-            is_sure = bool((each.words ^ found[0].words) & PART) or looks.show_the_same(found[1])
+            is_sure = _plays_a_part(each, found[0]) or _plays_a_part(found[0], each) or looks.show_the_same(found[1])
             degraded[each] = found[0], is_sure
-        elif set(words(" ".join(each.folders))) & each.words & PART and (found := matcher.sample(each, photos)):
-            own, other = (set(words(" ".join(one.folders))) for one in (each, found[0]))
-            mirrors += [found[1][0]] * bool((own - other) & PART)
+        elif (each.words & PART or is_restored) and (found := matcher.sample(each, photos)):
+            is_mirror = _plays_a_part(each, found[0]) and each.folders != found[0].folders
+            mirrors += [found[1][0]] * (is_mirror or (is_restored and looks.show_the_same(found[1])))
+    # Masks or inputs by their folder's name, whose images were not found.
+    homes = [each for each in series if each in photos and each.words & (IMAGE | CLEAN) and not each.words & DEGRADED]
+    for each in (each for each in series if homes and each in photos and each not in degraded and each not in homes):
+        is_input = is_restored and each.words & DEGRADED - LOW_RESOLUTION
+        if is_input or (each.words & MASK and each.look == looks.MASK):
+            mirrors.append((homes[0].files[0], each.files[0]))
     twins = Twins(
         [], matcher.kinds(masks, photos), matcher.kinds(degraded, photos - degraded.keys()), mirrors, low_resolution
     )

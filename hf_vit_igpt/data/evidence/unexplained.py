@@ -6,7 +6,7 @@ from pathlib import Path
 from ..files import composed
 from .folder import Folder, UnclearError, exclude_flag
 from .split_lists import marks_one_class, split_column
-from .tables import is_result, is_sidecar, names_in, tables_in
+from .tables import is_aside, is_sidecar, names_in, tables_in
 from .twins import twins_in
 
 _MANY = 0.2  # of the images
@@ -26,13 +26,13 @@ def check_files(folder: Folder, sidecars_too: bool = True) -> None:
     for file in folder.others:
         suffix, table = file.suffix.lower(), tables.get(file)
         if table is not None:
-            says_more = table.role or table.columns or split_column(table) or marks_one_class(table)
+            says_more = table.role or table.has_header or table.columns or split_column(table) or marks_one_class(table)
             count = 0 if says_more or photos.issubset(table.images) else len(table.images)
         elif is_sidecar(folder, file) or composed(file.stem) in folder.by_name:
             is_caption = suffix == ".txt" and any(each.parent == file.parent for each in folder.named(file.stem))
             sidecars[suffix] += [file] * (suffix in _ANNOTATIONS and not is_caption)
             continue
-        elif suffix in _NO_TEXT or file.with_suffix("") in understood or is_result(file):
+        elif suffix in _NO_TEXT or file.with_suffix("") in understood or is_aside(file):
             continue
         else:
             count = len(
@@ -59,6 +59,6 @@ def check_mirrors(folder: Folder) -> None:
         image, twin = pairs[0]
         flag = exclude_flag(*(kind.pattern for kind in doubtful)) if doubtful else folder.ignoring(twin.parent)
         raise UnclearError(
-            f"files such as {twin} have the names of others, such as {image}, and seem to belong to them. If the "
-            f"folders are classes, pass --layout folders; to leave those files out, pass {flag}"
+            f"files such as {twin} seem to belong to others, such as {image}, as their masks or versions. If each "
+            f"is an example of its own, pass --layout folders; to leave those files out, pass {flag}"
         )

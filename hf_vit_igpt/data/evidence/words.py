@@ -18,8 +18,12 @@ MASK = _set(
 # Beside masks of classes, these mark masks of something else.
 OTHER_MASK = _set("instance instances object objects panoptic color colour vis visualization overlay preview")
 LOW_RESOLUTION = _set("lr lowres bicubic downsampled downscaled x2 x3 x4 x8")
-DEGRADED = LOW_RESOLUTION | _set("input inputs lq degraded low noisy noise blur blurry blurred rain rainy hazy haze")
-CLEAN = _set("target targets hr highres hq gt truth groundtruth clean high sharp clear norain original reference")
+DEGRADED = LOW_RESOLUTION | _set(
+    "input inputs lq degraded low noisy noise blur blurry blurred rain rainy hazy haze dark"
+)
+CLEAN = _set(
+    "target targets hr highres hq gt truth groundtruth clean high sharp clear norain bright original reference"
+)
 # A folder named so, whose files have the names of another's, plays a part in a pair.
 PART = IMAGE | LOW_RESOLUTION | _set("input inputs target targets hr lq hq gt groundtruth depth thermal thumbnails")
 FILE = IMAGE | _set("file filename filepath path id name photo picture fname")

@@ -11,6 +11,7 @@ from ..evidence.folder import Folder, UnclearError
 from ..evidence.tables import has_metadata
 from ..evidence.twins import twins_in
 from ..evidence.unexplained import check_files, check_mirrors
+from .box_table import BOX_TABLE
 from .coco import COCO
 from .cvat import CVAT
 from .file_names import FILE_NAMES
@@ -28,7 +29,7 @@ from .yolo import YOLO
 
 logger = logging.getLogger(__name__)
 
-_ANNOTATED = (COCO, VOC, YOLO, LABELME, CVAT, LABEL_STUDIO)
+_ANNOTATED = (COCO, VOC, YOLO, LABELME, CVAT, LABEL_STUDIO, BOX_TABLE)
 _IMPLIED = (FILE_NAMES, FOLDERS)  # no file states their labels
 # For each target, the layouts that may give it. The first that fits is read.
 _CANDIDATES = {
@@ -113,6 +114,8 @@ def _check_implied(folder: Folder, choice: Choice) -> None:
 def _choice(folder: Folder, target: str) -> Choice | None:
     choice = next(_fitting(folder, target), None)
     if choice and choice.layout is FOLDERS and len(class_names_in(folder)) == 1 and twins_in(folder).masks:
+        if not all(kind.is_sure for kind in twins_in(folder).masks):
+            check_mirrors(folder)
         return None  # that folder holds the photos
     if choice and choice.layout in _IMPLIED and not folder.options.label_pattern:
         _check_implied(folder, choice)
@@ -154,6 +157,8 @@ def choose_and_read(folder: Folder) -> tuple[Choice, Reading]:
         return choice, choice.layout.read(folder, choice.target)
     tried = {None: None, IMAGES: [LABELS], PAIRS: [PAIRS, LABELS]}.get(target, [str(target)]) or _likely_targets(folder)
     for each in tried:
+        if (target, each) == (PAIRS, LABELS) and twins_in(folder).mirrors:
+            check_mirrors(folder)  # or degraded images would be taken for clean ones
         try:
             if found := _choice(folder, each):
                 return found, found.layout.read(folder, each)

@@ -1,5 +1,6 @@
 """Each image has a mask of its name, up to a suffix, in another folder or beside it."""
 
+import logging
 from collections import Counter
 from pathlib import Path
 
@@ -7,8 +8,13 @@ from ...models.errors import InputError
 from ..evidence.folder import Folder, exclude_flag
 from ..evidence.twins import Kind, twins_in
 from ..evidence.words import OTHER_MASK
+from ..labels import some
 from ..legends import legend_in
 from .layout import MASKS, Fit, Layout, Reading, by_split, warn_of_left_out
+
+logger = logging.getLogger(__name__)
+
+_MOST_SPLITS = 3
 
 
 def paired(folder: Folder, kinds: list[Kind], column: str, twin_name: str) -> Reading:
@@ -17,7 +23,7 @@ def paired(folder: Folder, kinds: list[Kind], column: str, twin_name: str) -> Re
     for image, twin in (pair for kind in kinds for pair in kind.pairs):
         if twins.setdefault(image, twin) != twin:
             first, *others = (kind.pattern for kind in kinds)
-            advice = f"To use {first}, pass {exclude_flag(*others)}" if others else "Remove one"
+            advice = f"To use {first}, pass {exclude_flag(*others)}" if others else "Keep one, or --exclude the rest"
             raise InputError(f"both {twins[image]} and {twin} could be the {twin_name} of {image}. {advice}")
     homes, taken = {image.parent for image in twins}, set(twins.values())
     unfit = twins_in(folder).low_resolution if column == "degraded" else ()
@@ -26,6 +32,9 @@ def paired(folder: Folder, kinds: list[Kind], column: str, twin_name: str) -> Re
     inside = [file for file in photos if file.parent in homes or folder.split_of(file) not in {None, *has_twins}]
     warn_of_left_out(f"Images in folders that have no {twin_name}s", sorted(set(photos).difference(inside)))
     splits = by_split(folder, {file: {column: twins[file]} if file in twins else {} for file in inside}, list(twins))
+    tops = {folder.parts(image)[0] for image in twins if folder.parts(image)[2:]}
+    if list(splits) == ["train"] and 1 < len(tops) <= _MOST_SPLITS:
+        logger.warning(f"The folders {some(sorted(tops))} are all read as training data; name one test to hold it out.")
     lone = [file for rows in splits.values() if any(rows.values()) for file, row in rows.items() if not row]
     excluded = [file for file in folder.unexcluded if file not in folder.kept] or folder.options.exclude
     orphans = [] if excluded else [file for kind in kinds for file in kind.orphans]

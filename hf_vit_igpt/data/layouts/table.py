@@ -12,7 +12,7 @@ from ..evidence.cells import key_of
 from ..evidence.folder import Folder, UnclearError, once
 from ..evidence.label_columns import is_file_fact, label_columns, labels_in, usual_column
 from ..evidence.split_lists import marks_one_class, split_column, split_lists
-from ..evidence.tables import Table, tables_in
+from ..evidence.tables import Table, role_in, tables_in
 from ..evidence.twins import twins_in
 from ..identities import camera_in
 from ..legends import legend_in
@@ -26,14 +26,25 @@ _MINOR = 0.1  # of the images: a table about fewer gives way to what labels them
 
 
 def _columns(folder: Folder, table: Table) -> dict[str, list[Any]]:
-    """Without the split. In a list, the label comes first, unless the cells are the four numbers of a box."""
+    """Without the split. In a list the label is the first word, or else the first number, unless of a box."""
     split = split_column(table)
     columns = {name: values for name, values in table.columns.items() if name not in (split, "row id")}
     if table.has_header or folder.options.label_column or not columns:
         return columns
-    firsts = [str(values[0]) for values in columns.values()]
-    is_box = len(firsts) % 4 == 0 and all(re.fullmatch(r"-?[\d.]+", value) for value in firsts)
-    return {} if is_box or marks_one_class(table) else {"label": next(iter(columns.values()))}
+    if marks_one_class(table):
+        return {}
+    cells = list(columns.values())
+    distinct = {str(value) for values in cells for value in values}
+    if cells[1:] and distinct <= {"0", "1", "-1"} and distinct != {"1"}:
+        return columns  # a mark for each class
+    texts = [values for values in cells if not re.fullmatch(r"[-\d.,]+", str(values[0]))]
+    is_box = len(cells) >= 4 or str(cells[0][0]).count(",") >= 3
+    return {"label": (texts or cells)[0]} if texts or not is_box else {}
+
+
+def _says_more(folder: Folder, table: Table) -> bool:
+    asked = key_of(folder.options.label_column or "")
+    return any(key_of(name) == asked or not is_file_fact(name, each) for name, each in _columns(folder, table).items())
 
 
 @once
@@ -43,7 +54,7 @@ def _tables(folder: Folder) -> list[Table]:
         return metadata
     _, lists = split_lists(folder, tables, set(photos))
     tables = [table for table in tables if table in lists or not table.role]
-    tables = [table for table in tables if table.masks or not all(map(is_file_fact, _columns(folder, table)))]
+    tables = [table for table in tables if table.masks or _says_more(folder, table)]
     minor = [table for table in tables if not table.role and len(set(table.images)) < _MINOR * len(photos)]
     major = [table for table in tables if table not in minor]
     covered = {image for table in major for image in table.images}
@@ -52,6 +63,14 @@ def _tables(folder: Folder) -> list[Table]:
         warn_of_left_out("Tables about a few of the images", [table.file for table in ignored])
         return [table for table in tables if table not in ignored]
     return tables
+
+
+def _ignoring_kin(folder: Folder, table: Table) -> str:
+    """With the lists of the other splits, and all the tables that differ from the first."""
+    first, *others = _tables(folder)
+    kind = role_in(first.file.stem)[1]
+    rivals = [each.file for each in others if role_in(each.file.stem)[1] != kind] if table.role else []
+    return folder.ignoring(*(rivals if table.file in rivals else [table.file]))
 
 
 @dataclass
@@ -79,7 +98,7 @@ class _Merged:
                 elif values[index] not in (None, row[name]) and name not in self.conflicts:
                     self.conflicts[name] = (
                         f"{table.file}, line {line}: {image.name!r} is listed twice, with another {name} than in "
-                        f"{earlier.file}, line {earlier_line}. To ignore that file, pass {folder.ignoring(table.file)}"
+                        f"{earlier.file}, line {earlier_line}. To ignore that file, pass {_ignoring_kin(folder, table)}"
                     )
 
 
@@ -108,6 +127,16 @@ def _add_labels(folder: Folder, merged: _Merged, rows: Rows, needed: bool) -> No
     if conflicts := [merged.conflicts[name] for name in chosen if name in merged.conflicts]:
         raise UnclearError(conflicts[0])
     labels = dict(zip(rows, labels_in(columns, chosen, options.label_separator, place), strict=True))
+    classes = folder_classes(folder)
+    differ = [
+        image for image, label in labels.items() if isinstance(label, str) and classes.get(image) not in (None, label)
+    ]
+    is_asked = tables[0].is_metadata or options.label_column or options.layout
+    if differ and not is_asked and any(label and classes.get(image) == label for image, label in labels.items()):
+        raise UnclearError(
+            f"{place} labels some images as their folders do, but {differ[0]} as {labels[differ[0]]!r}. To go by "
+            f"the table, pass --layout table; to go by the folders, pass {flag}"
+        )
     for image, label in (labels if tables[0].is_metadata else _named_numbers(folder, labels)).items():
         rows[image] = {name: value for name, value in rows[image].items() if name not in chosen} | {"label": label}
 

@@ -70,7 +70,9 @@ def _annotation(file: Path, classes: ClassList | None, has_keypoints: bool, used
 def _parse(folder: Folder) -> Annotations | None:
     def key(file: Path) -> tuple[str, ...]:
         names = folder.parts(file)[:-1]
-        return *(composed(name) for name in names if name.lower() not in ("images", "labels")), composed(file.stem)
+        return *(composed(name) for name in names if name.lower() not in ("images", "jpegimages", "labels")), composed(
+            file.stem
+        )
 
     def in_labels(file: Path) -> bool:
         return "labels" in map(str.lower, folder.parts(file)[:-1])

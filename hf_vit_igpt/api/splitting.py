@@ -1,0 +1,113 @@
+"""A run's validation split: made of whole groups, checked for leaks, and recorded."""
+
+import logging
+from collections.abc import Mapping
+from itertools import combinations
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from datasets import Dataset, DatasetDict
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save
+
+from ..data.census import hashes_of, image_keys
+from ..data.duplicates import copies_in, copy_groups, warn_of_copies
+from ..data.groups import alike_groups, group_numbers, united, with_groups
+from ..data.labels import some
+from ..data.splits import GROUP, split_off, strata, with_validation
+from ..models.errors import InputError, as_input_error
+from ..outputs.ownership import SPLIT_NAME, TRAINED_ON_NAME
+from ..training.resuming import with_split_of
+
+logger = logging.getLogger(__name__)
+
+_ROW = "row_number"
+
+
+class SplitRecord(NamedTuple):
+    """The images that a run held out, by a hash of their content, and the group of each."""
+
+    keys: np.ndarray
+    groups: np.ndarray
+
+    @classmethod
+    def of(cls, validation: Dataset) -> Self:
+        return cls(image_keys(validation), group_numbers(validation))
+
+    @classmethod
+    def load(cls, folder: Path) -> Self | None:
+        with as_input_error(f"{folder / SPLIT_NAME} is damaged", SafetensorError):
+            return cls(**load_file(folder / SPLIT_NAME)) if (folder / SPLIT_NAME).is_file() else None
+
+    def save(self, folder: Path) -> None:
+        (folder / SPLIT_NAME).write_bytes(save(self._asdict()))
+
+    def taken_from(self, dataset: Dataset) -> Dataset | None:
+        """None for other data than the run's."""
+        keys, group_of = image_keys(dataset), dict(zip(self.keys.tolist(), self.groups.tolist(), strict=True))
+        if not len(rows := np.flatnonzero(np.isin(keys, self.keys))):
+            return None
+        if gone := len(np.setdiff1d(self.keys, keys)):
+            logger.warning(f"{gone:,} of the run's {len(self.keys):,} validation images are no longer in the data.")
+        return with_groups(dataset.select(rows), [group_of[key] for key in keys[rows].tolist()])
+
+
+def with_copies_grouped(dataset: Dataset) -> Dataset:
+    """For a score's interval, in which copies count once."""
+    return dataset if GROUP in dataset.features else with_groups(dataset, copy_groups(hashes_of([dataset])))
+
+
+def _warn_of_shared_groups(splits: Mapping[str, Dataset]) -> None:
+    groups = {name: set(split[GROUP][:]) for name, split in splits.items() if GROUP in split.features}
+    for first, second in combinations(groups, 2):
+        if shared := sorted(groups[first] & groups[second]):
+            logger.warning(
+                f"Groups leak across splits, which flatters the score: {some(shared)} are in {first} and {second}."
+            )
+
+
+def run_splits(
+    given: DatasetDict, features: np.ndarray | None, options: dict[str, Any], checkpoint: Path | None
+) -> tuple[DatasetDict, np.ndarray, np.ndarray]:
+    """The splits; the group of each row of the given `train`; and which of those rows are trained on.
+
+    `features` are a backbone's for those rows. `options` are the arguments of `load_images`.
+    """
+    fraction = options.get("validation_fraction")
+    fraction = options.get("validation_share", 0.1) if fraction is None else fraction
+    how = fraction, options.get("split_seed", 0), options.get("hold_out_classes", False)
+    _warn_of_shared_groups(given)
+    hashes, train = hashes_of(list(given.values())), given["train"]
+    copies = copy_groups(hashes)
+    groups = united(group_numbers(train), copies[: len(train)])
+    if features is not None and GROUP not in train.features:
+        groups = united(groups, alike_groups(features, strata(train)))
+
+    numbered = {**given, "train": with_groups(train, groups).add_column(_ROW, np.arange(len(train)))}
+    splits = with_validation(numbered, *how)
+    is_old = checkpoint is not None and not (checkpoint / TRAINED_ON_NAME).exists()
+    if "validation" not in splits and fraction and options.get("group_by"):
+        raise InputError(f"group_by={options['group_by']!r} leaves too few groups to hold one out")
+    if is_old or "validation" not in splits:  # as the first release split
+        by_image = with_validation({**numbered, "train": numbered["train"].remove_columns(GROUP)}, *how)
+        held_out = by_image["validation"][_ROW][:] if by_image.keys() - given.keys() else []
+        splits = split_off(numbered, np.isin(np.arange(len(train)), held_out))
+    if checkpoint is not None and "validation" not in given:
+        splits = with_split_of(checkpoint, splits)
+    elif checkpoint is not None and train.features == given["validation"].features:
+        moved = with_split_of(checkpoint, given)
+        if moved is not given:
+            return moved, groups, np.zeros(len(train), bool)
+
+    starts = dict(zip(given, np.cumsum([0, *map(len, given.values())]).tolist(), strict=False))
+    rows = {
+        name: np.array(split[_ROW][:]) if _ROW in split.features else starts[name] + np.arange(len(split))
+        for name, split in splits.items()
+    }
+    order = np.concatenate(list(rows.values()))
+    warn_of_copies(copies_in(splits, hashes[order], copies[order]))
+    for name, split in splits.items():
+        split = split.remove_columns([_ROW] if _ROW in split.features else [])
+        splits[name] = split if GROUP in split.features else with_groups(split, copies[rows[name]])
+    return splits, groups, np.isin(np.arange(len(train)), rows["train"])

@@ -1,0 +1,56 @@
+"""Whether a classifier is right as often as it says, and how far its accuracy can be trusted."""
+
+import numpy as np
+import torch
+from scipy.optimize import minimize_scalar
+from scipy.stats import norm
+from torch import Tensor
+from torch.nn import functional as F
+
+NUM_BINS = 15
+_LEAST_IMAGES = 20  # to fit a temperature to
+_PRIOR_SPREAD = 0.25  # of the temperature's logarithm
+
+
+def reliability(confidences: np.ndarray, hits: np.ndarray, num_bins: int = NUM_BINS) -> tuple[np.ndarray, ...]:
+    """For each bin of confidence that is not empty: its count, mean confidence and accuracy."""
+    bins = np.minimum((np.nan_to_num(confidences) * num_bins).astype(int), num_bins - 1)
+    counts = np.bincount(bins)
+    sums = (np.bincount(bins, values)[counts > 0] for values in (confidences, hits))
+    return counts[counts > 0], *(each / counts[counts > 0] for each in sums)
+
+
+def calibration_error(confidences: np.ndarray, hits: np.ndarray) -> float:
+    counts, said, right = reliability(confidences, hits)
+    return float(np.average(np.abs(said - right), weights=counts))
+
+
+def fit_temperature(logits: Tensor, labels: Tensor) -> float:
+    """Few images move it little from 1. As in Platt's method, a perfect score counts as one with a mistake to come."""
+    if len(logits) < _LEAST_IMAGES:
+        return 1.0
+    logits, doubt = logits.double(), 1 / (len(logits) + 2)
+
+    def cost(log_temperature: float) -> float:
+        scaled = logits / np.exp(log_temperature)
+        if labels.ndim == 2:
+            loss = F.binary_cross_entropy_with_logits(
+                scaled, torch.lerp(labels.double(), 1 - labels.double(), doubt), reduction="sum"
+            )
+        else:
+            loss = F.cross_entropy(scaled, labels, reduction="sum", label_smoothing=doubt)
+        return float(loss) + (log_temperature / _PRIOR_SPREAD) ** 2 / 2
+
+    return float(np.exp(minimize_scalar(cost, bounds=(-2.5, 2.5), method="bounded").x))
+
+
+def interval(fraction: float, groups: np.ndarray) -> list[float]:
+    """Wilson's, at 95%. The images of a group are taken to stand or fall together, so a group counts about once."""
+    sizes = np.unique(groups, return_counts=True)[1].astype(float)
+    count, z = sizes.sum() ** 2 / np.square(sizes).sum(), norm.ppf(0.975)
+    centre, half = (
+        fraction + z**2 / (2 * count),
+        z * np.sqrt(fraction * (1 - fraction) / count + (z / (2 * count)) ** 2),
+    )
+    low, high = (np.array([centre - half, centre + half]) / (1 + z**2 / count)).clip(0, 1).tolist()
+    return [min(low, fraction), max(high, fraction)]
