@@ -32,6 +32,7 @@ _OWN_RECIPE = (
 )
 _DURATION = Duration(5, 100)
 _FROM_A_HEAD = {"per_device_train_batch_size": 8, "head_learning_rate": 1e-3}
+_LEARNING_RATE, _USUAL_ERROR = 5e-5, 0.25
 _SMALLEST_TRAINED = 112  # pixels
 _MOST_CROPPED = 1.25  # the usual aspect ratio past which a centre crop loses too much of the image
 _LEAST_RESIZED = 192  # pixels; smaller images are not trained on at a smaller size
@@ -62,12 +63,17 @@ def can_resize(model: Model, processor: VisionImageProcessor) -> bool:
     return isinstance(model, PatchViTForImageClassification) and min(processor.output_size or (0,)) >= _LEAST_RESIZED
 
 
-def fine_tuning_defaults(model: Model, processor: VisionImageProcessor) -> tuple[Duration, dict[str, Any]] | None:
-    """Early steps see small images, which pays for more of them."""
-    if not isinstance(model, PatchViTForImageClassification) or not processor.output_size:
+def fine_tuning_defaults(
+    model: Model, processor: VisionImageProcessor, study: Study | None
+) -> tuple[Duration, dict[str, Any]] | None:
+    """Early steps see small images, which pays for more of them. The worse the head does, the further features move."""
+    side = min(processor.output_size or (0,))
+    if not isinstance(model, PatchViTForImageClassification) or side < _SMALLEST_TRAINED:
         return None
-    first = max(0.5, _SMALLEST_TRAINED / min(processor.output_size))
-    return (_DURATION, _FROM_A_HEAD | {"progressive_resizing": min(1.0, round(first, 3))}) if first <= 1 else None
+    error = study and study.head_error
+    learning_rate = _LEARNING_RATE * (1 if error is None else float(np.clip(error / _USUAL_ERROR, 0.6, 1.6)))
+    first = max(0.5, _SMALLEST_TRAINED / side)
+    return _DURATION, _FROM_A_HEAD | {"progressive_resizing": round(first, 3), "learning_rate": round(learning_rate, 6)}
 
 
 def framed_for(images: Dataset, processor: Any) -> Any:

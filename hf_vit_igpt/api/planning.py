@@ -107,6 +107,13 @@ def plan_run(
         features = study.features.vectors.numpy() if study and is_usable else None
         splits, groups, trained = run_splits(splits, features, reading, checkpoint)
     say(describe(splits))
+    if study is not None:
+        if approach.method == HEAD or (approach.method and not study.knows_every_class):
+            weights = _class_weights(
+                training.get("class_weights"), task.learning(model.config, processor), splits["train"]
+            )
+            study.give_head(model, trained, groups, weights)
+        study.cross_validate(groups, study.head_fit and study.head_fit.inverse_strength)
     if resumed or preset:
         model, processor = resumed or new_model(family, model_class, source, splits["train"], settings, seed)
 
@@ -117,16 +124,11 @@ def plan_run(
             check_readable(dataset, name)
     approach.settle(sum(map(len, held_out.values())), study is not None and not resumed)
     duration, suited = learning.defaults(not preset)
-    if approach.method and is_strong and (tuned := fine_tuning_defaults(model, processor)):
+    if approach.method and is_strong and (tuned := fine_tuning_defaults(model, processor, study)):
         duration, suited = tuned[0], suited | tuned[1]
     training = with_defaults(training, task, learning, duration, suited, splits, "validation" in held_out, checkpoint)
     args = _arguments(training, request.device, folder)
 
-    if study is not None:
-        if approach.method == HEAD or (approach.method and not resumed and not study.knows_every_class):
-            weights = None if args.class_weights is None else _class_weights(args, learning, splits["train"])
-            study.give_head(model, trained, groups, weights)
-        study.cross_validate(groups, study.head_fit and study.head_fit.inverse_strength)
     used = {name: value for name, value in training.items() if approach.method != HEAD or name in options}
     used = {"method": approach.method} | loading | overrides | used
     return Plan(task, model, processor, args, splits["train"], held_out, used, approach.method, chose_validation, study)
@@ -157,8 +159,9 @@ def _arguments(training: dict[str, Any], device: Device, folder: RunFolder) -> V
     return args
 
 
-def _class_weights(args: VisionTrainingArguments, learning: Learning, images: Dataset) -> torch.Tensor:
-    given = args.class_weights or ()
+def _class_weights(given: Any, learning: Learning, images: Dataset) -> torch.Tensor | None:
+    if given is None:
+        return None
     return resolve_class_weights(given, learning.config, lambda: learning.class_frequencies(learning.rows(images)))
 
 

@@ -84,6 +84,13 @@ class Study:
     def knows_every_class(self) -> bool:
         return bool(self.start.weight.any(1).all())
 
+    @property
+    def head_error(self) -> float | None:
+        """The fraction of the training images that the head gets wrong, out of fold."""
+        if self.head_fit is None or self.features.labels.ndim == 2:
+            return None
+        return float((self.head_fit.logits.argmax(1) != self.features.labels[self.head_fit.rows]).float().mean())
+
     def cross_validate(self, groups: np.ndarray, inverse_strength: float | None = None) -> None:
         """From a blank head, as a saved one may have learned the very labels that are in question."""
         blank = Head(*map(torch.zeros_like, self.start))

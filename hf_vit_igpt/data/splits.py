@@ -111,12 +111,13 @@ def _held_out_groups(groups: np.ndarray, classes: np.ndarray, by_image: np.ndarr
     def offer(group: int, is_forced: bool) -> None:
         own = slice(*counts.indptr[group : group + 2])
         at, after = counts.indices[own], taken[counts.indices[own]] + counts.data[own]
-        fits = (taken[at] < 0.75 * wanted[at]).any() and after.sum() <= 2 * wanted[at].sum()
-        has_room = not taken.any() or taken.sum() + counts.data[own].sum() <= 1.5 * wanted.sum()
+        most = (1.25 if taken[at].any() else 2) * wanted[at].sum()
+        fits = (taken[at] < 0.8 * wanted[at]).any() and after.sum() <= most
+        has_room = not taken.any() or taken.sum() + counts.data[own].sum() <= 1.25 * wanted.sum()
         if (
             not chosen[group]
             and (after < sizes[at]).all()
-            and (not taken[at].all() and has_room if is_forced else fits)
+            and (not taken[at].all() and has_room if is_forced else fits and has_room)
         ):
             taken[at], chosen[group] = after, True
 

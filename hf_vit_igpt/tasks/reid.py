@@ -79,7 +79,15 @@ class ReidLearning(Learning):
         return num_images // batch_size
 
     def can_score(self, dataset: Dataset) -> bool:
-        return "label" in dataset.features
+        """Some identity must have been seen twice, by different cameras if any."""
+        if "label" not in dataset.features or isinstance(dataset, IterableDataset) or is_multi_label(dataset):
+            return "label" in dataset.features
+        labels = dataset["label"][:]
+        cameras = dataset["camera"][:] if "camera" in dataset.features else [None] * len(labels)
+        sightings = {
+            (label, place_name(camera) or row) for row, (label, camera) in enumerate(zip(labels, cameras, strict=True))
+        }
+        return len(sightings) > len(set(labels))
 
     def rows(self, dataset: Dataset) -> ImageRows:
         self._checked_identities(dataset)

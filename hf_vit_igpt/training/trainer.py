@@ -169,9 +169,9 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
         return scheduler
 
     def _resized(self, pixel_values: torch.Tensor) -> torch.Tensor:
-        """Small for the first 40% of the run, and whole for the last 15%."""
+        """Small for the first half of the run, and whole for the last tenth."""
         first, patch = self.args.progressive_resizing, self.network.config.patch_size
-        scale = first + (1 - first) * min(1, max(0, self._progress - 0.4) / 0.45)
+        scale = first + (1 - first) * min(1, max(0, self._progress - 0.5) / 0.4)
         size = [max(1, round(side * scale / patch)) * patch for side in pixel_values.shape[-2:]]
         return F.interpolate(pixel_values, size, mode="bicubic", antialias=True) if scale < 1 else pixel_values
 

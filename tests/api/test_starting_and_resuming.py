@@ -167,6 +167,7 @@ def test_added_removed_and_renamed_images_never_move_a_trained_one_into_validati
         return collate(self, examples)
 
     monkeypatch.setattr(ClassificationLearning, "collate", watched)
+    monkeypatch.setattr("hf_vit_igpt.api.saving.finish_classifier", lambda *_: 1)  # it reads training images too
     data = write_class_folders(Path("data"), 20)
     train("classification", data, "run", **CUT, validation_fraction=0.3)
     validated, seen[False] = seen[False], set()

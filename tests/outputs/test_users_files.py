@@ -40,7 +40,7 @@ def write(*names):
 
 
 def as_first_release(folder):
-    for name in (MANIFEST, "trained_on.safetensors"):
+    for name in (MANIFEST, "trained_on.safetensors", "validation_split.safetensors", "report.html"):
         for file in Path(folder).rglob(name):
             file.unlink()
 
