@@ -16,7 +16,7 @@ from transformers.utils import cached_file
 
 from ..data.groups import group_numbers
 from ..data.loading import DATA_OPTIONS, Source, find_data
-from ..data.splits import SPLITS, split_name
+from ..data.splits import SPLITS, split_name, with_validation
 from ..metrics.calibration import interval
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
@@ -30,7 +30,7 @@ from ..training.scoring import Scorer
 from .loading import Device, ModelSource, load_model
 from .process_state import leaving_no_trace
 from .report_page import report_page, too_few
-from .splitting import SplitRecord, with_copies_grouped
+from .splitting import SplitRecord, split_settings, with_copies_grouped
 
 logger = logging.getLogger(__name__)
 
@@ -68,14 +68,13 @@ def evaluate(
     if folder := report_dir and OutputFolder(report_dir):
         folder.check(REPORT_FILES)
     learning = task.learning(config, loaded.processor)
-    is_recorded = split_name(split or "") == "validation" and config.has_split_record
-    found = find_data(data, holds_out=not is_recorded, **learning.data_options | data_options)
+    reading, wants_validation = learning.data_options | data_options, split_name(split or "") == "validation"
+    found = find_data(data, holds_out=split is not None and not wants_validation, **reading)
     splits = found.splits
-    if is_recorded and "validation" not in splits and isinstance(splits.get("train"), Dataset):
-        if (taken := _split_record(model, loaded.model).taken_from(splits["train"])) is None:
-            splits = find_data(data, **learning.data_options | data_options).splits
-        else:
-            splits["validation"] = taken
+    if wants_validation and "validation" not in splits and isinstance(splits.get("train"), Dataset):
+        record = _split_record(model, loaded.model)
+        taken = record.taken_from(splits["train"]) if record else None
+        splits = with_validation(splits, *split_settings(reading)) if taken is None else {**splits, "validation": taken}
     if found.legend is not None:
         learning.check_legend(found.legend)
     if split is None:
@@ -106,12 +105,14 @@ def evaluate(
     return {"task": task.name, "split": name, **scores}
 
 
-def _split_record(source: ModelSource, model: Model) -> SplitRecord:
-    record = getattr(source, "_split", None)
-    if record is None and model.name_or_path:
+def _split_record(source: ModelSource, model: Model) -> SplitRecord | None:
+    record, name = getattr(source, "_split", None), model.name_or_path
+    if record is None and os.path.isdir(name):
+        record = SplitRecord.load(Path(name))
+    elif record is None and model.config.needs_split_record:
         with suppress(OSError, ValueError):
-            record = SplitRecord.load(Path(cached_file(model.name_or_path, SPLIT_NAME)).parent)
-    if record is None:
+            record = SplitRecord.load(Path(cached_file(name, SPLIT_NAME)).parent)
+    if record is None and model.config.needs_split_record:
         raise InputError(f"this model's run chose its validation images, but its {SPLIT_NAME} is not beside the model")
     return record
 

@@ -3,6 +3,7 @@
 import torch
 from datasets import Dataset, IterableDataset
 
+from ..data.groups import group_numbers
 from ..metrics.calibration import fit_temperature
 from ..metrics.familiarity import Familiarity
 from ..tasks.task import Learning, Model
@@ -28,20 +29,19 @@ def _training_features(plan: Plan, model: Model, learning: Learning) -> Features
 
 def finish_classifier(plan: Plan, model: Model, learning: Learning, temperature: float | None) -> float:
     """Returns the temperature. It is divided into the head, so that every way of running the model agrees."""
-    if plan.method == HEAD and (study := plan.study) and study.head_fit and study.trained is not None:
+    if plan.method == HEAD and (study := plan.study) and (fit := study.head_fit) and study.trained is not None:
         trained, (vectors, labels, _) = torch.from_numpy(study.trained), study.features
-        model.config.familiarity = Familiarity.fit(vectors[trained][: _MOST_IMAGES * 5], vectors[~trained]).to_dict()
+        seen, unseen = vectors[trained][: _MOST_IMAGES * 5], vectors[~trained]
         # A saved head has seen these images, so only a new one can be judged by them.
-        is_new = not study.start.weight.any()
-        temperature = fit_temperature(study.head_fit.logits, labels[study.head_fit.rows]) if is_new else 1.0
+        temperature = 1.0 if study.start.weight.any() else fit_temperature(fit.logits, labels[fit.rows], fit.groups)
     else:
-        vectors, validation = _training_features(plan, model, learning).vectors, plan.held_out.get("validation")
-        unseen = validation and features_of(
-            model, learning, validation.select(sample_of(validation, _MOST_IMAGES // 2))
-        )
-        model.config.familiarity = Familiarity.fit(vectors, unseen.vectors if unseen else vectors[:0]).to_dict()
-        if unseen and plan.method is not None:
-            temperature = fit_temperature(unseen.logits, unseen.labels)
+        seen = _training_features(plan, model, learning).vectors
+        unseen = seen[:0]
+        if validation := plan.held_out.get("validation"):
+            validation = validation.select(sample_of(validation, _MOST_IMAGES // 2))
+            unseen, labels, logits = features_of(model, learning, validation)
+            temperature = fit_temperature(logits, labels, group_numbers(validation))
+    model.config.familiarity = Familiarity.fit(seen, unseen).to_dict()
     if plan.method is None or temperature is None:
         return 1.0
     with torch.no_grad():

@@ -162,7 +162,11 @@ def inspect_data(
         if not all(hasattr(split, "__len__") for split in splits.values()):
             raise InputError("a stream cannot be inspected; give stored data")
         columns = {name for split in splits.values() for name in split.features}
-        task = task or next(each for column, each in _TASK_OF_COLUMN.items() if column in columns)
+        task = (
+            task
+            or "restoration" * (found.layout == "pairs")
+            or next(each for column, each in _TASK_OF_COLUMN.items() if column in columns)
+        )
         census = take_census(list(splits.values()))
         copies = copies_in(splits, census.hashes, copy_groups(census.hashes))
         warn_of_copies(copies)

@@ -17,7 +17,7 @@ from ..models.errors import InputError
 from ..models.vit_classification import PatchViTForImageClassification
 from ..outputs.ownership import TRAINED_ON_NAME
 from ..tasks.classification import SMALL_WIDTH
-from ..tasks.task import Duration, Model, Task
+from ..tasks.task import Model, Task
 from ..training.processes import num_launched
 from .study import Study, seconds_per_image
 
@@ -30,8 +30,7 @@ _OWN_RECIPE = (
     *("max_steps", "num_train_epochs", "learning_rate", "lr_scheduler_type", "warmup_steps"),
     *("lora_rank", "freeze_backbone"),
 )
-_DURATION = Duration(5, 100)
-_FROM_A_HEAD = {"per_device_train_batch_size": 8, "head_learning_rate": 1e-3}
+_HURRIED = {"per_device_train_batch_size": 8, "head_learning_rate": 1e-3}
 _LEARNING_RATE, _USUAL_ERROR = 5e-5, 0.25
 _SMALLEST_TRAINED = 112  # pixels
 _MOST_CROPPED = 1.25  # the usual aspect ratio past which a centre crop loses too much of the image
@@ -63,17 +62,15 @@ def can_resize(model: Model, processor: VisionImageProcessor) -> bool:
     return isinstance(model, PatchViTForImageClassification) and min(processor.output_size or (0,)) >= _LEAST_RESIZED
 
 
-def fine_tuning_defaults(
-    model: Model, processor: VisionImageProcessor, study: Study | None
-) -> tuple[Duration, dict[str, Any]] | None:
-    """Early steps see small images, which pays for more of them. The worse the head does, the further features move."""
+def hurried_defaults(model: Model, processor: VisionImageProcessor, study: Study | None) -> dict[str, Any]:
+    """For a short time limit: more and smaller steps. The worse the head does, the further the features move."""
     side = min(processor.output_size or (0,))
     if not isinstance(model, PatchViTForImageClassification) or side < _SMALLEST_TRAINED:
-        return None
-    error = study and study.head_error
+        return {}
+    error = study.head_error if study else None
     learning_rate = _LEARNING_RATE * (1 if error is None else float(np.clip(error / _USUAL_ERROR, 0.6, 1.6)))
     first = max(0.5, _SMALLEST_TRAINED / side)
-    return _DURATION, _FROM_A_HEAD | {"progressive_resizing": round(first, 3), "learning_rate": round(learning_rate, 6)}
+    return _HURRIED | {"progressive_resizing": round(first, 3), "learning_rate": round(learning_rate, 6)}
 
 
 def framed_for(images: Dataset, processor: Any) -> Any:
@@ -100,30 +97,36 @@ class Approach:
     def __init__(self, method: str | None, deadline: float | None) -> None:
         self.method, self.deadline = method, deadline
         self.cost: float | None = None  # seconds for an image, under a time limit
-        self.is_full_size = True
+        self.is_full_size, self.num_scored = True, 0
 
     @property
-    def _seconds_left(self) -> float:
+    def seconds_left(self) -> float:
         return math.inf if self.deadline is None else self.deadline - time.monotonic()
 
     def frame(self, model: Model, processor: Any, splits: DatasetDict, is_sized: bool) -> VisionImageProcessor:
         """The processor for a new head. The model is brought to its size."""
+        num_given = len(splits["train"])
+        self.num_scored = sum(map(len, splits.values())) - num_given + num_given // 10 * ("validation" not in splits)
+        if self.deadline is not None and num_launched() == 1 and can_resize(model, processor):
+            self.cost = seconds_per_image(model, processor)
         if not (self.method and model.untrained_keys and can_resize(model, processor)) or is_sized:
             return processor
         processor = framed_for(splits["train"], processor)
         scale = QUICK_SCALE if self.method == HEAD and model.device.type == "cpu" else 1.0
-        if self.deadline is not None and num_launched() == 1:
-            cost = seconds_per_image(model, processor)
-            count = sum(
-                min(len(split), MOST_STUDIED) / 2 if name == "train" else len(split) for name, split in splits.items()
-            )
-            room = self._seconds_left * _FIXED_COSTS[HEAD if self.method == HEAD else FINETUNE]
-            scale = next((each for each in (scale, QUICK_SCALE, 0.625) if count * cost * each**2 < room), 0.5)
-            self.cost = cost * scale**2
+        if self.cost is not None:
+            whole = self.cost * (min(num_given, MOST_STUDIED) / 2 + self.num_scored)
+            room = self.seconds_left * _FIXED_COSTS[HEAD if self.method == HEAD else FINETUNE]
+            scale = next((each for each in (scale, QUICK_SCALE, 0.625) if whole * each**2 < room), 0.5)
+            self.cost *= scale**2
         processor = scaled(processor, scale, model.config.patch_size) if scale < 1 else processor
         model.base_model.embeddings.set_image_size(list(processor.output_size))
         self.is_full_size = scale == 1
         return processor
+
+    def resume(self, processor: Any, saved: Any) -> VisionImageProcessor:
+        """The checkpoint's own processor, whose size tells what its run chose."""
+        self.is_full_size = self.deadline is None or saved.output_size == processor.output_size
+        return saved
 
     def study(self, model: Model, processor: Any, task: Task, images: Dataset, workers: int) -> Study | None:
         if self.method is None and len(images) > MOST_STUDIED:
@@ -132,11 +135,11 @@ class Approach:
             processor = scaled(processor, QUICK_SCALE, model.config.patch_size)
         most = len(images) if self.method == HEAD else MOST_STUDIED
         if self.cost is not None:
-            most = min(most, max(_LEAST_IMAGES_TUNED, int(0.7 * self._seconds_left / self.cost)))
+            most = min(most, max(_LEAST_IMAGES_TUNED, int(0.7 * (self.seconds_left / self.cost - self.num_scored))))
         return Study.of(model, task.learning(model.config, processor), images, most, workers)
 
     def settle(self, num_scored: int, has_features: bool) -> None:
         """`auto` fine-tunes, unless the time left is too short for that to beat the head."""
         if self.method == AUTO:
-            is_short = self._seconds_left < (self.cost or 0) * (num_scored + 2 * _LEAST_IMAGES_TUNED)
+            is_short = self.seconds_left < (self.cost or 0) * (num_scored + 2 * _LEAST_IMAGES_TUNED)
             self.method = HEAD if is_short and has_features and not self.is_full_size else FINETUNE

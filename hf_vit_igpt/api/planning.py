@@ -26,7 +26,7 @@ from ..training.processes import num_launched
 from ..training.resuming import check_classes, check_task
 from .defaults import with_defaults
 from .loading import Device
-from .methods import HEAD, MOST_STUDIED, Approach, fine_tuning_defaults, has_strong_features, method_for
+from .methods import HEAD, MOST_STUDIED, Approach, has_strong_features, hurried_defaults, method_for
 from .run_folder import RunFolder
 from .splitting import run_splits
 from .starting import new_model, pretrained_model, resumed_model
@@ -56,6 +56,7 @@ class Plan:
     settings: dict[str, Any]  # with the defaults filled in
     method: str | None
     chose_validation: bool
+    is_regrouped: bool
     study: Study | None
 
 
@@ -81,8 +82,9 @@ def plan_run(
         splits["train"] = concatenate_datasets([splits["train"], splits.pop("validation")])
     say(f"Read as {found.layout}, since {found.why}.")
     given, chose_validation = splits["train"], isinstance(splits["train"], Dataset) and "validation" not in splits
+    groups, trained, is_regrouped = np.zeros(0, int), np.zeros(0, bool), False
     if isinstance(given, Dataset) and not task.is_classifier:
-        splits, *_ = run_splits(splits, None, reading, checkpoint)
+        splits, groups, trained, is_regrouped = run_splits(splits, None, reading, checkpoint, approach.seconds_left)
     named = {"id2label": dict(enumerate(request.class_names))} if request.class_names else {}
     start = None if preset and not checkpoint else family.config_class.from_pretrained(checkpoint or source)
     settings = overrides | task.learning.config_for(splits, found.legend, overrides | named, start)
@@ -98,14 +100,16 @@ def plan_run(
         is_strong = has_strong_features(model, task) and isinstance(given, Dataset)
     if is_strong or approach.method == HEAD:
         model.to("cpu" if training.get("use_cpu") or num_launched() > 1 else device_named(request.device))
-        processor = resumed[1] if resumed else approach.frame(model, processor, splits, "image_size" in overrides)
+        is_sized = "image_size" in overrides
+        processor = (
+            approach.resume(processor, resumed[1]) if resumed else approach.frame(model, processor, splits, is_sized)
+        )
         study = approach.study(model, processor, task, given, training.get("dataloader_num_workers", 0))
-    groups, trained = np.zeros(0, int), np.zeros(0, bool)
     if isinstance(given, Dataset) and task.is_classifier:
         # Processes on different devices would round differently, and might then split differently.
         is_usable = is_strong and study and len(study.rows) == len(given) <= MOST_STUDIED and num_launched() == 1
         features = study.features.vectors.numpy() if study and is_usable else None
-        splits, groups, trained = run_splits(splits, features, reading, checkpoint)
+        splits, groups, trained, is_regrouped = run_splits(splits, features, reading, checkpoint, approach.seconds_left)
     say(describe(splits))
     if study is not None:
         if approach.method == HEAD or (approach.method and not study.knows_every_class):
@@ -124,14 +128,26 @@ def plan_run(
             check_readable(dataset, name)
     approach.settle(sum(map(len, held_out.values())), study is not None and not resumed)
     duration, suited = learning.defaults(not preset)
-    if approach.method and is_strong and (tuned := fine_tuning_defaults(model, processor, study)):
-        duration, suited = tuned[0], suited | tuned[1]
+    if not approach.is_full_size:
+        suited |= hurried_defaults(model, processor, study)
     training = with_defaults(training, task, learning, duration, suited, splits, "validation" in held_out, checkpoint)
     args = _arguments(training, request.device, folder)
 
     used = {name: value for name, value in training.items() if approach.method != HEAD or name in options}
     used = {"method": approach.method} | loading | overrides | used
-    return Plan(task, model, processor, args, splits["train"], held_out, used, approach.method, chose_validation, study)
+    return Plan(
+        task,
+        model,
+        processor,
+        args,
+        splits["train"],
+        held_out,
+        used,
+        approach.method,
+        chose_validation,
+        is_regrouped,
+        study,
+    )
 
 
 def _check(options: dict[str, Any], request: Request, folder: RunFolder, source: str) -> None:

@@ -13,7 +13,7 @@ from ..plots.page import Report, Section, Tile, page, thumbnail
 from .study import Study
 
 _LISTED_FRACTION, _MOST_LISTED, _MOST_SHOWN = 0.2, 1000, 18
-_WIDE_INTERVAL = 0.2
+_WIDE_INTERVAL, _TOO_WRONG = 0.2, 0.35
 
 
 def too_few(split: str, scores: dict[str, Any]) -> str | None:
@@ -55,6 +55,8 @@ def label_issues(study: Study | None, names: list[str]) -> Report:
         f"{sum(each.is_likely for each in ranked):,} of {len(ranked):,} labels look wrong to a linear classifier that "
         "saw neither the image nor its group. Hard images look the same to it, so check each before you change it."
     )
+    wrong = sum(each.margin < 0 for each in ranked) / len(ranked)
+    line += f" It gets {wrong:.0%} of them wrong, so on this data the list says little." * (wrong > _TOO_WRONG)
     sections = [
         Section("Likely label errors", [line], strips=[("", tiles)]),
         Section("The most suspect labels", table=table),

@@ -34,6 +34,7 @@ _SECRET_OPTIONS = ("hub_token",)
 def recipe_text(options: dict[str, Any]) -> str:
     """The settings that the run used, in the form that `--config` reads."""
     kept = {name: value for name, value in options.items() if name not in _SECRET_OPTIONS and value is not None}
+    kept |= {"label_separator": "none"} if kept.get("label_separator") == "" else {}  # an empty value means no key
     plain = json.loads(json.dumps(kept, default=str))
     return f"{RECIPE_HEADING}\n{yaml.safe_dump(plain, allow_unicode=True, sort_keys=False)}"
 

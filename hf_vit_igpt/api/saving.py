@@ -51,7 +51,7 @@ def finish_run(
     with work.replacing(MODEL, DESCRIPTION) as staging:
         model = saved_model(plan, trainer, staging)
         temperature = finish_classifier(plan, model, trainer.learning, outcome.temperature) if task.is_classifier else 1
-        model.config.has_split_record = record is not None
+        model.config.needs_split_record = record is not None and plan.is_regrouped
         (model.config if temperature == 1 else model).save_pretrained(staging)
         trainer.state.save_to_json(staging / STATE_NAME)
         if record is not None:

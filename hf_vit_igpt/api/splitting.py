@@ -15,13 +15,15 @@ from ..data.census import hashes_of, image_keys
 from ..data.duplicates import copies_in, copy_groups, warn_of_copies
 from ..data.groups import alike_groups, group_numbers, united, with_groups
 from ..data.labels import some
+from ..data.loading import load_images
 from ..data.splits import GROUP, split_off, strata, with_validation
 from ..models.errors import InputError, as_input_error
 from ..outputs.ownership import SPLIT_NAME, TRAINED_ON_NAME
-from ..training.resuming import with_split_of
+from ..training.resuming import TrainedOn, with_split_of
 
 logger = logging.getLogger(__name__)
 
+_HASHED_PER_SECOND = 50  # about a tenth of the time
 _ROW = "row_number"
 
 
@@ -37,6 +39,9 @@ class SplitRecord(NamedTuple):
 
     @classmethod
     def load(cls, folder: Path) -> Self | None:
+        """From a run's folder, or from one of its checkpoints."""
+        if (trained_on := TrainedOn.load(folder)) is not None:
+            return cls(trained_on.validation, np.arange(len(trained_on.validation)))
         with as_input_error(f"{folder / SPLIT_NAME} is damaged", SafetensorError):
             return cls(**load_file(folder / SPLIT_NAME)) if (folder / SPLIT_NAME).is_file() else None
 
@@ -67,18 +72,30 @@ def _warn_of_shared_groups(splits: Mapping[str, Dataset]) -> None:
             )
 
 
-def run_splits(
-    given: DatasetDict, features: np.ndarray | None, options: dict[str, Any], checkpoint: Path | None
-) -> tuple[DatasetDict, np.ndarray, np.ndarray]:
-    """The splits; the group of each row of the given `train`; and which of those rows are trained on.
+def split_settings(options: dict[str, Any]) -> tuple[float, int, bool]:
+    """The arguments of `with_validation`, from those of `load_images`."""
+    given = (load_images.__kwdefaults__ or {}) | options
+    fraction = given["validation_share" if given["validation_fraction"] is None else "validation_fraction"]
+    return fraction, given["split_seed"], given["hold_out_classes"]
 
-    `features` are a backbone's for those rows. `options` are the arguments of `load_images`.
+
+class RunSplits(NamedTuple):
+    splits: DatasetDict
+    groups: np.ndarray  # for each row of the given `train`
+    trained: np.ndarray  # whether that row is trained on
+    is_regrouped: bool = False  # the validation split is not the one that `load_images` would make
+
+
+def run_splits(
+    given: DatasetDict, features: np.ndarray | None, options: dict[str, Any], checkpoint: Path | None, seconds: float
+) -> RunSplits:
+    """`features` are a backbone's for the rows of `train`, and `options` the arguments of `load_images`.
+
+    The run has `seconds` left, of which looking for duplicates may take a little.
     """
-    fraction = options.get("validation_fraction")
-    fraction = options.get("validation_share", 0.1) if fraction is None else fraction
-    how = fraction, options.get("split_seed", 0), options.get("hold_out_classes", False)
+    how = split_settings(options)
     _warn_of_shared_groups(given)
-    hashes, train = hashes_of(list(given.values())), given["train"]
+    hashes, train = hashes_of(list(given.values()), _HASHED_PER_SECOND * seconds), given["train"]
     copies = copy_groups(hashes)
     groups = united(group_numbers(train), copies[: len(train)])
     if features is not None and GROUP not in train.features:
@@ -87,18 +104,18 @@ def run_splits(
     numbered = {**given, "train": with_groups(train, groups).add_column(_ROW, np.arange(len(train)))}
     splits = with_validation(numbered, *how)
     is_old = checkpoint is not None and not (checkpoint / TRAINED_ON_NAME).exists()
-    if "validation" not in splits and fraction and options.get("group_by"):
+    if "validation" not in splits and how[0] and options.get("group_by"):
         raise InputError(f"group_by={options['group_by']!r} leaves too few groups to hold one out")
+    plain = with_validation({**numbered, "train": numbered["train"].remove_columns(GROUP)}, *how)
+    by_image = np.isin(np.arange(len(train)), plain["train"][_ROW][:])
     if is_old or "validation" not in splits:  # as the first release split
-        by_image = with_validation({**numbered, "train": numbered["train"].remove_columns(GROUP)}, *how)
-        held_out = by_image["validation"][_ROW][:] if by_image.keys() - given.keys() else []
-        splits = split_off(numbered, np.isin(np.arange(len(train)), held_out))
+        splits = split_off(numbered, ~by_image)
     if checkpoint is not None and "validation" not in given:
         splits = with_split_of(checkpoint, splits)
     elif checkpoint is not None and train.features == given["validation"].features:
         moved = with_split_of(checkpoint, given)
         if moved is not given:
-            return moved, groups, np.zeros(len(train), bool)
+            return RunSplits(moved, groups, by_image)
 
     starts = dict(zip(given, np.cumsum([0, *map(len, given.values())]).tolist(), strict=False))
     rows = {
@@ -110,4 +127,5 @@ def run_splits(
     for name, split in splits.items():
         split = split.remove_columns([_ROW] if _ROW in split.features else [])
         splits[name] = split if GROUP in split.features else with_groups(split, copies[rows[name]])
-    return splits, groups, np.isin(np.arange(len(train)), rows["train"])
+    trained = np.isin(np.arange(len(train)), rows["train"])
+    return RunSplits(splits, groups, trained, bool((trained != by_image).any()))

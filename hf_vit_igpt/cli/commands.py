@@ -28,7 +28,7 @@ def _add_reading_flags(group: Any, boxes: bool = True) -> None:
     group.add_argument("--include", metavar="GLOB", nargs="+", action="extend", help="read only these images")
     group.add_argument("--exclude", metavar="GLOB", nargs="+", action="extend", help="pass over these files or folders")
     group.add_argument("--label_pattern", metavar="REGEX", help="its group finds the class in a file's name")
-    group.add_argument("--label_separator", metavar="MARK", help="between the labels in a cell; '' for none")
+    group.add_argument("--label_separator", metavar="MARK", help="between the labels in a cell; or none")
     group.add_argument("--data_config", help="the subset of a Hub dataset")
     for column in ("image", "label", "mask"):
         group.add_argument(f"--{column}_column", help="where it is not found by itself")

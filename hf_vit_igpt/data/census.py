@@ -105,9 +105,9 @@ def image_keys(dataset: Dataset | None) -> np.ndarray:
     return np.frombuffer(b"".join(digests), "<i8")
 
 
-def hashes_of(datasets: Sequence[Dataset]) -> np.ndarray:
+def hashes_of(datasets: Sequence[Dataset], most: float = MOST_DECODED) -> np.ndarray:
     """For training, which should start soon: of many images, only copies of whole files are found."""
-    if sum(map(len, datasets)) <= MOST_DECODED:
+    if sum(map(len, datasets)) <= min(most, MOST_DECODED):
         return take_census(datasets).hashes
     hashes = np.zeros(sum(map(len, datasets)), HASHES)
     hashes["exact"] = np.concatenate(list(map(image_keys, datasets))).view("u8")

@@ -29,6 +29,8 @@ def grouped_by(dataset: Dataset, group_by: str, root: str | None, is_needed: boo
     """By a column, or by what a regular expression finds in each path. A held-out split may lack both."""
     if column := group_column(dataset, group_by):
         found = [None if value is None else str(value) for value in dataset[column][:]]
+    elif "image" not in dataset.features:
+        return dataset  # a held-out split that lacks the column
     else:
         with as_input_error(f"group_by={group_by!r} is neither a column nor a regular expression", re.error):
             pattern = re.compile(group_by)
@@ -39,7 +41,8 @@ def grouped_by(dataset: Dataset, group_by: str, root: str | None, is_needed: boo
         return with_groups(dataset, found)
     if not is_needed and not any(found):
         return dataset
-    (name,) = image_names(dataset, [found.index(None)])
+    row = found.index(None)
+    name = image_names(dataset, [row])[0] if "image" in dataset.features else f"row {row}"
     reason = "is empty for" if column else f"is no column (of {', '.join(dataset.features)}), and does not match"
     raise InputError(f"group_by={group_by!r} {reason} {name}")
 

@@ -15,7 +15,7 @@ from .bad_images import without_bad_images
 from .columns import standardise, without_withheld_masks
 from .evidence.folder import Folder, Options
 from .files import visible_files
-from .groups import grouped_by
+from .groups import group_column, grouped_by
 from .labels import encode_labels
 from .layouts import LAYOUTS, TARGETS
 from .legends import read_legend
@@ -110,13 +110,13 @@ def find_data(source: Source, *, holds_out: bool = True, **arguments: Any) -> Fo
     if given["streaming"]:
         raise InputError("streaming is for Parquet and WebDataset shards; loose images are read one by one anyway")
     boxes = options.boxes and options.target in (None, "boxes")
-    if group_by := given["group_by"]:
-        root = str(found.folder.root.absolute()) if found.folder else None
-        splits = {name: grouped_by(split, group_by, root, name == "train") for name, split in splits.items()}
-    if found.folder is None:
-        splits = standardise(splits, *columns, boxes=boxes)
-    else:
-        splits = encode_labels(splits, are_checked=True)
+    group_by, root = given["group_by"], str(found.folder.root.absolute()) if found.folder else None
+    is_column = group_by and any(group_column(split, group_by) for split in splits.values())
+    if is_column:  # before other columns are dropped
+        splits = {name: grouped_by(each, group_by, root, name == "train") for name, each in splits.items()}
+    splits = encode_labels(splits, are_checked=True) if found.folder else standardise(splits, *columns, boxes=boxes)
+    if group_by and not is_column:
+        splits = {name: grouped_by(each, group_by, root, name == "train") for name, each in splits.items()}
     splits = without_withheld_masks(encode_objects(splits, given["box_format"]) if boxes else splits)
     if skip_bad:
         splits = {name: without_bad_images(dataset, name) for name, dataset in splits.items()}

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 NUM_BINS = 15
-_LEAST_IMAGES = 20  # to fit a temperature to
+_LEAST_GROUPS = 12  # to fit a temperature to
 _PRIOR_SPREAD = 0.25  # of the temperature's logarithm
 
 
@@ -25,29 +25,34 @@ def calibration_error(confidences: np.ndarray, hits: np.ndarray) -> float:
     return float(np.average(np.abs(said - right), weights=counts))
 
 
-def fit_temperature(logits: Tensor, labels: Tensor) -> float:
-    """Few images move it little from 1. As in Platt's method, a perfect score counts as one with a mistake to come."""
-    if len(logits) < _LEAST_IMAGES:
+def effective_count(groups: np.ndarray) -> float:
+    """The images of a group are taken to stand or fall together, so a group counts about once."""
+    sizes = np.unique(groups, return_counts=True)[1].astype(float)
+    return float(sizes.sum() ** 2 / np.square(sizes).sum())
+
+
+def fit_temperature(logits: Tensor, labels: Tensor, groups: np.ndarray | None = None) -> float:
+    """Few groups move it little from 1. As in Platt's method, a perfect score counts as one with a mistake to come."""
+    count = len(logits) if groups is None else effective_count(groups)
+    if count < _LEAST_GROUPS:
         return 1.0
-    logits, doubt = logits.double(), 1 / (len(logits) + 2)
+    logits, doubt = logits.double(), 1 / (count + 2)
 
     def cost(log_temperature: float) -> float:
         scaled = logits / np.exp(log_temperature)
         if labels.ndim == 2:
-            loss = F.binary_cross_entropy_with_logits(
-                scaled, torch.lerp(labels.double(), 1 - labels.double(), doubt), reduction="sum"
-            )
+            targets = torch.lerp(labels.double(), 1 - labels.double(), doubt)
+            loss = F.binary_cross_entropy_with_logits(scaled, targets) * labels.shape[1]
         else:
-            loss = F.cross_entropy(scaled, labels, reduction="sum", label_smoothing=doubt)
-        return float(loss) + (log_temperature / _PRIOR_SPREAD) ** 2 / 2
+            loss = F.cross_entropy(scaled, labels, label_smoothing=doubt)
+        return count * float(loss) + (log_temperature / _PRIOR_SPREAD) ** 2 / 2
 
     return float(np.exp(minimize_scalar(cost, bounds=(-2.5, 2.5), method="bounded").x))
 
 
 def interval(fraction: float, groups: np.ndarray) -> list[float]:
-    """Wilson's, at 95%. The images of a group are taken to stand or fall together, so a group counts about once."""
-    sizes = np.unique(groups, return_counts=True)[1].astype(float)
-    count, z = sizes.sum() ** 2 / np.square(sizes).sum(), norm.ppf(0.975)
+    """Wilson's, at 95%."""
+    count, z = effective_count(groups), norm.ppf(0.975)
     centre, half = (
         fraction + z**2 / (2 * count),
         z * np.sqrt(fraction * (1 - fraction) / count + (z / (2 * count)) ** 2),

@@ -80,7 +80,7 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
     format_version: int = FORMAT_VERSION
     task: str | None = None  # the one that the model was trained for
     familiarity: dict | None = None  # a classifier's summary of its training images' features
-    has_split_record: bool = False  # its run chose the validation images, and saved which
+    needs_split_record: bool = False  # only its run's record tells which images it was validated on
 
     def __post_init__(self, **kwargs: Any) -> None:
         check_format(self.format_version)

@@ -139,8 +139,6 @@ def own_files(folder: Path) -> set[str]:
     names = written_files(folder) | {checkpoint.name for checkpoint in checkpoints_in(folder)}
     if holds_own_model(folder):
         names |= model_files(folder)
-    if read_record(folder / "config.json").get("has_split_record"):
-        names.add(SPLIT_NAME)
     if is_whole(folder):
         names.add(STATE_NAME)
     if is_generated_card(folder / CARD_NAME):

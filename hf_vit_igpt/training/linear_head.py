@@ -56,6 +56,7 @@ def fit_head(features: Tensor, labels: Tensor, start: Head, inverse_strength: fl
 class CrossFit(NamedTuple):
     inverse_strength: float
     rows: np.ndarray  # those that were predicted
+    groups: np.ndarray
     logits: Tensor
 
 
@@ -68,7 +69,7 @@ def cross_fit(
     groups = groups[rows] if len(np.unique(groups[rows])) >= _FOLDS else rows
     folds = folds_of(groups, labels.numpy() if labels.ndim == 1 else np.zeros(len(rows)), _FOLDS, 0)
     fits = [
-        CrossFit(each, rows, start(features))
+        CrossFit(each, rows, groups, start(features))
         for each in ([inverse_strength] if inverse_strength else _INVERSE_STRENGTHS)
     ]
     for held_out in (torch.from_numpy(folds == fold) for fold in np.unique(folds) if len(rows) > 1):

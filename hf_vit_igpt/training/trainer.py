@@ -135,7 +135,7 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
             if resume_from_checkpoint is None:
                 raise NotFoundError(f"there is no checkpoint to resume in {self.args.output_dir}")
         self._trained_on = self.network.config.familiarity = None  # the features are about to change
-        self.network.config.has_split_record = False
+        self.network.config.needs_split_record = False
         if resume_from_checkpoint:
             self._prepare_to_resume(Path(resume_from_checkpoint))
         try:

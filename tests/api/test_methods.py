@@ -122,6 +122,7 @@ def test_copies_stay_on_one_side_and_evaluate_finds_the_split_after_the_data_cha
         scores = evaluate(model, "data", split="validation")
         for name, value in run.scores["validation"].items():
             assert scores[name] == pytest.approx(value, abs=1e-5)
+    assert evaluate("run/checkpoint-1", "data", split="validation")["log_loss"] == pytest.approx(scores["log_loss"])
     shutil.copytree("run", "bare", ignore=shutil.ignore_patterns("validation_split*"))
     assert "validation_split" in cli("evaluate", "bare", "--data", "data", "--split", "validation", fails=True).error
 
@@ -152,7 +153,11 @@ def test_the_temperature_is_found_and_few_or_perfect_images_move_it_little():
     logits = 2 * torch.randn(4000, 5)
     labels = torch.multinomial(logits.softmax(1), 1)[:, 0]
     assert fit_temperature(2.5 * logits, labels) == pytest.approx(2.5, rel=0.08)
-    assert fit_temperature(2.5 * logits[:10], labels[:10]) == 1
+    assert (
+        fit_temperature(2.5 * logits[:10], labels[:10])
+        == fit_temperature(2.5 * logits, labels, np.arange(4000) % 5)
+        == 1
+    )
     assert 0.7 < fit_temperature(4 * torch.eye(5).repeat(6, 1), torch.arange(30) % 5) < 1
     assert calibration_error(np.array([0.9, 0.9, 0.6, 0.6]), np.array([1, 0, 1, 1])) == pytest.approx(0.4)
 

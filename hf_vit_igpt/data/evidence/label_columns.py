@@ -140,7 +140,7 @@ def labels_in(columns: Columns, names: list[str], separator: str | None, place: 
     texts = {cell for cell in cells if isinstance(cell, str)}
     if texts and all(re.fullmatch(r"-?\d+\.0", text) for text in texts):  # pandas' whole numbers, beside an empty cell
         cells = [cell and cell.removesuffix(".0") for cell in cells] if None in cells else cells
-    if mark := _separator(names[0], texts) if separator is None else separator:
+    if mark := _separator(names[0], texts) if separator is None else separator * (separator != "none"):
         return [clean(cell.split(mark)) if isinstance(cell, str) else cell for cell in cells]
     has_lists = any(isinstance(cell, list) for cell in cells)
     return [[cell] if has_lists and isinstance(cell, str) else cell for cell in cells]
