@@ -1,4 +1,4 @@
-"""How a classifier learns: a head on frozen features, or fine-tuning that starts from that head."""
+"""How a classifier learns: a head on frozen features, or fine-tuning, which starts from that head if time is short."""
 
 import math
 import time
@@ -41,7 +41,7 @@ _LEAST_IMAGES_TUNED = 200
 
 
 def method_for(asked: str | None, task: Task, options: dict[str, Any], checkpoint: Path | None) -> str | None:
-    """None for plain training, with no head fitted first and no calibration."""
+    """None for plain training, with no other framing and no calibration."""
     if asked not in (None, *METHODS):
         raise InputError(f"method={asked!r} must be one of {', '.join(METHODS)}")
     if not task.is_classifier and asked == HEAD:

@@ -112,7 +112,7 @@ def plan_run(
         splits, groups, trained, is_regrouped = run_splits(splits, features, reading, checkpoint, approach.seconds_left)
     say(describe(splits))
     if study is not None:
-        if approach.method == HEAD or (approach.method and not study.knows_every_class):
+        if approach.method == HEAD or not approach.is_full_size:
             weights = _class_weights(
                 training.get("class_weights"), task.learning(model.config, processor), splits["train"]
             )

@@ -81,10 +81,6 @@ class Study:
         return cls(images, rows, features, Head(weight * is_known, bias * is_known))
 
     @property
-    def knows_every_class(self) -> bool:
-        return bool(self.start.weight.any(1).all())
-
-    @property
     def head_error(self) -> float | None:
         """The fraction of the training images that the head gets wrong, out of fold."""
         if self.head_fit is None or self.features.labels.ndim == 2:

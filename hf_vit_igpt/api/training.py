@@ -68,7 +68,7 @@ def train(
         device: Such as `"cpu"` or `"cuda:1"`. The default is the accelerator, if there is one.
         class_names: For the class ids 0, 1, ..., where the data has only ids.
         overwrite_output_dir: Replace an earlier run, once this one has ended well.
-        method: For a pretrained classifier: `head` fits a linear head on frozen features, `finetune` goes on to train
+        method: For a pretrained classifier: `head` fits a linear head on frozen features, `finetune` trains
             the network, and `auto`, the default, fine-tunes unless a time limit is too short for that.
         folds: Cross-validate a classifier this many ways, and then train it on every image.
         **options: Any other flag of `hf-vit-igpt train`, such as `time_limit` or `group_by`: a field of

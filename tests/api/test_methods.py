@@ -73,11 +73,10 @@ def test_a_head_changes_no_other_weight_and_finds_wrong_labels_and_strange_image
     assert piped["score"] == pytest.approx(predictor("data/red/0.png").score, abs=1e-4)
 
 
-def test_the_default_starts_from_the_head_and_its_recipe_resumes(cli, backbone):
+def test_a_method_is_kept_in_the_recipe_which_resumes(cli, backbone):
     write_tints(count=12)
     flags = ("classification", "--data", "data", "--model", backbone, "--save_steps", 5)
     whole = cli("train", *flags, "--method", "finetune", "--max_steps", 8, "--output_dir", "run").result
-    assert json.loads(Path("run/trainer_state.json").read_text())["log_history"][0]["loss"] < 0.6
     assert (whole["method"], whole["validation"]["accuracy"]) == ("finetune", 1)
     again = ("--config", "run/recipe.yaml", "--resume_from_checkpoint", "run/checkpoint-5", "--output_dir", "again")
     assert cli("train", "classification", *again).result["validation"] == whole["validation"]
@@ -182,6 +181,20 @@ def test_the_whole_schedule_fits_a_time_limit_and_resumes(ticking, task, model):
     assert "validation" in train(task, "data", "again", **options, resume_from_checkpoint=first).scores
     resumed = json.loads(Path("again/trainer_state.json").read_text())
     assert abs(resumed["global_step"] - state["global_step"]) <= 2
+
+
+@pytest.mark.parametrize(("seconds_per_image", "method"), [(20, "finetune"), (1000, "head")])
+def test_a_short_limit_shrinks_the_images_and_starts_from_the_head(
+    ticking, monkeypatch, backbone, seconds_per_image, method
+):
+    monkeypatch.setattr("hf_vit_igpt.api.methods.seconds_per_image", lambda *_: seconds_per_image)
+    write_tints(count=12, root="data/train")
+    write_tints(count=200, root="data/test")
+    run = train("classification", "data", "run", model=backbone, time_limit=10_000)
+    assert (run.scores["method"], run.scores["test"]["accuracy"]) == (method, 1)
+    assert run.processor.output_size < (224, 224)
+    log = json.loads(Path("run/trainer_state.json").read_text())["log_history"]
+    assert next((entry["loss"] for entry in log if "loss" in entry), 0) < 0.6  # an unfitted head has ln 2
 
 
 def test_a_time_limit_that_is_too_short_says_so_and_still_gives_a_model(caplog):
