@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -72,6 +73,15 @@ def _names_by_row(dataset: Dataset, are_checked: bool) -> tuple[list[Any], list[
     return [name(row) for row in rows], declared
 
 
+def _warn_of_spellings(names: Sequence[str]) -> None:
+    seen: dict[str, str] = {}
+    for name in names:
+        plain = unicodedata.normalize("NFKC", name).casefold().strip(" .")
+        if len(plain) > 1 and seen.setdefault(plain, name) != name:  # A and a are two letters
+            logger.warning(f"{seen[plain]!r} and {name!r} count as two classes; if they are one, spell them alike.")
+            return
+
+
 def encode_labels(splits: dict[str, Dataset], are_checked: bool = False) -> dict[str, Dataset]:
     """Labels that a layout has read `are_checked`, and stay as they are: a folder may be named null."""
     splits, labelled = dict(splits), {}
@@ -89,6 +99,7 @@ def encode_labels(splits: dict[str, Dataset], are_checked: bool = False) -> dict
     used = {name for rows, _ in labelled.values() for row in rows for name in (row if isinstance(row, list) else [row])}
     declared_names = [name for declared in declarations for name in declared]
     names = list(dict.fromkeys([*declared_names, *sorted(used - {None}, key=natural_order)]))
+    _warn_of_spellings(names)
     ids = {None: UNLABELLED} | {name: index for index, name in enumerate(names)}
     for split, (rows, _) in labelled.items():
         if is_multi_label(splits[split]):

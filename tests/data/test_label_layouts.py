@@ -286,6 +286,12 @@ def test_a_fault_in_a_table_names_its_file_and_line(stem, name, content, message
         read(target="labels")
 
 
+def test_two_spellings_of_a_class_get_a_warning(caplog):
+    write(FLAT | {"a.csv": lines("t{},{}", enumerate(["oak", "Oak", "elm", "elm"]), "id,label")})
+    assert counts() == {"train": {"oak": 1, "Oak": 1, "elm": 2}}
+    assert "'Oak' and 'oak' count as two classes" in caplog.text
+
+
 def test_blanks_in_a_list_of_labels_are_no_classes():
     write(each("t{}.jpg", [0]) | {"metadata.jsonl": '{"file": "t0.jpg", "labels": ["a", null, "", NaN, "b\\u00a0c"]}'})
     assert read() == {"train": {"t0.jpg": ["a", "b c"]}}
