@@ -81,6 +81,14 @@ def visible(folder="out"):
     }
 
 
+@pytest.fixture(autouse=True)
+def quick_plots(monkeypatch):
+    """A command runs again for each of its writes, and real plots would take most of that time."""
+    for name in ("confusion_matrix", "mistakes", "reliability", "thresholds"):
+        monkeypatch.setattr(f"hf_vit_igpt.metrics.classification_report.plot_{name}", lambda *_: Image.new("L", (1, 1)))
+    monkeypatch.setattr("hf_vit_igpt.api.saving.plot_learning_curves", lambda *_: Image.new("L", (1, 1)))
+
+
 @pytest.fixture
 def replacing(request, monkeypatch, classifier, segmenter, next_pixel_model):
     """Makes the earlier result in `out` and a copy in `old`, and gives the second command."""
