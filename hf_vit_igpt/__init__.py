@@ -28,6 +28,7 @@ from .models.transreid_config import TransReIDConfig
 from .models.vit import PatchViTModel
 from .models.vit_classification import PatchViTForImageClassification
 from .models.vit_config import PatchViTConfig
+from .models.vit_masked import PatchViTForMaskedImageModeling
 from .models.vit_processor import PatchViTImageProcessor
 from .models.vit_segmentation import PatchViTForSemanticSegmentation
 
@@ -62,6 +63,7 @@ __all__ = [
     "InputError",
     "PatchViTConfig",
     "PatchViTForImageClassification",
+    "PatchViTForMaskedImageModeling",
     "PatchViTForSemanticSegmentation",
     "PatchViTImageProcessor",
     "PatchViTModel",

@@ -37,6 +37,10 @@ def masked_images(size):
     return {**images(size), "labels": labels}
 
 
+def hidden_patches(size):
+    return {**images(size), "noise": torch.rand(size, 4)}
+
+
 def padded_images(size):
     return {**images(size), "pixel_mask": torch.ones(size, 8, 8, dtype=torch.bool)}
 
@@ -117,6 +121,8 @@ TINY = {
 }
 
 _DINOV2_LIKE = {"layer_scale": 0.5, "num_register_tokens": 2, "pooling": "attention"}
+_DINOV3_LIKE = {"rotary_base": 100.0, "gated_mlp": True, "qk_norm": True, "num_register_tokens": 1}
+_SIGLIP_LIKE = {"class_token": False, "pooling": "map", "embedding_norm": True, "patch_bias": False}
 _CONDITIONAL = {"class_conditional": True, "class_dropout": 0.0}
 _JOINT = {"generative_loss_weight": 0.1, "pooling_grid": 2}
 _CLASSIFIER, _SEGMENTER = hf.AutoModelForImageClassification, hf.AutoModelForSemanticSegmentation
@@ -125,6 +131,9 @@ CASES = [
     Case(ours.PatchViTModel, hf.AutoModel, images),
     Case(ours.PatchViTForImageClassification, _CLASSIFIER, labelled_images),
     Case(ours.PatchViTForImageClassification, _CLASSIFIER, labelled_images, _DINOV2_LIKE),
+    Case(ours.PatchViTForImageClassification, _CLASSIFIER, labelled_images, _DINOV3_LIKE),
+    Case(ours.PatchViTForImageClassification, _CLASSIFIER, labelled_images, _SIGLIP_LIKE),
+    Case(ours.PatchViTForMaskedImageModeling, hf.AutoModelForMaskedImageModeling, hidden_patches),
     Case(ours.PatchViTForSemanticSegmentation, _SEGMENTER, masked_images),
     Case(ours.PatchViTForSemanticSegmentation, _SEGMENTER, masked_images, {"segmentation_head": "linear"}),
     Case(ours.IGPTModel, hf.AutoModel, pixels),

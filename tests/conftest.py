@@ -180,6 +180,11 @@ def masked_pixel_model(tmp_path_factory, shades):
 
 
 @pytest.fixture(scope="session")
+def autoencoder(tmp_path_factory, shades):
+    return _trained(tmp_path_factory, "masked-patch", "vit-nano", shades, per_device_train_batch_size=16)
+
+
+@pytest.fixture(scope="session")
 def matcher(tmp_path_factory, market):
     folder = tmp_path_factory.mktemp("reid")
     run = {"max_steps": 40, "eval_steps": 20, "random_erasing": 0.0}
@@ -230,6 +235,7 @@ def restorer(tmp_path_factory):
         "detector",
         "next_pixel_model",
         "masked_pixel_model",
+        "autoencoder",
         "matcher",
         "restorer",
         "gan",

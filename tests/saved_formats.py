@@ -1,4 +1,4 @@
-"""Writes the fixtures of the current format version, which every later release must open.
+"""Writes the fixtures that every later release must open.
 
 python tests/saved_formats.py
 
@@ -15,11 +15,16 @@ from safetensors.torch import save_file
 from tiny import noise_image, scrambled, write_class_folders
 
 from hf_vit_igpt import train
-from hf_vit_igpt.models.base_config import FORMAT_VERSION
 
 FIXTURES = Path(__file__).parent / "fixtures"
 RUN = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "max_steps": 4, "save_steps": 2}
 RECIPE = {"ema_decay": 0.9, "layer_decay": 0.8, "learning_rate": 1e-2, "use_cpu": True}
+
+
+def folder_of(case):
+    """One model of each class in format 1, and every model that needs a later format."""
+    version = case.model().config.to_dict()["format_version"]
+    return FIXTURES / f"format-{version}" / "models" / (case.model_class.__name__ if version == 1 else str(case))
 
 
 def write_model(case, folder):
@@ -52,9 +57,9 @@ def write_run(folder):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    root = FIXTURES / f"format-{FORMAT_VERSION}"
+    root = FIXTURES / "format-1"
     for case in CASES:
-        if not (folder := root / "models" / case.model_class.__name__).exists():
+        if not (folder := folder_of(case)).exists():
             write_model(case, folder)
     if not (root / "run").exists():
         write_run(root / "run")

@@ -9,22 +9,20 @@ import torch
 from cases import CASES
 from public_surface import RECORD, surface
 from safetensors.torch import load_file
-from saved_formats import FIXTURES
+from saved_formats import FIXTURES, folder_of
 from tiny import write_class_folders
 from transformers import AutoImageProcessor
 
 import hf_vit_igpt
-from hf_vit_igpt.models.base_config import FORMAT_VERSION
 
 
-def test_every_class_has_a_fixture_in_the_current_format():
-    saved = {folder.name for folder in (FIXTURES / f"format-{FORMAT_VERSION}" / "models").iterdir()}
-    assert saved == {case.model_class.__name__ for case in CASES}, "run tests/saved_formats.py"
+def test_every_class_has_a_fixture():
+    assert set(FIXTURES.glob("format-*/models/*")) == set(map(folder_of, CASES)), "run tests/saved_formats.py"
 
 
 @pytest.mark.parametrize("folder", sorted(FIXTURES.glob("format-*/models/*")), ids=lambda path: path.name)
 def test_a_saved_model_gives_the_outputs_that_it_gave(folder):
-    model, info = getattr(hf_vit_igpt, folder.name).from_pretrained(folder, output_loading_info=True)
+    model, info = getattr(hf_vit_igpt, folder.name.split("-")[0]).from_pretrained(folder, output_loading_info=True)
     inputs = AutoImageProcessor.from_pretrained(folder)(folder / "input.png", return_tensors="pt")
     assert not any(info.values())
     torch.testing.assert_close(

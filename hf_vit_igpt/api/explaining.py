@@ -72,10 +72,9 @@ def _attention(backbone: PatchViTModel, pixel_values: Tensor) -> Tensor:
     """(1, tokens), for the tokens that the model's pooling reads."""
     outputs, config = backbone(pixel_values, output_attentions=True), backbone.config
     weights = pixel_values.new_zeros(outputs.last_hidden_state.shape[:2])
-    if config.pooling != "cls":
+    if config.pools_patches:
         weights[:, config.num_prefix_tokens :] = 1 / (weights.shape[1] - config.num_prefix_tokens)
-    if config.pooling in ("cls", "cls_mean"):
-        weights[:, 0] = 1
+    weights[:, : config.num_pooled_tokens] = 1
     return attention_rollout(outputs.attentions, weights / weights.sum())
 
 

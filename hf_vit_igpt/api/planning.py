@@ -25,12 +25,13 @@ from ..training.console import say
 from ..training.processes import num_launched
 from ..training.resuming import check_classes, check_task
 from .defaults import with_defaults
-from .loading import Device
+from .loading import Device, ModelSource
 from .methods import HEAD, MOST_STUDIED, Approach, has_strong_features, hurried_defaults, method_for
 from .run_folder import RunFolder
 from .splitting import run_splits
 from .starting import new_model, pretrained_model, resumed_model
 from .study import Study
+from .teaching import Teacher, with_unlabelled
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +44,8 @@ class Request(NamedTuple):
     method: str | None = None
     deadline: float | None = None  # by `time.monotonic`
     holds_out: bool = True  # or else every image outside the test split is trained on
+    teacher: ModelSource | None = None
+    unlabelled_data: Source | None = None
 
 
 @dataclass
@@ -52,6 +55,7 @@ class Plan:
     processor: VisionImageProcessor
     args: VisionTrainingArguments
     train: Dataset | IterableDataset
+    taught: Dataset | None  # what is trained on in its place, under a teacher
     held_out: dict[str, Dataset]
     settings: dict[str, Any]  # with the defaults filled in
     method: str | None
@@ -69,6 +73,7 @@ def plan_run(
     training, loading, overrides = sort_options(options, family)
     approach = Approach(method_for(request.method, task, options, checkpoint), request.deadline)
     _check(options, request, folder, source)
+    teacher = _teacher(task, request, options)
     folder.output.check(_file_names(task, family, model_class, training))
     if checkpoint is not None:
         check_task(checkpoint, task.name, model_class)
@@ -88,6 +93,8 @@ def plan_run(
     named = {"id2label": dict(enumerate(request.class_names))} if request.class_names else {}
     start = None if preset and not checkpoint else family.config_class.from_pretrained(checkpoint or source)
     settings = overrides | task.learning.config_for(splits, found.legend, overrides | named, start)
+    if teacher is not None:
+        teacher.order_for(list(settings["id2label"].values()), settings.get("problem_type"))
     seed: int = training.setdefault("seed", int(VisionTrainingArguments.seed))
     if checkpoint is not None and "id2label" in settings:
         check_classes(checkpoint, list(settings["id2label"].values()), task.learning.renumbers_classes)
@@ -126,6 +133,11 @@ def plan_run(
     if not loading.get("skip_bad_images"):  # training would meet these files last
         for name, dataset in held_out.items():
             check_readable(dataset, name)
+    labelled, taught = splits["train"], None
+    if teacher is not None:
+        if request.unlabelled_data is not None:
+            splits["train"] = with_unlabelled(splits, request.unlabelled_data, bool(loading.get("skip_bad_images")))
+        taught = teacher.taught(splits["train"], model.config)
     approach.settle(sum(map(len, held_out.values())), study is not None and not resumed)
     duration, suited = learning.defaults(not preset)
     if not approach.is_full_size:
@@ -140,7 +152,8 @@ def plan_run(
         model,
         processor,
         args,
-        splits["train"],
+        labelled,
+        taught,
         held_out,
         used,
         approach.method,
@@ -162,6 +175,18 @@ def _check(options: dict[str, Any], request: Request, folder: RunFolder, source:
     if options.get("streaming") and options.get("max_steps", 0) < 1 and request.deadline is None:
         raise InputError("a stream has no known length, so streaming needs max_steps or time_limit")
     folder.check_not_source(source, needs_source=bool(options.get("lora_rank")))
+
+
+def _teacher(task: Task, request: Request, options: dict[str, Any]) -> Teacher | None:
+    if request.teacher is None:
+        if request.unlabelled_data is not None:
+            raise InputError("unlabelled_data needs a teacher; without one, pre-train on it with masked-patch")
+        return None
+    if not task.takes_teacher:
+        raise InputError(f"teacher does not apply to the {task.name} task")
+    if options.get("streaming") or request.method == HEAD:
+        raise InputError("a teacher goes with neither streaming nor method=head")
+    return Teacher.load(request.teacher, task, "cpu" if options.get("use_cpu") else request.device)
 
 
 def _arguments(training: dict[str, Any], device: Device, folder: RunFolder) -> VisionTrainingArguments:
@@ -195,7 +220,7 @@ def _file_names(task: Task, family: Family, model_class: type[Model], training: 
     ]
     names += [f"report/{name}" for name in (*REPORT_FILES, LABEL_ISSUES_NAME)] * task.has_report + [
         "samples.png"
-    ] * bool(task.num_card_samples)
+    ] * bool(task.num_card_samples or task.num_card_completions)
     return names + ["adapter/config.json"] * bool(training.get("lora_rank"))
 
 

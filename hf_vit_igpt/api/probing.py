@@ -94,7 +94,7 @@ def probe(
         say(describe(splits))
         processor, matching = load_processor(family, source).for_fine_tuning(options)
         classes = {"id2label": classes_of(splits["train"], {}), "problem_type": "single_label_classification"}
-        overrides = {**family.config_class.probe_fields, **matching, **options, **classes}
+        overrides = {**family.config_class.from_pretrained(source).probe_fields, **matching, **options, **classes}
         trained = load_weights(family.models[AutoModel], source, **overrides).to(place)
     set_seed(seed)
     backbones = {"trained": trained, "untrained": type(trained)(copy.deepcopy(trained.config)).to(place).eval()}

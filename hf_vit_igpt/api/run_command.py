@@ -23,7 +23,7 @@ def _is_public(name: str) -> bool:
 def _is_local(name: str, value: Any) -> bool:
     if not isinstance(value, str | os.PathLike):
         return False
-    if name in SOURCE_FIELDS:
+    if name in (*SOURCE_FIELDS, "teacher", "unlabelled_data"):
         return not _is_public(os.fspath(value))
     # A bare word that happens to name a folder is no path. Unlike Path, these take text of any length.
     return os.path.isfile(value) or (os.sep in str(value) and os.path.exists(os.path.expanduser(value)))

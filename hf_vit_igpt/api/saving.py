@@ -1,11 +1,15 @@
 """The end of a run: its model is scored, and appears together with all that describes it."""
 
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from ..data.rows import fetched
+from ..data.summary import shuffled_images
 from ..hub.loading import load_weights
 from ..hub.model_card import CardFacts, card_text
+from ..models.igpt_sampling import inference
 from ..outputs.files import Content, write
 from ..outputs.folders import OutputFolder
 from ..outputs.ownership import CARD_NAME, DESCRIPTION, MODEL, PAGE_NAME, RECIPE_NAMES, STATE_NAME
@@ -76,6 +80,10 @@ def finish_run(
         plots = {"curves": plot_learning_curves({task.name: History(history, task.main_metric)})} if history else {}
         if task.num_card_samples:
             plots["samples"] = trainer.use.generate(model, SampleRequest(task.num_card_samples)).plot()
+        if task.num_card_completions:
+            images = islice(shuffled_images(plan.held_out.get("validation", plan.train)), task.num_card_completions)
+            with inference(model):
+                plots["samples"] = trainer.use.generate(model, SampleRequest(complete=[*map(fetched, images)])).plot()
         issues = label_issues(plan.study, model.config.class_names)
         page = report_page(facts.name, facts.scores, plots, report.sections + issues.sections)
         files: dict[str, Content] = {RECIPE_NAMES[0]: recipe, "results.json": results}

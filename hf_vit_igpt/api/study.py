@@ -28,16 +28,17 @@ class Features(NamedTuple):
     logits: Tensor
 
 
+def fast_precision(model: Model) -> torch.autocast:
+    """bf16 where that is faster, for outputs that serve to fit and to compare, and of which no score is made."""
+    kind, is_wide = model.device.type, getattr(model.config, "hidden_size", 0) > SMALL_WIDTH
+    return torch.autocast(kind, torch.bfloat16, is_wide and kind in ("cpu", "cuda") and has_fast_bf16(kind == "cpu"))
+
+
 def features_of(model: Model, learning: Learning, dataset: Dataset, workers: int = 0) -> Features:
-    """In bf16 where that is faster: they serve to fit and to compare, and no score is made of them."""
     rows, device, parts = learning.rows(dataset), model.device, []
     size = _BATCH_SIZE if learning.processor.output_size else 1
     batches = DataLoader(rows, size, collate_fn=learning.collate, num_workers=workers)
-    is_halved = device.type in ("cpu", "cuda") and has_fast_bf16(device.type == "cpu")
-    with (
-        inference(model),
-        torch.autocast(device.type, torch.bfloat16, is_halved and model.config.hidden_size > SMALL_WIDTH),
-    ):
+    with inference(model), fast_precision(model):
         for batch in tqdm(batches, "Features", unit="batch", leave=False, delay=2, disable=None):
             labels = batch.pop("labels")
             vectors, logits = features_and_logits(model, {name: value.to(device) for name, value in batch.items()})

@@ -54,13 +54,15 @@ def train(
     overwrite_output_dir: bool = False,
     method: str | None = None,
     folds: int | None = None,
+    teacher: ModelSource | None = None,
+    unlabelled_data: Source | None = None,
     **options: Any,
 ) -> Run:
     """Train a model with the defaults that suit its task, score it on the held-out splits, and save it.
 
     Args:
-        task: `classification`, `segmentation`, `detection`, `reid`, `restoration`, `gan`, `next-pixel` or
-            `masked-pixel`.
+        task: `classification`, `segmentation`, `detection`, `reid`, `restoration`, `gan`, `next-pixel`,
+            `masked-pixel` or `masked-patch`.
         data: Anything that `load_images` takes.
         output_dir: Gets the model, its card, its plots and its last checkpoint. Without it, no file is kept.
         model: A preset such as `"vit-nano"`, a folder, a Hub id, a `Run`, or a model in memory with its `processor`,
@@ -71,6 +73,8 @@ def train(
         method: For a pretrained classifier: `head` fits a linear head on frozen features, `finetune` trains
             the network, and `auto`, the default, fine-tunes unless a time limit is too short for that.
         folds: Cross-validate a classifier this many ways, and then train it on every image.
+        teacher: A trained model with the data's classes, to distil: one of ours, or a classifier of transformers.
+        unlabelled_data: More images, which the teacher labels.
         **options: Any other flag of `hf-vit-igpt train`, such as `time_limit` or `group_by`: a field of
             `VisionTrainingArguments` or of the model's config, or an argument of `load_images`.
     """
@@ -84,18 +88,22 @@ def train(
         if model is None:
             model = (resume and folder.saved_option("model")) or folder.checkpoint or chosen.default_model
             say(f"No model was named, so this run starts from {model}.")
-        name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
+        name = _name_of(model)
+        if resume and teacher is None and (earlier := folder.saved_option("teacher")):
+            raise InputError(f"this run was distilled from {earlier}; give that teacher again to resume it")
         source = stack.enter_context(saved_somewhere(model, processor))
-        request, started = Request(device, class_names, method, deadline, holds_out=not folds), time.monotonic()
+        request = Request(device, class_names, method, deadline, not folds, teacher, unlabelled_data)
+        started = time.monotonic()
         plan = plan_run(
             chosen, data, folder, source, request._replace(deadline=_part_of(deadline, 1 + (folds or 0))), options
         )
-        outcome = Outcome(time.monotonic() - started if plan.study else 0.0)
+        outcome = Outcome(time.monotonic() - started if plan.study or plan.taught else 0.0)
         if folds:
             run_fold = partial(_run_fold, plan, source, request, options)
             scores, outcome.temperature = cross_validate(plan.train, folds, options.get("split_seed", 0), run_fold)
             outcome.scores["cross_validation"] = scores
-        given = {"class_names": class_names, "folds": folds}
+        given: dict[str, Any] = {"class_names": class_names, "folds": folds}
+        given |= {"teacher": _name_of(teacher), "unlabelled_data": _name_of(unlabelled_data)}
         recipe = recipe_text({"model": name, "data": _name_of(data), **given, **plan.settings})
         try:
             trainer = _fit(plan, folder, recipe, deadline)
@@ -148,14 +156,16 @@ def _run_fold(
     ], temperature
 
 
-def _name_of(data: Source) -> str | None:
+def _name_of(data: Any) -> str | None:
     return os.fspath(data) if isinstance(data, str | os.PathLike) else None
 
 
 def _fit(plan: Plan, folder: RunFolder, recipe: str, deadline: float | None) -> VisionTrainer:
     args, validation = plan.args, plan.held_out.get("validation")
     with explained_write(folder.path), as_input_error("a training argument is wrong", ValueError):
-        trainer = VisionTrainer(plan.model, args, None, plan.train, validation, plan.processor, task=plan.task.name)
+        trainer = VisionTrainer(
+            plan.model, args, None, plan.taught or plan.train, validation, plan.processor, task=plan.task.name
+        )
     if trainer.use is not None and plan.held_out:
         trainer.use.metric()  # what scoring needs should stop the run now, not at its end
     trainer.remove_callback(PrinterCallback if args.disable_tqdm else DEFAULT_PROGRESS_CALLBACK)

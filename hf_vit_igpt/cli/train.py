@@ -62,6 +62,8 @@ def _option_parser() -> Parser:
     parser.add_argument("--overwrite_output_dir", help="replace an earlier run", **SWITCH)
     parser.add_argument("--method", choices=METHODS, help="a pretrained classifier's: head is quickest (auto)")
     parser.add_argument("--folds", type=int, help="cross-validate a classifier, then train it on every image")
+    parser.add_argument("--teacher", metavar="MODEL", help="a trained model with the same classes, to distil")
+    parser.add_argument("--unlabelled_data", metavar="DATA", help="more images, which the teacher labels")
     add_data_flags(parser, required=False)
     _add_training_flags(parser)
     _add_config_flags(parser)

@@ -82,7 +82,7 @@ def assembled(config: Any, tensors: StateDict, classifier_class: Any, backbone_c
 
 def build_vit(source: Any, tensors: StateDict, names: Sequence[str] | None, **fields: Any) -> Any:
     """A ViT from tensors under our names. Sizes come from their shapes, and `fields` gives the rest."""
-    required = ("vit.embeddings.patchify.weight", "vit.blocks.0.mlp.fc1.weight")
+    required = ("vit.embeddings.patchify.weight", "vit.blocks.0.mlp.fc1.weight", "vit.blocks.0.mlp.fc2.weight")
     if absent := [name for name in required if name not in tensors]:
         raise InputError(f"{source} is not a plain ViT: it has nothing that corresponds to {absent[0]}")
     width, num_channels, patch_size, _ = tensors[required[0]].shape
@@ -90,7 +90,13 @@ def build_vit(source: Any, tensors: StateDict, names: Sequence[str] | None, **fi
         hidden_size=width,
         num_channels=num_channels,
         patch_size=patch_size,
-        intermediate_size=len(tensors[required[1]]),
+        intermediate_size=tensors[required[2]].shape[1],
+        gated_mlp=len(tensors[required[1]]) != tensors[required[2]].shape[1],
+        qk_norm="vit.blocks.0.attention.key_norm.weight" in tensors,
+        class_token="vit.embeddings.class_token" in tensors,
+        num_register_tokens=len(tensors.get("vit.embeddings.register_tokens", [()])[0]),
+        patch_bias="vit.embeddings.patchify.bias" in tensors,
+        embedding_norm="vit.embeddings.norm.weight" in tensors,
         num_hidden_layers=num_blocks(tensors),
         qkv_bias="vit.blocks.0.attention.qkv.bias" in tensors,
         layer_scale=1.0 if "vit.blocks.0.scale1.weight" in tensors else None,

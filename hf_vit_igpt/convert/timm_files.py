@@ -34,11 +34,13 @@ class TimmFiles:
             if not is_understood and (value or False) != neutral.get(name, False):
                 raise InputError(f"{self.source} was built with {name}={value}, which {family} cannot represent")
 
-    def pooling(self) -> str:
+    def pooling(self, *others: str) -> str:
+        """`others` are those that the family has under timm's own names."""
+        ours = {"token": "cls", "avg": "mean"} | {name: name for name in others}
         pooling = self.arguments.get("global_pool") or self._saved.get("global_pool") or "token"
-        if pooling not in ("token", "avg"):
-            raise InputError(f"{self.source} pools by {pooling!r}; only timm's token and avg can be represented")
-        return "cls" if pooling == "token" else "mean"
+        if pooling not in ours:
+            raise InputError(f"{self.source} pools by {pooling!r}; only timm's {', '.join(ours)} can be represented")
+        return ours[pooling]
 
     def image_size(self) -> list[int]:
         return list(height_and_width(self.arguments.get("img_size") or self._preprocessing["input_size"][1:]))

@@ -1,4 +1,4 @@
-"""timm's plain ViTs."""
+"""timm's ViTs whose blocks are ours."""
 
 import math
 import re
@@ -11,20 +11,51 @@ from .state_dicts import StateDict, build_vit, renamed
 from .timm_files import TimmFiles
 
 # Weights do not show the number of heads, the activation or the norm's epsilon, so only known names are taken.
-_PLAIN = re.compile(r"(?:vit|deit3?)_([a-z]+)_patch\d+_(?:\d+(?:_miil)?|(?:reg4_)?dinov2)")
-_NUM_HEADS = {"tiny": 3, "small": 6, "medium": 8, "base": 12, "large": 16, "huge": 16, "giant": 16, "gigantic": 16}
+_KNOWN = re.compile(
+    r"(?:vit|deit3?)_([a-z0-9]+?)(?:_distilled)?_patch\d+(?:_plus)?(?:_reg\d)?"
+    r"(?:_clip(?:_quickgelu)?|_siglip)?(?:_gap|_map)?_(?:\d+(?:_miil)?|dinov2)"
+)
+_NUM_HEADS = {  # the first that the name matches
+    r"_giant_.*dinov2": 24,
+    r"_plus_|_so150m_": 14,
+    r"_base_patch16_gap_|_(large|huge|giant|gigantic|giantopt|so400m)_": 16,
+    r"_so150m2_": 13,
+    r"_base_": 12,
+    r"_betwixt_": 10,
+    r"_mediumd?_": 8,
+    r"_small_": 6,
+    r"_little_": 5,
+    r"_(xsmall|wee)_": 4,
+    r"_tiny_": 3,
+}
+_ACTIVATIONS = {
+    r"quickgelu": "quick_gelu",
+    r"_giant_.*dinov2": "silu",
+    r"(base_patch32|so400m_patch16|giantopt_patch16)_siglip|large_patch16_siglip.*512": "gelu_tanh",
+    r"": "gelu",
+}
+_OUR_ACTIVATIONS = {"gelu_tanh": "gelu_pytorch_tanh"} | {name: name for name in ("gelu", "quick_gelu", "relu", "silu")}
 
 # Constructor arguments that show in the tensors, are read below, or do not change inference.
-_UNDERSTOOD_ARGUMENTS = "num_heads|init_values|no_embed_class|reg_tokens|fc_norm|dynamic_img_size|weight_init|fix_init"
-_NEUTRAL_ARGUMENTS = {"class_token": True, "final_norm": True, "proj_bias": True, "pos_embed": "learn"}
+_UNDERSTOOD_ARGUMENTS = (
+    "num_heads|init_values|no_embed_class|reg_tokens|fc_norm|class_token|pre_norm|qk_norm|act_layer|"
+    "dynamic_img_size|weight_init|fix_init"
+)
+_NEUTRAL_ARGUMENTS = {"final_norm": True, "proj_bias": True, "pos_embed": "learn"}
 
 _RENAMINGS = (
     (r"^patch_embed\.proj\.", "embeddings.patchify."),
     (r"^cls_token$", "embeddings.class_token"),
     (r"^reg_token$", "embeddings.register_tokens"),
     (r"^pos_embed$", "embeddings.positions"),
-    (r"\.attn\.qkv\.", ".attention.qkv."),
-    (r"\.attn\.proj\.", ".attention.out."),
+    (r"^norm_pre\.", "embeddings.norm."),
+    (r"^attn_pool\.latent$", "map_head.probe"),
+    (r"^attn_pool\.(query|key|value|proj|q)\.", r"map_head.attn.\1."),
+    (r"^attn_pool\.", "map_head."),
+    (r"\.attn\.proj\.", ".attn.out."),
+    (r"\.attn\.q(_norm)?\.", r".attn.query\1."),
+    (r"\.attn\.k_norm\.", ".attn.key_norm."),
+    (r"\.attn\.", ".attention."),
     (r"\.ls(\d)\.gamma$", r".scale\1.weight"),
     (r"^fc_norm\.", "norm."),
     (r"^", "vit."),
@@ -32,48 +63,67 @@ _RENAMINGS = (
 )
 
 
-def num_heads_of(architecture: str) -> int:
-    match = _PLAIN.fullmatch(architecture)
-    is_swiglu = "giant" in architecture and "dinov2" in architecture
-    if match is None or match[1] not in _NUM_HEADS or is_swiglu:
+def _by_name(table: dict[str, Any], architecture: str) -> Any:
+    return next((value for pattern, value in table.items() if re.search(pattern, architecture)), None)
+
+
+def unseen_fields(architecture: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those that no tensor shows."""
+    num_heads = _KNOWN.fullmatch(architecture) and _by_name(_NUM_HEADS, architecture)
+    if not num_heads:
         raise InputError(
-            f"timm's {architecture} is not a plain ViT. Those are vit_*, deit_* and deit3_* named by size, patch and "
-            "resolution alone, and DINOv2 up to large"
+            f"timm's {architecture} is not a ViT that can be represented. Those are vit_*, deit_* and deit3_* named "
+            "by size, patch and resolution, with clip, siglip, dinov2, distilled, gap or registers"
         )
-    return _NUM_HEADS[match[1]]
+    activation = arguments.get("act_layer") or _by_name(_ACTIVATIONS, architecture)
+    if activation not in _OUR_ACTIVATIONS:
+        raise InputError(f"{architecture} was built with act_layer={activation}, which PatchViT cannot represent")
+    return {
+        "num_attention_heads": arguments.get("num_heads", num_heads),
+        "hidden_act": _OUR_ACTIVATIONS[activation],
+        "layer_norm_eps": 1e-5 if "_clip_" in architecture else 1e-6,
+    }
 
 
 def from_timm_vit(saved: TimmFiles) -> Any:
-    source = saved.source
-    num_heads = saved.arguments.get("num_heads", num_heads_of(saved.architecture))
+    source, fields = saved.source, unseen_fields(saved.architecture, saved.arguments)
     saved.check_arguments("PatchViT", _UNDERSTOOD_ARGUMENTS, _NEUTRAL_ARGUMENTS)
-    pooling, image_size, original = saved.pooling(), saved.image_size(), saved.tensors()
-    if not {"cls_token", "pos_embed", "patch_embed.proj.weight"} <= original.keys():
-        raise InputError(f"{source} lacks a class token, learned positions or a plain patch embedding")
-    patch_size = original["patch_embed.proj.weight"].shape[-1]
-    tensors = renamed(_with_our_positions(original, math.prod(side // patch_size for side in image_size)), _RENAMINGS)
+    pooling, image_size, tensors = saved.pooling("map"), saved.image_size(), saved.tensors()
+    if not {"pos_embed", "patch_embed.proj.weight"} <= tensors.keys():
+        raise InputError(f"{source} lacks learned positions or a plain patch embedding")
+    if "dist_token" in tensors:
+        tensors["reg_token"], pooling = tensors.pop("dist_token"), "distilled"
+    if "head_dist.weight" in tensors:  # the mean of two heads is one wider head
+        tensors["head.weight"] = torch.cat([tensors["head.weight"], tensors.pop("head_dist.weight")], dim=1) / 2
+        tensors["head.bias"] = (tensors["head.bias"] + tensors.pop("head_dist.bias")) / 2
+    for name in [name for name in tensors if name.startswith("attn_pool.kv.")]:
+        parts = zip(("key", "value"), tensors.pop(name).chunk(2), strict=True)
+        tensors |= {name.replace("kv", part): value.clone() for part, value in parts}
+    if "fc_norm.weight" in tensors and pooling == "map":
+        raise InputError(f"{source} was built with fc_norm after map pooling, which PatchViT cannot represent")
+    patch_size = tensors["patch_embed.proj.weight"].shape[-1]
     return build_vit(
         source,
-        tensors,
+        renamed(_with_our_positions(tensors, math.prod(side // patch_size for side in image_size)), _RENAMINGS),
         saved.class_names(),
-        num_attention_heads=num_heads,
+        **fields,
         image_size=image_size,
-        num_register_tokens=original["reg_token"].shape[1] if "reg_token" in original else 0,
+        drop_partial_patches=any(side % patch_size for side in image_size),
         antialias_positions=True,
         pooling=pooling,
-        norm_after_pooling="fc_norm.weight" in original,
+        norm_after_pooling="fc_norm.weight" in tensors,
     )
 
 
 def _with_our_positions(tensors: StateDict, num_patches: int) -> StateDict:
-    """Our table has a row for the class token and none for registers; timm's has rows for all of them or for none."""
-    table = tensors["pos_embed"]
+    """Our table has a row for a class token and none for registers; timm's has rows for all of them or for none."""
+    table, has_class = tensors["pos_embed"], int("cls_token" in tensors)
     prefix, patches = table[:, :-num_patches], table[:, -num_patches:]
-    class_row = prefix[:, :1] if prefix.numel() else torch.zeros_like(table[:, :1])
+    class_row = prefix[:, :has_class] if prefix.numel() else torch.zeros_like(table[:, :has_class])
     changed = {"pos_embed": torch.cat([class_row, patches], dim=1)}
     num_registers = tensors["reg_token"].shape[1] if "reg_token" in tensors else 0
-    if prefix.shape[1] not in (0, 1 + num_registers):
+    if prefix.shape[1] not in (0, has_class + num_registers):
         raise InputError(f"the position table has {table.shape[1]} rows, but the config implies {num_patches} patches")
-    if prefix.shape[1] > 1:
-        changed["reg_token"] = tensors["reg_token"] + prefix[:, 1:]
+    if prefix.shape[1] > has_class:
+        changed["reg_token"] = tensors["reg_token"] + prefix[:, has_class:]
     return tensors | changed

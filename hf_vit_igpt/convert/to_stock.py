@@ -16,8 +16,8 @@ from ..models.igpt import IGPTModel
 from ..models.igpt_heads import IGPTForCausalImageModeling
 from ..models.images import LUMA
 from ..models.vit import PatchViTModel
-from ..models.vit_checkpoints import SAME_FIELDS
 from ..models.vit_classification import PatchViTForImageClassification
+from ..models.vit_sources import SAME_FIELDS
 from .checking import checked_difference, trial_inputs
 from .state_dicts import StateDict, renamed
 
@@ -71,6 +71,7 @@ def _vit(model: VisionPreTrainedModel) -> tuple[Any, StateDict]:
     _refuse(
         "ViT",
         {
+            **{f"{name}={getattr(config, name)}": True for name in config._set_format_2_fields()},
             "attention pooling": has_head and config.pooling == "attention",
             "norm_after_pooling": has_head and config.norm_after_pooling and config.pooling != "cls",
         },
@@ -116,7 +117,11 @@ def _vit_processor(processor: VisionImageProcessor) -> Any:
         logger.warning("transformers rounds an odd crop margin down, so some crops will move by one pixel.")
     if processor.num_channels == 1:
         processor = processor.replace(num_channels=3)
-    settings = {name: value for name, value in vars(processor).items() if name.startswith(("do_", "image_", "res"))}
+    settings = {
+        name: value
+        for name, value in vars(processor).items()
+        if name.startswith(("do_", "image_", "resample", "rescale_factor"))
+    }
     stock_class = hf.BitImageProcessor if processor.do_center_crop else hf.ViTImageProcessor
     sizes = {"size": processor.size} | ({"crop_size": processor.crop_size} if processor.do_center_crop else {})
     return stock_class(**settings, **sizes, do_convert_rgb=processor.num_channels == 3)

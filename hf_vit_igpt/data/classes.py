@@ -9,7 +9,7 @@ from datasets import Dataset, DatasetDict, IterableDataset
 from ..models.base_config import VisionConfig
 from ..models.errors import InputError
 from .labels import UNLABELLED, class_names, match_classes
-from .rows import ImageRows, image_names
+from .rows import TEACHER, ImageRows, image_names
 from .summary import class_counts, classes_never_trained
 
 logger = logging.getLogger(__name__)
@@ -35,6 +35,8 @@ def checked_classes(dataset: Dataset) -> tuple[list[str], list[int]]:
     if names is None:
         raise InputError(NO_LABELS)
     counts = Counter(range(len(names))) if isinstance(dataset, IterableDataset) else class_counts(dataset)
+    if TEACHER in dataset.features:
+        del counts[UNLABELLED]
     if UNLABELLED in counts:
         row = next(index for index, label in enumerate(dataset["label"][:]) if label in (None, UNLABELLED))
         (name,) = image_names(dataset, [row])

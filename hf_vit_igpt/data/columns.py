@@ -10,7 +10,7 @@ from datasets import Array2D, Array3D, ClassLabel, Dataset, Features, Image
 from ..models.errors import InputError
 from ..models.images import open_image
 from .labels import encode_labels
-from .rows import fetched, undecoded
+from .rows import TEACHER, fetched, undecoded
 from .splits import GROUP
 
 USUAL_NAMES = {
@@ -20,7 +20,7 @@ USUAL_NAMES = {
 }
 IMAGE_COLUMNS = frozenset(("image", "mask", "degraded"))
 # Columns that one task reads, under their own names.
-KEPT_COLUMNS = ("degraded", "camera", "view", "is_query")
+KEPT_COLUMNS = ("degraded", "camera", "view", "is_query", TEACHER)
 
 
 def _holds_images(feature: object) -> bool:

@@ -1,5 +1,6 @@
 """Rows for a DataLoader. Each carries its own seed, so augmentation survives resuming and worker processes."""
 
+import io
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +13,18 @@ from datasets import Array2D, Array3D, Dataset, Image, IterableDataset
 from ..models.errors import InputError
 from .labels import UNLABELLED
 
+TEACHER = "teacher_probabilities"  # a column, from `packed`
 _EVALUATION_SEED = 0
+
+
+def packed(probabilities: torch.Tensor) -> bytes:
+    """In 255ths, most of which are zeros and take no room."""
+    np.savez_compressed(file := io.BytesIO(), (probabilities * 255).round().byte().cpu().numpy())
+    return file.getvalue()
+
+
+def unpacked(content: bytes) -> torch.Tensor:
+    return torch.from_numpy(np.load(io.BytesIO(content))["arr_0"]) / 255
 
 
 def undecoded(dataset: Dataset | IterableDataset) -> Any:
@@ -43,6 +55,7 @@ class Example:
     weight: float  # in the loss
     objects: dict[str, list] | None = None  # their labels in the model's numbering
     degraded: Any = None  # the damaged twin of a clean image
+    taught: torch.Tensor | None = None  # a teacher's probabilities; with them, the label or the mask may be missing
 
 
 class TrainingRow(NamedTuple):
@@ -94,9 +107,10 @@ class ImageRows(torch.utils.data.Dataset):
 
     def example(self, row: dict[str, Any], entropy: tuple[int, ...], training: bool, weight: float = 1) -> Example:
         seed = seed_from(*entropy)
-        label = self._model_label(row.get("label"))
+        taught = unpacked(row[TEACHER]) if TEACHER in row else None
+        label = None if taught is not None and row.get("label") is None else self._model_label(row.get("label"))
         image, mask, degraded = (fetched(row.get(name)) for name in ("image", "mask", "degraded"))
-        return Example(image, label, mask, seed, training, weight, degraded=degraded)
+        return Example(image, label, mask, seed, training, weight, degraded=degraded, taught=taught)
 
     def _model_label(self, label: Any) -> int | list[int] | None:
         if self.class_ids is None:

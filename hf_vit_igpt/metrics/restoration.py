@@ -52,3 +52,12 @@ class RestorationScores(LocalMetric):
         for index, name in enumerate(self.names):
             scores |= {f"{key}/{name}": float(values[index]) for key, values in columns.items()}
         return scores
+
+
+class MaskedError(LocalMetric):
+    """The mean of each image's squared error on its hidden patches (predictions), by its weight (references)."""
+
+    inputs = {"predictions": Value("float64"), "references": Value("float64")}
+
+    def _compute(self, predictions: Any, references: Any) -> dict[str, float]:
+        return {"masked_mse": float(np.average(predictions, weights=references))}

@@ -48,6 +48,7 @@ from .transreid_config import TransReIDConfig
 from .vit import PatchViTModel
 from .vit_classification import PatchViTForImageClassification
 from .vit_config import PatchViTConfig
+from .vit_masked import PatchViTForMaskedImageModeling
 from .vit_processor import PatchViTImageProcessor
 from .vit_segmentation import PatchViTForSemanticSegmentation
 
@@ -69,6 +70,7 @@ FAMILIES = (
             AutoModel: PatchViTModel,
             AutoModelForImageClassification: PatchViTForImageClassification,
             AutoModelForSemanticSegmentation: PatchViTForSemanticSegmentation,
+            AutoModelForMaskedImageModeling: PatchViTForMaskedImageModeling,
         },
     ),
     Family(

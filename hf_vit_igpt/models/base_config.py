@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig
 from .errors import InputError
 from .remote_code import LOCAL_PATHS_FILE, CarriesCode, is_hub_id, read_record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the highest that loads. What needs nothing of format 2 is saved as 1
 MAX_PATCHES = 256 * 256
 LOCAL_PATH = "LOCAL_PATH"
 
@@ -45,16 +45,22 @@ class PatchGrid:
 
     patch_size: int
 
+    @property
+    def _has_whole_patches(self) -> bool:
+        return True
+
     def patch_grid(self, height: int, width: int) -> tuple[int, int]:
         """Rows and columns of patches in an image."""
-        if height % self.patch_size or width % self.patch_size:
+        if min(height, width) < self.patch_size or (
+            self._has_whole_patches and (height % self.patch_size or width % self.patch_size)
+        ):
             raise InputError(f"patch_size={self.patch_size} does not divide an image of {height}x{width} pixels")
         return self._limited(height, width, height // self.patch_size, width // self.patch_size)
 
     def _fitted(self, frame: Tensor) -> Tensor:
         """A processor that keeps an image's shape may leave a part of a patch."""
         height, width = (max(1, round(side / self.patch_size)) * self.patch_size for side in frame.shape[-2:])
-        if frame.shape[-2:] == (height, width):
+        if frame.shape[-2:] == (height, width) or not self._has_whole_patches:
             return frame
         return F.interpolate(frame[None], (height, width), mode="bilinear", antialias=True)[0]
 
@@ -71,13 +77,14 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
     presets: ClassVar[dict[str, dict[str, Any]]] = {}
     # Model types of transformers whose checkpoints this family loads.
     foreign_types: ClassVar[tuple[str, ...]] = ()
-    # The fields under which this family's classifier is a plain linear layer, with a bias, on pooled features.
-    probe_fields: ClassVar[dict[str, Any]] = {}
 
     # Fields that name another model. A local folder is saved as LOCAL_PATH, and its path in a file that stays local.
     source_fields: ClassVar[tuple[str, ...]] = ()
 
-    format_version: int = FORMAT_VERSION
+    # Fields that a release of format 1 does not know, and that change the outputs. It must refuse what sets one.
+    _format_2_fields: ClassVar[tuple[str, ...]] = ()
+
+    format_version: int = 1
     task: str | None = None  # the one that the model was trained for
     familiarity: dict | None = None  # a classifier's summary of its training images' features
     needs_split_record: bool = False  # only its run's record tells which images it was validated on
@@ -89,6 +96,14 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
                 setattr(self, field.name, list(value))
         super().__post_init__(**kwargs)
         self.label2id = {name: index for index, name in self.id2label.items()}
+
+    def _set_format_2_fields(self) -> list[str]:
+        return [
+            name for name in self._format_2_fields if getattr(self, name) != self.__dataclass_fields__[name].default
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"format_version": 2 if self._set_format_2_fields() else 1}
 
     @classmethod
     def own_fields(cls) -> list[Field]:
@@ -157,6 +172,11 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
                 raise InputError(f"num_labels={num_labels}, but id2label has {len(merged['id2label'])} names")
             merged.update(id2label=None, label2id=None)
         return super().from_dict(merged, **kwargs)
+
+    @property
+    def probe_fields(self) -> dict[str, Any]:
+        """Those under which this family's classifier is a plain linear layer, with a bias, on pooled features."""
+        return {}
 
     @property
     def class_names(self) -> list[str]:

@@ -18,6 +18,15 @@ from .remote_code import WEIGHT_FILES, CarriesCode
 logger = logging.getLogger(__name__)
 
 _HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+# Another value loads cleanly, and changes what the weights mean.
+_SILENT_FIELDS = (
+    "num_attention_heads",
+    "stage_heads",
+    "num_inner_heads",
+    "hidden_act",
+    "rotary_base",
+    "norm_class_token_only",
+)
 
 
 @contextmanager
@@ -35,7 +44,7 @@ def _without_load_report() -> Iterator[None]:
         source.removeFilter(keep)
 
 
-def _listed(keys: set[str]) -> str:
+def listed(keys: set[str]) -> str:
     names = sorted(keys)
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
@@ -62,7 +71,7 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
     # The methods through which inference runs.
     _inference_methods: ClassVar[tuple[str, ...]] = ("forward",)
     # Whether a training step may leave some parameters without a gradient.
-    skips_parameters: ClassVar[bool] = False
+    skips_parameters: bool = False
     # Head tensors that `from_pretrained` had to start afresh.
     untrained_keys: frozenset[str] = frozenset()
 
@@ -160,6 +169,11 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
                 file.replace(config.with_name(file.name))
 
     @classmethod
+    def _foreign_tensors(cls, source: Any, config: Any, **hub: Any) -> dict[str, Tensor] | None:
+        """Those of another library's checkpoint, where they must change in more than their names."""
+        return None
+
+    @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         """Load as transformers does, but refuse a backbone that does not match, and replace a head on request."""
         source = pretrained_model_name_or_path
@@ -178,9 +192,17 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
         return_info = kwargs.pop("output_loading_info", False)
         allow_mismatch = kwargs.pop("ignore_mismatched_sizes", False)
         with _without_load_report():
+            if (tensors := cls._foreign_tensors(source, saved, **hub)) is not None:
+                kwargs["state_dict"] = tensors
             model, info = super().from_pretrained(
-                source, *args, config=as_saved, ignore_mismatched_sizes=True, output_loading_info=True, **kwargs
+                source if tensors is None else None,
+                *args,
+                config=as_saved,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                **kwargs,
             )
+        model.name_or_path = model.config.name_or_path = str(source)
         model._check_loaded(info, saved, allow_mismatch)
         model._adapt(wanted)
         if cls.__name__ not in (saved.architectures or []):
@@ -205,17 +227,17 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
         )
         refused = {key for key in fresh if in_backbone(key) or not head_may_be_new}
         if refused := refused - (mismatched if allow_mismatch else set()):
-            raise InputError(f"{self.name_or_path} does not match its config: no weights that fit {_listed(refused)}")
+            raise InputError(f"{self.name_or_path} does not match its config: no weights that fit {listed(refused)}")
         unused = set(filter(in_backbone, info["unexpected_keys"]))
         if unused and not changed("num_hidden_layers"):
-            raise InputError(f"{self.name_or_path} has weights that its config has no place for: {_listed(unused)}")
+            raise InputError(f"{self.name_or_path} has weights that its config has no place for: {listed(unused)}")
 
         self.untrained_keys = frozenset(fresh)
         if changed(*self._classifier_fields):
             self.reset_classifier()
         if self.untrained_keys:
-            new = _listed(set(self.untrained_keys))
+            new = listed(set(self.untrained_keys))
             logger.warning(f"Untrained, as {self.name_or_path} has nothing that fits: {new}. Train before you predict.")
-        for name in filter(changed, ("num_attention_heads", "stage_heads", "num_inner_heads", "hidden_act")):
+        for name in filter(changed, _SILENT_FIELDS):
             logger.warning(f"{self.name_or_path} was trained with another {name}. Train it again before you predict.")
         self._compare_with_saved(saved)

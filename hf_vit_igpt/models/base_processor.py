@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import BaseImageProcessor, BatchFeature
 
-from .base_config import FORMAT_VERSION, VisionConfig, check_format, height_and_width
+from .base_config import VisionConfig, check_format, height_and_width
 from .errors import InputError
 from .images import as_list, read_image
 from .remote_code import CarriesCode
@@ -54,8 +54,8 @@ class VisionImageProcessor(CarriesCode, BaseImageProcessor):
         if resample not in _MODES:
             raise InputError(f"resample={resample} must be nearest (0), Lanczos (1), bilinear (2) or bicubic (3)")
         super().__init__()  # other processors' files carry settings that mean nothing here, and are not saved again
-        check_format(kwargs.get("format_version", FORMAT_VERSION))
-        self.resample, self.format_version = int(resample), FORMAT_VERSION
+        check_format(kwargs.get("format_version", 1))
+        self.resample, self.format_version = int(resample), 1
 
     @classmethod
     def _settings(cls) -> list[str]:

@@ -24,7 +24,6 @@ class IGPTConfig(VisionConfig):
     model_type = "igpt"
     foreign_types = ("imagegpt",)
     keys_to_ignore_at_inference = ["cache"]
-    probe_fields = {"classifier_bias": True, "generative_loss_weight": 0.0, "class_conditional": False}
     presets = {
         "igpt-nano": _size(64, 4, 2, image_size=16, num_colors=32),
         "igpt-tiny": _size(256, 8, 4),
@@ -70,6 +69,10 @@ class IGPTConfig(VisionConfig):
         if not isinstance(self.image_size, int):
             self.image_size = list(self.image_size)
         super().__post_init__(**kwargs)
+
+    @property
+    def probe_fields(self) -> dict[str, Any]:
+        return {"classifier_bias": True, "generative_loss_weight": 0.0, "class_conditional": False}
 
     @property
     def num_pixels(self) -> int:

@@ -90,6 +90,12 @@ def attend(
     return F.dropout(weights, dropout) @ value, weights
 
 
+def rotate(vectors: Tensor, angles: Tensor) -> Tensor:
+    """Rotary positions. Each channel of the first half turns with its twin in the second, by its own angle."""
+    (first, second), cos, sin = vectors.chunk(2, -1), angles.cos(), angles.sin()
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(vectors.dtype)
+
+
 class SelfAttention(nn.Module):
     def __init__(
         self,
@@ -102,10 +108,12 @@ class SelfAttention(nn.Module):
         qkv_std: float | None = None,
         out_std: float | None = None,
         cache_index: int = 0,
+        make_qk_norm: Callable[[int], nn.Module] = nn.Identity,
     ) -> None:
         super().__init__()
         self.qkv = with_std(nn.Linear(width, 3 * width, bias=qkv_bias), qkv_std)
         self.out = with_std(nn.Linear(width, width, bias=out_bias), out_std)
+        self.query_norm, self.key_norm = (make_qk_norm(width // num_heads) for _ in range(2))
         self.num_heads = num_heads
         self.dropout = dropout
         self.cache_index = cache_index
@@ -118,9 +126,13 @@ class SelfAttention(nn.Module):
         cache: Any = None,
         explicit: bool = False,
         num_queries: int | None = None,
+        angles: Tensor | None = None,  # (batch or 1, tokens, head width / 2)
     ) -> tuple[Tensor, Tensor | None]:
         fused = self.qkv(hidden).unflatten(-1, (3, self.num_heads, -1))  # (batch, tokens, 3, heads, head width)
         query, key, value = (part.transpose(1, 2) for part in fused.unbind(2))  # (batch, heads, tokens, head width)
+        query, key = self.query_norm(query).to(value.dtype), self.key_norm(key).to(value.dtype)
+        if angles is not None:
+            query, key = rotate(query, angles[:, None]), rotate(key, angles[:, None])
         if cache is not None:
             key, value = cache.update(key, value, self.cache_index)
         dropout = self.dropout if self.training else 0.0
@@ -178,6 +190,18 @@ class MLP(nn.Module):
                 return checkpoint(lambda x: self.fc2(F.silu(x)), inner, use_reentrant=False) / _QUICK_GELU_SLOPE
             return self.fc2(F.silu(inner)) / _QUICK_GELU_SLOPE
         return self.fc2(self.activation(self.fc1(hidden)))
+
+
+class GatedMLP(MLP):
+    """SwiGLU and its kin: the first half of `fc1`'s outputs is activated, and gates the second."""
+
+    def __init__(self, width: int, inner: int, activation: str) -> None:
+        super().__init__(width, inner, activation)
+        self.fc1 = nn.Linear(width, 2 * inner)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        gate, value = self.fc1(hidden).chunk(2, -1)
+        return self.fc2(self.activation(gate) * value)
 
 
 class Block(GradientCheckpointingLayer):
@@ -246,3 +270,7 @@ class BlockRunner:
 
     def output(self, tokens: Tensor, pooled: Tensor) -> BaseModelOutputWithPooling:
         return BaseModelOutputWithPooling(tokens, pooled, self.hidden_states, self.attentions)
+
+
+def run_blocks(blocks: Any, hidden: Tensor, num_needed: int | None = None, **options: Any) -> Tensor:
+    return BlockRunner()(blocks, hidden, num_needed, **options)

@@ -11,10 +11,9 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.utils import ModelOutput, can_return_tuple
 
 from .base_config import height_and_width
-from .base_model import VisionPreTrainedModel
 from .layers import BlockRunner, LayerScale, with_std
 from .transreid_config import TransReIDConfig
-from .vit import vit_block
+from .vit import ReadsViTCheckpoints, vit_block
 from .vit_checkpoints import register_weight_names
 from .vit_embeddings import PatchEmbeddings
 
@@ -30,6 +29,11 @@ def jigsaw_groups(num_patches: int, num_groups: int, shift: int) -> list[list[in
     half, size = len(order) // 2, num_patches // num_groups
     dealt = [patch for pair in zip(order[:half], order[half:], strict=False) for patch in pair]
     return [dealt[group * size : (group + 1) * size] for group in range(num_groups)]
+
+
+def _num_summarising(config: TransReIDConfig) -> int | None:
+    """The class token stands for the image. Where there is none, the mean of all tokens does."""
+    return 1 if config.class_token else None
 
 
 class SideEmbeddings(nn.Module):
@@ -61,20 +65,22 @@ class Jigsaw(nn.Module):
         self.block = vit_block(config, config.num_hidden_layers - 1)
         self.norm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
 
-    def forward(self, hidden: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, angles: Tensor | None = None) -> Tensor:
         config, first = self.config, self.config.num_prefix_tokens
         groups = jigsaw_groups(hidden.shape[1] - first, config.num_jigsaw_groups, config.jigsaw_shift)
         chosen = [token for group in groups for token in (*range(first), *(first + patch for patch in group))]
-        tokens = hidden.index_select(1, torch.tensor(chosen, device=hidden.device))
-        classes, _ = self.block(tokens.unflatten(1, (len(groups), -1)).flatten(0, 1), num_queries=1)
-        return self.norm(classes).view(-1, len(groups), hidden.shape[-1])  # (batch, groups, width)
+
+        def grouped(values: Tensor) -> Tensor:
+            values = values.expand(hidden.shape[0], -1, -1).index_select(1, torch.tensor(chosen, device=hidden.device))
+            return values.unflatten(1, (len(groups), -1)).flatten(0, 1)  # (batch * groups, tokens of a group, ...)
+
+        angles = None if angles is None else grouped(angles)
+        summaries, _ = self.block(grouped(hidden), num_queries=_num_summarising(config), angles=angles)
+        return self.norm(summaries).mean(1).view(-1, len(groups), hidden.shape[-1])  # (batch, groups, width)
 
 
-class TransReIDPreTrainedModel(VisionPreTrainedModel):
+class TransReIDPreTrainedModel(ReadsViTCheckpoints):
     config_class = TransReIDConfig
-    base_model_prefix = "vit"  # so that a ViT's weights fall into place
-    main_input_name = "pixel_values"
-    _keys_to_ignore_on_load_unexpected = [r"embeddings\.mask_token"]
     _adaptable_fields = ("image_size", "patch_stride", "num_channels")
     _added_parts = ("side", "jigsaw")
 
@@ -82,8 +88,7 @@ class TransReIDPreTrainedModel(VisionPreTrainedModel):
     def _adapt(self, wanted: Any) -> None:
         backbone = self.base_model
         embeddings = backbone.embeddings
-        grid = wanted.patch_grid(*height_and_width(wanted.image_size))
-        embeddings.positions = nn.Parameter(embeddings.positions_for(grid))
+        embeddings.set_grid(wanted.patch_grid(*height_and_width(wanted.image_size)))
         embeddings.patchify.stride = (wanted.patch_stride or wanted.patch_size,) * 2
         self.config.update({"image_size": wanted.image_size, "patch_stride": wanted.patch_stride})
         embeddings.set_num_channels(wanted.num_channels)
@@ -128,10 +133,11 @@ class TransReIDModel(TransReIDPreTrainedModel):
         hidden = self.embeddings(pixel_values)
         if self.side is not None:
             hidden = hidden + config.side_weight * self.side(camera_ids, view_ids)[:, None]
-        below = run(self.blocks[:-1], hidden)
-        parts = self.norm(run(self.blocks[-1:], below, num_needed=1)[:, :1])
+        count, options = _num_summarising(config), self.embeddings.block_options(pixel_values)
+        below = run(self.blocks[:-1], hidden, **options)
+        parts = self.norm(run(self.blocks[-1:], below, num_needed=count, **options)[:, :count]).mean(1, keepdim=True)
         if self.jigsaw is not None:
-            parts = torch.cat([parts, self.jigsaw(below)], dim=1)
+            parts = torch.cat([parts, self.jigsaw(below, **options)], dim=1)
         joined = torch.cat([parts[:, 0], parts[:, 1:].flatten(1) / max(1, config.num_jigsaw_groups)], dim=1)
         return run.output(parts, F.normalize(joined))
 

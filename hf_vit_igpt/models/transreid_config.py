@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from .errors import InputError
-from .vit_checkpoints import FOREIGN_TYPES, translate_config
 from .vit_config import PatchViTConfig, ViTLayersConfig
+from .vit_sources import SOURCES, translate_config
 
 _PEOPLE = {"image_size": [256, 128], "patch_stride": 12, "drop_path_rate": 0.1}
 
@@ -16,7 +16,7 @@ class TransReIDConfig(ViTLayersConfig):
 
     _auto_class = "AutoConfig"
     model_type = "trans_reid"
-    foreign_types = (PatchViTConfig.model_type, *FOREIGN_TYPES)
+    foreign_types = (PatchViTConfig.model_type, *SOURCES)
     presets = {
         "transreid-nano": PatchViTConfig.presets["vit-nano"] | {"image_size": 64, "patch_size": 8, "patch_stride": 7},
         "transreid-small": PatchViTConfig.presets["vit-small"] | _PEOPLE,

@@ -1,36 +1,45 @@
-"""How transformers' ViT and DINOv2 checkpoints map onto ours."""
+"""How the tensors of the checkpoints in `vit_sources` get our names."""
 
+import re
 from typing import Any
 
-from transformers import AutoConfig, Concatenate, WeightConverter
+import transformers
+from transformers import Concatenate, PreTrainedConfig, WeightConverter
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
+from .base_model import listed
 from .errors import InputError
+from .vit_sources import SOURCES, Tensors, classifier_name
 
-FOREIGN_TYPES = ("vit", "dinov2", "dinov2_with_registers")
-
-SAME_FIELDS = (
-    "hidden_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "hidden_act",
-    "layer_norm_eps",
-    "qkv_bias",
-    "image_size",
-    "patch_size",
-    "num_channels",
-    "hidden_dropout_prob",
-    "attention_probs_dropout_prob",
-)
+# What a checkpoint may have or lack: the other tower, and heads that are not ours.
+_LEFT_OUT = re.compile(r"text_|visual_projection|logit_|pooler\.|mask_token|position_ids|^decoder\.|^classifier\.")
 
 # Applied in order. They cover the names on the Hub and those that transformers 5 uses in memory.
 _RENAMINGS = (
     (r"^dinov2\.", "vit."),
     (r"^dinov2_with_registers\.", "vit."),
     (r"encoder\.layer\.", "blocks."),
+    (r"encoder\.layers\.", "blocks."),
+    (r"model\.layer\.", "blocks."),
     (r"layers\.", "blocks."),
+    (r"decoder_blocks\.", "blocks."),
+    (r"decoder_embed\.", "embed."),
+    (r"decoder_pos_embed", "positions"),
+    (r"decoder_norm\.", "norm."),
+    (r"decoder_pred\.", "predict."),
+    (r"^head\.", "map_head."),
     (r"patch_embeddings\.projection\.", "patchify."),
+    (r"patch_embeddings?\.", "patchify."),
+    (r"pre_layrnorm\.", "embeddings.norm."),
+    (r"self_attn\.", "attention."),
+    (r"attention\.out_proj\.", "attention.out."),
+    (r"mlp\.weights_in\.", "mlp.fc1."),
+    (r"mlp\.weights_out\.", "mlp.fc2."),
+    (r"mlp\.down_proj\.", "mlp.fc2."),
+    (r"layer_norm1\.", "norm1."),
+    (r"layer_norm2\.", "norm2."),
+    (r"post_layernorm\.", "norm."),
     (r"embeddings\.cls_token", "embeddings.class_token"),
     (r"embeddings\.position_embeddings", "embeddings.positions"),
     (r"attention\.attention\.query\.", "attention.q_proj."),
@@ -48,35 +57,30 @@ _RENAMINGS = (
 )
 
 
-def translate_config(foreign: dict[str, Any]) -> dict[str, Any]:
-    stock = AutoConfig.for_model(**foreign)  # fills in the defaults that older files leave out
-    if getattr(stock, "use_swiglu_ffn", False):
-        raise InputError("this checkpoint has SwiGLU feed-forward layers (use_swiglu_ffn), which PatchViT lacks")
-    fields = {name: getattr(stock, name) for name in SAME_FIELDS}
-    if not isinstance(stock.patch_size, int):
-        if len(set(stock.patch_size)) > 1:
-            raise InputError(
-                f"this checkpoint has oblong patches (patch_size={stock.patch_size}), which PatchViT lacks"
-            )
-        fields["patch_size"] = stock.patch_size[0]
-    is_classifier = any(name.endswith("ForImageClassification") for name in stock.architectures or [])
-    fields["architectures"] = ["PatchViTForImageClassification" if is_classifier else "PatchViTModel"]
-    if stock.model_type == "vit":
-        return {**fields, "intermediate_size": stock.intermediate_size}
-    return {
-        **fields,
-        "intermediate_size": int(stock.hidden_size * stock.mlp_ratio),
-        "layer_scale": stock.layerscale_value,
-        "drop_path_rate": stock.drop_path_rate,
-        "num_register_tokens": getattr(stock, "num_register_tokens", 0),
-        "antialias_positions": stock.model_type == "dinov2_with_registers",
-        "pooling": "cls_mean" if is_classifier else "cls",  # what each stock class returns
-    }
+def reshaped_tensors(source: Any, config: Any, **hub: Any) -> Tensors | None:
+    """None for a checkpoint that needs only new names."""
+    foreign, _ = PreTrainedConfig.get_config_dict(source, **hub)
+    kind = SOURCES.get(foreign["model_type"])
+    if kind is None or kind.reader is None or kind.reshaped is None:
+        return None
+    name = classifier_name(foreign) or kind.reader
+    if not hasattr(transformers, name):
+        raise InputError(f"{source} holds a {name}, which is none of transformers' own classes")
+    stock, info = getattr(transformers, name).from_pretrained(
+        source, output_loading_info=True, ignore_mismatched_sizes=True, **hub
+    )
+    lacking = {*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}
+    odd = {key for key in {*lacking, *info["unexpected_keys"]} if not _LEFT_OUT.search(key)}
+    if odd := odd | {key for key in lacking if "classifier." in key}:
+        raise InputError(f"{source} does not match its config, in {listed(odd)}")
+    tensors = {re.sub(r"^(vision_model|deit)\.", "", key): value for key, value in stock.state_dict().items()}
+    return kind.reshaped(tensors, config)
 
 
 def register_weight_names(model_type: str) -> None:
     fusions = [
-        WeightConverter([f"attention.{part}_proj.{kind}" for part in "qkv"], f"attention.qkv.{kind}", [Concatenate(0)])
+        WeightConverter([f"{layer}.{part}_proj.{kind}" for part in parts], f"{layer}.{fused}.{kind}", [Concatenate(0)])
+        for layer, parts, fused in (("attention", "qkv", "qkv"), ("mlp", ("gate", "up"), "fc1"))
         for kind in ("weight", "bias")
     ]
     renamings = [WeightRenaming(source, target) for source, target in _RENAMINGS]

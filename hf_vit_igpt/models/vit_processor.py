@@ -1,11 +1,14 @@
 """Images to `pixel_values`, and segmentation logits back to masks."""
 
+import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any, Self
 
 import torch
+import transformers
 from PIL.Image import Image, Resampling
 from torch import Tensor
 from torch.nn import functional as F
@@ -44,10 +47,19 @@ def _convnext_framing(saved: dict[str, Any]) -> dict[str, Any]:
     return {"size": {"shortest_edge": resized}, "do_center_crop": True, "crop_size": side}
 
 
+def _stock_settings(family: str, saved: dict[str, Any]) -> dict[str, Any]:
+    """By transformers' own class, which knows what an old file leaves out, and what a bare number means in it."""
+    settings = getattr(transformers, f"{family}ImageProcessor")(**saved).to_dict()
+    if family == "Siglip2":  # a square of its budget of patches
+        settings["size"] = math.isqrt(settings["max_num_patches"]) * settings["patch_size"]
+    return settings | {"rescale_first": family == "DINOv3ViT"}
+
+
 class PatchViTImageProcessor(VisionImageProcessor):
     """Resizes, crops and normalises. The settings have the names and meanings of transformers' ViT processor.
 
     `round_crop` places an odd crop margin as torchvision and timm do; transformers rounds it down.
+    `rescale_first` resizes floats and not bytes, as DINOv3 does.
     """
 
     _auto_class = "AutoImageProcessor"
@@ -68,6 +80,7 @@ class PatchViTImageProcessor(VisionImageProcessor):
         image_mean: float | Sequence[float] = 0.5,
         image_std: float | Sequence[float] = 0.5,
         num_channels: int | None = None,
+        rescale_first: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(resample, **kwargs)
@@ -78,15 +91,19 @@ class PatchViTImageProcessor(VisionImageProcessor):
         self.do_center_crop, self.round_crop = bool(do_center_crop), round_crop
         self.crop_size = size_dict(crop_size) if crop_size else {}
         self.do_rescale, self.rescale_factor = do_rescale, rescale_factor
-        self.do_normalize = do_normalize
+        self.do_normalize, self.rescale_first = do_normalize, rescale_first
+        self.format_version = 2 if rescale_first else 1
         self.image_mean = _per_channel("image_mean", image_mean, self.num_channels)
         self.image_std = _per_channel("image_std", image_std, self.num_channels)
 
     @classmethod
     def from_dict(cls, image_processor_dict: dict[str, Any], **kwargs: Any) -> Any:
         saved = image_processor_dict
-        if str(saved.get("image_processor_type") or saved.get("feature_extractor_type")).startswith("ConvNext"):
+        kind = str(saved.get("image_processor_type") or saved.get("feature_extractor_type"))
+        if kind.startswith("ConvNext"):
             saved = saved | _convnext_framing(saved)
+        elif found := re.match("(CLIP|Siglip2?|DeiT|DINOv3ViT)(ImageProcessor|FeatureExtractor)", kind):
+            saved = _stock_settings(found[1], saved)
         return super().from_dict(saved, **kwargs)
 
     @classmethod
@@ -125,6 +142,8 @@ class PatchViTImageProcessor(VisionImageProcessor):
         return read_image(image, self.num_channels, check_range=self.do_rescale)
 
     def frame(self, pixels: Tensor) -> Tensor:
+        if self.rescale_first and self.do_rescale and pixels.dtype == torch.uint8:
+            pixels = pixels * self.rescale_factor
         return self._frame(pixels, partial(resize, resample=self.resample), fill=0)
 
     def frame_mask(self, ids: Tensor) -> Tensor:

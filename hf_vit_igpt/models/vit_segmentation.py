@@ -84,16 +84,22 @@ class PatchViTForSemanticSegmentation(PatchViTPreTrainedModel):
         *,
         smoothing: float = 0.0,
         class_weights: Tensor | None = None,
+        teacher_probabilities: Tensor | None = None,
         **kwargs: Any,
     ) -> SemanticSegmenterOutput:
+        config, size = self.config, pixel_values.shape[-2:]
+        covered = tuple(count * config.patch_size for count in config.patch_grid(*size))
+        if covered != size:  # a partial patch needs its classes too
+            pixel_values = F.interpolate(pixel_values, covered, mode="bilinear")
         outputs = self.vit(pixel_values, may_drop_patches=False, return_dict=True, **kwargs)
-        grid = self.vit.as_grid(outputs.last_hidden_state, pixel_values)
+        tokens = self.vit.norm(outputs[0]) if config.norm_class_token_only else outputs[0]
+        grid = self.vit.as_grid(tokens, pixel_values)
         coarse = _per_position(self.segmenter, grid)  # (batch, classes, rows, columns)
         if self.decoder is not None and self.refiner is not None:
             # The decoder only corrects the patches' own logits, which learn rare classes much sooner.
             corrections = _per_position(self.refiner, self.decoder(grid, pixel_values))
             coarse = corrections + F.interpolate(coarse, corrections.shape[-2:], mode="bilinear")
-        logits = F.interpolate(coarse, pixel_values.shape[-2:], mode="bilinear")
+        logits = F.interpolate(coarse, size, mode="bilinear")
         loss = None
         if labels is not None:
             same_size = labels.shape[-2:] == logits.shape[-2:]
@@ -102,4 +108,6 @@ class PatchViTForSemanticSegmentation(PatchViTPreTrainedModel):
             loss = dense_loss(scored, labels, ignored, smoothing, class_weights)
             if self.config.dice_loss_weight:
                 loss = loss + self.config.dice_loss_weight * dice_loss(scored, labels, ignored)
+            if teacher_probabilities is not None:  # (batch, classes, height, width), at the size of the labels
+                loss = (loss + F.cross_entropy(scored.float(), teacher_probabilities, class_weights)) / 2
         return SemanticSegmenterOutput(loss, logits, outputs.hidden_states, outputs.attentions)

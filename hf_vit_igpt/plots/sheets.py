@@ -24,13 +24,17 @@ def contact_sheet(images: Sequence[Image.Image], num_columns: int | None = None)
     return sheet
 
 
+def covered(image: Image.Image, hidden: np.ndarray) -> Image.Image:
+    return Image.composite(
+        Image.new("RGB", image.size, "lightsteelblue"), image.convert("RGB"), Image.fromarray(hidden)
+    )
+
+
 def completion_sheet(
     originals: Sequence[Image.Image], hidden: np.ndarray, completions: Sequence[Image.Image]
 ) -> Image.Image:
     """A row for each original: itself, the part that is not `hidden`, then its completions."""
     count, images = len(completions) // len(originals), []
     for row, original in enumerate(originals):
-        cover = Image.new("RGB", original.size, "lightsteelblue")
-        seen = Image.composite(cover, original.convert("RGB"), Image.fromarray(hidden))
-        images += [original, seen, *completions[row * count : (row + 1) * count]]
+        images += [original, covered(original, hidden), *completions[row * count : (row + 1) * count]]
     return contact_sheet(images, 2 + count)

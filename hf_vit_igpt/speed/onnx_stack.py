@@ -99,6 +99,6 @@ class OnnxStack:
         per_call = min(_TOKENS_PER_CALL * num_threads // num_workers // num_tokens, batch // num_workers)
         chunks = hidden.detach().split(1 if shared_step else max(1, per_call))
         if num_workers == 1:
-            return torch.cat([run(chunk) for chunk in chunks])
+            return torch.cat([run(chunk) for chunk in chunks])[:, :num_needed]
         with ThreadPoolExecutor(num_workers) as workers:
-            return torch.cat(list(workers.map(run, chunks)))
+            return torch.cat(list(workers.map(run, chunks)))[:, :num_needed]

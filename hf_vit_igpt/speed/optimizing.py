@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from functools import partial
 from math import prod
 from typing import Any, TypeVar
 
@@ -14,9 +15,11 @@ from ..models.base_model import VisionPreTrainedModel
 from ..models.errors import InputError
 from ..models.igpt_config import IGPTConfig
 from ..models.igpt_sampling import SamplingMixin
+from ..models.layers import run_blocks
 from ..models.vit_classification import PatchViTForImageClassification
 from .autocast import run_in_bf16
 from .graph_layers import has_activation
+from .guarding import UnlessHooked, disagreement, has_hooks, unknown_part
 from .merging import Merging
 from .onnx_decoder import OnnxDecoder
 from .onnx_stack import OnnxStack
@@ -41,6 +44,8 @@ def _obstacle(technique: str, model: VisionPreTrainedModel) -> str | None:
     """Why a technique does not apply, if it does not."""
     if technique == "int8" and not isinstance(model.base_model, BackboneMixin):
         return "the int8 engine runs ViT and iGPT alone"
+    if technique != "bf16" and isinstance(model.base_model, BackboneMixin) and (part := unknown_part(model.base_model)):
+        return f"its blocks have {part}, which only PyTorch can run"
     if technique == "int8" and model.device.type != "cpu":
         return f"it runs on a CPU, and the model is on {model.device}"
     if technique == "int8" and not has_activation(model.config.hidden_act):
@@ -89,6 +94,9 @@ def optimize(model: Model, mode: str = "exact") -> Model:
 
     `exact` keeps float32 results within 1e-4. `fast` trades a little accuracy for speed, by what suits the hardware and
     the model. Or name techniques yourself: `int8`, `bf16` or `merge` (token merging), or two joined by a comma.
+
+    The copy is compared with the plain model on a probe input. If they differ, `exact` and `fast` return a plain copy
+    with a warning, and a named technique is refused.
     """
     if not isinstance(model, VisionPreTrainedModel):
         raise TypeError(f"optimize takes this package's models, with any adapter merged, not {type(model).__name__}")
@@ -110,14 +118,30 @@ def optimize(model: Model, mode: str = "exact") -> Model:
     if not backbone.blocks:
         return optimized
 
+    if (part := unknown_part(backbone)) and mode in ("exact", "fast"):
+        logger.warning(f"This model's blocks have {part}, so they stay in PyTorch, which is slower.")
+    _fit_engines(optimized, techniques)
+    if reason := disagreement(optimized, is_lossy=bool(techniques)):
+        if mode not in ("exact", "fast"):
+            raise InputError(f"{mode} does not apply to this {type(model).__name__}: {reason}")
+        logger.warning(f"The {mode} mode is not used, and the model runs as it is: {reason}.")
+        backbone.engine = optimized.sampler = None
+    return optimized
+
+
+def _fit_engines(model: VisionPreTrainedModel, techniques: set[str]) -> None:
+    backbone: Any = model.base_model
     merging = Merging(model.config.num_prefix_tokens, _MERGED_FRACTION) if "merge" in techniques else None
+    stack: Any
     decoder: Decoder
     if "bf16" in techniques or _obstacle("int8", model):
-        backbone.engine = TorchStack(optimized.base_model, "bf16" in techniques, merging)
-        decoder = TorchDecoder(optimized, backbone.engine)
+        stack = TorchStack(backbone, "bf16" in techniques, merging)
+        decoder = TorchDecoder(model, stack)
     else:
-        backbone.engine = OnnxStack(optimized.base_model, "int8" in techniques, merging)
-        decoder = OnnxDecoder(optimized, "int8" in techniques)
-    if isinstance(optimized, SamplingMixin):
-        optimized.sampler = PredictiveSampler(backbone.config, decoder)
-    return optimized
+        stack, decoder = OnnxStack(backbone, "int8" in techniques, merging), OnnxDecoder(model, "int8" in techniques)
+    # Hooks that the blocks have now are in the PyTorch stack too.
+    watched = nn.Module() if has_hooks(backbone.blocks) else backbone.blocks
+    backbone.engine = UnlessHooked(stack, partial(run_blocks, backbone.blocks), watched)
+    if isinstance(model, SamplingMixin):
+        parts = nn.ModuleList([*backbone.children(), model.lm_head])
+        model.sampler = UnlessHooked(PredictiveSampler(backbone.config, decoder), model._sample_pixels, parts)

@@ -11,6 +11,7 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from ..models.base_config import VisionConfig
 from ..models.igpt_sampling import ColorChooser, Progress
@@ -41,6 +42,13 @@ def _one_torch_thread() -> Iterator[None]:
 class PredictiveSampler:
     def __init__(self, config: VisionConfig, decoder: Decoder) -> None:
         self.config, self.decoder = config, decoder
+
+    def logits(self, pixels: Tensor) -> Tensor:
+        """Of the first few pixels of images with no class, as the decoder gives them."""
+        step = self.decoder.start(
+            torch.zeros(len(pixels), self.config.hidden_size, device=pixels.device), pixels.shape[1]
+        )
+        return step(F.pad(pixels, (1, -1), value=self.config.start_token_id), pixels.new_zeros(len(pixels)))
 
     def __call__(
         self, tokens: Tensor, num_known: int, condition: Tensor | None, choose: ColorChooser, progress: Progress

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..models.base_model import VisionPreTrainedModel
-from ..models.layers import BlockRunner
+from ..models.layers import run_blocks
 from .merging import Merging, run_merging
 
 
@@ -26,4 +26,4 @@ class TorchStack:
         with torch.autocast(hidden.device.type, torch.bfloat16, enabled=self.bf16, cache_enabled=False):
             if self.merging is not None and num_needed == 1:
                 return run_merging(self.blocks, hidden, self.merging)
-            return BlockRunner()(self.blocks, hidden, num_needed, **options)
+            return run_blocks(self.blocks, hidden, num_needed, **options)

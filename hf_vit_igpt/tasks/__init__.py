@@ -6,6 +6,7 @@ from ..models.errors import InputError
 from .classification import CLASSIFICATION
 from .detection import DETECTION
 from .gan import GAN
+from .masked_patch import MASKED_PATCH
 from .masked_pixel import MASKED_PIXEL
 from .next_pixel import NEXT_PIXEL
 from .reid import REID
@@ -14,7 +15,7 @@ from .segmentation import SEGMENTATION
 from .task import Task
 
 # Of two that serve one class, the first is the task of a model that records none.
-TASKS = (CLASSIFICATION, SEGMENTATION, DETECTION, NEXT_PIXEL, MASKED_PIXEL, REID, RESTORATION, GAN)
+TASKS = (CLASSIFICATION, SEGMENTATION, DETECTION, NEXT_PIXEL, MASKED_PIXEL, MASKED_PATCH, REID, RESTORATION, GAN)
 
 
 def task_named(name: str) -> Task:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..data.classes import classes_of, labelled_rows, warn_of_untrained_classes
 from ..data.decoding import Decoded
 from ..data.groups import group_numbers
-from ..data.labels import is_multi_label
+from ..data.labels import UNLABELLED, is_multi_label
 from ..data.legends import Legend
 from ..data.rows import Example, ImageRows, seeded
 from ..data.summary import class_counts
@@ -88,18 +88,27 @@ class ClassificationLearning(Learning):
         return rows
 
     def class_frequencies(self, rows: ImageRows) -> Tensor:
-        fractions = torch.zeros(self.config.num_labels)
-        for index, count in class_counts(rows.source).items():
-            fractions[(rows.class_ids or {})[index]] += count / len(rows)
+        fractions, counts = torch.zeros(self.config.num_labels), class_counts(rows.source)
+        num_labelled = len(rows) - counts.pop(UNLABELLED, 0)
+        for index, count in counts.items():
+            fractions[(rows.class_ids or {})[index]] += count / num_labelled
         return fractions
+
+    def _target(self, example: Example) -> Tensor:
+        """The label, the teacher's probabilities, or half of each."""
+        target, taught = torch.zeros(self.config.num_labels), example.taught
+        if example.label is not None:
+            target[example.label] = 1
+        if taught is None:
+            return target
+        taught = taught if self.multi_label else (taught + 1e-9) / (taught + 1e-9).sum()
+        return taught if example.label is None else (target + taught) / 2
 
     def collate(self, examples: Sequence[Example]) -> Batch:
         frames = [self.frame(example) for example in examples]
         mixes = examples[0].training and self.augmenter.mixes
-        if self.multi_label or mixes:
-            labels = torch.zeros(len(examples), self.config.num_labels)
-            for row, example in zip(labels, examples, strict=True):
-                row[example.label] = 1
+        if self.multi_label or mixes or examples[0].taught is not None:
+            labels = torch.stack([self._target(example) for example in examples])
         else:
             labels = torch.tensor([example.label for example in examples])
         if mixes:
@@ -156,4 +165,5 @@ CLASSIFICATION = Task(
     predict_options=("top_k",),
     has_report=True,
     is_classifier=True,
+    takes_teacher=True,
 )

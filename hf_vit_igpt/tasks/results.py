@@ -17,6 +17,7 @@ from ..plots.boxes import draw_boxes
 from ..plots.masks import mask_image, overlay
 from ..plots.matches import plot_matches
 from ..plots.scores import plot_scores, plot_titled
+from ..plots.sheets import contact_sheet
 from ..plots.text import shortened
 
 _SHOWN_SIDE = 1280
@@ -223,6 +224,25 @@ class Restored(Result):
 
     def _render(self, key: str) -> Image.Image:
         return self.image
+
+
+@dataclass(eq=False)
+class Reconstruction(Result):
+    """`image` has the hidden patches as a masked autoencoder rebuilds them, and `masked_mse` is its error there."""
+
+    masked_mse: float
+    _views: list[Image.Image] = field(repr=False)
+
+    @property
+    def image(self) -> Image.Image:
+        return self._views[-1]
+
+    def _record(self) -> dict[str, Any]:
+        return {"masked_mse": self.masked_mse}
+
+    def plot(self) -> Image.Image:
+        """The original, what the model saw, and what it rebuilt."""
+        return contact_sheet(self._views, len(self._views))
 
 
 @dataclass(eq=False)

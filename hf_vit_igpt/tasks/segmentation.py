@@ -15,12 +15,12 @@ from ..data.decoding import Decoded
 from ..data.labels import some
 from ..data.legends import Legend
 from ..data.mask_values import BLACK_AND_WHITE, UNUSED, Coding, are_ids, class_ids, coding_for, surveyed
-from ..data.rows import Example, ImageRows, fetched, seeded, undecoded
+from ..data.rows import TEACHER, Example, ImageRows, fetched, seeded, undecoded
 from ..hub.model_card import pipeline_usage
 from ..metrics.base import LocalMetric
 from ..metrics.segmentation import MeanIoU, class_areas
 from ..models.base_config import VisionConfig
-from ..models.base_processor import VisionImageProcessor
+from ..models.base_processor import VisionImageProcessor, resize_mask
 from ..models.errors import InputError
 from ..models.vit_segmentation import PatchViTForSemanticSegmentation
 from .results import Segmentation
@@ -52,7 +52,7 @@ def _masks(dataset: Dataset, most: int | None = None) -> Iterator[Any]:
         rows = rows.shuffle(0).take(most or _MASKS_OF_A_STREAM)
     elif most:
         rows = rows.select(range(0, len(rows), 1 + len(rows) // most))
-    return (fetched(row["mask"]) for row in rows)
+    return (fetched(row["mask"]) for row in rows if row["mask"] is not None or TEACHER not in dataset.features)
 
 
 def mask_coding(
@@ -157,7 +157,10 @@ class SegmentationLearning(Learning):
         return areas / areas.sum()
 
     def _read(self, example: Example) -> tuple[Tensor, Tensor]:
-        pixels, mask = self.processor.read(example.image), self._ids(example.mask)
+        pixels = self.processor.read(example.image)
+        if example.mask is None and example.taught is not None:
+            return pixels, torch.full(pixels.shape[-2:], self.config.semantic_loss_ignore_index)
+        mask = self._ids(example.mask)
         check_mask_size(example.mask, mask, pixels.shape[-2:])
         stray = (mask != self.config.semantic_loss_ignore_index) & ((mask < 0) | (mask >= self.config.num_labels))
         if stray.any():
@@ -167,20 +170,34 @@ class SegmentationLearning(Learning):
             )
         return pixels, mask
 
+    def _taught(self, pixels: Tensor, probabilities: Tensor, seed: int) -> Tensor:
+        """The teacher's map under this image's crop and flips, which move a mask of the map's own places."""
+        places = torch.arange(probabilities[0].numel()).view_as(probabilities[0])
+        with seeded(seed):
+            return probabilities.flatten(1)[
+                :, self.augmenter(pixels, resize_mask(places, (pixels.shape[1], pixels.shape[2])))[1]
+            ]
+
     def collate(self, examples: Sequence[Example]) -> Batch:
-        frames, labels, whole_masks = [], [], []
+        frames, labels, whole_masks, taught = [], [], [], []
         for example in examples:
             pixels, mask = self._read(example)
             if example.training:
                 with seeded(example.seed):
                     frame, label = self.augmenter(pixels, mask)
+                if example.taught is not None:
+                    taught.append(self._taught(pixels, example.taught, example.seed))
             else:
                 frame, label = self.processor.frame(pixels), self.processor.frame_mask(mask)
                 whole_masks.append(mask)
             frames.append(self.config._fitted(frame))
             labels.append(label)
         batch = {**self.processor.encode(frames), "labels": torch.stack(labels)}  # type: ignore[arg-type]
-        return batch | ({REFERENCES: whole_masks} if whole_masks else {})
+        return (
+            batch
+            | ({REFERENCES: whole_masks} if whole_masks else {})
+            | ({TEACHER: torch.stack(taught)} if taught else {})
+        )
 
 
 class SegmentationUse(Use):
@@ -227,4 +244,5 @@ SEGMENTATION = Task(
         *("label_smoothing_factor", "class_weights", "lora_rank"),
     ),
     predicts_places=True,
+    takes_teacher=True,
 )

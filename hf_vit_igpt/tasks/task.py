@@ -207,8 +207,10 @@ class Task:
     is_classifier: bool = False
     # Whether results are in the image's own pixels, so that it must be decoded whole.
     predicts_places: bool = False
-    # How many samples a run shows on its card.
+    takes_teacher: bool = False
+    # What a run shows on its card: so many samples, or so many of its own images completed.
     num_card_samples: int = 0
+    num_card_completions: int = 0
     remark: str | None = None  # printed with the scores
 
     @property

@@ -10,6 +10,10 @@ from tiny import noise_image, scrambled
 from torchvision.models import ViT_B_16_Weights
 from torchvision.models.vision_transformer import VisionTransformer
 from transformers import AutoImageProcessor, AutoModel, AutoModelForImageClassification
+from transformers.activations import ACT2FN
+
+from hf_vit_igpt import InputError
+from hf_vit_igpt.convert.timm_vit import unseen_fields
 
 SMALL = {"embed_dim": 24, "depth": 2, "img_size": 32, "patch_size": 8}
 
@@ -40,6 +44,16 @@ def assert_same_pixels(transform):
         ("deit_tiny_patch16_224", {}),
         ("deit3_small_patch16_224", {}),
         ("vit_small_patch14_reg4_dinov2", {}),
+        ("vit_giant_patch14_reg4_dinov2", {"num_heads": 2}),
+        ("vit_tiny_patch16_224", {"qk_norm": True, "act_layer": "relu"}),
+        ("deit_tiny_distilled_patch16_224", {}),
+        ("vit_base_patch16_clip_224", {}),
+        ("vit_base_patch16_clip_quickgelu_224", {}),
+        ("vit_base_patch16_siglip_224", {}),
+        ("vit_base_patch32_siglip_256", {"patch_size": 7}),
+        ("vit_base_patch16_siglip_gap_224", {}),
+        ("vit_wee_patch16_reg1_gap_256", {}),
+        ("vit_so150m_patch16_reg4_map_256", {"num_heads": 2}),
     ],
     ids=str,
 )
@@ -73,6 +87,24 @@ def test_timm_tnts(cli, architecture, arguments):
     assert_same_pixels(timm.data.create_transform(**timm.data.resolve_model_data_config(source)))
 
 
+def test_what_no_tensor_shows_is_right_for_every_name_that_is_taken():
+    taken = 0
+    for name in timm.list_models(["vit_*", "deit*"]):
+        try:
+            fields = unseen_fields(name, {})
+        except InputError:
+            continue
+        with torch.device("meta"):
+            (block,) = timm.create_model(name, depth=1).blocks
+        values, taken = torch.linspace(-3, 3, 7), taken + 1
+        assert type(block) is timm.models.vision_transformer.Block, name
+        assert (block.attn.num_heads, block.norm1.eps) == (fields["num_attention_heads"], fields["layer_norm_eps"]), (
+            name
+        )
+        torch.testing.assert_close(ACT2FN[fields["hidden_act"]](values), block.mlp.act(values), msg=name)
+    assert taken > 100
+
+
 def test_a_timm_hub_id(cli, hub):
     source, pixels = save_timm("vit_tiny_patch16_224"), torch.randn(2, 3, 32, 32)
     hub.add("timm/tiny", {file.name: file.read_bytes() for file in Path("timm").iterdir()})
@@ -92,10 +124,9 @@ def test_a_timm_backbone(cli):
 @pytest.mark.parametrize(
     ("architecture", "arguments", "named"),
     [
-        ("deit_tiny_distilled_patch16_224", {}, "deit_tiny_distilled_patch16_224"),
-        ("vit_base_patch16_clip_224", {}, "vit_base_patch16_clip_224"),
-        ("vit_tiny_patch16_224", {"qk_norm": True}, "qk_norm"),
-        ("vit_tiny_patch16_224", {"act_layer": "relu"}, "act_layer"),
+        ("vit_base_patch16_rpn_224", {}, "vit_base_patch16_rpn_224"),
+        ("vit_tiny_patch16_224", {"scale_mlp_norm": True}, "scale_mlp_norm"),
+        ("vit_tiny_patch16_224", {"act_layer": "mish"}, "act_layer"),
         ("vit_tiny_patch16_224", {"global_pool": "max"}, "'max'"),
     ],
     ids=str,
@@ -107,11 +138,11 @@ def test_timm_variants_are_refused_by_name(cli, architecture, arguments, named):
 
 
 def test_tensors_that_the_config_does_not_mention_are_refused(cli):
-    save_timm("vit_tiny_patch16_224", qk_norm=True)
+    save_timm("vit_tiny_patch16_224", scale_mlp_norm=True)
     config = json.loads(Path("timm/config.json").read_text())
-    del config["model_args"]["qk_norm"]
+    del config["model_args"]["scale_mlp_norm"]
     Path("timm/config.json").write_text(json.dumps(config))
-    assert "k_norm" in cli("convert", "timm", "--to", "native", "--output_dir", "native", fails=True).error
+    assert "mlp.norm" in cli("convert", "timm", "--to", "native", "--output_dir", "native", fails=True).error
 
 
 def test_a_torchvision_file(cli):

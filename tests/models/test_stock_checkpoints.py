@@ -47,17 +47,6 @@ def test_headless_vits(kind):
     assert classifier.untrained_keys == {"classifier.weight", "classifier.bias"}
 
 
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [(hf.Dinov2Config(use_swiglu_ffn=True, **SHAPE), "SwiGLU"), (hf.DeiTConfig(**SHAPE), "'deit' model")],
-    ids=["swiglu", "deit"],
-)
-def test_variants_are_refused_by_name(config, message):
-    config.save_pretrained("stock")
-    with pytest.raises(ValueError, match=message):
-        PatchViTModel.from_pretrained("stock")
-
-
 @pytest.fixture
 def image_gpt():
     config = hf.ImageGPTConfig(n_embd=16, n_layer=2, n_head=2, n_positions=16, vocab_size=513)

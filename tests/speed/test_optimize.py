@@ -21,8 +21,10 @@ from hf_vit_igpt import (
     TransGANModel,
     optimize,
 )
+from hf_vit_igpt.models.layers import MLP
 from hf_vit_igpt.speed.graph_layers import _largest_weight
 from hf_vit_igpt.speed.merging import Merging, merge
+from hf_vit_igpt.speed.onnx_stack import OnnxStack
 from hf_vit_igpt.speed.torch_decoder import TorchDecoder
 from hf_vit_igpt.speed.torch_stack import TorchStack
 
@@ -68,7 +70,8 @@ def test_bf16_reaches_a_gans_samples_and_an_ipts_tiles():
 def test_exact_gives_the_same_outputs_and_leaves_the_model_alone(case):
     model = scrambled(case.model()).train()
     before, optimized = copy.deepcopy(model), optimize(model)
-    optimized.base_model.blocks[0].register_forward_pre_hook(lambda *_: pytest.fail("the plain blocks ran"))
+    optimized.base_model.engine.plain = lambda *_, **__: pytest.fail("the plain blocks ran")
+    assert isinstance(optimized.base_model.engine.fast, OnnxStack) == ("rotary_base" not in case.fields)
     for size in (1, 3, 4):
         batch = case.batch(size)
         expected, found = before.eval()(**batch), optimized(**batch)
@@ -80,7 +83,13 @@ def test_exact_gives_the_same_outputs_and_leaves_the_model_alone(case):
 
 
 @pytest.mark.parametrize(
-    ("case", "mode"), [(case, mode) for case in CASES for mode in ("bf16", "fast")[: 1 + has_engine(case)]], ids=str
+    ("case", "mode"),
+    [
+        (case, mode)
+        for case in CASES
+        for mode in ("bf16", "fast")[: 1 + (has_engine(case) and "rotary_base" not in case.fields)]
+    ],
+    ids=str,
 )
 def test_fast_outputs_are_near(case, mode):
     model, batch = scrambled(case.model(), 0.1).requires_grad_(False), case.batch(4)
@@ -102,12 +111,54 @@ def test_the_class_token_alone_leaves_the_last_block_unless_more_is_asked_for():
     assert lengths == [1, 5]
 
 
-def test_an_optimized_model_skips_the_plain_blocks_but_still_gives_their_insides():
-    model, images, calls = classifier_of(), torch.randn(2, 3, 8, 8), []
+def _doubled(module, inputs, output):
+    return 2 * output
+
+
+CHANGES = {
+    "a forward hook": lambda block: block.mlp.register_forward_hook(_doubled),
+    "Tanh as mlp.activation": lambda block: setattr(block.mlp, "activation", torch.nn.Tanh()),
+    "Sequential as norm2": lambda block: setattr(block, "norm2", torch.nn.Sequential(block.norm2, torch.nn.ReLU())),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_block_is_declined_with_a_message(change, caplog, generator_model):
+    model, images = classifier_of(), torch.randn(2, 3, 8, 8)
+    for each in (model, generator_model):
+        CHANGES[change](each.base_model.blocks[0])
+    torch.testing.assert_close(optimize(model)(images).logits, model(images).logits, atol=1e-4, rtol=0)
+    assert change in caplog.text
+    assert torch.equal(*(each.sample(3, generator=seeded()) for each in (generator_model, optimize(generator_model))))
+    for mode in ("int8", "merge"):
+        with pytest.raises(ValueError, match=change):
+            optimize(model, mode)
+
+
+def test_a_hook_on_an_optimized_model_is_called(generator_model):
+    model, images = classifier_of(), torch.randn(2, 3, 8, 8)
+    optimized, sampler = optimize(model), optimize(generator_model)
+    for each in (model, optimized, generator_model, sampler):
+        each.base_model.blocks[0].mlp.register_forward_hook(_doubled)
+    torch.testing.assert_close(optimized(images).logits, model(images).logits)
+    assert torch.equal(*(each.sample(3, generator=seeded()) for each in (generator_model, sampler)))
+
+
+def test_the_probe_finds_what_the_structure_does_not_show(monkeypatch, caplog, generator_model):
+    embed = type(generator_model.igpt.embeddings).forward
+    monkeypatch.setattr(type(generator_model.igpt.embeddings), "forward", lambda *inputs: 2 * embed(*inputs))
+    assert torch.equal(*(each.sample(3, generator=seeded()) for each in (generator_model, optimize(generator_model))))
+    monkeypatch.setattr(MLP, "forward", lambda self, hidden: -9 * self.fc2(self.fc1(hidden)))
+    model, images = classifier_of(), torch.randn(2, 3, 8, 8)
+    torch.testing.assert_close(optimize(model)(images).logits, model(images).logits)
+    assert caplog.text.count("on a probe input") == 2
+    with pytest.raises(ValueError, match="on a probe input"):
+        optimize(model, "int8")
+
+
+def test_an_optimized_model_still_gives_the_insides_of_its_blocks():
+    model, images = classifier_of(), torch.randn(2, 3, 8, 8)
     optimized = optimize(model)
-    optimized.vit.blocks[0].register_forward_pre_hook(lambda *_: calls.append(1))
-    optimized(images)
-    assert not calls
     options = {"output_hidden_states": True, "output_attentions": True}
     torch.testing.assert_close(dict(optimized(images, **options)), dict(model(images, **options)))
 
@@ -194,8 +245,8 @@ def test_a_mode_that_does_not_apply_says_so(fields, mode, message):
 def test_predictive_sampling_draws_the_plain_samplers_images(generator_model, backend, window, options):
     optimized = optimize(generator_model)
     if backend == "torch":
-        optimized.sampler.decoder = TorchDecoder(optimized, TorchStack(optimized.igpt, False, None))
-    optimized.sampler.decoder.window = lambda batch: window
+        optimized.sampler.fast.decoder = TorchDecoder(optimized, TorchStack(optimized.igpt, False, None))
+    optimized.sampler.fast.decoder.window = lambda batch: window
     expected = generator_model.sample(3, generator=seeded(), **options)
     assert torch.equal(optimized.sample(3, generator=seeded(), **options), expected)
 
@@ -203,7 +254,7 @@ def test_predictive_sampling_draws_the_plain_samplers_images(generator_model, ba
 def test_right_guesses_save_passes(generator_model):
     generator_model.lm_head.weight.data.zero_()  # no pixel depends on another
     optimized, passes = optimize(generator_model), []
-    decoder, start = optimized.sampler.decoder, optimized.sampler.decoder.start
+    decoder, start = optimized.sampler.fast.decoder, optimized.sampler.fast.decoder.start
 
     def counted(*arguments):
         step = start(*arguments)
@@ -217,7 +268,7 @@ def test_right_guesses_save_passes(generator_model):
 @pytest.mark.parametrize("mode", ["int8", "bf16"])
 def test_fast_decoding_gives_nearly_the_models_logits(generator_model, mode):
     ids = generator_model.sample(3)
-    step = optimize(generator_model, mode).sampler.decoder.start(torch.zeros(3, 16), 36)
+    step = optimize(generator_model, mode).sampler.fast.decoder.start(torch.zeros(3, 16), 36)
     previous = torch.cat([torch.full((3, 1), 5), ids], dim=1)
     logits = torch.cat([step(previous[:, [pixel]], torch.full((3,), pixel)) for pixel in range(36)], dim=1)
     assert 0 < relative_error(logits, generator_model(ids).logits.detach()) < 0.05

@@ -1,0 +1,130 @@
+"""Distillation: a teacher's probabilities for each training image, computed once, before the first step."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from datasets import Dataset, concatenate_datasets
+from torch import Tensor
+from torch.nn import functional as F
+from torch.utils.data import DataLoader
+from tqdm import tqdm
+from transformers import AutoImageProcessor, AutoModelForImageClassification, PreTrainedConfig
+
+from ..data.census import image_keys
+from ..data.decoding import Decoded
+from ..data.labels import some
+from ..data.loading import Source, find_data
+from ..data.rows import TEACHER, ImageRows, packed
+from ..hardware import device_named
+from ..hub.loading import located
+from ..models.auto import FAMILIES
+from ..models.base_config import VisionConfig
+from ..models.errors import InputError, as_input_error
+from ..models.igpt_sampling import inference
+from ..models.images import read_image, to_pil
+from ..models.losses import MULTI_LABEL
+from ..tasks.task import Task
+from ..training.console import say
+from .loading import Device, ModelSource, is_named, load_model
+from .study import fast_precision
+
+_BATCH_SIZE = 16
+_LARGEST_SIDE = 256  # of a stored map of probabilities
+
+
+def _is_stock_only(source: Any) -> bool:
+    """Whether it is a model of transformers that no family here can run as it is."""
+    if not is_named(source):
+        return False
+    with as_input_error(f"cannot load the teacher {source}", OSError, ValueError):
+        saved, _ = PreTrainedConfig.get_config_dict(located(source))
+    return bool(saved) and all(saved.get("model_type") != family.config_class.model_type for family in FAMILIES)
+
+
+class Teacher(NamedTuple):
+    model: Any
+    inputs: Callable[[Sequence[Any]], Mapping[str, Tensor]]  # from images, by its own preprocessing
+    batch_size: int
+
+    @classmethod
+    def load(cls, source: ModelSource, task: Task, device: Device) -> Self:
+        if task.is_classifier and _is_stock_only(source):
+            return cls._stock(located(os.fspath(source)), device)  # type: ignore[arg-type]
+        model, processor, own_task = load_model(source, None, device)
+        if own_task is not task:
+            has = f"is for {own_task.name}" if own_task else "has no trained head"
+            raise InputError(f"the teacher {has}; train it for {task.name} first")
+        use = task.use(model.config, processor)
+        return cls(
+            model,
+            lambda images: use.inputs(model, [Decoded(None, processor.read(image)) for image in images]),
+            use.batch_size(_BATCH_SIZE),
+        )
+
+    @classmethod
+    def _stock(cls, source: str, device: Device) -> Self:
+        saved, _ = PreTrainedConfig.get_config_dict(source)
+        if not ("architecture" in saved or "ForImageClassification" in str(saved.get("architectures"))):
+            raise InputError(f"the teacher {source} is no image classifier; train it for classification first")
+        with as_input_error(f"cannot load the teacher {source}", OSError, ValueError, ImportError):
+            processor = AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+            model, info = AutoModelForImageClassification.from_pretrained(
+                source, dtype="float32", trust_remote_code=False, output_loading_info=True
+            )
+        if info["missing_keys"]:
+            raise InputError(f"the teacher {source} lacks weights: {some(sorted(info['missing_keys']))}")
+        model.to(device_named(device))
+        channels = getattr(model.config, "num_channels", 3)
+
+        def inputs(images: Sequence[Any]) -> Mapping[str, Tensor]:
+            shown = [to_pil(read_image(image, channels)) for image in images]
+            return processor(shown, return_tensors="pt").to(model.device)
+
+        return cls(model, inputs, _BATCH_SIZE)
+
+    def order_for(self, names: list[str], problem_type: str | None) -> list[int]:
+        """Which of its outputs each of the student's classes is."""
+        config = self.model.config
+        own = [str(config.id2label[index]) for index in range(config.num_labels)]
+        lacks, adds = [name for name in names if name not in own], [name for name in own if name not in names]
+        if lacks or adds or len(own) != len(names):
+            differences = [f"{verb} {some(each)}" for verb, each in (("lacks", lacks), ("adds", adds)) if each]
+            raise InputError(
+                f"the teacher has other classes than the data: it {' and '.join(differences) or 'repeats one'}"
+            )
+        if (config.problem_type == MULTI_LABEL) != (problem_type == MULTI_LABEL):
+            raise InputError("the teacher and the data must both be multi-label, or neither")
+        return [own.index(name) for name in names]
+
+    def taught(self, images: Dataset, student: VisionConfig) -> Dataset:
+        """With a column of probabilities, in the student's order of classes."""
+        order, column = self.order_for(student.class_names, student.problem_type), list[bytes]()
+        batches = DataLoader(ImageRows(images.select_columns("image")), self.batch_size, collate_fn=list)
+        with inference(self.model), fast_precision(self.model):
+            for examples in tqdm(batches, "Teacher", unit="batch", leave=False, delay=2, disable=None):
+                logits = self.model(**self.inputs([example.image for example in examples])).logits.float()[:, order]
+                if logits.ndim == 4 and max(logits.shape[-2:]) > _LARGEST_SIDE:
+                    logits = F.interpolate(
+                        logits, [min(side, _LARGEST_SIDE) for side in logits.shape[-2:]], mode="area"
+                    )
+                column += map(packed, logits.sigmoid() if student.problem_type == MULTI_LABEL else logits.softmax(1))
+        return images.add_column(TEACHER, column)
+
+
+def with_unlabelled(splits: Mapping[str, Dataset], source: Source, skip_bad_images: bool) -> Dataset:
+    """The training split, and the images of `source` that no split has. Its labels and its test split are not read."""
+    found = find_data(source, holds_out=False, target="images", skip_bad_images=skip_bad_images).splits
+    train = splits["train"]
+    extra = found["train"] if "train" in found else next(iter(found.values()))
+    is_new = ~np.isin(image_keys(extra), np.concatenate([image_keys(split) for split in splits.values()]))
+    say(f"Distilling on {is_new.sum():,} unlabelled images too; {(~is_new).sum():,} more are in the data already.")
+    if extra.features["image"] != train.features["image"]:
+        with as_input_error("unlabelled_data must store its images as the data does", TypeError, ValueError):
+            extra = extra.cast_column("image", train.features["image"])
+    return (
+        concatenate_datasets([train, extra.select_columns("image").select(np.flatnonzero(is_new))])
+        if is_new.any()
+        else train
+    )

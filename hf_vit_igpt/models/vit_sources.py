@@ -1,0 +1,162 @@
+"""transformers' ViT-like models that load as ours: for each, its config fields and any tensor of an odd form."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+
+from .base_config import height_and_width, require_foreign
+from .errors import InputError
+
+Fields = dict[str, Any]
+Tensors = dict[str, Tensor]
+
+SAME_FIELDS = (
+    *("hidden_size", "num_hidden_layers", "num_attention_heads", "hidden_act", "layer_norm_eps", "qkv_bias"),
+    *("image_size", "patch_size", "num_channels", "hidden_dropout_prob", "attention_probs_dropout_prob"),
+)
+
+
+def _dinov2(stock: Any, has_head: bool) -> Fields:
+    inner = int(stock.hidden_size * stock.mlp_ratio)
+    swiglu = {"gated_mlp": True, "hidden_act": "silu", "intermediate_size": (int(inner * 2 / 3) + 7) // 8 * 8}
+    return {
+        "intermediate_size": inner,
+        "layer_scale": stock.layerscale_value,
+        "antialias_positions": stock.model_type == "dinov2_with_registers",
+        "pooling": "cls_mean" if has_head else "cls",  # what each stock class returns
+    } | (swiglu if stock.use_swiglu_ffn else {})
+
+
+def _dinov3(stock: Any, has_head: bool) -> Fields:
+    require_foreign(vars(stock), "PatchViT", proj_bias=True, mlp_bias=True)
+    return {
+        "layer_scale": stock.layerscale_value,
+        "rotary_base": float(stock.rope_theta),
+        "gated_mlp": stock.use_gated_mlp,
+        "qkv_bias": stock.query_bias or stock.key_bias or stock.value_bias,
+    }
+
+
+def _dinov3_tensors(tensors: Tensors, config: Any) -> Tensors:
+    for name in [
+        name for name in tensors if name.endswith("_proj.weight") and ".attention." in name and config.qkv_bias
+    ]:
+        tensors.setdefault(name.removesuffix("weight") + "bias", torch.zeros_like(tensors[name][0]))
+    for name in [name for name in tensors if ".up_proj." in name and not config.gated_mlp]:
+        tensors[name.replace("up_proj", "fc1")] = tensors.pop(name)
+    return {name: value for name, value in tensors.items() if value.numel()}  # it may have no registers
+
+
+def _clip(stock: Any, has_head: bool) -> Fields:
+    fields = {"patch_bias": False, "embedding_norm": True, "norm_class_token_only": True}
+    return fields | {"pooling": "mean" if has_head else "cls"}
+
+
+def _clip_tensors(tensors: Tensors, config: Any) -> Tensors:
+    tensors["embeddings.class_token"] = tensors.pop("embeddings.class_embedding")[None, None]
+    tensors["embeddings.positions"] = tensors.pop("embeddings.position_embedding.weight")[None]
+    return tensors
+
+
+def _siglip(stock: Any, has_head: bool) -> Fields:
+    has_pooler = getattr(stock, "vision_use_head", True) and not has_head
+    return {"class_token": False, "pooling": "map" if has_pooler else "mean"}
+
+
+def _siglip_tensors(tensors: Tensors, config: Any) -> Tensors:
+    for kind in ("weight", "bias") * ("head.probe" in tensors):
+        parts = tensors.pop(f"head.attention.in_proj_{kind}").chunk(3)
+        tensors |= {
+            f"head.attention.{name}.{kind}": part for name, part in zip(("query", "key", "value"), parts, strict=True)
+        }
+    tensors["embeddings.positions"] = tensors.pop("embeddings.position_embedding.weight")[None]
+    return tensors
+
+
+def _siglip2(stock: Any, has_head: bool) -> Fields:
+    """NaFlex, which has no one size. SigLIP 2 at a fixed size is saved as SigLIP."""
+    resizing = {"position_interpolation": "bilinear", "antialias_positions": True}
+    return _siglip(stock, has_head) | resizing | {"image_size": math.isqrt(stock.num_patches) * stock.patch_size}
+
+
+def _siglip2_tensors(tensors: Tensors, config: Any) -> Tensors:
+    name, patch = "embeddings.patch_embedding.weight", config.patch_size
+    tensors[name] = tensors[name].unflatten(1, (patch, patch, -1)).movedim(-1, 1).contiguous()
+    return _siglip_tensors(tensors, config)
+
+
+def _mae(stock: Any, has_head: bool) -> Fields:
+    fields = {
+        name: value for name, value in vars(stock).items() if name.startswith("decoder_") or name == "norm_pix_loss"
+    }
+    return fields | {"mask_ratio": stock.mask_ratio or 0.75}  # 0 only says that it served as an encoder
+
+
+def _deit(stock: Any, has_head: bool) -> Fields:
+    has_two_heads = "DeiTForImageClassificationWithTeacher" in (stock.architectures or ())
+    return {"num_register_tokens": 1, "pooling": "distilled" if has_two_heads else "cls"}
+
+
+def _deit_tensors(tensors: Tensors, config: Any) -> Tensors:
+    """The distillation token is a register with its position added, and the mean of two heads is one wider head."""
+    table = tensors.pop("embeddings.position_embeddings")
+    tensors["embeddings.positions"] = torch.cat([table[:, :1], table[:, 2:]], dim=1)
+    tensors["embeddings.register_tokens"] = tensors.pop("embeddings.distillation_token") + table[:, 1:2]
+    if "cls_classifier.weight" in tensors:
+        weights, biases = (
+            [tensors.pop(f"{head}_classifier.{kind}") / 2 for head in ("cls", "distillation")]
+            for kind in ("weight", "bias")
+        )
+        tensors |= {"classifier.weight": torch.cat(weights, dim=1), "classifier.bias": biases[0] + biases[1]}
+    return tensors
+
+
+class Source(NamedTuple):
+    fields: Callable[[Any, bool], Fields]  # from its config, and whether it has a classifier
+    # Where new names alone will not do: transformers' class that reads the files, and what reshapes its tensors.
+    reader: str | None = None
+    reshaped: Callable[[Tensors, Any], Tensors] | None = None
+
+
+_CLIP = Source(_clip, "CLIPVisionModel", _clip_tensors)
+_SIGLIP = Source(_siglip, "SiglipVisionModel", _siglip_tensors)
+_SIGLIP2 = Source(_siglip2, "Siglip2VisionModel", _siglip2_tensors)
+
+SOURCES = {
+    "vit": Source(lambda stock, has_head: {}),
+    "dinov2": Source(_dinov2),
+    "dinov2_with_registers": Source(_dinov2),
+    "dinov3_vit": Source(_dinov3, "DINOv3ViTModel", _dinov3_tensors),
+    "clip": _CLIP,
+    "clip_vision_model": _CLIP,
+    "siglip": _SIGLIP,
+    "siglip_vision_model": _SIGLIP,
+    "siglip2": _SIGLIP2,
+    "siglip2_vision_model": _SIGLIP2,
+    "vit_mae": Source(_mae),
+    "deit": Source(_deit, "DeiTModel", _deit_tensors),
+}
+
+
+def classifier_name(foreign: Fields) -> str | None:
+    return next((name for name in foreign.get("architectures") or () if "ForImageClassification" in name), None)
+
+
+def translate_config(foreign: Fields) -> Fields:
+    whole = transformers.AutoConfig.for_model(**foreign)  # fills in the defaults that older files leave out
+    stock, has_head = getattr(whole, "vision_config", whole), classifier_name(foreign) is not None
+    same = (*SAME_FIELDS, "intermediate_size", "drop_path_rate", "num_register_tokens")
+    fields = {name: getattr(stock, name) for name in same if hasattr(stock, name)}
+    fields.setdefault("attention_probs_dropout_prob", getattr(stock, "attention_dropout", 0.0))
+    fields |= SOURCES[foreign["model_type"]].fields(stock, has_head)
+    height, width = height_and_width(stock.patch_size)
+    if height != width:
+        raise InputError(f"this checkpoint has oblong patches (patch_size={stock.patch_size}), which PatchViT lacks")
+    has_decoder = "ViTMAEForPreTraining" in (whole.architectures or ())
+    head = "ForImageClassification" if has_head else "ForMaskedImageModeling" if has_decoder else "Model"
+    has_remainder = any(side % width for side in height_and_width(fields["image_size"]))  # as SigLIP's 384 has, of 14
+    return fields | {"patch_size": width, "drop_partial_patches": has_remainder, "architectures": [f"PatchViT{head}"]}
