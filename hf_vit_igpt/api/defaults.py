@@ -7,7 +7,7 @@ from typing import Any
 
 from datasets import DatasetDict, IterableDataset
 
-from ..outputs.ownership import TRAINED_ON_NAME
+from ..outputs.ownership import is_format_1
 from ..tasks.task import Duration, Learning, Task
 from ..training.clock import NO_END
 from ..training.processes import num_launched
@@ -53,9 +53,8 @@ def with_defaults(
         defaults.update(max_steps=NO_END, eval_steps=NO_END)  # the clock says when to evaluate, to save and to end
     elif "max_steps" not in given:
         # The first release counted steps at the default batch size, and its runs keep their length.
-        is_old = checkpoint is not None and not (checkpoint / TRAINED_ON_NAME).exists()
         defaults["num_train_epochs"] = _num_epochs(
-            {} if is_old else given, defaults, learning, duration, len(train_split)
+            {} if is_format_1(checkpoint) else given, defaults, learning, duration, len(train_split)
         )
     # Resuming needs the last checkpoint alone. Who says when to save may want one to go back to.
     defaults["save_total_limit"] = 2 if given.keys() & {"save_steps", "save_strategy", "eval_steps"} else 1

@@ -1,4 +1,4 @@
-"""How a classifier learns: a head on frozen features, or fine-tuning, which starts from that head if time is short."""
+"""How a classifier learns: a head on frozen features, or fine-tuning. A time limit can shrink the images."""
 
 import math
 import time
@@ -15,9 +15,9 @@ from ..data.summary import shuffled_images
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
 from ..models.vit_classification import PatchViTForImageClassification
-from ..outputs.ownership import TRAINED_ON_NAME
+from ..outputs.ownership import is_format_1
 from ..tasks.classification import SMALL_WIDTH
-from ..tasks.task import Model, Task
+from ..tasks.task import Duration, Model, Task
 from ..training.processes import num_launched
 from .study import Study, seconds_per_image
 
@@ -28,15 +28,14 @@ QUICK_SCALE = 0.75  # of the side; about half the work
 # A run that gives one of these has a recipe of its own, and trains just as that says.
 _OWN_RECIPE = (
     *("max_steps", "num_train_epochs", "learning_rate", "lr_scheduler_type", "warmup_steps"),
-    *("lora_rank", "freeze_backbone"),
+    *("lora_rank", "freeze_backbone", "frozen_blocks"),
 )
-_HURRIED = {"per_device_train_batch_size": 8, "head_learning_rate": 1e-3}
-_LEARNING_RATE, _USUAL_ERROR = 5e-5, 0.25
-_SMALLEST_TRAINED = 112  # pixels
+_FROZEN_FRACTION, _EPOCHS, _LEAST_STEPS = 1 / 3, 4, 80
+_SMALLER_SCALES = [QUICK_SCALE, 0.625, 0.5]
 _MOST_CROPPED = 1.25  # the usual aspect ratio past which a centre crop loses too much of the image
 _LEAST_RESIZED = 192  # pixels; smaller images are not trained on at a smaller size
 # Under a time limit: the part of it that features and scores may take, and the least that fine-tuning is worth.
-_FIXED_COSTS = {HEAD: 0.8, FINETUNE: 0.5}
+_FIXED_COSTS = {HEAD: 0.8, FINETUNE: 0.55}
 _LEAST_IMAGES_TUNED = 200
 
 
@@ -48,8 +47,9 @@ def method_for(asked: str | None, task: Task, options: dict[str, Any], checkpoin
         raise InputError(f"method={asked} does not apply to the {task.name} task; use freeze_backbone")
     if asked == HEAD and (refused := [name for name in (*_OWN_RECIPE, "streaming") if options.get(name)]):
         raise InputError(f"{refused[0]} does not apply to method=head, which takes no steps")
-    is_old = checkpoint is not None and not (checkpoint / TRAINED_ON_NAME).exists()
-    is_plain = is_old or (asked in (None, AUTO) and any(options.get(name) is not None for name in _OWN_RECIPE))
+    is_plain = is_format_1(checkpoint) or (
+        asked in (None, AUTO) and any(options.get(name) is not None for name in _OWN_RECIPE)
+    )
     return None if is_plain or not task.is_classifier or options.get("lora_rank") else asked or AUTO
 
 
@@ -60,17 +60,6 @@ def has_strong_features(model: Model, task: Task) -> bool:
 
 def can_resize(model: Model, processor: VisionImageProcessor) -> bool:
     return isinstance(model, PatchViTForImageClassification) and min(processor.output_size or (0,)) >= _LEAST_RESIZED
-
-
-def hurried_defaults(model: Model, processor: VisionImageProcessor, study: Study | None) -> dict[str, Any]:
-    """For a short time limit: more and smaller steps. The worse the head does, the further the features move."""
-    side = min(processor.output_size or (0,))
-    if not isinstance(model, PatchViTForImageClassification) or side < _SMALLEST_TRAINED:
-        return {}
-    error = study.head_error if study else None
-    learning_rate = _LEARNING_RATE * (1 if error is None else float(np.clip(error / _USUAL_ERROR, 0.6, 1.6)))
-    first = max(0.5, _SMALLEST_TRAINED / side)
-    return _HURRIED | {"progressive_resizing": round(first, 3), "learning_rate": round(learning_rate, 6)}
 
 
 def framed_for(images: Dataset, processor: Any) -> Any:
@@ -92,12 +81,12 @@ def scaled(processor: Any, scale: float, patch: int) -> Any:
 
 
 class Approach:
-    """The choices that a classifier's method makes before training. A time limit can shrink the images."""
+    """The choices that a classifier's method makes before training."""
 
     def __init__(self, method: str | None, deadline: float | None) -> None:
-        self.method, self.deadline = method, deadline
-        self.cost: float | None = None  # seconds for an image, under a time limit
-        self.is_full_size, self.num_scored = True, 0
+        self.method, self.deadline = FINETUNE if method == AUTO else method, deadline
+        self.may_choose, self.is_full_size = method == AUTO, True
+        self.num_affordable = math.inf  # images whose features there is time for
 
     @property
     def seconds_left(self) -> float:
@@ -105,23 +94,30 @@ class Approach:
 
     def frame(self, model: Model, processor: Any, splits: DatasetDict, is_sized: bool) -> VisionImageProcessor:
         """The processor for a new head. The model is brought to its size."""
-        num_given = len(splits["train"])
-        self.num_scored = sum(map(len, splits.values())) - num_given + num_given // 10 * ("validation" not in splits)
+        is_free = self.method and model.untrained_keys and can_resize(model, processor) and not is_sized
+        processor = framed_for(splits["train"], processor) if is_free else processor
+        scales = [QUICK_SCALE if is_free and self.method == HEAD and model.device.type == "cpu" else 1.0]
+        scale = scales[0]
         if self.deadline is not None and num_launched() == 1 and can_resize(model, processor):
-            self.cost = seconds_per_image(model, processor)
-        if not (self.method and model.untrained_keys and can_resize(model, processor)) or is_sized:
-            return processor
-        processor = framed_for(splits["train"], processor)
-        scale = QUICK_SCALE if self.method == HEAD and model.device.type == "cpu" else 1.0
-        if self.cost is not None:
-            whole = self.cost * (min(num_given, MOST_STUDIED) / 2 + self.num_scored)
-            room = self.seconds_left * _FIXED_COSTS[HEAD if self.method == HEAD else FINETUNE]
-            scale = next((each for each in (scale, QUICK_SCALE, 0.625) if whole * each**2 < room), 0.5)
-            self.cost *= scale**2
-        processor = scaled(processor, scale, model.config.patch_size) if scale < 1 else processor
-        model.base_model.embeddings.set_image_size(list(processor.output_size))
-        self.is_full_size = scale == 1
+            scale = self._budget(seconds_per_image(model, processor), splits, scales + _SMALLER_SCALES * bool(is_free))
+        if scale < 1:
+            processor, self.is_full_size = scaled(processor, scale, model.config.patch_size), False
+        if is_free:
+            model.base_model.embeddings.set_image_size(list(processor.output_size))
         return processor
+
+    def _budget(self, seconds_each: float, splits: DatasetDict, scales: list[float]) -> float:
+        """The largest scale that leaves time to learn. `auto` fits a head alone if even the smallest leaves none."""
+        num_given, passes = len(splits["train"]), self.seconds_left / seconds_each  # of one image, at full size
+        num_scored = sum(map(len, splits.values())) - num_given + num_given // 10 * ("validation" not in splits)
+        num_fixed = num_scored + min(num_given, MOST_STUDIED) * (0.5 if self.method == HEAD else 0.75)
+        room = passes * _FIXED_COSTS[HEAD if self.method == HEAD else FINETUNE]
+        scale = next((each for each in scales if num_fixed * each**2 < room), scales[-1])
+        if self.may_choose and scale < 1 and passes / scale**2 < num_fixed + 2 * _LEAST_IMAGES_TUNED:
+            self.method = HEAD
+        spare = passes / scale**2 - num_scored
+        self.num_affordable = max(_LEAST_IMAGES_TUNED, spare * (0.7 if self.method == HEAD else 0.5))
+        return scale
 
     def resume(self, processor: Any, saved: Any) -> VisionImageProcessor:
         """The checkpoint's own processor, whose size tells what its run chose."""
@@ -133,13 +129,12 @@ class Approach:
             return None
         if self.method != HEAD and self.is_full_size and can_resize(model, processor):
             processor = scaled(processor, QUICK_SCALE, model.config.patch_size)
-        most = len(images) if self.method == HEAD else MOST_STUDIED
-        if self.cost is not None:
-            most = min(most, max(_LEAST_IMAGES_TUNED, int(0.7 * (self.seconds_left / self.cost - self.num_scored))))
-        return Study.of(model, task.learning(model.config, processor), images, most, workers)
+        most = min(self.num_affordable, len(images) if self.method == HEAD else MOST_STUDIED)
+        return Study.of(model, task.learning(model.config, processor), images, int(most), workers)
 
-    def settle(self, num_scored: int, has_features: bool) -> None:
-        """`auto` fine-tunes, unless the time left is too short for that to beat the head."""
-        if self.method == AUTO:
-            is_short = self.seconds_left < (self.cost or 0) * (num_scored + 2 * _LEAST_IMAGES_TUNED)
-            self.method = HEAD if is_short and has_features and not self.is_full_size else FINETUNE
+    def recipe(self, model: Model, duration: Duration, suited: dict[str, Any]) -> tuple[Duration, dict[str, Any]]:
+        """For a small dataset. The lowest blocks would learn little from it, and their time buys more steps."""
+        if not isinstance(model, PatchViTForImageClassification):
+            return duration, suited
+        frozen = int(model.config.num_hidden_layers * _FROZEN_FRACTION)
+        return Duration(_EPOCHS, _LEAST_STEPS), suited | {"frozen_blocks": frozen, "per_device_train_batch_size": 8}

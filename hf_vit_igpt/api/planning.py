@@ -26,7 +26,7 @@ from ..training.processes import num_launched
 from ..training.resuming import check_classes, check_task
 from .defaults import with_defaults
 from .loading import Device, ModelSource
-from .methods import HEAD, MOST_STUDIED, Approach, has_strong_features, hurried_defaults, method_for
+from .methods import FINETUNE, HEAD, MOST_STUDIED, Approach, has_strong_features, method_for
 from .run_folder import RunFolder
 from .splitting import run_splits
 from .starting import new_model, pretrained_model, resumed_model
@@ -62,6 +62,8 @@ class Plan:
     chose_validation: bool
     is_regrouped: bool
     study: Study | None
+    refits_head: bool  # to the features after fine-tuning
+    class_weights: torch.Tensor | None
 
 
 def plan_run(
@@ -72,6 +74,7 @@ def plan_run(
     model_class = model_class_for(task, family)
     training, loading, overrides = sort_options(options, family)
     approach = Approach(method_for(request.method, task, options, checkpoint), request.deadline)
+    approach.may_choose &= request.teacher is None
     _check(options, request, folder, source)
     teacher = _teacher(task, request, options)
     folder.output.check(_file_names(task, family, model_class, training))
@@ -118,13 +121,15 @@ def plan_run(
         features = study.features.vectors.numpy() if study and is_usable else None
         splits, groups, trained, is_regrouped = run_splits(splits, features, reading, checkpoint, approach.seconds_left)
     say(describe(splits))
+    weights, refits_head = None, False
     if study is not None:
-        if approach.method == HEAD or not approach.is_full_size:
-            weights = _class_weights(
-                training.get("class_weights"), task.learning(model.config, processor), splits["train"]
-            )
+        weights = _class_weights(training.get("class_weights"), task.learning(model.config, processor), splits["train"])
+        if approach.method == HEAD:
             study.give_head(model, trained, groups, weights)
         study.cross_validate(groups, study.head_fit and study.head_fit.inverse_strength)
+        # A saved head, or one that a teacher taught, knows more than the labels would tell a new one.
+        is_new = not study.start.weight.any() and teacher is None
+        refits_head = approach.method == FINETUNE and is_new and len(study.rows) == len(given)
     if resumed or preset:
         model, processor = resumed or new_model(family, model_class, source, splits["train"], settings, seed)
 
@@ -138,10 +143,9 @@ def plan_run(
         if request.unlabelled_data is not None:
             splits["train"] = with_unlabelled(splits, request.unlabelled_data, bool(loading.get("skip_bad_images")))
         taught = teacher.taught(splits["train"], model.config)
-    approach.settle(sum(map(len, held_out.values())), study is not None and not resumed)
     duration, suited = learning.defaults(not preset)
-    if not approach.is_full_size:
-        suited |= hurried_defaults(model, processor, study)
+    if refits_head:
+        duration, suited = approach.recipe(model, duration, suited)
     training = with_defaults(training, task, learning, duration, suited, splits, "validation" in held_out, checkpoint)
     args = _arguments(training, request.device, folder)
 
@@ -160,6 +164,8 @@ def plan_run(
         chose_validation,
         is_regrouped,
         study,
+        refits_head,
+        weights,
     )
 
 

@@ -56,7 +56,7 @@ def finish_run(
         model = saved_model(plan, trainer, staging)
         temperature = finish_classifier(plan, model, trainer.learning, outcome.temperature) if task.is_classifier else 1
         model.config.needs_split_record = record is not None and plan.is_regrouped
-        (model.config if temperature == 1 else model).save_pretrained(staging)
+        (model if plan.method else model.config).save_pretrained(staging)
         trainer.state.save_to_json(staging / STATE_NAME)
         if record is not None:
             record.save(staging)

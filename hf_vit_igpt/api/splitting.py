@@ -18,7 +18,7 @@ from ..data.labels import some
 from ..data.loading import load_images
 from ..data.splits import GROUP, split_off, strata, with_validation
 from ..models.errors import InputError, as_input_error
-from ..outputs.ownership import SPLIT_NAME, TRAINED_ON_NAME
+from ..outputs.ownership import SPLIT_NAME, is_format_1
 from ..training.resuming import TrainedOn, with_split_of
 
 logger = logging.getLogger(__name__)
@@ -103,12 +103,11 @@ def run_splits(
 
     numbered = {**given, "train": with_groups(train, groups).add_column(_ROW, np.arange(len(train)))}
     splits = with_validation(numbered, *how)
-    is_old = checkpoint is not None and not (checkpoint / TRAINED_ON_NAME).exists()
     if "validation" not in splits and how[0] and options.get("group_by"):
         raise InputError(f"group_by={options['group_by']!r} leaves too few groups to hold one out")
     plain = with_validation({**numbered, "train": numbered["train"].remove_columns(GROUP)}, *how)
     by_image = np.isin(np.arange(len(train)), plain["train"][_ROW][:])
-    if is_old or "validation" not in splits:  # as the first release split
+    if is_format_1(checkpoint) or "validation" not in splits:  # as the first release split
         splits = split_off(numbered, ~by_image)
     if checkpoint is not None and "validation" not in given:
         splits = with_split_of(checkpoint, splits)

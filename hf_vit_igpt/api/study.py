@@ -17,7 +17,7 @@ from ..models.errors import InputError
 from ..models.igpt_sampling import inference
 from ..tasks.classification import SMALL_WIDTH, features_and_logits
 from ..tasks.task import Learning, Model
-from ..training.linear_head import CrossFit, Head, cross_fit, fit_head
+from ..training.linear_head import CrossFit, Head, cross_fit, fit_head, sample_of
 
 _BATCH_SIZE = 16
 
@@ -46,10 +46,6 @@ def features_of(model: Model, learning: Learning, dataset: Dataset, workers: int
     return Features(*(torch.cat(part).clone() for part in zip(*parts, strict=True)))
 
 
-def sample_of(dataset: Dataset, count: int) -> np.ndarray:
-    return np.sort(np.random.default_rng(0).permutation(len(dataset))[:count])
-
-
 def seconds_per_image(model: Model, processor: VisionImageProcessor) -> float:
     """Of inference in float32."""
     pixel_values = torch.zeros(4, processor.num_channels, *processor.output_size or (), device=model.device)
@@ -74,19 +70,12 @@ class Study:
 
     @classmethod
     def of(cls, model: Model, learning: Learning, images: Dataset, most: int, workers: int) -> Self:
-        layer, rows = model.classifier, sample_of(images, most)
+        layer, rows = model.classifier, sample_of(len(images), most)
         weight = layer.weight.detach().float().cpu().clone()
         bias = torch.zeros(len(weight)) if layer.bias is None else layer.bias.detach().float().cpu().clone()
         is_known = "classifier.weight" not in model.untrained_keys
         features = features_of(model, learning, images := images.select(rows), workers)
         return cls(images, rows, features, Head(weight * is_known, bias * is_known))
-
-    @property
-    def head_error(self) -> float | None:
-        """The fraction of the training images that the head gets wrong, out of fold."""
-        if self.head_fit is None or self.features.labels.ndim == 2:
-            return None
-        return float((self.head_fit.logits.argmax(1) != self.features.labels[self.head_fit.rows]).float().mean())
 
     def cross_validate(self, groups: np.ndarray, inverse_strength: float | None = None) -> None:
         """From a blank head, as a saved one may have learned the very labels that are in question."""
@@ -97,11 +86,11 @@ class Study:
 
     def give_head(self, model: Model, trained: np.ndarray, groups: np.ndarray, weights: Tensor | None) -> None:
         """Fitted to the rows that are `trained` on. No other row has a say, even in how strongly it is regularised."""
+        if model.classifier.bias is None:
+            raise InputError("method=head needs a classifier with a bias; pass --classifier_bias")
         own = self.trained = trained[self.rows]
         vectors, labels = self.features.vectors[own], self.features.labels[own]
         fit = cross_fit(vectors, labels, groups[self.rows][own], self.start)
         head = fit_head(vectors, labels, self.start, fit.inverse_strength, weights)
-        if model.classifier.bias is None:
-            raise InputError("method=head needs a classifier with a bias; pass --classifier_bias")
         model.classifier.load_state_dict(head._asdict())
         model.untrained_keys, self.head_fit = frozenset(), fit._replace(rows=np.flatnonzero(own)[fit.rows])

@@ -43,10 +43,7 @@ def training_seconds(plan: Plan, trainer: VisionTrainer, deadline: float) -> flo
     fixed, each = _scoring_seconds(plan, trainer) if plan.held_out else (0.0, 0.0)
     count = sum(map(len, plan.held_out.values()))
     if plan.task.is_classifier:
-        num_trained = len(plan.train) if hasattr(plan.train, "__len__") else 1 << 20
-        summarised = num_summarised(plan.model.config.num_labels, num_trained) + len(
-            plan.held_out.get("validation", ())
-        )
+        summarised = num_summarised(plan) + len(plan.held_out.get("validation", ()))
         count += summarised // (2 if trainer.args.bf16 else 1)
     writing = (
         _WRITING_SECONDS + _REPORT_SECONDS * plan.task.has_report + 4 * plan.model.num_parameters() / _BYTES_PER_SECOND

@@ -31,11 +31,11 @@ def effective_count(groups: np.ndarray) -> float:
     return float(sizes.sum() ** 2 / np.square(sizes).sum())
 
 
-def fit_temperature(logits: Tensor, labels: Tensor, groups: np.ndarray | None = None) -> float:
-    """Few groups move it little from 1. As in Platt's method, a perfect score counts as one with a mistake to come."""
+def fit_temperature(logits: Tensor, labels: Tensor, groups: np.ndarray | None = None, expected: float = 1.0) -> float:
+    """Few groups move it little from `expected`. As in Platt's method, a perfect score has a mistake to come."""
     count = len(logits) if groups is None else effective_count(groups)
     if count < _LEAST_GROUPS:
-        return 1.0
+        return expected
     logits, doubt = logits.double(), 1 / (count + 2)
 
     def cost(log_temperature: float) -> float:
@@ -45,7 +45,7 @@ def fit_temperature(logits: Tensor, labels: Tensor, groups: np.ndarray | None = 
             loss = F.binary_cross_entropy_with_logits(scaled, targets) * labels.shape[1]
         else:
             loss = F.cross_entropy(scaled, labels, label_smoothing=doubt)
-        return count * float(loss) + (log_temperature / _PRIOR_SPREAD) ** 2 / 2
+        return count * float(loss) + ((log_temperature - np.log(expected)) / _PRIOR_SPREAD) ** 2 / 2
 
     return float(np.exp(minimize_scalar(cost, bounds=(-2.5, 2.5), method="bounded").x))
 

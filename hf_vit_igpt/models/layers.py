@@ -15,6 +15,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 Layer = TypeVar("Layer", bound=nn.Module)
 
 _QUICK_GELU_SLOPE = 1.702
+_MOST_KEYS_IN_BF16 = 320
 
 
 def with_std(layer: Layer, std: float | None) -> Layer:
@@ -74,7 +75,9 @@ def attend(
     `causal` holds only where queries and keys are the same tokens. The weights are returned when `explicit`.
     """
     if not explicit and query.is_cpu and query.dtype == torch.bfloat16 and query.requires_grad:
-        # The CPU kernel's backward pass is slower in bf16 than in float32.
+        # The CPU kernel's backward pass is slow in bf16. Plain products beat it until their scores fill the cache.
+        if key.shape[2] <= _MOST_KEYS_IN_BF16 and mask is None and not causal:
+            return F.dropout((query * query.shape[-1] ** -0.5 @ key.mT).softmax(-1), dropout) @ value, None
         with torch.autocast("cpu", enabled=False):
             mask = mask.float() if mask is not None and mask.is_floating_point() else mask
             mixed = F.scaled_dot_product_attention(query.float(), key.float(), value.float(), mask, dropout, causal)

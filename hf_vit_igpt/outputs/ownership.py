@@ -146,3 +146,8 @@ def own_files(folder: Path) -> set[str]:
     if recipe := own_recipe(folder):
         names.add(recipe.name)
     return names
+
+
+def is_format_1(checkpoint: Path | None) -> bool:
+    """Whether the first release wrote it. Its run goes on by that release's rules."""
+    return checkpoint is not None and not (checkpoint / TRAINED_ON_NAME).exists()

@@ -34,7 +34,7 @@ HIGHER, LOWER = True, False
 # Training arguments that only some tasks can use.
 FLIPS = ("horizontal_flip", "vertical_flip")
 CROPS_AND_COLORS = ("min_crop_area", "color_jitter")
-FINE_TUNING = ("layer_decay", "head_learning_rate", "freeze_backbone")
+FINE_TUNING = ("layer_decay", "head_learning_rate", "freeze_backbone", "frozen_blocks")
 TASK_ARGUMENTS = (
     *(*FLIPS, *CROPS_AND_COLORS, *FINE_TUNING, "random_shift", "randaugment_magnitude", "random_erasing"),
     *("mixup_alpha", "cutmix_alpha", "label_smoothing_factor", "class_weights", "patch_dropout", "lora_rank"),

@@ -34,6 +34,7 @@ class VisionTrainingArguments(Augmentation, TrainingArguments):
     dataset_name: str | None = option(None, "The data's name or Hub id, for the card.")
     progressive_resizing: float = option(1.0, "A ViT classifier's early steps see this fraction of the side. 1 is off.")
     time_limit: float | None = option(None, "Seconds that the whole schedule is fitted into.")
+    frozen_blocks: int = option(0, "Leave the embeddings and this many of the lowest blocks untrained. 0 is off.")
 
     remove_unused_columns: bool = option(False, "Off, because the collator needs the raw image column.")
     ddp_find_unused_parameters: bool | None = option(False, "Off, except for a model whose steps skip parameters.")
@@ -75,7 +76,14 @@ class VisionTrainingArguments(Augmentation, TrainingArguments):
         for name in ("ema_decay", "patch_dropout", "label_smoothing_factor", "adam_beta1", "adam_beta2"):
             if not 0 <= (getattr(self, name) or 0) < 1:
                 raise InputError(f"{name}={getattr(self, name)} must be at least 0 and under 1")
-        for name in ("learning_rate", "head_learning_rate", "backbone_learning_rate", "weight_decay", "adam_epsilon"):
+        for name in (
+            "learning_rate",
+            "head_learning_rate",
+            "backbone_learning_rate",
+            "weight_decay",
+            "adam_epsilon",
+            "frozen_blocks",
+        ):
             if not (getattr(self, name) or 0) >= 0:
                 raise InputError(f"{name}={getattr(self, name)} must not be negative")
         for name in (

@@ -59,12 +59,22 @@ class CrossFit(NamedTuple):
     groups: np.ndarray
     logits: Tensor
 
+    def error(self, labels: Tensor) -> float:
+        """The fraction of the images that are wrong in any label."""
+        labels = labels[self.rows]
+        wrong = ((self.logits > 0) != labels.bool()).any(1) if labels.ndim == 2 else self.logits.argmax(1) != labels
+        return float(wrong.float().mean())
+
+
+def sample_of(total: int, count: int) -> np.ndarray:
+    return np.sort(np.random.default_rng(0).permutation(total)[:count])
+
 
 def cross_fit(
     features: Tensor, labels: Tensor, groups: np.ndarray, start: Head, inverse_strength: float | None = None
 ) -> CrossFit:
     """The strength under which held-out groups are predicted best, and those predictions."""
-    rows = np.sort(np.random.default_rng(0).permutation(len(features))[:_MOST_VALIDATED])
+    rows = sample_of(len(features), _MOST_VALIDATED)
     features, labels = features[rows], labels[rows]
     groups = groups[rows] if len(np.unique(groups[rows])) >= _FOLDS else rows
     folds = folds_of(groups, labels.numpy() if labels.ndim == 1 else np.zeros(len(rows)), _FOLDS, 0)

@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import EarlyStoppingCallback, ProgressCallback, TrainingArguments
 
 from ..data.augmentation import Augmentation
+from ..models.backbone import BackboneMixin
 from ..models.base_model import VisionPreTrainedModel
 from ..models.errors import InputError, NotFoundError
 from ..models.losses import IGNORED
@@ -110,6 +111,11 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
             args.ddp_find_unused_parameters = True
         if args.freeze_backbone:
             network.freeze_backbone()
+        if args.frozen_blocks:
+            if not isinstance(network.base_model, BackboneMixin) or args.frozen_blocks > len(network.base_model.blocks):
+                raise InputError(f"frozen_blocks={args.frozen_blocks} needs a ViT or an iGPT with that many blocks")
+            for part in network.depth_groups()[: 1 + args.frozen_blocks]:
+                part.requires_grad_(False)
         if args.patch_dropout is not None:
             if not hasattr(network.config, "patch_dropout"):
                 raise InputError(f"patch_dropout does not apply to {type(network).__name__}")

@@ -83,6 +83,26 @@ def test_a_method_is_kept_in_the_recipe_which_resumes(cli, backbone):
     assert "method" not in cli("train", *flags, "--max_steps", 1, "--output_dir", "plain").result
 
 
+def test_a_small_dataset_freezes_the_lowest_blocks_and_ends_with_a_fitted_head(backbone):
+    Dinov2Model(Dinov2Config.from_pretrained(backbone, num_hidden_layers=3)).save_pretrained(
+        shutil.copytree(backbone, "deep")
+    )
+    options = {"model": "deep", "method": "finetune", "max_steps": 2, "head_learning_rate": 0}
+    run, start = train("classification", write_tints(TINTS, 12), **options), Predictor("deep").model
+    changed = {
+        name.split(".")[1]
+        for name, value in start.named_parameters()
+        if not value.equal(run.model.vit.get_parameter(name))
+    }
+    assert changed & {"patchify", "0", "1", "2"} == {"1", "2"}
+    assert evaluate(run, "data")["accuracy"] == 1  # the steps left the head as random as it began
+
+
+def test_a_model_without_features_of_its_own_is_not_refitted():
+    run = train("classification", write_tints(TINTS, 12), **SMALL, method="finetune", max_steps=1, learning_rate=0)
+    assert run.model.classifier.weight.abs().max() < 0.1
+
+
 def test_one_more_class_keeps_the_rows_of_the_others():
     old = train("classification", write_tints(count=4), **SMALL, max_steps=3).model
     write_tints(["blue"], 4)
@@ -184,7 +204,7 @@ def test_the_whole_schedule_fits_a_time_limit_and_resumes(ticking, task, model):
 
 
 @pytest.mark.parametrize(("seconds_per_image", "method"), [(20, "finetune"), (1000, "head")])
-def test_a_short_limit_shrinks_the_images_and_starts_from_the_head(
+def test_a_short_limit_shrinks_the_images_and_a_shorter_one_fits_a_head(
     ticking, monkeypatch, backbone, seconds_per_image, method
 ):
     monkeypatch.setattr("hf_vit_igpt.api.methods.seconds_per_image", lambda *_: seconds_per_image)
@@ -193,8 +213,6 @@ def test_a_short_limit_shrinks_the_images_and_starts_from_the_head(
     run = train("classification", "data", "run", model=backbone, time_limit=10_000)
     assert (run.scores["method"], run.scores["test"]["accuracy"]) == (method, 1)
     assert run.processor.output_size < (224, 224)
-    log = json.loads(Path("run/trainer_state.json").read_text())["log_history"]
-    assert next((entry["loss"] for entry in log if "loss" in entry), 0) < 0.6  # an unfitted head has ln 2
 
 
 def test_a_time_limit_that_is_too_short_says_so_and_still_gives_a_model(caplog):
