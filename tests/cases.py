@@ -124,6 +124,7 @@ _DINOV2_LIKE = {"layer_scale": 0.5, "num_register_tokens": 2, "pooling": "attent
 _DINOV3_LIKE = {"rotary_base": 100.0, "gated_mlp": True, "qk_norm": True, "num_register_tokens": 1}
 _SIGLIP_LIKE = {"class_token": False, "pooling": "map", "embedding_norm": True, "patch_bias": False}
 _CONDITIONAL = {"class_conditional": True, "class_dropout": 0.0}
+_WAVEFRONT = {"pixel_order": "wavefront", "rotary_base": 100.0}
 _JOINT = {"generative_loss_weight": 0.1, "pooling_grid": 2}
 _CLASSIFIER, _SEGMENTER = hf.AutoModelForImageClassification, hf.AutoModelForSemanticSegmentation
 
@@ -140,6 +141,8 @@ CASES = [
     Case(ours.IGPTForCausalImageModeling, hf.AutoModelForCausalLM, next_pixels),
     Case(ours.IGPTForCausalImageModeling, hf.AutoModelForCausalLM, classed_pixels, _CONDITIONAL),
     Case(ours.IGPTForMaskedImageModeling, hf.AutoModelForMaskedImageModeling, hidden_pixels),
+    Case(ours.IGPTForCausalImageModeling, hf.AutoModelForCausalLM, next_pixels, _WAVEFRONT),
+    Case(ours.IGPTForMaskedImageModeling, hf.AutoModelForMaskedImageModeling, hidden_pixels, _WAVEFRONT),
     Case(ours.IGPTForImageClassification, _CLASSIFIER, labelled_pixels),
     Case(ours.IGPTForImageClassification, _CLASSIFIER, labelled_pixels, _JOINT),
     Case(ours.StagedCvTModel, hf.AutoModel, images),

@@ -29,7 +29,7 @@ def run(name, data, resume=None):
     if name == "vit":
         model, processor = PatchViTForImageClassification(vit_config(num_labels=2)), vit_processor()
     else:
-        model = IGPTForMaskedImageModeling(igpt_config())
+        model = IGPTForMaskedImageModeling(igpt_config(pixel_order="wavefront"))
         processor = IGPTImageProcessor.fit(data["train"]["image"][RANK:], 5, 4, seed=RANK)
     # 36 images in steps of 10 or 8 leave a last step of 6 or 4: a short part for the second rank, or none.
     total_batch_size = 10 if name == "vit" else 8
@@ -65,7 +65,7 @@ def step_every_head():
         torch.manual_seed(0)
         model, rows = case.model(), as_rows(case.batch(4))
         args = VisionTrainingArguments(
-            "heads", per_device_train_batch_size=2, max_steps=3, save_strategy="no", use_cpu=True
+            "heads", per_device_train_batch_size=2, max_steps=3, save_strategy="no", use_cpu=True, muon=True
         )
         VisionTrainer(model, args, train_dataset=rows).train()
         weights[str(case)] = torch.nn.utils.parameters_to_vector(model.parameters()).detach()

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from datasets import DatasetDict, IterableDataset
+from datasets import Dataset, IterableDataset
 
 from ..outputs.ownership import is_format_1
 from ..tasks.task import Duration, Learning, Task
@@ -43,11 +43,11 @@ def with_defaults(
     learning: Learning,
     duration: Duration,
     suited: dict[str, Any],
-    splits: DatasetDict,
+    train_split: Dataset | IterableDataset,
     has_validation: bool,
     checkpoint: Path | None,
 ) -> dict[str, Any]:
-    is_stream = isinstance(train_split := splits["train"], IterableDataset)
+    is_stream = isinstance(train_split, IterableDataset)
     defaults = _COMMON_DEFAULTS | suited | {"metric_for_best_model": task.main_metric}
     if is_timed := bool(given.get("time_limit")) and not given.keys() & {"max_steps", "num_train_epochs"}:
         defaults.update(max_steps=NO_END, eval_steps=NO_END)  # the clock says when to evaluate, to save and to end
@@ -60,12 +60,15 @@ def with_defaults(
     defaults["save_total_limit"] = 2 if given.keys() & {"save_steps", "save_strategy", "eval_steps"} else 1
     if given.get("lora_rank"):
         defaults |= _LORA_DEFAULTS
+    if given.keys() & {"lora_rank", "optim"}:
+        defaults.pop("muon", None)
     if "learning_rate" in given and (given.get("freeze_backbone") or given["learning_rate"] > 1e-3):
         defaults.pop("head_learning_rate", None)
     if "bf16" in given:
         defaults.pop("auto_bf16", None)
     if "fsdp" in given or os.environ.get("ACCELERATE_USE_FSDP") == "true":
         defaults.pop("num_preview_images", None)
+        defaults.pop("muon", None)
     if is_stream and not is_timed:
         defaults["eval_steps"] = given.get("save_steps") or max(1, given["max_steps"] // _EVALUATIONS_OF_A_STREAM)
     if interval := given.get("eval_steps", defaults.get("eval_steps")):

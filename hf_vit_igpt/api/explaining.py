@@ -1,4 +1,4 @@
-"""`explain`: the evidence for a class, or a backbone's attention, drawn over an image."""
+"""`explain`: the evidence for a class, a backbone's attention or an iGPT's surprise, drawn over an image."""
 
 import os
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ..data.decoding import path_of
+from ..data.decoding import Decoded, path_of
 from ..data.files import expand_path
 from ..data.labels import some
 from ..models.base_processor import VisionImageProcessor
@@ -22,7 +22,8 @@ from ..models.vit import PatchViTModel
 from ..models.vit_classification import PatchViTForImageClassification
 from ..outputs.files import output_file
 from ..outputs.folders import OutputFolder, save
-from ..plots.attention import plot_attention
+from ..plots.attention import plot_attention, plot_surprise
+from ..tasks.next_pixel import NextPixelUse
 from ..tasks.results import Plotted
 from ..tasks.task import Model
 from .loading import Device, ModelSource, load_model
@@ -37,6 +38,7 @@ class Explanation(Plotted):
     """Where a ViT looks. `heat`, (rows, columns), has a value for each patch of `image`, the part that it saw.
 
     `label` is the class that a classifier predicts, and `shown_label` the one whose evidence `heat` is.
+    Of an iGPT, `heat` is each pixel's surprise in nats.
     """
 
     image: Image.Image = field(repr=False)
@@ -45,8 +47,11 @@ class Explanation(Plotted):
     path: str | None
     output: str | None
     shown_label: str | None = None
+    _is_surprise: bool = field(default=False, repr=False)
 
     def plot(self) -> Image.Image:
+        if self._is_surprise:
+            return plot_surprise(self.image, self.heat)
         return plot_attention(self.image, self.heat, self.label, self.shown_label)
 
     def to_dict(self) -> dict[str, Any]:
@@ -92,6 +97,13 @@ def class_evidence(model: Model, pixel_values: Tensor, index: int | None) -> tup
     return torch.stack(parts).sum(0).clamp(min=0).detach(), logits.detach()
 
 
+def _surprise(network: Model, use: NextPixelUse, image: Any) -> Explanation:
+    tokens = use.inputs(network, [Decoded(None, use.processor.read(image))])["input_ids"]
+    with inference(network):
+        heat = use.surprise(network, tokens).view(use.processor.output_size or ()).cpu().numpy()
+    return Explanation(use.processor.decode(tokens)[0], heat, None, path_of(image), None, None, True)
+
+
 def _explain(network: Model, processor: VisionImageProcessor, image: Any, label: str | None) -> Explanation:
     pixels, names, predicted = processor.read(image), network.config.class_names, None
     frame = network.config._fitted(processor.frame(pixels))
@@ -119,7 +131,7 @@ def explain(
     device: Device = None,
     label: str | None = None,
 ) -> Any:
-    """Where a ViT classifier finds the evidence for a class; of any other ViT, where it looks.
+    """Where a ViT classifier finds the evidence for a class; where any other ViT looks; what surprises an iGPT.
 
     Args:
         model: As for `Predictor`, with `processor` and `device`; or a `Predictor`.
@@ -133,15 +145,23 @@ def explain(
     if folder := is_folder and output and OutputFolder(output):
         folder.check(names)
     path = not is_folder and output and output_file(output, images)
-    network, processor, _ = load_model(model, processor, device)
-    if not isinstance(network.base_model, PatchViTModel):
-        raise InputError(f"explain shows a ViT's attention, but this model is a {type(network).__name__}")
+    network, processor, task = load_model(model, processor, device)
+    use = task and task.use(network.config, processor)
+    if not isinstance(network.base_model, PatchViTModel) and not isinstance(use, NextPixelUse):
+        raise InputError(
+            f"explain shows a ViT's attention or a pixel model's surprise, but this is a {type(network).__name__}"
+        )
     classes = network.config.class_names if isinstance(network, PatchViTForImageClassification) else []
     if label is not None and label not in classes:
         raise InputError(f"label={label!r} is not among the model's classes: {some(classes) or 'it is no classifier'}")
     explanations = []
     for index, each in enumerate(images):
-        explanations.append(explanation := _explain(network, processor, each, label))
+        explanation = (
+            _surprise(network, use, each)
+            if isinstance(use, NextPixelUse)
+            else _explain(network, processor, each, label)
+        )
+        explanations.append(explanation)
         if folder:
             explanation.output = str(folder.path / names[index])
             folder.add({names[index]: explanation.plot()})

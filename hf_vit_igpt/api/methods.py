@@ -30,7 +30,7 @@ _OWN_RECIPE = (
     *("max_steps", "num_train_epochs", "learning_rate", "lr_scheduler_type", "warmup_steps"),
     *("lora_rank", "freeze_backbone", "frozen_blocks"),
 )
-_FROZEN_FRACTION, _EPOCHS, _LEAST_STEPS = 1 / 3, 4, 80
+_FROZEN_FRACTION, _EPOCHS, _LEAST_STEPS = 0.6, 4, 80
 _SMALLER_SCALES = [QUICK_SCALE, 0.625, 0.5]
 _MOST_CROPPED = 1.25  # the usual aspect ratio past which a centre crop loses too much of the image
 _LEAST_RESIZED = 192  # pixels; smaller images are not trained on at a smaller size

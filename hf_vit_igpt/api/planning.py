@@ -9,6 +9,7 @@ import torch
 from datasets import Dataset, DatasetDict, IterableDataset, concatenate_datasets
 
 from ..data.bad_images import check_readable
+from ..data.legends import Legend
 from ..data.loading import DATA_OPTIONS, Source, find_data
 from ..data.summary import describe
 from ..hardware import device_named
@@ -82,20 +83,14 @@ def plan_run(
         check_task(checkpoint, task.name, model_class)
 
     reading = task.learning.data_options | loading | ({} if request.holds_out else {"validation_fraction": 0})
-    found = find_data(data, holds_out=False, **reading)
-    splits = found.splits
-    if "train" not in splits:
-        raise InputError(f"the data has no train split, only {', '.join(splits)}")
-    if not request.holds_out and "validation" in splits:
-        splits["train"] = concatenate_datasets([splits["train"], splits.pop("validation")])
-    say(f"Read as {found.layout}, since {found.why}.")
+    splits, legend = _read(data, reading, request.holds_out)
     given, chose_validation = splits["train"], isinstance(splits["train"], Dataset) and "validation" not in splits
     groups, trained, is_regrouped = np.zeros(0, int), np.zeros(0, bool), False
     if isinstance(given, Dataset) and not task.is_classifier:
         splits, groups, trained, is_regrouped = run_splits(splits, None, reading, checkpoint, approach.seconds_left)
     named = {"id2label": dict(enumerate(request.class_names))} if request.class_names else {}
     start = None if preset and not checkpoint else family.config_class.from_pretrained(checkpoint or source)
-    settings = overrides | task.learning.config_for(splits, found.legend, overrides | named, start)
+    settings = overrides | task.learning.config_for(splits, legend, overrides | named, start)
     if teacher is not None:
         teacher.order_for(list(settings["id2label"].values()), settings.get("problem_type"))
     seed: int = training.setdefault("seed", int(VisionTrainingArguments.seed))
@@ -138,35 +133,31 @@ def plan_run(
     if not loading.get("skip_bad_images"):  # training would meet these files last
         for name, dataset in held_out.items():
             check_readable(dataset, name)
-    labelled, taught = splits["train"], None
-    if teacher is not None:
-        if request.unlabelled_data is not None:
-            splits["train"] = with_unlabelled(splits, request.unlabelled_data, bool(loading.get("skip_bad_images")))
-        taught = teacher.taught(splits["train"], model.config)
+    taught = (
+        teacher.taught(with_unlabelled(splits, request.unlabelled_data, loading), model.config) if teacher else None
+    )
     duration, suited = learning.defaults(not preset)
     if refits_head:
         duration, suited = approach.recipe(model, duration, suited)
-    training = with_defaults(training, task, learning, duration, suited, splits, "validation" in held_out, checkpoint)
+    stepped = taught or splits["train"]
+    training = with_defaults(training, task, learning, duration, suited, stepped, "validation" in held_out, checkpoint)
     args = _arguments(training, request.device, folder)
 
     used = {name: value for name, value in training.items() if approach.method != HEAD or name in options}
     used = {"method": approach.method} | loading | overrides | used
-    return Plan(
-        task,
-        model,
-        processor,
-        args,
-        labelled,
-        taught,
-        held_out,
-        used,
-        approach.method,
-        chose_validation,
-        is_regrouped,
-        study,
-        refits_head,
-        weights,
-    )
+    parts = task, model, processor, args, splits["train"], taught, held_out, used, approach.method
+    return Plan(*parts, chose_validation, is_regrouped, study, refits_head, weights)
+
+
+def _read(data: Source, reading: dict[str, Any], holds_out: bool) -> tuple[DatasetDict, Legend | None]:
+    found = find_data(data, holds_out=False, **reading)
+    splits: Any = found.splits
+    if "train" not in splits:
+        raise InputError(f"the data has no train split, only {', '.join(splits)}")
+    if not holds_out and "validation" in splits:
+        splits["train"] = concatenate_datasets([splits["train"], splits.pop("validation")])
+    say(f"Read as {found.layout}, since {found.why}.")
+    return splits, found.legend
 
 
 def _check(options: dict[str, Any], request: Request, folder: RunFolder, source: str) -> None:

@@ -12,6 +12,7 @@ from ..models.errors import InputError
 from ..models.igpt_sampling import inference
 from ..outputs.files import output_file
 from ..outputs.folders import save
+from ..plots.sheets import animated
 from ..tasks.results import Samples
 from ..tasks.task import SampleRequest
 from .loading import Device, ModelSource, load_model
@@ -35,12 +36,15 @@ def sample(
         output: A file for the sheet of images.
         **options: `num_images`, `seed`, `temperature` and `batch_size`. An iGPT also takes `top_k`, `top_p`, a class
             as `label`, and images to `complete`, with the fraction of their rows to `keep` or a `mask` that is white
-            where to inpaint. A GAN takes `interpolate`, the number of images from one sample to another.
+            where to inpaint. A next-pixel model takes a `guidance_scale` for its class, and a GIF file for an
+            `animation` of the images as they appear. A GAN takes `interpolate`, the number of images from one sample
+            to another.
     """
     options = {name: value for name, value in options.items() if value is not None}
     if "complete" in options:
         options["complete"] = expand_images(options["complete"])
     path = output and output_file(output, [*options.get("complete", ()), options.get("mask")])
+    animation = options.get("animation") and output_file(options["animation"], options.get("complete", ()), [".gif"])
     loaded = load_model(model, processor, device, optimize)
     task = loaded.trained_task()
     if not task.sample_options:
@@ -49,6 +53,8 @@ def sample(
     request = SampleRequest(**options, progress=partial(tqdm, desc="Sampling", leave=False, delay=2))
     with inference(loaded.model):
         samples = task.use(loaded.model.config, loaded.processor).generate(loaded.model, request)
+    if animation:
+        save(animation, animated(samples._frames))
     if path:
         save(path, samples.plot())
         samples.output = str(path)

@@ -12,7 +12,7 @@ from ..data.summary import image_shape, shuffled_images
 from ..hub.loading import ModelClass, load_processor, load_weights
 from ..models.auto import Family
 from ..models.base_config import height_and_width
-from ..models.base_model import VisionPreTrainedModel
+from ..models.base_model import VisionPreTrainedModel, without_messages
 from ..models.base_processor import VisionImageProcessor
 from ..tasks.task import Task
 from ..training.console import say
@@ -61,7 +61,8 @@ def pretrained_model(
     if same_classes or are_kin:  # the trained head stays, and the data is matched to it by name
         del overrides["id2label"]
     set_seed(seed)
-    model = load_weights(model_class, source, **overrides)
+    with without_messages(VisionPreTrainedModel.__module__, "^Untrained"):  # training is just what comes next
+        model = load_weights(model_class, source, **overrides)
     if are_kin and not same_classes:
         _change_classes(model, names)
     elif names and not same_classes and model._class_weight_names() - model.untrained_keys:

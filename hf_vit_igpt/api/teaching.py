@@ -113,10 +113,12 @@ class Teacher(NamedTuple):
         return images.add_column(TEACHER, column)
 
 
-def with_unlabelled(splits: Mapping[str, Dataset], source: Source, skip_bad_images: bool) -> Dataset:
+def with_unlabelled(splits: Mapping[str, Dataset], source: Source | None, loading: dict[str, Any]) -> Dataset:
     """The training split, and the images of `source` that no split has. Its labels and its test split are not read."""
-    found = find_data(source, holds_out=False, target="images", skip_bad_images=skip_bad_images).splits
-    train = splits["train"]
+    train, skips_bad = splits["train"], bool(loading.get("skip_bad_images"))
+    if source is None:
+        return train
+    found = find_data(source, holds_out=False, target="images", skip_bad_images=skips_bad).splits
     extra = found["train"] if "train" in found else next(iter(found.values()))
     is_new = ~np.isin(image_keys(extra), np.concatenate([image_keys(split) for split in splits.values()]))
     say(f"Distilling on {is_new.sum():,} unlabelled images too; {(~is_new).sum():,} more are in the data already.")

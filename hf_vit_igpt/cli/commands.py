@@ -118,6 +118,8 @@ def _sample(parser: Parser) -> None:
         "--top_p", type=float, help="sample from the likeliest colours that add up to this probability (1)"
     )
     parser.add_argument("--label", help="the class to generate, for a class-conditional model")
+    parser.add_argument("--guidance_scale", type=float, help="over 1 makes the class show more (1)")
+    parser.add_argument("--animation", metavar="FILE.gif", help="also show the images as they appear")
     parser.add_argument("--complete", metavar="IMAGE", nargs="+", help="images to complete")
     parser.add_argument("--keep", type=float, help="fraction of each image's rows to keep, from the top (0.5)")
     parser.add_argument("--mask", metavar="IMAGE", help="white where a masked-pixel model should inpaint")

@@ -57,6 +57,10 @@ def _refuse(stock: str, features: dict[str, Any]) -> None:
         raise InputError(f"transformers' {stock} cannot represent {present[0]}; share the model as it is, or as ONNX")
 
 
+def _later_fields(config: Any) -> dict[str, bool]:
+    return {f"{name}={getattr(config, name)}": True for name in config._set_format_2_fields()}
+
+
 def _with_split_qkv(tensors: StateDict) -> StateDict:
     split = {name: value for name, value in tensors.items() if ".qkv." not in name}
     for name in tensors.keys() - split.keys():
@@ -71,7 +75,7 @@ def _vit(model: VisionPreTrainedModel) -> tuple[Any, StateDict]:
     _refuse(
         "ViT",
         {
-            **{f"{name}={getattr(config, name)}": True for name in config._set_format_2_fields()},
+            **_later_fields(config),
             "attention pooling": has_head and config.pooling == "attention",
             "norm_after_pooling": has_head and config.norm_after_pooling and config.pooling != "cls",
         },
@@ -131,7 +135,8 @@ def _image_gpt(model: VisionPreTrainedModel) -> tuple[Any, StateDict]:
     config = model.config
     _refuse(
         "ImageGPT",
-        {"the masked objective": not model.base_model.is_causal, "class_conditional": config.class_conditional},
+        {"the masked objective": not model.base_model.is_causal, "class_conditional": config.class_conditional}
+        | _later_fields(config),
     )
     tensors = renamed(model.state_dict(), _IMAGE_GPT_NAMES)
     for name in [name for name in tensors if ".c_" in name and name.endswith(".weight")]:

@@ -215,3 +215,7 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
             raise InputError(f"hidden_size={self.hidden_size} cannot be split into {self.num_attention_heads} heads")
         self.intermediate_size: int | None = self.intermediate_size or 4 * self.hidden_size
         self._require_at_least(1, "intermediate_size")
+
+    def _check_rotary(self) -> None:
+        if self.rotary_base is not None and (self.rotary_base <= 0 or self.hidden_size // self.num_attention_heads % 4):
+            raise InputError(f"rotary_base={self.rotary_base} must be over 0, and needs heads a multiple of 4 wide")

@@ -3,6 +3,7 @@
 import copy
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,17 +27,16 @@ _SILENT_FIELDS = (
     "hidden_act",
     "rotary_base",
     "norm_class_token_only",
+    "pixel_order",
 )
 
 
 @contextmanager
-def _without_load_report() -> Iterator[None]:
-    """Hide transformers' table of key problems: `from_pretrained` turns each into an error or one sentence."""
-
+def without_messages(logger_name: str, pattern: str) -> Iterator[None]:
     def keep(record: logging.LogRecord) -> bool:
-        return "LOAD REPORT" not in record.getMessage() or "CONVERSION" in record.getMessage()
+        return not re.search(pattern, record.getMessage(), re.DOTALL)
 
-    source = logging.getLogger("transformers.modeling_utils")
+    source = logging.getLogger(logger_name)
     source.addFilter(keep)
     try:
         yield
@@ -191,7 +191,8 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
 
         return_info = kwargs.pop("output_loading_info", False)
         allow_mismatch = kwargs.pop("ignore_mismatched_sizes", False)
-        with _without_load_report():
+        # transformers' table of key problems: each becomes an error or one sentence below.
+        with without_messages("transformers.modeling_utils", "^(?!.*CONVERSION).*LOAD REPORT"):
             if (tensors := cls._foreign_tensors(source, saved, **hub)) is not None:
                 kwargs["state_dict"] = tensors
             model, info = super().from_pretrained(

@@ -17,8 +17,9 @@ from .base_config import height_and_width
 from .base_model import VisionPreTrainedModel
 from .errors import InputError
 from .igpt_checkpoints import register_weight_names
-from .igpt_config import CAUSAL, MASKED, IGPTConfig
-from .layers import MLP, Block, BlockRunner, RMSNorm, SelfAttention, with_std
+from .igpt_config import CAUSAL, MASKED, WAVEFRONT, IGPTConfig
+from .igpt_embeddings import PixelEmbeddings, rotary_angles, turns
+from .layers import MLP, Block, BlockRunner, RMSNorm, SelfAttention
 
 logger = logging.getLogger(__name__)
 register_weight_names(IGPTConfig.model_type)
@@ -48,19 +49,6 @@ class IGPTPreTrainedModel(VisionPreTrainedModel):
             )
 
 
-class PixelEmbeddings(nn.Module):
-    def __init__(self, config: IGPTConfig) -> None:
-        super().__init__()
-        self.colors = with_std(nn.Embedding(config.num_colors + 1, config.hidden_size), 0.02)  # the start token is last
-        self.positions = with_std(nn.Embedding(config.num_pixels, config.hidden_size), 0.01)
-
-    def forward(self, ids: Tensor, positions: Tensor, hidden_pixels: Tensor | None = None) -> Tensor:
-        colors = self.colors(ids)  # (batch, pixels, width)
-        if hidden_pixels is not None:
-            colors = colors.masked_fill(hidden_pixels[..., None], 0.0)
-        return colors + self.positions(positions)
-
-
 def _block(config: IGPTConfig, index: int) -> Block:
     width = config.hidden_size
     attention = SelfAttention(
@@ -78,7 +66,7 @@ def _block(config: IGPTConfig, index: int) -> Block:
 
 
 class IGPTModel(BackboneMixin, IGPTPreTrainedModel):
-    """Under the causal objective, position i has seen the start token and the pixels before i.
+    """Under the causal objective, position i has seen the start token and the pixels of earlier turns.
 
     Under the masked objective it has seen every pixel but those in `bool_masked_pos`.
     """
@@ -118,20 +106,37 @@ class IGPTModel(BackboneMixin, IGPTPreTrainedModel):
             cache.last_pixel = input_ids[:, -1:]
         return torch.cat([first, input_ids[:, :-1]], dim=1)
 
-    def _embed(self, ids: Tensor, hidden_pixels: Tensor | None, cache: Any) -> tuple[Tensor, dict[str, Any]]:
+    def _embed(
+        self,
+        input_ids: Tensor | None,
+        previous_ids: Tensor | None = None,
+        masked: Tensor | None = None,
+        cache: Any = None,
+    ) -> tuple[Tensor, dict[str, Any]]:
         """The tokens, and the options under which they attend."""
-        start, length = int(cache.get_seq_length()) if cache is not None else 0, ids.shape[1]
-        if start + length > self.config.num_pixels:
-            raise InputError(f"got {start + length} pixels, but this model's images have {self.config.num_pixels}")
-        positions = torch.arange(start, start + length, device=ids.device)
-        tokens = self.embeddings(ids, positions, hidden_pixels)
+        config, pixels = self.config, self.check_pixels(input_ids) if previous_ids is None else previous_ids
+        start, length = int(cache.get_seq_length()) if cache is not None else 0, pixels.shape[1]
+        needs_whole = config.pixel_order == WAVEFRONT or (config.reads_neighbours and not self.is_causal)
+        if start + length > config.num_pixels or (needs_whole and length < config.num_pixels):
+            raise InputError(f"got {start + length} pixels, but this model's images have {config.num_pixels}")
+        positions, hidden = torch.arange(start, start + length, device=pixels.device), None
+        if self.is_causal and not config.reads_neighbours:
+            ids = (self._previous_ids(pixels, cache) if previous_ids is None else previous_ids)[..., None]
+        else:
+            sources = self.embeddings.sources(positions)
+            ids = self.embeddings.read(pixels, sources)
+            hidden = None if masked is None else F.pad(masked.bool(), (0, 1))[..., sources]
+        tokens, options = self.embeddings(ids, positions, hidden), rotary_angles(config, positions)
+        if self.is_causal and config.pixel_order == WAVEFRONT:
+            diagonals = turns(config, positions)
+            return tokens, options | {"mask": diagonals <= diagonals[:, None]}
         if cache is None:
-            return tokens, {"causal": self.is_causal}
+            return tokens, options | {"causal": self.is_causal}
         # With earlier keys in the cache, SDPA's own causal flag would align the mask to the wrong corner.
         num_keys, _ = cache.get_mask_sizes(length, 0)
         sees_all_keys = num_keys == start + 1
-        mask = None if sees_all_keys else torch.arange(num_keys, device=ids.device) <= positions[:, None]
-        return tokens, {"mask": mask, "cache": cache}
+        mask = None if sees_all_keys else torch.arange(num_keys, device=pixels.device) <= positions[:, None]
+        return tokens, options | {"mask": mask, "cache": cache}
 
     @can_return_tuple
     def forward(
@@ -150,14 +155,14 @@ class IGPTModel(BackboneMixin, IGPTPreTrainedModel):
         """Decoding passes `previous_ids`, which are shifted already. `condition` (batch, width) joins every token."""
         if self.is_causal and bool_masked_pos is not None:
             raise InputError("bool_masked_pos needs a model with the masked objective; this one is causal")
-        if not self.is_causal and (use_cache or cache is not None or previous_ids is not None):
+        is_decoding = use_cache or cache is not None or previous_ids is not None
+        if is_decoding and not self.is_causal:
             raise InputError("a model with the masked objective reads whole images, and has no cache")
+        if is_decoding and self.config.reads_neighbours:
+            raise InputError("a model that reads neighbours keeps a cache only inside `sample` and `generate`")
         if use_cache and cache is None:
             cache = DynamicCache()
-        if previous_ids is None:
-            pixels = self.check_pixels(input_ids)
-            previous_ids = self._previous_ids(pixels, cache) if self.is_causal else pixels
-        tokens, options = self._embed(previous_ids, None if bool_masked_pos is None else bool_masked_pos.bool(), cache)
+        tokens, options = self._embed(input_ids, previous_ids, bool_masked_pos, cache)
         if condition is not None:
             tokens = tokens + condition[:, None]
         run = BlockRunner(self.config, output_hidden_states, output_attentions)
@@ -179,7 +184,6 @@ class IGPTModel(BackboneMixin, IGPTPreTrainedModel):
         """Chosen layers as `tokens` (batch, pixels, width), a `grid` of pixels, or `pooled` (batch, features)."""
         check_form(form)
         shapes: dict[str, Any] = {"tokens": nn.Identity(), "grid": self._as_grid, "pooled": self._pool}
-        pixels = self.check_pixels(input_ids)
-        tokens, options = self._embed(self._previous_ids(pixels, None) if self.is_causal else pixels, None, None)
+        tokens, options = self._embed(input_ids)
         states = self._raw_layers(tokens, layers, **options)
         return [shapes[form](layer_norm(raw) if norm else raw) for raw, layer_norm in states]

@@ -10,7 +10,9 @@ from .errors import InputError
 from .igpt_checkpoints import translate_config
 
 CAUSAL, MASKED = "causal", "masked"
+RASTER, WAVEFRONT = "raster", "wavefront"
 MAX_PIXELS = 128 * 128
+_WAVE = {"pixel_order": WAVEFRONT, "neighbour_embeddings": True, "rotary_base": 100.0}
 
 
 def _size(width: int, depth: int, heads: int, **others: Any) -> dict[str, Any]:
@@ -30,7 +32,11 @@ class IGPTConfig(VisionConfig):
         "igpt-small": _size(512, 24, 8),
         "igpt-medium": _size(1024, 36, 8),
         "igpt-large": _size(1536, 48, 16),
+        "igpt-wave-nano": _size(64, 4, 2, image_size=16, num_colors=32, **_WAVE),
+        "igpt-wave-tiny": _size(256, 8, 4, **_WAVE),
+        "igpt-wave-small": _size(512, 24, 8, **_WAVE),
     }
+    _format_2_fields = tuple(_WAVE)
 
     hidden_size: int = 512
     num_hidden_layers: int = 24
@@ -44,6 +50,10 @@ class IGPTConfig(VisionConfig):
 
     image_size: int | list[int] = 32
     num_colors: int = 512
+
+    pixel_order: str = RASTER
+    neighbour_embeddings: bool = False  # the wavefront order has them anyway
+    rotary_base: float | None = None
 
     objective: str | None = None  # the first generative head sets it; a backbone without one attends causally
     mask_ratio: float = 0.15
@@ -60,6 +70,8 @@ class IGPTConfig(VisionConfig):
         self._require_fraction("hidden_dropout_prob", "attention_probs_dropout_prob", "class_dropout")
         self._require_choice("hidden_act", ACT2FN)
         self._require_choice("objective", (CAUSAL, MASKED, None))
+        self._require_choice("pixel_order", (RASTER, WAVEFRONT))
+        self._check_rotary()
         if not 0 < self.mask_ratio <= 1:
             raise InputError(f"mask_ratio={self.mask_ratio} must be over 0 and at most 1")
         if self.generative_loss_weight < 0:
@@ -77,6 +89,15 @@ class IGPTConfig(VisionConfig):
     @property
     def num_pixels(self) -> int:
         return prod(height_and_width(self.image_size))
+
+    @property
+    def reads_neighbours(self) -> bool:
+        return self.neighbour_embeddings or self.pixel_order == WAVEFRONT
+
+    @property
+    def is_original(self) -> bool:
+        """Whether it is the paper's model."""
+        return not self._set_format_2_fields()
 
     @property
     def start_token_id(self) -> int:

@@ -8,6 +8,11 @@ from torch import Tensor
 
 from .errors import InputError
 
+_SAMPLING_SETTINGS = {
+    *("do_sample", "temperature", "top_k", "top_p", "num_return_sequences", "max_new_tokens", "max_length"),
+    *("use_cache", "_from_model_config"),
+}
+
 
 class PixelGenerationMixin:
     config: Any
@@ -18,7 +23,8 @@ class PixelGenerationMixin:
         """Continue the pixels in `inputs`, or start from nothing; lengths count the tokens that are returned.
 
         Unless told otherwise it samples from the whole distribution, to the end of the image. Input that begins with
-        the start token, as ImageGPT's does, is returned with it.
+        the start token, as ImageGPT's does, is returned with it. A model that reads neighbours runs `sample`, and
+        refuses the settings that that lacks.
         """
         prefix = kwargs.pop("input_ids", inputs)
         kwargs.pop("attention_mask", None)  # images are never padded
@@ -44,11 +50,32 @@ class PixelGenerationMixin:
         if settings.do_sample and settings.top_k is None:
             settings.top_k = 0  # transformers would keep only the 50 likeliest colours
 
+        if self.config.reads_neighbours:
+            return self._generate_by_sampling(tokens, settings, **kwargs)[:, num_added:]
         output = super().generate(tokens, settings, **kwargs)  # type: ignore[misc]
         if isinstance(output, Tensor):
             return output[:, num_added:]
         output.sequences = output.sequences[:, num_added:]
         return output
+
+    def _generate_by_sampling(self: Any, tokens: Tensor, settings: Any, class_ids: Any = None, **others: Any) -> Tensor:
+        own = self.generation_config.to_dict()
+        changed = {name for name, value in settings.to_dict().items() if value != own.get(name)}
+        if refused := sorted((changed | others.keys()) - _SAMPLING_SETTINGS):
+            raise InputError(
+                f"{refused[0]} needs transformers' own decoding, which cannot run a model that reads neighbours"
+            )
+        repeats, temperature = settings.num_return_sequences or 1, settings.temperature
+        tokens = tokens.repeat_interleave(repeats, dim=0)
+        pixels = self.sample(
+            len(tokens),
+            prefix=tokens[:, 1:],
+            temperature=(1.0 if temperature is None else temperature) * settings.do_sample,
+            top_k=settings.top_k or None,
+            top_p=settings.top_p,
+            class_ids=None if class_ids is None else class_ids.repeat_interleave(repeats),
+        )
+        return torch.cat([tokens[:, :1], pixels], dim=1)[:, : tokens.shape[1] + settings.max_new_tokens]
 
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, cache: Any = None, class_ids: Tensor | None = None, **kwargs: Any

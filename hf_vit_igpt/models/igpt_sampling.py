@@ -1,8 +1,9 @@
-"""Sampling images one pixel at a time."""
+"""Sampling images, a pixel or a diagonal at a time."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,9 +11,14 @@ from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from .errors import InputError
+from .igpt_config import RASTER
+from .igpt_embeddings import rotary_angles, turns
+from .layers import run_blocks
 
 # Wraps the steps of a loop, as tqdm does.
 Progress = Callable[[range], Iterable[int]]
+# From the tokens of one turn, (batch, n, width), and their positions, (n,), to logits. It remembers the earlier turns.
+Reader = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -23,10 +29,13 @@ class ColorChooser:
     top_k: int | None = None
     top_p: float | None = None
     generator: torch.Generator | None = None
+    guidance_scale: float = 1.0
 
     def __post_init__(self) -> None:
         if not self.temperature >= 0:
             raise InputError(f"temperature={self.temperature} must be 0 (always the likeliest colour) or more")
+        if not 0 <= self.guidance_scale < float("inf"):
+            raise InputError(f"guidance_scale={self.guidance_scale} must be 0 or more; 1 is off")
         if self.top_k is not None and self.top_k < 1:
             raise InputError(f"top_k={self.top_k} must be at least 1")
         if self.top_p is not None and not 0 < self.top_p <= 1:
@@ -43,7 +52,14 @@ class ColorChooser:
             return torch.zeros_like(like)
         return -(-self.uniform(like).clamp(min=1e-20).log()).log()
 
+    def doubled(self, rows: Tensor, is_condition: bool = False) -> Tensor:
+        """Classifier-free guidance reads each image twice: with its class, and then with none."""
+        return rows if self.guidance_scale == 1 else torch.cat([rows, torch.zeros_like(rows) if is_condition else rows])
+
     def scores(self, logits: Tensor) -> Tensor:
+        if self.guidance_scale != 1:
+            with_class, without = logits.float().chunk(2)
+            logits = torch.lerp(without, with_class, self.guidance_scale)
         if self.temperature == 0:
             return logits
         rows = logits.float().flatten(0, -2) / self.temperature
@@ -54,22 +70,17 @@ class ColorChooser:
         return rows.view_as(logits)
 
     def __call__(self, logits: Tensor) -> Tensor:
-        return (self.scores(logits) + self.noise(logits)).argmax(-1)
+        scores = self.scores(logits)
+        return (scores + self.noise(scores)).argmax(-1)
 
 
 class PixelCache:
-    """Keys and values for a whole image, allocated once. It has the methods of transformers' caches that we call."""
+    """Keys and values for a whole image, allocated once."""
 
     def __init__(self, num_pixels: int) -> None:
         self.num_pixels = num_pixels
-        self.length = 0  # the sampler advances it after each pass
+        self.length = 0  # the reader advances it after each pass
         self.layers: dict[int, Tensor] = {}  # (2, batch, heads, pixels, head width)
-
-    def get_seq_length(self) -> int:
-        return self.length
-
-    def get_mask_sizes(self, num_queries: int, layer: int) -> tuple[int, int]:
-        return self.length + num_queries, 0
 
     def update(self, key: Tensor, value: Tensor, layer: int) -> tuple[Tensor, Tensor]:
         batch, heads, num_new, head_width = key.shape
@@ -106,14 +117,16 @@ class SamplingMixin:
         top_p: float | None = None,
         generator: torch.Generator | None = None,
         class_ids: int | Tensor | None = None,
+        guidance_scale: float = 1.0,
         progress: Progress = iter,
     ) -> Tensor:
         """Sample palette indices of shape (num_images, height * width).
 
-        `prefix`, (1, n) or (num_images, n), gives the first pixels, which are kept and read in one pass. `class_ids`
-        is one class or one per image, for a class-conditional model. Pass `progress=tqdm` for a progress bar.
+        `prefix`, (1, n) or (num_images, n), gives the first pixels, row by row, which are kept. `class_ids` is one
+        class or one per image, for a class-conditional model; a `guidance_scale` over 1 makes the class show more.
+        Pass `progress=tqdm` for a progress bar.
         """
-        choose = ColorChooser(temperature, top_k, top_p, generator)
+        choose = ColorChooser(temperature, top_k, top_p, generator, guidance_scale)
         num_pixels = self.config.num_pixels
         if num_images < 1:
             raise InputError(f"num_images={num_images} must be at least 1")
@@ -126,25 +139,55 @@ class SamplingMixin:
                 expected = f"(1, n) or ({num_images}, n) with n at most {num_pixels}"
                 raise InputError(f"prefix must have shape {expected}, not {tuple(prefix.shape)}")
             tokens[:, 1 : 1 + num_known] = prefix
+        if class_ids is None and guidance_scale != 1:
+            raise InputError("guidance_scale needs a class to guide towards")
+        if guidance_scale != 1 and not self.config.class_dropout:
+            raise InputError("guidance_scale needs a model that was trained with class_dropout")
         if class_ids is not None:
             class_ids = torch.as_tensor(class_ids, device=self.device).expand(num_images)
             if class_ids.min() < 0 or class_ids.max() >= self.config.num_labels:
                 raise InputError(f"class_ids must run from 0 to {self.config.num_labels - 1}")
 
         with inference(self):
-            tokens = (self.sampler or self._sample_pixels)(
-                tokens, num_known, self._condition(class_ids), choose, progress
-            )
+            condition = None if class_ids is None else choose.doubled(self._condition(class_ids), is_condition=True)
+            tokens = (self.sampler or self._sample_pixels)(tokens, num_known, condition, choose, progress)
         return tokens[:, 1:].contiguous()
 
+    def _reader(self: Any, run: Callable[..., Tensor] | None = None) -> Reader:
+        """`run` stands in for the blocks."""
+        cache, is_raster = PixelCache(self.config.num_pixels), self.config.pixel_order == RASTER
+        run = run or partial(run_blocks, self.igpt.blocks)
+
+        def read(tokens: Tensor, positions: Tensor) -> Tensor:
+            is_prefix = is_raster and len(positions) > 1
+            hidden = run(tokens, cache=cache, causal=is_prefix, **rotary_angles(self.config, positions))
+            cache.length += len(positions)
+            return self.lm_head(self.igpt.norm(hidden))
+
+        return read
+
     def _sample_pixels(
-        self: Any, tokens: Tensor, num_known: int, condition: Tensor | None, choose: ColorChooser, progress: Progress
+        self: Any,
+        tokens: Tensor,
+        num_known: int,
+        condition: Tensor | None,
+        choose: ColorChooser,
+        progress: Progress,
+        read: Reader | None = None,
     ) -> Tensor:
         """Complete `tokens`, (batch, 1 + pixels), which hold the start token and `num_known` pixels."""
-        cache = PixelCache(self.config.num_pixels)
-        for pixel in progress(range(num_known, self.config.num_pixels)):
-            unread = tokens[:, cache.length : pixel + 1]
-            hidden = self.igpt(previous_ids=unread, condition=condition, cache=cache)[0]
-            cache.length = pixel + 1
-            tokens[:, pixel + 1] = choose(self.lm_head(hidden[:, -1]))
+        config, embeddings, read = self.config, self.igpt.embeddings, read or self._reader()
+        times = turns(config, torch.arange(config.num_pixels))
+        if config.pixel_order == RASTER:  # the known pixels are read in one pass
+            times = times.clamp(min=num_known)
+        order, sizes = times.argsort(stable=True), times.unique(return_counts=True)[1].tolist()
+        num_new = [int((each >= num_known).sum()) for each in order.split(sizes)]  # they come last in their turn
+        order = order.to(tokens.device)
+        steps = list(zip(order.split(sizes), (embeddings.sources(order) + 1).split(sizes), num_new, strict=True))
+        for turn in progress(range(len(steps))):
+            positions, columns, count = steps[turn]
+            inputs = choose.doubled(embeddings(tokens[:, columns], positions))  # the start token is also the outside
+            logits = read(inputs if condition is None else inputs + condition[:, None], positions)
+            if count:
+                tokens[:, positions[-count:] + 1] = choose(logits[:, -count:])
         return tokens

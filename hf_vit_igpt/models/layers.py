@@ -74,10 +74,12 @@ def attend(
 
     `causal` holds only where queries and keys are the same tokens. The weights are returned when `explicit`.
     """
-    if not explicit and query.is_cpu and query.dtype == torch.bfloat16 and query.requires_grad:
-        # The CPU kernel's backward pass is slow in bf16. Plain products beat it until their scores fill the cache.
-        if key.shape[2] <= _MOST_KEYS_IN_BF16 and mask is None and not causal:
-            return F.dropout((query * query.shape[-1] ** -0.5 @ key.mT).softmax(-1), dropout) @ value, None
+    is_cpu_bf16 = not explicit and query.is_cpu and query.dtype == torch.bfloat16
+    if is_cpu_bf16 and key.shape[2] <= _MOST_KEYS_IN_BF16 and mask is None and not causal:
+        # Plain products beat the fused kernel until their scores fill the cache.
+        return F.dropout((query * query.shape[-1] ** -0.5 @ key.mT).softmax(-1), dropout) @ value, None
+    if is_cpu_bf16 and query.requires_grad:
+        # The kernel's backward pass is slower in bf16 than in float32.
         with torch.autocast("cpu", enabled=False):
             mask = mask.float() if mask is not None and mask.is_floating_point() else mask
             mixed = F.scaled_dot_product_attention(query.float(), key.float(), value.float(), mask, dropout, causal)

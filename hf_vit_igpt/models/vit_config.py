@@ -60,8 +60,7 @@ class ViTLayersConfig(PatchGrid, VisionConfig):
         self._require_fraction("hidden_dropout_prob", "attention_probs_dropout_prob", "drop_path_rate")
         self._require_choice("hidden_act", ACT2FN)
         self._require_choice("position_interpolation", ("bicubic", "bilinear"))
-        if self.rotary_base is not None and (self.rotary_base <= 0 or self.hidden_size // self.num_attention_heads % 4):
-            raise InputError(f"rotary_base={self.rotary_base} must be over 0, and needs heads a multiple of 4 wide")
+        self._check_rotary()
         self.patch_grid(*height_and_width(self.image_size))
         super().__post_init__(**kwargs)
 

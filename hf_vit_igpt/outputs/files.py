@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 
 from ..models.errors import ExistsError, FileError, InputError, as_input_error
 
-Content = Image.Image | str | dict | list
+Content = Image.Image | bytes | str | dict | list
 
 
 def _nearest_existing(path: Path) -> Path:
@@ -91,6 +91,8 @@ def replacing_file(path: Path) -> Iterator[Path]:
 def fill(file: Path, content: Content) -> None:
     if isinstance(content, Image.Image):
         content.save(file)
+    elif isinstance(content, bytes):
+        file.write_bytes(content)
     else:
         text = content if isinstance(content, str) else json.dumps(content, indent=2, ensure_ascii=False) + "\n"
         file.write_text(text, encoding="utf-8", errors="backslashreplace")

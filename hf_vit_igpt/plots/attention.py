@@ -1,4 +1,4 @@
-"""A map of attention over its image."""
+"""A map of attention or of surprise over its image."""
 
 import numpy as np
 from PIL import Image
@@ -24,5 +24,17 @@ def plot_attention(photo: Image.Image, heat: np.ndarray, label: str | None, show
         f"Evidence for {shortened(shown_label, 40)}" if shown_label else "Attention rollout (brighter is more)"
     )
     for axes in (plain, tinted):
+        axes.set_axis_off()
+    return rendered(figure)
+
+
+@styled
+def plot_surprise(image: Image.Image, nats: np.ndarray) -> Image.Image:
+    figure = new_figure(9.6, 0.4 + 4.4 * float(np.clip(image.height / image.width, 0.3, 2)))
+    plain, tinted = figure.subplots(1, 2)
+    plain.imshow(image.convert("RGB"), interpolation="nearest")
+    figure.colorbar(tinted.imshow(nats, cmap="inferno", vmin=0, interpolation="nearest"), label="Nats", shrink=0.9)
+    for axes, title in ((plain, "What the model saw"), (tinted, "Each pixel's surprise")):
+        axes.set_title(title)
         axes.set_axis_off()
     return rendered(figure)

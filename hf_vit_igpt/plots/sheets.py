@@ -1,5 +1,6 @@
 """Small images side by side."""
 
+import io
 import math
 from collections.abc import Sequence
 
@@ -8,6 +9,7 @@ from PIL import Image
 
 _SHOWN_SIDE = 64
 _GAP = 4
+_FRAME_MILLISECONDS, _REST_MILLISECONDS = 50, 2000
 
 
 def contact_sheet(images: Sequence[Image.Image], num_columns: int | None = None) -> Image.Image:
@@ -38,3 +40,13 @@ def completion_sheet(
     for row, original in enumerate(originals):
         images += [original, covered(original, hidden), *completions[row * count : (row + 1) * count]]
     return contact_sheet(images, 2 + count)
+
+
+def animated(frames: Sequence[Image.Image]) -> bytes:
+    """A GIF that rests on its last frame. All share that frame's colours, so that none flickers."""
+    both = Image.fromarray(np.concatenate([frames[0], frames[-1]]))
+    palette = both.quantize(method=Image.Quantize.MAXCOVERAGE)
+    first, *others = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
+    durations = [_FRAME_MILLISECONDS] * len(others) + [_REST_MILLISECONDS]
+    first.save(file := io.BytesIO(), "GIF", save_all=True, append_images=others, duration=durations, loop=0)
+    return file.getvalue()

@@ -26,7 +26,7 @@ _KNOWN_PARTS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("attention.qkv", "attention.out", "mlp.fc1", "mlp.fc2"), (nn.Linear,)),
 }
 _LOSSY_TOLERANCE = 0.5  # of the outputs' size: it catches a wrong network, and says nothing of accuracy
-_MOST_PATCHES_A_SIDE, _MOST_PIXELS, _PIXELS_DECODED = 16, 128, 8
+_MOST_PATCHES_A_SIDE, _MOST_PIXELS = 16, 128
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -37,7 +37,7 @@ def unknown_part(backbone: Any) -> str | None:
     """Of the blocks, in words."""
     if has_hooks(backbone.blocks):
         return "a forward hook"
-    if getattr(backbone.config, "rotary_base", None):
+    if getattr(backbone.config, "rotary_base", None) and backbone.main_input_name != "input_ids":
         return "rotary positions"
     known = _KNOWN_PARTS | {"mlp.activation": (type(ACT2FN[backbone.config.hidden_act]),)}
     for name, part in (each for block in backbone.blocks for each in block.named_modules()):
@@ -59,7 +59,8 @@ class UnlessHooked:
 def _probe(model: VisionPreTrainedModel) -> Tensor:
     config, generator = model.config, torch.Generator().manual_seed(0)
     if model.main_input_name == "input_ids":
-        return torch.randint(config.num_colors, (1, min(_MOST_PIXELS, config.num_pixels)), generator=generator)
+        count = config.num_pixels if config.reads_neighbours else min(_MOST_PIXELS, config.num_pixels)
+        return torch.randint(config.num_colors, (1, count), generator=generator)
     size = [min(side, _MOST_PATCHES_A_SIDE * config.patch_size) for side in height_and_width(config.image_size)]
     blotches = torch.randn(1, config.num_channels, 8, 8, generator=generator)  # more like a photo than noise is
     return F.interpolate(blotches, size, mode="bilinear")
@@ -72,11 +73,11 @@ def disagreement(optimized: VisionPreTrainedModel, is_lossy: bool) -> str | None
     engine, backbone.engine = backbone.engine, None
     expected = backbone(probe, pooled_only=True)[0]
     sampler = getattr(optimized, "sampler", None)
-    logits = None if sampler is None else optimized(probe[:, :_PIXELS_DECODED]).logits
     backbone.engine = engine
     pairs = [(backbone(probe, pooled_only=True)[0], expected)]
-    if sampler is not None and logits is not None:
-        pairs.append((sampler.fast.logits(probe[:, :_PIXELS_DECODED]), logits))
+    if sampler is not None:
+        logits, positions = sampler.fast.logits(probe)
+        pairs.append((logits, optimized.lm_head(expected[:, positions])))
     for found, wanted in pairs:
         difference, size = (found - wanted).float(), wanted.float()
         if is_lossy or wanted.dtype != torch.float32:

@@ -1,5 +1,6 @@
 """iGPT's decoding step as one ONNX Runtime call, which writes into its key-value cache in place."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -69,6 +70,31 @@ class _StepGraph(LayerGraph):
         return mixed
 
 
+def bound_caches(session: Any, config: Any, batch: int, capacity: int) -> Callable[..., Tensor]:
+    """The session on an empty cache of its own, as a function from the tokens' shape and other inputs to logits."""
+    (logits, *new_caches), binding = session.get_outputs(), session.io_binding()
+    *_, heads, _, head_width = session.get_inputs()[-1].shape
+    shape = batch * config.num_attention_heads // heads, heads, capacity, head_width
+    caches = binding.caches = []  # the binding does not keep them alive
+    for index, output in enumerate(new_caches):
+        cache = onnxruntime.OrtValue.ortvalue_from_numpy(
+            np.zeros(shape, "int8" if "int8" in output.type else "float32")
+        )
+        binding.bind_ortvalue_input(f"cache{index}", cache)
+        binding.bind_ortvalue_output(output.name, cache)
+        caches.append(cache)
+
+    def run(size: tuple[int, ...], **inputs: Tensor) -> Tensor:
+        result, arrays = torch.empty(*size, config.num_colors), [each.contiguous().numpy() for each in inputs.values()]
+        for name, array in zip(inputs, arrays, strict=True):
+            binding.bind_cpu_input(name, array)
+        binding.bind_output(logits.name, "cpu", 0, np.float32, result.shape, result.data_ptr())
+        session.run_with_iobinding(binding)
+        return result
+
+    return run
+
+
 class OnnxDecoder:
     def __init__(self, model: VisionPreTrainedModel, int8: bool) -> None:
         self.model, self.int8 = model, int8
@@ -84,27 +110,5 @@ class OnnxDecoder:
         if (num_threads := torch.get_num_threads()) not in self.sessions:
             graph = _StepGraph(self.model, self.int8)
             self.sessions[num_threads] = graph.session([graph.logits, *graph.new_caches], num_threads)
-        session, config = self.sessions[num_threads], self.model.config
-        logits, *new_caches = (output.name for output in session.get_outputs())
-        binding = session.io_binding()
-        shape = len(condition), config.num_attention_heads, capacity, config.hidden_size // config.num_attention_heads
-        held = {"condition": condition[:, None].contiguous().numpy()}
-        held |= {
-            f"cache{index}": np.zeros(shape, "int8" if self.int8 else "float32") for index in range(len(new_caches))
-        }
-        values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(array) for name, array in held.items()}
-        for name, value in values.items():
-            binding.bind_ortvalue_input(name, value)
-        for index, name in enumerate(new_caches):
-            binding.bind_ortvalue_output(name, values[f"cache{index}"])
-
-        def step(ids: Tensor, starts: Tensor) -> Tensor:
-            result = torch.empty(*ids.shape, config.num_colors)
-            held.update(ids=ids.contiguous().numpy(), starts=starts.numpy())  # the binding does not keep arrays alive
-            binding.bind_cpu_input("ids", held["ids"])
-            binding.bind_cpu_input("starts", held["starts"])
-            binding.bind_output(logits, "cpu", 0, np.float32, result.shape, result.data_ptr())
-            session.run_with_iobinding(binding)
-            return result
-
-        return step
+        run = bound_caches(self.sessions[num_threads], self.model.config, len(condition), capacity)
+        return lambda ids, starts: run(ids.shape, ids=ids, starts=starts, condition=condition[:, None])

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..models.base_model import VisionPreTrainedModel
 from ..models.errors import InputError
+from ..models.layers import run_blocks
 from .graph_layers import LayerGraph
 from .merging import Merging, merge_in_graph
 
@@ -82,7 +83,9 @@ class OnnxStack:
             self.sessions[key] = graph.session([graph.output], num_threads)
         return self.sessions[key]
 
-    def __call__(self, hidden: Tensor, causal: bool = False, num_needed: int | None = None) -> Tensor:
+    def __call__(self, hidden: Tensor, causal: bool = False, num_needed: int | None = None, **others: Any) -> Tensor:
+        if others:  # a mask or rotary angles, which the graph has no input for
+            return run_blocks(self.backbone.blocks, hidden, num_needed, causal=causal, **others)
         if not hidden.is_cpu or hidden.dtype != torch.float32:
             raise InputError("an optimized model keeps its device and dtype: move the model first, then optimize it")
         batch, num_tokens, _ = hidden.shape

@@ -23,9 +23,10 @@ from .guarding import UnlessHooked, disagreement, has_hooks, unknown_part
 from .merging import Merging
 from .onnx_decoder import OnnxDecoder
 from .onnx_stack import OnnxStack
-from .predictive import Decoder, PredictiveSampler
+from .predictive import PredictiveSampler
 from .torch_decoder import TorchDecoder
 from .torch_stack import TorchStack
+from .turn_sampler import TurnSampler
 
 logger = logging.getLogger(__name__)
 
@@ -132,16 +133,19 @@ def optimize(model: Model, mode: str = "exact") -> Model:
 def _fit_engines(model: VisionPreTrainedModel, techniques: set[str]) -> None:
     backbone: Any = model.base_model
     merging = Merging(model.config.num_prefix_tokens, _MERGED_FRACTION) if "merge" in techniques else None
-    stack: Any
-    decoder: Decoder
-    if "bf16" in techniques or _obstacle("int8", model):
-        stack = TorchStack(backbone, "bf16" in techniques, merging)
-        decoder = TorchDecoder(model, stack)
-    else:
-        stack, decoder = OnnxStack(backbone, "int8" in techniques, merging), OnnxDecoder(model, "int8" in techniques)
+    is_onnx, int8 = "bf16" not in techniques and not _obstacle("int8", model), "int8" in techniques
+    stack: Any = OnnxStack(backbone, int8, merging) if is_onnx else TorchStack(backbone, "bf16" in techniques, merging)
     # Hooks that the blocks have now are in the PyTorch stack too.
     watched = nn.Module() if has_hooks(backbone.blocks) else backbone.blocks
     backbone.engine = UnlessHooked(stack, partial(run_blocks, backbone.blocks), watched)
     if isinstance(model, SamplingMixin):
-        parts = nn.ModuleList([*backbone.children(), model.lm_head])
-        model.sampler = UnlessHooked(PredictiveSampler(backbone.config, decoder), model._sample_pixels, parts)
+        sampler: Any
+        if model.config.is_original:
+            sampler = PredictiveSampler(
+                backbone.config, OnnxDecoder(model, int8) if is_onnx else TorchDecoder(model, stack)
+            )
+        else:
+            sampler = TurnSampler(model, None if is_onnx else stack, int8)
+        model.sampler = UnlessHooked(
+            sampler, model._sample_pixels, nn.ModuleList([*backbone.children(), model.lm_head])
+        )

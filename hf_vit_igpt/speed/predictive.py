@@ -18,6 +18,7 @@ from ..models.igpt_sampling import ColorChooser, Progress
 
 # From tokens (batch, n) and the position at which each row's begin, (batch,), to logits (batch, n, colours).
 Step = Callable[[Tensor, Tensor], Tensor]
+NUM_PROBED = 8  # steps on which a sampler is compared with its model
 
 
 class Decoder(Protocol):
@@ -29,7 +30,7 @@ class Decoder(Protocol):
 
 
 @contextmanager
-def _one_torch_thread() -> Iterator[None]:
+def one_torch_thread() -> Iterator[None]:
     """The bookkeeping is tiny, and PyTorch's idle threads would spin on the decoder's cores."""
     num_threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -43,12 +44,12 @@ class PredictiveSampler:
     def __init__(self, config: VisionConfig, decoder: Decoder) -> None:
         self.config, self.decoder = config, decoder
 
-    def logits(self, pixels: Tensor) -> Tensor:
-        """Of the first few pixels of images with no class, as the decoder gives them."""
-        step = self.decoder.start(
-            torch.zeros(len(pixels), self.config.hidden_size, device=pixels.device), pixels.shape[1]
-        )
-        return step(F.pad(pixels, (1, -1), value=self.config.start_token_id), pixels.new_zeros(len(pixels)))
+    def logits(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """Of the first few pixels of images with no class, and the positions that they are of."""
+        pixels, device = pixels[:, :NUM_PROBED], pixels.device
+        step = self.decoder.start(torch.zeros(len(pixels), self.config.hidden_size, device=device), pixels.shape[1])
+        logits = step(F.pad(pixels, (1, -1), value=self.config.start_token_id), pixels.new_zeros(len(pixels)))
+        return logits, torch.arange(pixels.shape[1], device=device)
 
     def __call__(
         self, tokens: Tensor, num_known: int, condition: Tensor | None, choose: ColorChooser, progress: Progress
@@ -68,16 +69,16 @@ class PredictiveSampler:
         rows, offsets = torch.arange(batch, device=device)[:, None], torch.arange(window, device=device)
         num_final = torch.zeros(batch, dtype=torch.long, device=device)
         if num_known:
-            step(tokens[:, :num_known], num_final)
+            step(choose.doubled(tokens[:, :num_known]), choose.doubled(num_final))
         num_final, least_final = num_final + num_known, num_known
         guesses = tokens[:, num_known, None].repeat(1, window)
         ahead = torch.arange(2 * window, device=device)
         scored_as = ahead.clamp(max=window - 1)  # past the window, the last distribution stands in
-        with _one_torch_thread():
+        with one_torch_thread():
             for pixel in progress(range(num_known, num_pixels)):
                 if pixel < least_final:
                     continue
-                scores = choose.scores(step(guesses, num_final))
+                scores = choose.scores(step(choose.doubled(guesses), choose.doubled(num_final)))
                 places = num_final[:, None] + ahead
                 sampled = (scores[:, scored_as] + noise[places, rows]).argmax(-1)  # (batch, 2 * window)
                 tokens.scatter_(1, places[:, :window] + 1, sampled[:, :window])

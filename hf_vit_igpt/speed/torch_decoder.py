@@ -64,7 +64,7 @@ class TorchDecoder:
 
         def step(ids: Tensor, starts: Tensor) -> Tensor:
             cache.positions = starts[:, None] + slots[: ids.shape[1]]
-            tokens = model.igpt.embeddings(ids, cache.positions.clamp(max=model.config.num_pixels - 1))
+            tokens = model.igpt.embeddings(ids[..., None], cache.positions.clamp(max=model.config.num_pixels - 1))
             mask = (slots <= cache.positions[..., None])[:, None]  # (batch, 1, new tokens, capacity)
             hidden = self.stack(tokens + condition[:, None].to(tokens.dtype), mask=mask, cache=cache)
             return model.lm_head(model.igpt.norm(hidden))

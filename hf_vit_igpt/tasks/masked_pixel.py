@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from ..data.rows import Example
 from ..hub.model_card import auto_class_usage
@@ -25,15 +26,15 @@ class MaskedPixelLearning(PixelLearning):
 
 
 class MaskedPixelUse(NextPixelUse):
-    def _nats(self, model: Model, tokens: Tensor) -> Tensor:
+    def surprise(self, model: Model, tokens: Tensor) -> Tensor:
         """A pseudo-likelihood: every pixel is hidden once, in passes that each hide about `mask_ratio`."""
         num_passes = math.ceil(1 / self.config.mask_ratio)
         turns = torch.randperm(tokens.shape[1], generator=torch.Generator().manual_seed(0)) % num_passes
-        nats = torch.zeros(len(tokens), device=tokens.device)
+        nats = torch.zeros(tokens.shape, device=tokens.device)
         for turn in range(num_passes):
             hidden = (turns == turn).to(tokens.device).expand_as(tokens)
             logits = model(tokens, bool_masked_pos=hidden).logits
-            nats += self.summarise(logits, {"labels": tokens.where(hidden, IGNORED)})[0]
+            nats += F.cross_entropy(logits.float().mT, tokens.where(hidden, IGNORED), reduction="none")
         return nats
 
     def generate(self, model: Model, request: SampleRequest) -> Samples:
@@ -45,7 +46,7 @@ class MaskedPixelUse(NextPixelUse):
 MASKED_PIXEL = Task(
     name="masked-pixel",
     model_classes=(IGPTForMaskedImageModeling,),
-    default_model="igpt-nano",
+    default_model="igpt-wave-nano",
     metrics=PIXEL_METRICS,
     learning=MaskedPixelLearning,
     use=MaskedPixelUse,

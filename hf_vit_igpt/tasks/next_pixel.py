@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from datasets import Dataset, DatasetDict
+from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -18,9 +20,10 @@ from ..metrics.base import LocalMetric
 from ..metrics.likelihood import PixelLikelihood
 from ..models.base_config import VisionConfig
 from ..models.errors import InputError
+from ..models.igpt_embeddings import turns
 from ..models.igpt_heads import IGPTForCausalImageModeling
 from ..models.losses import IGNORED
-from ..plots.sheets import completion_sheet, contact_sheet
+from ..plots.sheets import completion_sheet, contact_sheet, covered
 from .results import Likelihood, Samples
 from .task import (
     CROPS_AND_COLORS,
@@ -36,7 +39,7 @@ from .task import (
     Use,
 )
 
-_MOST_COLUMNS = 20
+_MOST_COLUMNS, _MOST_FRAMES = 20, 96
 
 PIXEL_METRICS = {"nats_per_pixel": LOWER, "bits_per_pixel": LOWER}
 PIXEL_TRAINING_OPTIONS = (
@@ -57,7 +60,11 @@ class PixelLearning(Learning):
             "adam_beta2": 0.95,
             "load_best_model_at_end": True,
             "auto_bf16": self.config.num_pixels > 128,
-        }
+        } | (
+            {}
+            if self.config.is_original
+            else {"muon": True, "learning_rate": 2 * learning_rate / (10 if pretrained else 1)}
+        )
 
 
 class NextPixelLearning(PixelLearning):
@@ -96,12 +103,13 @@ class NextPixelUse(Use):
         nats = F.cross_entropy(logits.float().flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
         return nats.sum(1), (labels != IGNORED).sum(1)
 
-    def _nats(self, model: Model, tokens: Tensor) -> Tensor:
-        return self.summarise(model(tokens).logits, {"labels": tokens})[0]
+    def surprise(self, model: Model, tokens: Tensor) -> Tensor:
+        """Nats for each pixel, (batch, pixels)."""
+        return F.cross_entropy(model(tokens).logits.float().mT, tokens, reduction="none")
 
     def predict(self, model: Model, images: Sequence[Decoded], **options: Any) -> list[Likelihood]:
         tokens = self.inputs(model, images)["input_ids"]
-        return [Likelihood(nats) for nats in (self._nats(model, tokens) / tokens.shape[1]).tolist()]
+        return [Likelihood(nats) for nats in self.surprise(model, tokens).mean(1).tolist()]
 
     def generate(self, model: Model, request: SampleRequest) -> Samples:
         """New images are completions of nothing."""
@@ -116,16 +124,26 @@ class NextPixelUse(Use):
         pixels = originals.repeat_interleave(per_original, dim=0)
         class_ids, parts = self._class_ids(request, len(pixels)), []
         options = {name: getattr(request, name) for name in ("temperature", "top_k", "top_p", "progress")}
+        options |= {} if request.guidance_scale == 1 else {"guidance_scale": request.guidance_scale}
         options["generator"] = torch.Generator().manual_seed(request.seed)
         for rows in torch.arange(len(pixels)).split(request.batch_size):
             classes = {} if class_ids is None else {"class_ids": class_ids[rows]}
             parts.append(model._complete(pixels[rows], region, **classes, **options))
         images = self.processor.decode(torch.cat(parts))
-        if request.complete:
-            hidden = region.view(self.processor.output_size).numpy()
-            return Samples(images, request.seed, completion_sheet(self.processor.decode(originals), hidden, images))
         by_class = class_ids is not None and request.label is None and self.config.num_labels <= _MOST_COLUMNS
-        return Samples(images, request.seed, contact_sheet(images, self.config.num_labels if by_class else None))
+        hidden, given = region.view(self.processor.output_size).numpy(), self.processor.decode(originals)
+
+        def sheet(shown: list[Image.Image]) -> Image.Image:
+            if request.complete:
+                return completion_sheet(given, hidden, shown)
+            return contact_sheet(shown, self.config.num_labels if by_class else None)
+
+        frames = []
+        if request.animation:
+            times = turns(self.config, torch.arange(hidden.size)).view(hidden.shape).numpy()  # type: ignore[arg-type]
+            moments = np.unique(np.linspace(times[hidden].min(initial=times.max()), times.max(), _MOST_FRAMES).round())
+            frames = [sheet([covered(image, hidden & (times > moment)) for image in images]) for moment in moments]
+        return Samples(images, request.seed, sheet(images), _frames=frames)
 
     def _class_ids(self, request: SampleRequest, num_images: int) -> Tensor | None:
         """The class asked for. Without one, new images take the classes in turn, and completions take none."""
@@ -143,7 +161,7 @@ class NextPixelUse(Use):
 NEXT_PIXEL = Task(
     name="next-pixel",
     model_classes=(IGPTForCausalImageModeling,),
-    default_model="igpt-nano",
+    default_model="igpt-wave-nano",
     metrics=PIXEL_METRICS,
     learning=NextPixelLearning,
     use=NextPixelUse,
@@ -153,7 +171,7 @@ NEXT_PIXEL = Task(
         'processor.decode(model.sample())[0].save("sample.png")',
     ),
     training_options=(*PIXEL_TRAINING_OPTIONS, "num_preview_images"),
-    sample_options=(*PIXEL_SAMPLE_OPTIONS, "label"),
+    sample_options=(*PIXEL_SAMPLE_OPTIONS, "label", "guidance_scale", "animation"),
     num_card_samples=16,
     remark="Likelihoods are over this model's palette indices: they do not compare across palettes or image sizes.",
 )

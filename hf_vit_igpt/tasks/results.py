@@ -253,6 +253,7 @@ class Samples(Plotted):
     seed: int
     _sheet: Image.Image = field(repr=False)
     output: str | None = None
+    _frames: list[Image.Image] = field(default_factory=list, repr=False)
 
     def plot(self) -> Image.Image:
         return self._sheet

@@ -61,6 +61,8 @@ class SampleRequest:
     top_k: int | None = None
     top_p: float | None = None
     label: str | None = None
+    guidance_scale: float = 1.0
+    animation: Any = None  # where it is wanted
     complete: Sequence[Any] = ()
     keep: float = 0.5
     mask: Any = None

@@ -35,6 +35,9 @@ class VisionTrainingArguments(Augmentation, TrainingArguments):
     progressive_resizing: float = option(1.0, "A ViT classifier's early steps see this fraction of the side. 1 is off.")
     time_limit: float | None = option(None, "Seconds that the whole schedule is fitted into.")
     frozen_blocks: int = option(0, "Leave the embeddings and this many of the lowest blocks untrained. 0 is off.")
+    muon: bool = option(
+        False, "Train the blocks' matrices with Muon, at the same learning rate, and the rest with `optim`."
+    )
 
     remove_unused_columns: bool = option(False, "Off, because the collator needs the raw image column.")
     ddp_find_unused_parameters: bool | None = option(False, "Off, except for a model whose steps skip parameters.")

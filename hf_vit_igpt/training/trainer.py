@@ -29,7 +29,7 @@ from .clock import TICKS, Clock, on_time
 from .ema import WeightAverage
 from .feeding import FeedingMixin
 from .lora import unwrapped, with_lora
-from .optimizer import layered_groups
+from .optimizer import MuonAndAdamW, block_matrices, layered_groups
 from .processes import agree, check_launch
 from .scoring import Scorer, Summary
 from .sharing import SharingMixin, split_scores
@@ -64,8 +64,10 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
         self.task = None if task is None else task_named(task)
         model = None if model is None else self._with_recipe(model)
         super().__init__(model, self.args, data_collator, train_dataset, eval_dataset, processing_class, **kwargs)
-        if self.is_fsdp_enabled and (args.ema_decay or args.lora_rank or args.num_preview_images):
-            raise InputError("ema_decay, lora_rank and num_preview_images need whole weights, which FSDP splits up")
+        if self.is_fsdp_enabled and (args.ema_decay or args.lora_rank or args.num_preview_images or args.muon):
+            raise InputError(
+                "ema_decay, lora_rank, muon and num_preview_images need whole weights, which FSDP splits up"
+            )
         if args.world_size > 1:
             num_images = len(train_dataset) if isinstance(train_dataset, Sized) else None
             agree(processing_class, data_seed=self._data_seed, num_training_images=num_images)
@@ -187,10 +189,12 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
         return [name for name, parameter in model.named_parameters() if parameter in decayed]
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
-        is_new = self.optimizer is None
+        is_new = self.optimizer is None  # type: ignore[has-type]
         optimizer, args = super().create_optimizer(model), self.args
         if is_new and (args.layer_decay < 1 or {args.head_learning_rate, args.backbone_learning_rate} != {None}):
             optimizer.param_groups[:] = layered_groups(self.network, optimizer.param_groups, args)
+        if is_new and args.muon and (matrices := block_matrices(self.network)):
+            optimizer = self.optimizer = MuonAndAdamW(optimizer, matrices)
         return optimizer
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:

@@ -61,7 +61,7 @@ def test_unlabelled_copies_of_the_datas_own_images_are_left_out(shades):
     splits = load_images(shades)
     shutil.copytree(shades / "test", "more/a"), shutil.copytree(shades / "train", "more/b")
     save_image(Path("more/new.png"), noise_image(seed=77))
-    assert len(with_unlabelled(splits, "more", False)) == len(splits["train"]) + 1
+    assert len(with_unlabelled(splits, "more", {})) == len(splits["train"]) + 1
 
 
 @pytest.mark.parametrize(
