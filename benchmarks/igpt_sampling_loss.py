@@ -1,8 +1,8 @@
-"""What `optimize` costs a sampler: the loss of held-out images, fed one pixel at a time through its decoding step.
+"""What `optimize` costs a sampler: the loss of held-out images, fed step by step through its decoder.
 
 python benchmarks/igpt_sampling_loss.py MODEL --data DATA
 
-`hf-vit-igpt evaluate --optimize` reads whole images, so it does not meet the sampler's int8 cache.
+`hf-vit-igpt evaluate --optimize` reads whole images, so it does not meet the sampler's int8 arithmetic.
 """
 
 import argparse
@@ -15,7 +15,10 @@ from hf_vit_igpt import IGPTForCausalImageModeling, IGPTImageProcessor, load_ima
 
 
 def decoded_logits(model, ids):
-    step = model.sampler.decoder.start(torch.zeros(len(ids), model.config.hidden_size), ids.shape[1])
+    if not model.config.is_original:
+        logits, positions = model.sampler.fast.logits(ids, num_turns=None)
+        return logits[:, positions.argsort()]
+    step = model.sampler.fast.decoder.start(torch.zeros(len(ids), model.config.hidden_size), ids.shape[1])
     previous = F.pad(ids, (1, -1), value=model.config.start_token_id).split(1, dim=1)
     return torch.cat([step(pixels, torch.full((len(ids),), place)) for place, pixels in enumerate(previous)], dim=1)
 

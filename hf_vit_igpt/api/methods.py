@@ -30,6 +30,7 @@ _OWN_RECIPE = (
     *("max_steps", "num_train_epochs", "learning_rate", "lr_scheduler_type", "warmup_steps"),
     *("lora_rank", "freeze_backbone", "frozen_blocks"),
 )
+CHOSEN_ONCE = ("frozen_blocks", "per_device_train_batch_size", "num_train_epochs")  # and kept by a resumed run
 _FROZEN_FRACTION, _EPOCHS, _LEAST_STEPS = 0.6, 4, 80
 _SMALLER_SCALES = [QUICK_SCALE, 0.625, 0.5]
 _MOST_CROPPED = 1.25  # the usual aspect ratio past which a centre crop loses too much of the image
@@ -37,6 +38,10 @@ _LEAST_RESIZED = 192  # pixels; smaller images are not trained on at a smaller s
 # Under a time limit: the part of it that features and scores may take, and the least that fine-tuning is worth.
 _FIXED_COSTS = {HEAD: 0.8, FINETUNE: 0.55}
 _LEAST_IMAGES_TUNED = 200
+
+
+def has_own_recipe(options: dict[str, Any]) -> bool:
+    return any(options.get(name) is not None for name in _OWN_RECIPE)
 
 
 def method_for(asked: str | None, task: Task, options: dict[str, Any], checkpoint: Path | None) -> str | None:
@@ -47,9 +52,7 @@ def method_for(asked: str | None, task: Task, options: dict[str, Any], checkpoin
         raise InputError(f"method={asked} does not apply to the {task.name} task; use freeze_backbone")
     if asked == HEAD and (refused := [name for name in (*_OWN_RECIPE, "streaming") if options.get(name)]):
         raise InputError(f"{refused[0]} does not apply to method=head, which takes no steps")
-    is_plain = is_format_1(checkpoint) or (
-        asked in (None, AUTO) and any(options.get(name) is not None for name in _OWN_RECIPE)
-    )
+    is_plain = is_format_1(checkpoint) or (asked in (None, AUTO) and has_own_recipe(options))
     return None if is_plain or not task.is_classifier or options.get("lora_rank") else asked or AUTO
 
 

@@ -1,6 +1,7 @@
 """All that a run decides and checks before its first step: data, model, and training arguments."""
 
 import logging
+import os
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -27,7 +28,16 @@ from ..training.processes import num_launched
 from ..training.resuming import check_classes, check_task
 from .defaults import with_defaults
 from .loading import Device, ModelSource
-from .methods import FINETUNE, HEAD, MOST_STUDIED, Approach, has_strong_features, method_for
+from .methods import (
+    CHOSEN_ONCE,
+    FINETUNE,
+    HEAD,
+    MOST_STUDIED,
+    Approach,
+    has_own_recipe,
+    has_strong_features,
+    method_for,
+)
 from .run_folder import RunFolder
 from .splitting import run_splits
 from .starting import new_model, pretrained_model, resumed_model
@@ -133,11 +143,14 @@ def plan_run(
     if not loading.get("skip_bad_images"):  # training would meet these files last
         for name, dataset in held_out.items():
             check_readable(dataset, name)
-    taught = (
-        teacher.taught(with_unlabelled(splits, request.unlabelled_data, loading), model.config) if teacher else None
-    )
+    taught = None
+    if teacher is not None:
+        images = with_unlabelled(splits, request.unlabelled_data, loading)
+        taught = teacher.taught(images, model.config, len(splits["train"]), approach.seconds_left / 2)
     duration, suited = learning.defaults(not preset)
-    if refits_head:
+    if checkpoint is not None and folder.saved_option("method"):  # the data or the time may now suggest otherwise
+        training = {name: value for name in CHOSEN_ONCE if (value := folder.saved_option(name))} | training
+    elif refits_head and not has_own_recipe(options):
         duration, suited = approach.recipe(model, duration, suited)
     stepped = taught or splits["train"]
     training = with_defaults(training, task, learning, duration, suited, stepped, "validation" in held_out, checkpoint)
@@ -183,7 +196,10 @@ def _teacher(task: Task, request: Request, options: dict[str, Any]) -> Teacher |
         raise InputError(f"teacher does not apply to the {task.name} task")
     if options.get("streaming") or request.method == HEAD:
         raise InputError("a teacher goes with neither streaming nor method=head")
-    return Teacher.load(request.teacher, task, "cpu" if options.get("use_cpu") else request.device)
+    place = device_named("cpu" if options.get("use_cpu") else request.device)
+    if num_launched() > 1 and place.type != "cpu":
+        place = torch.device(place.type, int(os.environ.get("LOCAL_RANK", 0)))
+    return Teacher.load(request.teacher, task, place)
 
 
 def _arguments(training: dict[str, Any], device: Device, folder: RunFolder) -> VisionTrainingArguments:

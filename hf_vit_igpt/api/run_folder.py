@@ -24,6 +24,7 @@ from ..outputs.ownership import (
     own_recipe,
 )
 from ..training.console import say
+from ..training.resuming import refuse_change
 
 logger = logging.getLogger(__name__)
 
@@ -72,6 +73,15 @@ class RunFolder:
         """From the recipe of the run that is resumed."""
         recipe = own_recipe(self.checkpoint.parent if self.checkpoint else self.work)
         return recipe and yaml.safe_load(recipe.read_bytes()).get(name)
+
+    def check_same(self, sources: dict[str, str | None]) -> None:
+        """A resumed run must learn from what it learned from before. One that was in memory can only be asked for."""
+        if self.checkpoint is None or not own_recipe(self.checkpoint.parent):
+            return
+        for name, now in sources.items():
+            before = self.saved_option(name)
+            if (before and Path(before).resolve()) != (now and Path(now).resolve()):
+                raise refuse_change(self.checkpoint, f"its {name} was {before or 'none'}, and is now {now or 'none'}")
 
     def check_not_source(self, source: str, needs_source: bool) -> None:
         """The earlier run goes when this one ends, but an adapter needs its base for good."""

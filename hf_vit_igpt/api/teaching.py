@@ -1,6 +1,9 @@
 """Distillation: a teacher's probabilities for each training image, computed once, before the first step."""
 
+import logging
+import math
 import os
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -30,6 +33,8 @@ from ..training.console import say
 from .loading import Device, ModelSource, is_named, load_model
 from .study import fast_precision
 
+logger = logging.getLogger(__name__)
+
 _BATCH_SIZE = 16
 _LARGEST_SIDE = 256  # of a stored map of probabilities
 
@@ -50,6 +55,8 @@ class Teacher(NamedTuple):
 
     @classmethod
     def load(cls, source: ModelSource, task: Task, device: Device) -> Self:
+        if isinstance(source, torch.nn.Module):
+            raise InputError("a bare model has no preprocessing; give the teacher as a Run, a Predictor or a folder")
         if task.is_classifier and _is_stock_only(source):
             return cls._stock(located(os.fspath(source)), device)  # type: ignore[arg-type]
         model, processor, own_task = load_model(source, None, device)
@@ -98,8 +105,12 @@ class Teacher(NamedTuple):
             raise InputError("the teacher and the data must both be multi-label, or neither")
         return [own.index(name) for name in names]
 
-    def taught(self, images: Dataset, student: VisionConfig) -> Dataset:
-        """With a column of probabilities, in the student's order of classes."""
+    def taught(self, images: Dataset, student: VisionConfig, num_needed: int = 0, seconds: float = math.inf) -> Dataset:
+        """With a column of probabilities, in the student's order of classes.
+
+        After `seconds`, the images past the first `num_needed` that are still unread are left out.
+        """
+        deadline = time.monotonic() + seconds
         order, column = self.order_for(student.class_names, student.problem_type), list[bytes]()
         batches = DataLoader(ImageRows(images.select_columns("image")), self.batch_size, collate_fn=list)
         with inference(self.model), fast_precision(self.model):
@@ -110,7 +121,10 @@ class Teacher(NamedTuple):
                         logits, [min(side, _LARGEST_SIDE) for side in logits.shape[-2:]], mode="area"
                     )
                 column += map(packed, logits.sigmoid() if student.problem_type == MULTI_LABEL else logits.softmax(1))
-        return images.add_column(TEACHER, column)
+                if num_needed <= len(column) < len(images) and time.monotonic() > deadline:
+                    logger.warning(f"The time limit leaves {len(images) - len(column):,} unlabelled images unread.")
+                    break
+        return images.select(range(len(column))).add_column(TEACHER, column)
 
 
 def with_unlabelled(splits: Mapping[str, Dataset], source: Source | None, loading: dict[str, Any]) -> Dataset:
@@ -126,7 +140,9 @@ def with_unlabelled(splits: Mapping[str, Dataset], source: Source | None, loadin
         with as_input_error("unlabelled_data must store its images as the data does", TypeError, ValueError):
             extra = extra.cast_column("image", train.features["image"])
     return (
-        concatenate_datasets([train, extra.select_columns("image").select(np.flatnonzero(is_new))])
+        concatenate_datasets(
+            [train, extra.select_columns("image").select(np.random.default_rng(0).permutation(np.flatnonzero(is_new)))]
+        )
         if is_new.any()
         else train
     )

@@ -89,8 +89,8 @@ def train(
             model = (resume and folder.saved_option("model")) or folder.checkpoint or chosen.default_model
             say(f"No model was named, so this run starts from {model}.")
         name = _name_of(model)
-        if resume and teacher is None and (earlier := folder.saved_option("teacher")):
-            raise InputError(f"this run was distilled from {earlier}; give that teacher again to resume it")
+        teaching = {"teacher": _recorded(teacher), "unlabelled_data": _recorded(unlabelled_data)}
+        folder.check_same(teaching)
         source = stack.enter_context(saved_somewhere(model, processor))
         request = Request(device, class_names, method, deadline, not folds, teacher, unlabelled_data)
         started = time.monotonic()
@@ -102,8 +102,7 @@ def train(
             run_fold = partial(_run_fold, plan, source, request, options)
             scores, outcome.temperature = cross_validate(plan.train, folds, options.get("split_seed", 0), run_fold)
             outcome.scores["cross_validation"] = scores
-        given: dict[str, Any] = {"class_names": class_names, "folds": folds}
-        given |= {"teacher": _name_of(teacher), "unlabelled_data": _name_of(unlabelled_data)}
+        given: dict[str, Any] = {"class_names": class_names, "folds": folds, **teaching}
         recipe = recipe_text({"model": name, "data": _name_of(data), **given, **plan.settings})
         try:
             trainer = _fit(plan, folder, recipe, deadline)
@@ -158,6 +157,10 @@ def _run_fold(
 
 def _name_of(data: Any) -> str | None:
     return os.fspath(data) if isinstance(data, str | os.PathLike) else None
+
+
+def _recorded(source: Any) -> str | None:
+    return None if source is None else _name_of(source) or "IN_MEMORY"
 
 
 def _fit(plan: Plan, folder: RunFolder, recipe: str, deadline: float | None) -> VisionTrainer:

@@ -1,6 +1,7 @@
 """One pass over a dataset's images: their sizes and modes, those that cannot be read, and their hashes."""
 
 import hashlib
+import io
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -88,10 +89,8 @@ def _content(image: Any) -> bytes:
     """Enough to know an image by, under any name: a file's size and its middle."""
     if not isinstance(image, dict):
         return np.asarray(image).tobytes()
-    if image["bytes"] is not None:
-        return image["bytes"]
     try:
-        with Path(image["path"]).open("rb") as file:
+        with Path(image["path"]).open("rb") if image["bytes"] is None else io.BytesIO(image["bytes"]) as file:
             size = file.seek(0, 2)
             file.seek(max(0, size - _BYTES_HASHED) // 2)
             return b"%d" % size + file.read(_BYTES_HASHED)

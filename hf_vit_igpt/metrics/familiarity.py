@@ -14,7 +14,13 @@ _MARGIN, _LEAST_MARGIN = 0.25, 0.02
 
 
 def _principal_directions(points: Tensor, count: int) -> Tensor:
-    return torch.linalg.eigh(points.T.double() @ points.double())[1][:, -count:].T.float()
+    if not len(points):
+        return torch.zeros(count, points.shape[1])
+    with torch.random.fork_rng(devices=[]):  # the whole decomposition of wide features would take minutes
+        torch.default_generator.manual_seed(0)
+        return torch.svd_lowrank(points.nan_to_num(), min(2 * count, *points.shape), niter=4)[2][
+            :, :count
+        ].T.contiguous()
 
 
 class Familiarity(NamedTuple):

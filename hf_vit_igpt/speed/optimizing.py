@@ -51,8 +51,19 @@ def _obstacle(technique: str, model: VisionPreTrainedModel) -> str | None:
         return f"it runs on a CPU, and the model is on {model.device}"
     if technique == "int8" and not has_activation(model.config.hidden_act):
         return f"the int8 engine has no {model.config.hidden_act} activation"
-    if technique == "int8" and isinstance(model.config, IGPTConfig) and _head_width(model.config) % 8:
-        return "the int8 engine needs an iGPT's heads to be a multiple of 8 wide"
+    if (
+        technique == "int8"
+        and isinstance(model.config, IGPTConfig)
+        and not model.config.is_original
+        and not isinstance(model, SamplingMixin)
+    ):
+        return "of an iGPT with neighbours or rotary positions, the int8 engine runs only the sampling"
+    if (
+        technique == "int8"
+        and isinstance(model.config, IGPTConfig)
+        and _head_width(model.config) % (16 if model.config.rotary_base else 8)
+    ):
+        return "the int8 engine needs an iGPT's heads to be a multiple of 8 wide, or of 16 with rotary positions"
     if technique == "merge" and not (
         isinstance(model, PatchViTForImageClassification) and model.config.pooling == "cls"
     ):

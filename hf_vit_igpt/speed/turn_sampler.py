@@ -99,11 +99,11 @@ class TurnSampler:
         self.model, self.is_onnx = model, stack is None
         self.start = OnnxReaders(model, int8) if stack is None else partial(_own_reader, model, stack)
 
-    def logits(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+    def logits(self, pixels: Tensor, num_turns: int | None = NUM_PROBED) -> tuple[Tensor, Tensor]:
         """Of the first few turns of whole images with no class, and the positions that they are of."""
         config, embeddings, read = self.model.config, self.model.igpt.embeddings, self.start(len(pixels))
         times = turns(config, torch.arange(config.num_pixels, device=pixels.device))
-        steps = [(times == time).nonzero()[:, 0] for time in times.unique()[:NUM_PROBED]]
+        steps = [(times == time).nonzero()[:, 0] for time in times.unique()[:num_turns]]
         parts = [read(embeddings(embeddings.read(pixels, embeddings.sources(each)), each), each) for each in steps]
         return torch.cat(parts, dim=1), torch.cat(steps)
 

@@ -60,11 +60,7 @@ class PixelLearning(Learning):
             "adam_beta2": 0.95,
             "load_best_model_at_end": True,
             "auto_bf16": self.config.num_pixels > 128,
-        } | (
-            {}
-            if self.config.is_original
-            else {"muon": True, "learning_rate": 2 * learning_rate / (10 if pretrained else 1)}
-        )
+        } | ({} if self.config.is_original else {"muon": True})
 
 
 class NextPixelLearning(PixelLearning):

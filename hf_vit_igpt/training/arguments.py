@@ -68,6 +68,8 @@ class VisionTrainingArguments(Augmentation, TrainingArguments):
         self.check_augmentation()
         if self.lora_rank and self.freeze_backbone:
             raise InputError("lora_rank freezes the backbone's own weights already; leave freeze_backbone out")
+        if self.lora_rank and self.frozen_blocks:
+            raise InputError("lora_rank adapts every block; leave frozen_blocks out")
         if not 0 < self.layer_decay <= 1:
             raise InputError(f"layer_decay={self.layer_decay} must be over 0 and at most 1")
         if not 0 < self.progressive_resizing <= 1:

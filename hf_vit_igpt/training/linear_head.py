@@ -22,11 +22,11 @@ class Head(NamedTuple):
         return F.linear(features, self.weight, self.bias)
 
 
-def log_losses(logits: Tensor, labels: Tensor) -> Tensor:
+def log_losses(logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
     """For each image. `labels` are ids, or (images, classes) marks where an image may have several."""
     if labels.ndim == 2:
-        return F.binary_cross_entropy_with_logits(logits, labels, reduction="none").sum(1)
-    return F.cross_entropy(logits, labels, reduction="none")
+        return F.binary_cross_entropy_with_logits(logits, labels, reduction="none", pos_weight=weights).sum(1)
+    return F.cross_entropy(logits, labels, weights, reduction="none")
 
 
 @torch.enable_grad()
@@ -39,12 +39,11 @@ def fit_head(features: Tensor, labels: Tensor, start: Head, inverse_strength: fl
     optimizer = torch.optim.LBFGS(
         change, max_iter=40, history_size=10, tolerance_change=1e-6, line_search_fn="strong_wolfe"
     )
-    by_image = 1 if weights is None or labels.ndim == 2 else weights[labels]
 
     def loss() -> Tensor:
         optimizer.zero_grad()
         penalty = change.weight.square().sum() / inverse_strength + 0.01 * change.bias.square().sum()
-        total = ((log_losses(offset + change(standard), labels) * by_image).sum() + penalty / 2) / len(features)
+        total = (log_losses(offset + change(standard), labels, weights).sum() + penalty / 2) / len(features)
         total.backward()
         return total.detach()
 

@@ -52,7 +52,7 @@ class MuonAndAdamW(torch.optim.Optimizer):
                 )
                 if parameters := [each for each in group["params"] if (each in matrices) == is_muon]:
                     groups.append(own | {"params": parameters, "is_muon": is_muon})
-        super().__init__(groups, {})
+        super().__init__(groups, {"lr": adamw.defaults["lr"]})
 
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for is_muon, part in enumerate(self.parts):  # anew each time, as loading a state replaces both

@@ -12,7 +12,7 @@ from datasets import Image as ImageFeature
 from PIL.Image import fromarray
 from scipy.stats import binomtest
 from sklearn.linear_model import LogisticRegression
-from tiny import noise_image
+from tiny import assert_same_weights, noise_image
 from transformers import BitImageProcessor, Dinov2Config, Dinov2Model, pipeline
 from trees import lines, scene, write
 
@@ -87,7 +87,7 @@ def test_a_small_dataset_freezes_the_lowest_blocks_and_ends_with_a_fitted_head(b
     Dinov2Model(Dinov2Config.from_pretrained(backbone, num_hidden_layers=3)).save_pretrained(
         shutil.copytree(backbone, "deep")
     )
-    options = {"model": "deep", "method": "finetune", "max_steps": 2, "head_learning_rate": 0}
+    options = {"model": "deep", "head_learning_rate": 0}
     run, start = train("classification", write_tints(TINTS, 12), **options), Predictor("deep").model
     changed = {
         name.split(".")[1]
@@ -96,6 +96,21 @@ def test_a_small_dataset_freezes_the_lowest_blocks_and_ends_with_a_fitted_head(b
     }
     assert changed & {"patchify", "0", "1", "2"} == {"1", "2"}
     assert evaluate(run, "data")["accuracy"] == 1  # the steps left the head as random as it began
+
+
+def test_a_resumed_run_freezes_what_it_froze_whatever_it_is_started_from(backbone):
+    Dinov2Model(Dinov2Config.from_pretrained(backbone, num_hidden_layers=2)).save_pretrained(
+        shutil.copytree(backbone, "deep")
+    )
+    whole = train("classification", write_tints(count=18), "run", model="deep", save_steps=50)
+    resumed = train("classification", "data", model="run/checkpoint-50", resume_from_checkpoint="run/checkpoint-50")
+    assert_same_weights(resumed.model.vit, whole.model.vit)
+
+
+def test_class_weights_reach_a_multi_label_head():
+    features, labels = torch.randn(200, 2), (torch.arange(200) % 10 == 0).float()[:, None]
+    head = fit_head(features, labels, Head(torch.zeros(1, 2), torch.zeros(1)), 0.003, torch.tensor([9.0]))
+    assert float(head(features).sigmoid().mean()) == pytest.approx(0.5, abs=0.05)
 
 
 def test_a_model_without_features_of_its_own_is_not_refitted():

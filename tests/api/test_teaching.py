@@ -57,8 +57,15 @@ def test_the_student_learns_the_unlabelled_images_from_its_teacher(shades):
     assert [evaluate(run, shades / "test")["accuracy"] for run in (alone, taught)] == [1, 0]
 
 
+def test_a_time_limit_cuts_the_unlabelled_images_short_and_no_others(shades, classifier):
+    teacher, images = Teacher.load(classifier, CLASSIFICATION, None), load_images(shades)["train"]
+    assert [len(teacher.taught(images, teacher.model.config, needed, 0)) for needed in (3, 20)] == [16, 32]
+
+
 def test_unlabelled_copies_of_the_datas_own_images_are_left_out(shades):
     splits = load_images(shades)
+    splits["test"].to_parquet("test.parquet")  # which holds the files' bytes, and not their paths
+    splits["test"] = load_images("test.parquet", validation_fraction=0).popitem()[1]
     shutil.copytree(shades / "test", "more/a"), shutil.copytree(shades / "train", "more/b")
     save_image(Path("more/new.png"), noise_image(seed=77))
     assert len(with_unlabelled(splits, "more", {})) == len(splits["train"]) + 1
@@ -75,7 +82,7 @@ def test_a_distilled_run_resumes_exactly(shades, classifier, student):
     resumed = train("classification", shades, "resumed", resume_from_checkpoint="whole/checkpoint-20", **options)
     assert_same_weights(resumed.model, whole.model)
     assert str(classifier) not in Path("whole/README.md").read_text()
-    with pytest.raises(InputError, match="give that teacher again"):
+    with pytest.raises(InputError, match="its teacher was .* now none"):
         train("classification", shades, "whole", resume_from_checkpoint=True, **student)
 
 

@@ -132,6 +132,12 @@ def test_generate_is_sampling_or_says_what_it_cannot_do(variant):
                 call()
 
 
+@pytest.mark.parametrize("width", [16, 24, 48])
+def test_heads_of_any_width_sample_the_same_when_optimized(width):
+    model = scrambled(IGPTForCausalImageModeling(igpt_config(**VARIANTS["all"], hidden_size=width)))
+    assert torch.equal(*(each.sample(2, generator=seeded()) for each in (model, optimize(model))))
+
+
 def test_guidance_needs_a_class():
     with pytest.raises(InputError, match="needs a class"):
         model_of("all", class_conditional=True).sample(guidance_scale=2)
@@ -180,7 +186,7 @@ def test_explain_shows_the_pixel_that_was_edited(fixture, request):
 
 
 def test_an_animation_has_a_frame_for_each_diagonal_and_ends_in_the_sheet(cli, shades):
-    train("next-pixel", shades, "run", **SMALL, class_conditional=True)
+    train("next-pixel", shades, "run", **SMALL, class_conditional=True, lr_scheduler_type="polynomial")
     cli("sample", "run", "--output", "sheet.png", "--animation", "sheet.gif", "--guidance_scale", 2)
     with Image.open("sheet.gif") as animation:
         assert animation.n_frames == 2 * 7 + 8

@@ -71,7 +71,7 @@ def test_exact_gives_the_same_outputs_and_leaves_the_model_alone(case):
     model = scrambled(case.model()).train()
     before, optimized = copy.deepcopy(model), optimize(model)
     optimized.base_model.engine.plain = lambda *_, **__: pytest.fail("the plain blocks ran")
-    assert isinstance(optimized.base_model.engine.fast, OnnxStack) == ("gated_mlp" not in case.fields)
+    assert isinstance(optimized.base_model.engine.fast, OnnxStack) == ("rotary_base" not in case.fields)
     for size in (1, 3, 4):
         batch = case.batch(size)
         expected, found = before.eval()(**batch), optimized(**batch)
