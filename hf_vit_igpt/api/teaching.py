@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
 from datasets import Dataset, concatenate_datasets
 from torch import Tensor
 from torch.nn import functional as F

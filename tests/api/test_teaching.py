@@ -82,7 +82,7 @@ def test_a_distilled_run_resumes_exactly(shades, classifier, student):
     resumed = train("classification", shades, "resumed", resume_from_checkpoint="whole/checkpoint-20", **options)
     assert_same_weights(resumed.model, whole.model)
     assert str(classifier) not in Path("whole/README.md").read_text()
-    with pytest.raises(InputError, match="its teacher was .* now none"):
+    with pytest.raises(InputError, match=r"its teacher was .* now none"):
         train("classification", shades, "whole", resume_from_checkpoint=True, **student)
 
 
