@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import socket
@@ -40,6 +41,10 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "download" in item.keywords and not config.getoption("--download"):
             item.add_marker(pytest.mark.skip(reason="needs --download"))
+
+
+def pytest_collection_finish(session):
+    gc.freeze()  # Trainer collects garbage in every run, and would walk all the imported libraries each time
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -39,7 +39,7 @@ class PatchEmbeddings(GridEmbeddings):
             patches = patches + positions[:, -math.prod(grid) :]
             class_token = None if class_token is None else class_token + positions[:, :1]
         if kept is not None:
-            patches = patches.take_along_dim(kept[..., None], dim=1)
+            patches = patches.gather(1, kept[..., None].expand(-1, -1, patches.shape[-1]))
         prefix = [
             each.expand(patches.shape[0], -1, -1) for each in (class_token, self.register_tokens) if each is not None
         ]

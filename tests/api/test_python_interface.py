@@ -38,7 +38,7 @@ from hf_vit_igpt import (
 )
 
 SMALL = {"model": "vit-nano", "hidden_size": 16, "num_hidden_layers": 1, "max_steps": 2}
-FILE_KEYS = {"mask", "overlay", "drawing", "output"}
+FILE_KEYS = {"mask", "overlay", "drawing", "output", "rebuilt"}
 
 
 def rounded(record):
@@ -199,7 +199,7 @@ def test_the_console_is_for_people_and_names_the_default_model(cli, shades):
     flags = ("--hidden_size", 16, "--num_colors", 4, "--max_steps", 4, "--eval_steps", 2, "--disable_tqdm")
     run = cli("train", "masked-pixel", "--data", shades, "--output_dir", "run", *flags)
     lines = run.log.splitlines()
-    assert "starts from igpt-nano" in lines[0]
+    assert "starts from igpt-wave-nano" in lines[0]
     assert [line.split(", ")[0] for line in lines if "validation nats per pixel" in line] == [
         "Step 2 of 4",
         "Step 4 of 4",

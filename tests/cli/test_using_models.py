@@ -125,11 +125,11 @@ def test_explain_lights_the_patch_that_the_model_attends_to(row, column):
     assert (middle > 0.5).tolist() == [row, column]
 
 
-def test_explain(cli, classifier, next_pixel_model, shades):
+def test_explain(cli, classifier, restorer, shades):
     photo = shades / "test" / "dark" / "0.png"
     assert cli("explain", classifier, photo, "--output", "why.png").result["label"] == "dark"
     assert np.array_equal(Image.open("why.png"), explain(classifier, photo).plot())
-    assert "ViT" in cli("explain", next_pixel_model, photo, "--output", "why.png", fails=True).error
+    assert "ViT" in cli("explain", restorer, photo, "--output", "why.png", fails=True).error
 
 
 def test_likelihoods_agree_everywhere(cli, next_pixel_model, shades):

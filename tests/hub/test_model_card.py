@@ -40,6 +40,7 @@ def test_the_cards_example_runs_from_the_hub_and_its_scores_and_images_are_the_r
         "gan": "sample.png",
         "masked-pixel": "filled.png",
         "restoration": "restored.png",
+        "masked-patch": "rebuilt.png",
     }[task]
     cli("push", folder, "owner/model")
     files = hub.repos["owner/model"].files()
