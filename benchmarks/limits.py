@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from turns import apart
 
-from hf_vit_igpt.speed.graph import Graph
+from hf_vit_igpt.speed.graph import Graph, start_session
 
 ROWS, WIDTH = 2048, 1024
 
@@ -18,7 +18,7 @@ def _best(function, work):
 def _runtime_product(rows, operator, *operands):
     graph = Graph()
     output = graph(operator, graph.input("rows", rows.dtype, list(rows.shape)), *operands)
-    session = graph.session([output], torch.get_num_threads())
+    session = start_session(graph.arrays([output]), torch.get_num_threads())
     return lambda: session.run(None, {"rows": rows})
 
 

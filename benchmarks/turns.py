@@ -4,6 +4,7 @@ A contender is a function that sets up, and returns a function of the workload, 
 """
 
 import argparse
+import gc
 import multiprocessing
 import resource
 import statistics
@@ -12,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from importlib.metadata import version
 
+import psutil
 import torch
 import transformers
 
@@ -37,10 +39,18 @@ def peak_megabytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
+def held_megabytes():
+    gc.collect()
+    gc.freeze()  # so that the next collection is quick
+    return psutil.Process().memory_info().rss / 2**20
+
+
 def print_hardware():
     features = torch.cpu.get_capabilities()
     present = [name for name in ("avx2", "avx512_f", "avx512_vnni", "avx512_bf16", "amx_bf16") if features.get(name)]
-    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "timm", "onnxruntime"))
+    libraries = ", ".join(
+        f"{name} {version(name)}" for name in ("torch", "transformers", "timm", "onnxruntime", "openvino")
+    )
     print(f"{features['cpu_name']} ({', '.join(present)}), {torch.get_num_threads()} threads; {libraries}")
 
 
@@ -49,6 +59,7 @@ class Result:
     seconds: list[float]
     setup_seconds: float  # loading, and what the first call takes beyond a later one
     megabytes: float  # the peak, above that of the imported libraries
+    held: float  # what remains after a call
     output: object
 
     @property
@@ -57,14 +68,21 @@ class Result:
 
 
 def _serve(setup, connection):
-    at_start, began = peak_megabytes(), time.perf_counter()
+    at_start, began = held_megabytes(), time.perf_counter()
     run = setup()
     connection.send(time.perf_counter() - began)
     while True:
         workload, began = connection.recv(), time.perf_counter()
         output = run(workload)
         seconds = time.perf_counter() - began
-        connection.send((seconds, peak_megabytes() - at_start, output.numpy() if torch.is_tensor(output) else output))
+        connection.send(
+            (
+                seconds,
+                peak_megabytes() - at_start,
+                held_megabytes() - at_start,
+                output.numpy() if torch.is_tensor(output) else output,
+            )
+        )
 
 
 def race(contenders, workloads, turns):
@@ -96,11 +114,16 @@ def race(contenders, workloads, turns):
 
 def print_table(title, results, peer, **columns):
     """Speed is the median of each turn's ratio to `peer`. Each further column is a function of a name and a result."""
-    headings = ["", "Seconds", f"Speed against {peer}", "Range", "Peak MB", "Set-up seconds"]
+    headings = ["", "Seconds", f"Speed against {peer}", "Range", "Peak MB", "Held MB", "Set-up seconds"]
     headings += [name.replace("_", " ").capitalize() for name in columns]
     print(f"\n{title}\n\n| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
     for name, result in results.items():
         ratios = [theirs / own for theirs, own in zip(results[peer].seconds, result.seconds, strict=True)]
         cells = [name, f"{result.median:.3g}", f"{statistics.median(ratios):.2f}"]
-        cells += [f"{min(ratios):.2f} to {max(ratios):.2f}", f"{result.megabytes:,.0f}", f"{result.setup_seconds:.1f}"]
+        cells += [
+            f"{min(ratios):.2f} to {max(ratios):.2f}",
+            f"{result.megabytes:,.0f}",
+            f"{result.held:,.0f}",
+            f"{result.setup_seconds:.1f}",
+        ]
         print(f"| {' | '.join([*cells, *(column(name, result) for column in columns.values())])} |", flush=True)

@@ -1,31 +1,34 @@
-"""ViT-B/16 inference: us beside transformers, timm, torchvision and ONNX Runtime, on the same weights.
+"""A ViT classifier: us beside transformers, ONNX Runtime and OpenVINO, and for ViT-B/16 timm and torchvision too.
 
-python benchmarks/vit_inference.py FOLDER
+python benchmarks/vit_inference.py FOLDER [--model MODEL]
 
-FOLDER holds at least 8 photos. The fraction of the limit counts every product of the plain model, so skipping work can
-take it past 100%. For accuracy, run `hf-vit-igpt evaluate --optimize`.
+FOLDER holds at least 40 photos: 8 to time, and 32 to calibrate int8. MODEL is in transformers' own layout. The fraction
+of the limit counts every product of the plain model, so skipping work can take it past 100%. For accuracy, run
+`hf-vit-igpt evaluate --optimize`. OpenVINO's int8 has NNCF's settings for transformers, and bf16 where the CPU does.
 """
 
 import logging
 import tempfile
 from functools import partial
+from math import prod
 from pathlib import Path
 
 import timm
 import torch
 import torchvision
 from limits import block_operations, measure_limits
-from transformers import ViTForImageClassification
+from transformers import AutoModelForImageClassification
 from turns import apart, arguments, print_hardware, print_table, race
 
 from hf_vit_igpt import PatchViTConfig, PatchViTForImageClassification, PatchViTImageProcessor, optimize
 from hf_vit_igpt.convert.runtime import onnxruntime
 from hf_vit_igpt.convert.state_dicts import renamed
+from hf_vit_igpt.convert.to_openvino import import_silently
 from hf_vit_igpt.data.files import expand_images
 from hf_vit_igpt.hardware import has_fast_bf16
 
 MODEL = "google/vit-base-patch16-224"
-NUM_PHOTOS = 8
+NUM_PHOTOS, NUM_CALIBRATING = 8, 32
 TIMM_NAMES = (
     (r"^vit\.", ""),
     (r"^embeddings\.patchify", "patch_embed.proj"),
@@ -50,14 +53,14 @@ TORCHVISION_NAMES = (
 )
 
 
-def ours(mode=None):
-    model = PatchViTForImageClassification.from_pretrained(MODEL)
-    model = optimize(model, mode) if mode else model
+def ours(source, mode=None, **options):
+    model = PatchViTForImageClassification.from_pretrained(source)
+    model = optimize(model, mode, **options) if mode else model
     return lambda pixels: model(pixels).logits
 
 
-def stock(dtype=torch.float32):
-    model = ViTForImageClassification.from_pretrained(MODEL, dtype=dtype)
+def stock(source, dtype=torch.float32):
+    model = AutoModelForImageClassification.from_pretrained(source, dtype=dtype)
     return lambda pixels: model(pixels.to(dtype)).logits.float()
 
 
@@ -72,15 +75,26 @@ def with_our_weights(build, names):
     return model.eval()
 
 
-def export_stock(folder):
+def export_stock(source, folder, files):
     from onnxruntime.quantization import quantize_dynamic
 
     logging.disable(logging.WARNING)
-    model, shapes = ViTForImageClassification.from_pretrained(MODEL), ({0: "batch"},)
-    program = torch.onnx.export(model, (torch.zeros(2, 3, 224, 224),), dynamic_shapes=shapes, verbose=False)
-    program.save(folder / "float32.onnx")
+    model, shapes = AutoModelForImageClassification.from_pretrained(source), ({0: "batch"},)
+    pixels = PatchViTImageProcessor.from_pretrained(source)(files)["pixel_values"]
+    torch.onnx.export(model, (pixels[:2],), dynamic_shapes=shapes, verbose=False).save(folder / "float32.onnx")
     # Quantising the convolution too would make this peer slower.
     quantize_dynamic(folder / "float32.onnx", folder / "int8.onnx", ["MatMul"], per_channel=True)
+    ov, nncf = import_silently("openvino"), import_silently("nncf")
+    graph = ov.convert_model(model, example_input=pixels[:2], input=[-1, *pixels.shape[1:]])
+    ov.save_model(graph, folder / "float32.xml", compress_to_fp16=False)
+    samples = nncf.Dataset([image[None].numpy() for image in pixels])
+    ov.save_model(nncf.quantize(graph, samples, model_type=nncf.ModelType.TRANSFORMER), folder / "int8.xml")
+
+
+def openvino(file, **settings):
+    settings |= {"INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    compiled = import_silently("openvino").Core().compile_model(file, "CPU", settings)
+    return lambda pixels: torch.from_numpy(compiled(pixels.numpy())[0])
 
 
 def runtime(file):
@@ -90,39 +104,57 @@ def runtime(file):
     return lambda pixels: torch.from_numpy(session.run(None, {"pixel_values": pixels.numpy()})[0])
 
 
-def on_photos(load, files):
-    pixels, classify = PatchViTImageProcessor.from_pretrained(MODEL)(files)["pixel_values"], load()
+def on_photos(source, load, files):
+    pixels, classify = PatchViTImageProcessor.from_pretrained(source)(files)["pixel_values"], load()
     return torch.inference_mode()(lambda size: torch.cat([classify(batch) for batch in pixels.split(size)]))
 
 
 def main():
     parser = arguments(__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--exports", type=Path, help="keep ONNX Runtime's files here, for the next run")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--exports", type=Path, help="keep the peers' files here, for the next run")
     options = parser.parse_args()
     print_hardware()
-    limits, files = measure_limits(), expand_images([options.folder])[:NUM_PHOTOS]
-    work = NUM_PHOTOS * block_operations(PatchViTConfig.from_pretrained(MODEL), 197)
+    limits, source, files = measure_limits(), options.model, expand_images([options.folder])
+    files, calibrating = files[:NUM_PHOTOS], files[-NUM_CALIBRATING:]
+    config, size = PatchViTConfig.from_pretrained(source), PatchViTImageProcessor.from_pretrained(source).output_size
+    work = NUM_PHOTOS * block_operations(config, 1 + prod(config.patch_grid(*size)))
+    # Every process starts with all the libraries, so that its memory is the model's alone.
+    for name in ("openvino", "nncf"):
+        import_silently(name)
 
     with tempfile.TemporaryDirectory() as temporary:
         exports = options.exports or Path(temporary)
-        if not (exports / "int8.onnx").exists():
+        if not (exports / "int8.xml").exists():
             exports.mkdir(exist_ok=True)
-            apart(export_stock, exports)
-        peers = {
-            "transformers": stock,
-            "timm": partial(with_our_weights, partial(timm.create_model, "vit_base_patch16_224"), TIMM_NAMES),
-            "torchvision": partial(with_our_weights, torchvision.models.vit_b_16, TORCHVISION_NAMES),
+            apart(export_stock, source, exports, calibrating)
+        exact_peers = {
+            "transformers": partial(stock, source),
             "ONNX Runtime": partial(runtime, exports / "float32.onnx"),
+            "OpenVINO": partial(openvino, exports / "float32.xml", INFERENCE_PRECISION_HINT="f32"),
         }
-        exact = peers | {"ours, plain": ours, "ours, exact": partial(ours, "exact")}
-        fast = {"ONNX Runtime, int8": partial(runtime, exports / "int8.onnx")}
+        if source == MODEL:
+            exact_peers |= {
+                "timm": partial(with_our_weights, partial(timm.create_model, "vit_base_patch16_224"), TIMM_NAMES),
+                "torchvision": partial(with_our_weights, torchvision.models.vit_b_16, TORCHVISION_NAMES),
+            }
+        fast_peers = {
+            "OpenVINO, int8": partial(openvino, exports / "int8.xml"),
+            "ONNX Runtime, int8": partial(runtime, exports / "int8.onnx"),
+        }
         if has_fast_bf16(on_cpu=True):
-            fast |= {"transformers, bf16": partial(stock, torch.bfloat16), "ours, bf16": partial(ours, "bf16")}
-        fast |= {f"ours, {mode}": partial(ours, mode) for mode in ("merge", "int8", "fast")}
+            fast_peers["transformers, bf16"] = partial(stock, source, torch.bfloat16)
+        exact = {"ours, exact": partial(ours, source, "exact")}
+        fast = {
+            "ours, fast": partial(ours, source, "fast"),
+            "ours, calibrated, fast": partial(ours, source, "fast", calibration_data=calibrating),
+        }
+        loaders = exact_peers | exact | fast_peers | fast
+        contenders = {name: partial(on_photos, source, load, files) for name, load in loaders.items()}
         precisions = {"int8": "int8", "fast": "int8", "bf16": "bf16"}
-        contenders = {name: partial(on_photos, load, files) for name, load in (exact | fast).items()}
-        for batch_size, results in race(contenders, (1, 8), options.turns):
+        for batch_size in (1, 8):  # in new processes, or the second would hold the first's engines too
+            ((_, results),) = race(contenders, [batch_size], options.turns)
             expected = results["transformers"].output
             columns = {
                 "fraction_of_limit": lambda name, result: (
@@ -130,9 +162,12 @@ def main():
                 ),
                 "largest_difference": lambda _, result, logits=expected: f"{abs(result.output - logits).max():.1g}",
             }
-            for group, peer in ((exact, min(peers, key=lambda name: results[name].median)), (fast, next(iter(fast)))):
-                title = f"{NUM_PHOTOS} photos in batches of {batch_size}"
-                print_table(title, {name: results[name] for name in group}, peer, **columns)
+            for peers, own in ((exact_peers, exact), (fast_peers, fast)):
+                title, fastest = (
+                    f"{NUM_PHOTOS} photos in batches of {batch_size}",
+                    min(peers, key=lambda name: results[name].median),
+                )
+                print_table(title, {name: results[name] for name in peers | own}, fastest, **columns)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from . import threads  # first, as it loads PyTorch
 from .models.auto import register_auto_classes
 from .models.cvt import StagedCvTForImageClassification, StagedCvTModel
 from .models.cvt_config import StagedCvTConfig
@@ -37,13 +38,13 @@ if TYPE_CHECKING:
     from .api.explaining import explain
     from .api.exporting import export
     from .api.inspecting import inspect_data
+    from .api.optimizing import optimize
     from .api.predicting import Predictor
     from .api.probing import probe
     from .api.pushing import push
     from .api.sampling import sample
     from .api.training import train
     from .data.loading import load_images
-    from .speed.optimizing import optimize
     from .training.arguments import VisionTrainingArguments
     from .training.trainer import VisionTrainer
 
@@ -104,7 +105,7 @@ _LAZY_NAMES = {
     "VisionTrainer": ".training.trainer",
     "VisionTrainingArguments": ".training.arguments",
     "load_images": ".data.loading",
-    "optimize": ".speed.optimizing",
+    "optimize": ".api.optimizing",
     "evaluate": ".api.evaluating",
     "explain": ".api.explaining",
     "export": ".api.exporting",
@@ -130,5 +131,6 @@ def _prepare_upload(*arguments: Any) -> None:
     import_module(".api.pushing", __name__).prepare_upload(*arguments)
 
 
+threads.keep_to_quota()
 register_auto_classes()
 CarriesCode._prepare_upload = _prepare_upload

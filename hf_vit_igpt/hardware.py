@@ -30,3 +30,9 @@ def has_fast_bf16(on_cpu: bool) -> bool:
     if on_cpu:
         return torch.cpu._is_avx512_bf16_supported()
     return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def int8_overflows() -> bool:
+    """Without VNNI, x86 adds two products of bytes in 16 bits, which overflow unless weights keep to 7 bits."""
+    features = torch.cpu.get_capabilities()
+    return features["architecture"] == "x86_64" and not (features["avx512_vnni"] or features["avx_vnni"])

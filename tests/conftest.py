@@ -50,6 +50,7 @@ def pytest_collection_finish(session):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     datasets.config.HF_DATASETS_CACHE = tmp_path_factory.mktemp("datasets")
+    huggingface_hub.constants.HF_ASSETS_CACHE = os.environ["HF_ASSETS_CACHE"] = str(tmp_path_factory.mktemp("assets"))
 
 
 @pytest.fixture(autouse=True)

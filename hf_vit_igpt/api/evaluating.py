@@ -3,8 +3,11 @@
 import copy
 import logging
 import os
+import time
 from contextlib import suppress
+from operator import truediv
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -44,6 +47,7 @@ def evaluate(
     processor: VisionImageProcessor | None = None,
     device: Device = None,
     optimize: str | None = None,
+    calibration_data: Any = None,
     batch_size: int = 32,
     report_dir: str | os.PathLike | None = None,
     **options: Any,
@@ -51,9 +55,10 @@ def evaluate(
     """Score a model, and return what `hf-vit-igpt evaluate` prints.
 
     Args:
-        model: As for `Predictor`, with `processor`, `device`, `optimize` and `batch_size`; or a `Predictor`.
+        model: As for `Predictor`, with `processor`, `device`, `calibration_data` and `batch_size`; or a `Predictor`.
         data: Anything that `load_images` takes.
         split: By default the test split, else the validation split, else all the images.
+        optimize: A mode of `optimize`. The plain model is scored too, for the `speedup` and the `score_change`.
         report_dir: Gets a classifier's report, as one page and as separate files.
         **options: Arguments of `load_images`, an IPT's `restorations`, or a GAN's `feature_model` and
             `feature_image_size`.
@@ -61,7 +66,7 @@ def evaluate(
     data_options = {name: options.pop(name) for name in DATA_OPTIONS if name in options}
     if split is None:
         data_options["validation_fraction"] = 0
-    loaded = load_model(model, processor, device, optimize, **options)
+    loaded = load_model(model, processor, device, optimize, calibration_data, **options)
     task, config = loaded.trained_task(), copy.deepcopy(loaded.model.config)  # unnamed classes get the data's names
     if report_dir is not None and not task.has_report:
         raise InputError(f"the {task.name} task has no report")
@@ -93,7 +98,8 @@ def evaluate(
         )
     use = task.use(config, loaded.processor)
     dataset = with_copies_grouped(splits[name]) if task.is_classifier else splits[name]
-    scores, report = score(loaded.model, task, learning, use, dataset, batch_size, bool(folder))
+    seconds: list[float] | None = None if optimize is None else []
+    scores, report = score(loaded.model, task, learning, use, dataset, batch_size, bool(folder), seconds)
     name = "all" if split is None and name == "train" else name
     if note := too_few("scored" if name == "all" else name, scores):
         logger.warning(note)
@@ -102,6 +108,11 @@ def evaluate(
         with folder.replacing(REPORT) as staging:
             for file, content in (report.files | {PAGE_NAME: page}).items():
                 write(staging / file, content)
+    if seconds:
+        plain, plain_seconds = load_model(model, processor, device, **options).model, list[float]()
+        before, _ = score(plain, task, learning, use, dataset, batch_size, False, plain_seconds)
+        scores["speedup"] = median(map(truediv, plain_seconds, seconds))
+        scores["score_change"] = {key: scores[key] - before[key] for key in before if isinstance(before[key], float)}
     return {"task": task.name, "split": name, **scores}
 
 
@@ -118,13 +129,27 @@ def _split_record(source: ModelSource, model: Model) -> SplitRecord | None:
 
 
 def score(
-    model: Model, task: Task, learning: Learning, use: Use, dataset: Dataset, batch_size: int, with_report: bool
+    model: Model,
+    task: Task,
+    learning: Learning,
+    use: Use,
+    dataset: Dataset,
+    batch_size: int,
+    with_report: bool,
+    seconds: list[float] | None = None,
 ) -> tuple[dict[str, Any], Report]:
+    """`seconds` gets the model's time on each batch."""
     rows, scorer, summaries = learning.rows(dataset), Scorer(use), []
     batches = DataLoader(rows, use.batch_size(batch_size), collate_fn=learning.collate)
     with inference(model):
         for batch in tqdm(batches, "Scoring", unit="batch", leave=False, delay=2, disable=None):
-            summary = scorer.add(model, send_to_device(batch, model.device))
+            batch = send_to_device(batch, model.device)
+            if seconds == []:
+                use.assess(model, batch)  # engines are built in the first call
+            started = time.perf_counter()
+            summary = scorer.add(model, batch)
+            if seconds is not None:
+                seconds.append(time.perf_counter() - started)
             summaries += [send_to_device(summary, "cpu")] * with_report
     scores: dict[str, Any] = {
         "num_images": len(rows),

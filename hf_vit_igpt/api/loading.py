@@ -66,9 +66,12 @@ def load_model(
     processor: VisionImageProcessor | None = None,
     device: Device = None,
     optimize: str | None = None,
+    calibration_data: Any = None,
     **fields: Any,
 ) -> Loaded:
     """`fields` override the config for scoring. A model in memory is not changed, and keeps its device."""
+    if optimize is None and calibration_data is not None:
+        raise InputError("calibration_data is for optimize=fast")
     if isinstance(source, str | os.PathLike):
         place, source = device_named(device), located(source)
         family, model_class = saved_class(source)
@@ -83,16 +86,17 @@ def load_model(
         processor = copy.copy(processor) or load_processor(family, source)
     elif fields:
         with saved_somewhere(source, processor) as folder:
-            return load_model(folder, None, device, optimize, **fields)
+            return load_model(folder, None, device, optimize, calibration_data, **fields)
     else:
         model, processor = _in_memory(source, processor)
         if device is not None and torch.empty(0, device=device_named(device)).device != model.device:
             model = copy.deepcopy(model).to(device)
         task = task_of(model)
     if optimize is not None:
-        from ..speed import optimizing  # ONNX Runtime loads only for those who ask
+        from .optimizing import inference_copy, optimize_in_place  # the engines load only for those who ask
 
-        model = optimizing.optimize(model, optimize)
+        model = inference_copy(model)  # the loaded weights are freed before an engine needs room
+        optimize_in_place(model, optimize, calibration_data, processor)
     return Loaded(model, processor, task)
 
 

@@ -35,6 +35,7 @@ class Predictor:
         processor: The image processor of a model in memory.
         device: Such as `"cpu"`, `"cuda:1"` or `"mps"`. The default is the accelerator, if there is one.
         optimize: A mode of `optimize`. `"fast"` also decodes large JPEG files at a reduced size.
+        calibration_data: Images for static int8, as for `optimize`.
         batch_size: Images per pass.
         **options: Defaults for each call: `top_k`, a detector's `threshold`, an IPT's `restoration`, or a
             re-identification model's `gallery`.
@@ -47,11 +48,12 @@ class Predictor:
         processor: VisionImageProcessor | None = None,
         device: Device = None,
         optimize: str | None = None,
+        calibration_data: Any = None,
         batch_size: int = 16,
         **options: Any,
     ) -> None:
         with leaving_no_trace():
-            self._loaded = load_model(model, processor, device, optimize)
+            self._loaded = load_model(model, processor, device, optimize, calibration_data)
         self.model, self.processor, task = self._loaded
         self.task = task and task.name
         self._use = (task.use if task else Use)(self.model.config, self.processor)

@@ -50,8 +50,10 @@ def _add_model(parser: Parser, batches: bool = True) -> None:
         parser.add_argument("--batch_size", type=int, help="images per pass")
 
 
-def _add_optimize(parser: Parser) -> None:
+def _add_optimize(parser: Parser, calibrates: bool = True) -> None:
     parser.add_argument("--optimize", metavar="MODE", help="exact, fast, or some of int8, bf16 and merge with commas")
+    if calibrates:
+        parser.add_argument("--calibration_data", metavar="DATA", help="images like those to come, for static int8")
 
 
 def _quickstart(parser: Parser) -> None:
@@ -108,7 +110,7 @@ def _explain(parser: Parser) -> None:
 
 def _sample(parser: Parser) -> None:
     _add_model(parser)
-    _add_optimize(parser)
+    _add_optimize(parser, calibrates=False)
     parser.add_argument("--output", required=True, help="the image to write")
     parser.add_argument("--num_images", type=int, help="(16; or 6 endings for each image to complete, or 6 rows)")
     parser.add_argument("--seed", type=int, help="(0)")

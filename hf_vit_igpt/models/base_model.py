@@ -131,6 +131,10 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
             layer.apply(self._init_weights)
         self.untrained_keys |= self._class_weight_names()
 
+    def _traced_parts(self) -> list[nn.Module]:
+        """Where inference spends its time: modules that take a batch of floats, and branch on nothing but shapes."""
+        return [self.base_model] if self.main_input_name == "pixel_values" else []
+
     def _export_inputs(self, encoded: dict[str, Tensor]) -> dict[str, Tensor]:
         """Example inputs of an exported graph, given a processor's batch."""
         return encoded

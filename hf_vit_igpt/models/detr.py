@@ -198,8 +198,9 @@ class QueryDETRForObjectDetection(QueryDETRPreTrainedModel):
         transformers' list of `class_labels` and `boxes` works too.
         """
         keep_hidden = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
-        outputs = self.detr(pixel_values, pixel_mask, output_hidden_states=True, return_dict=True, **kwargs)
-        earlier = outputs.hidden_states[1:-1] if labels is not None and self.config.auxiliary_loss else ()
+        scores_earlier = labels is not None and self.config.auxiliary_loss
+        outputs = self.detr(pixel_values, pixel_mask, keep_hidden or scores_earlier, return_dict=True, **kwargs)
+        earlier = outputs.hidden_states[1:-1] if scores_earlier else ()
         states = torch.stack([*earlier, outputs.last_hidden_state])  # (layers, batch, queries, width)
         with torch.autocast(states.device.type, enabled=False):  # bf16 would move a box by several pixels
             states = states.to(self.detr.norm.weight.dtype)

@@ -191,6 +191,9 @@ class IPTForImageRestoration(IPTPreTrainedModel):
         )
         self.post_init()
 
+    def _traced_parts(self) -> list[nn.Module]:
+        return [self.ipt, *self.tails.values()]
+
     def _restore_tiles(self, tiles: Tensor, restoration: Restoration, **options: Any) -> tuple[Tensor, Any]:
         config = self.config
         body = self.ipt(tiles, restoration.name, return_dict=True, **options)

@@ -110,6 +110,9 @@ class TransGANModel(VisionPreTrainedModel):
     def get_input_embeddings(self) -> nn.Module:
         return self.discriminator.patchifiers[0]
 
+    def _traced_parts(self) -> list[nn.Module]:
+        return [self.generator]
+
     def depth_groups(self) -> list[nn.Module]:
         return []
 

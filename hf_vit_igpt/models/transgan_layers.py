@@ -41,7 +41,7 @@ class GridAttention(SelfAttention):
         if self.offsets is None or self.side is None:
             return None
         steps = torch.arange(self.side, device=self.offsets.weight.device)
-        places = torch.cartesian_prod(steps, steps)
+        places = torch.stack(torch.meshgrid(steps, steps, indexing="ij"), -1).flatten(0, 1)
         rows, columns = (places[:, None] - places + self.side - 1).unbind(-1)  # query minus key
         return self.offsets(rows * (2 * self.side - 1) + columns).permute(2, 0, 1)  # (heads, queries, keys)
 

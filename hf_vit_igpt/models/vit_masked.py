@@ -82,6 +82,9 @@ class PatchViTForMaskedImageModeling(PatchViTPreTrainedModel):
         self.decoder = PatchDecoder(config, self.vit.embeddings.native_grid)
         self.post_init()
 
+    def _traced_parts(self) -> list[nn.Module]:
+        return []  # the encoder reads other patches in every call
+
     @torch.no_grad()
     def _adapt(self, wanted: PatchViTConfig) -> None:
         channels_changed, decoder = wanted.num_channels != self.config.num_channels, self.decoder

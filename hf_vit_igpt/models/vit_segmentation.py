@@ -69,6 +69,9 @@ class PatchViTForSemanticSegmentation(PatchViTPreTrainedModel):
         """The layers whose outputs are classes."""
         return nn.ModuleList(filter(None, (self.segmenter, self.refiner)))
 
+    def _traced_parts(self) -> list[nn.Module]:
+        return list(filter(None, (self.vit, self.decoder)))
+
     def _adapt(self, wanted: PatchViTConfig) -> None:
         channels_changed = wanted.num_channels != self.config.num_channels
         super()._adapt(wanted)

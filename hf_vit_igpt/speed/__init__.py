@@ -1,1 +1,1 @@
-"""`optimize` and its back ends: ONNX Runtime on a CPU, PyTorch for bf16 and accelerators."""
+"""`optimize` and its back ends: ONNX Runtime and OpenVINO on a CPU, PyTorch for bf16 and accelerators."""

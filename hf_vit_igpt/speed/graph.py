@@ -52,7 +52,8 @@ class Graph:
     def __call__(self, operator: str, *operands: Operand, **attributes: Any) -> str:
         return self.several(1, operator, *operands, **attributes)[0]
 
-    def session(self, outputs: list[str], num_threads: int) -> Any:
+    def arrays(self, outputs: list[str]) -> dict[str, np.ndarray]:
+        """The large weights, and the bytes of the `graph` that names them."""
         large = {name: value for name, value in self.constants.items() if value.nbytes > _LARGEST_INLINE_BYTES}
         tensors = [numpy_helper.from_array(value, name) for name, value in self.constants.items() if name not in large]
         for name, value in large.items():
@@ -65,9 +66,14 @@ class Graph:
             opset_imports=[helper.make_opsetid("", 23), helper.make_opsetid(_RUNTIMES_OWN, 1)],
             ir_version=11,
         )
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = num_threads
-        # Idle threads would go on spinning after a call, on the cores that PyTorch needs next.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        options.add_external_initializers(list(large), [*map(onnxruntime.OrtValue.ortvalue_from_numpy, large.values())])
-        return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+        return large | {"graph": np.frombuffer(model.SerializeToString(), np.uint8)}
+
+
+def start_session(arrays: dict[str, np.ndarray], num_threads: int) -> Any:
+    large = {name: onnxruntime.OrtValue.ortvalue_from_numpy(value) for name, value in arrays.items() if name != "graph"}
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = num_threads
+    # Idle threads would go on spinning after a call, on the cores that PyTorch needs next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_external_initializers(list(large), list(large.values()))
+    return onnxruntime.InferenceSession(arrays["graph"].tobytes(), options, providers=["CPUExecutionProvider"])

@@ -7,7 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .graph import Graph
+from ..hardware import int8_overflows
+from .cache import cached
+from .graph import Graph, start_session
+from .memory import release_memory
 
 _ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "gelu": ("Gelu", {}),
@@ -25,10 +28,7 @@ def has_activation(name: str) -> bool:
 
 
 def _largest_weight() -> int:
-    """Without VNNI, x86 adds two products of bytes in 16 bits, which overflow unless weights keep to 7 bits."""
-    features = torch.cpu.get_capabilities()
-    overflows = features["architecture"] == "x86_64" and not (features["avx512_vnni"] or features["avx_vnni"])
-    return 64 if overflows else 127
+    return 64 if int8_overflows() else 127
 
 
 def _in_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -47,6 +47,20 @@ class LayerGraph(Graph):
     def __init__(self, activation: str, int8: bool, shared_step: bool = False) -> None:
         super().__init__()
         self.activation, self.int8, self.shared_step = activation, int8, shared_step
+        self.outputs: list[str] = []
+
+    @classmethod
+    def session(cls, model: nn.Module, int8: bool, *options: Any, num_threads: int) -> Any:
+        """For a subclass, which takes these arguments. A float32 graph is written faster than it is read from disk."""
+
+        def build() -> dict[str, np.ndarray]:
+            graph = cls(model, int8, *options)  # type: ignore[arg-type]
+            return graph.arrays(graph.outputs)
+
+        key = cls.__name__, model, options, int8_overflows()
+        session = start_session(cached(build, ("onnx",), *key) if int8 else build(), num_threads)
+        release_memory()
+        return session
 
     def norm(self, hidden: str, layer: Any) -> str:
         if isinstance(layer, nn.LayerNorm):

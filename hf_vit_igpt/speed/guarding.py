@@ -1,6 +1,6 @@
 """What keeps a fast path honest: it declines blocks that it does not know, and must agree with the plain model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -78,12 +78,17 @@ def disagreement(optimized: VisionPreTrainedModel, is_lossy: bool) -> str | None
     if sampler is not None:
         logits, positions = sampler.fast.logits(probe)
         pairs.append((logits, optimized.lm_head(expected[:, positions])))
+    return difference(pairs, is_lossy)
+
+
+def difference(pairs: Iterable[tuple[Tensor, Tensor]], is_lossy: bool) -> str | None:
+    """Between what a fast path found and what the plain model gives, if it is too large."""
     for found, wanted in pairs:
-        difference, size = (found - wanted).float(), wanted.float()
+        error, size = (found - wanted).float(), wanted.float()
         if is_lossy or wanted.dtype != torch.float32:
-            is_near = difference.norm() <= _LOSSY_TOLERANCE * size.norm()
+            is_near = error.norm() <= _LOSSY_TOLERANCE * size.norm()
         else:
-            is_near = difference.abs().max() <= TOLERANCE * max(1.0, float(size.abs().max()))
+            is_near = error.abs().max() <= TOLERANCE * max(1.0, float(size.abs().max()))
         if not is_near:
-            return f"its outputs differ from the plain model's by {float(difference.abs().max()):.2g} on a probe input"
+            return f"its outputs differ from the plain model's by {float(error.abs().max()):.2g} on a probe input"
     return None

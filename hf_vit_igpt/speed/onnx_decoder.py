@@ -52,7 +52,7 @@ class _StepGraph(LayerGraph):
         cache_steps = _cache_steps(model) if int8 else [None] * len(model.igpt.blocks)
         for block, steps in zip(model.igpt.blocks, cache_steps, strict=True):
             hidden = self.feed_forward(self.attend(hidden, block, partial(self._mix, steps=steps)), block)
-        self.logits = self("MatMul", self.norm(hidden, model.igpt.norm), model.lm_head.weight.T)
+        self.outputs = [self("MatMul", self.norm(hidden, model.igpt.norm), model.lm_head.weight.T), *self.new_caches]
 
     def _mix(self, fused: str, steps: Tensor | None) -> str:
         heads = self.config.num_attention_heads
@@ -108,7 +108,6 @@ class OnnxDecoder:
 
     def start(self, condition: Tensor, capacity: int) -> Step:
         if (num_threads := torch.get_num_threads()) not in self.sessions:
-            graph = _StepGraph(self.model, self.int8)
-            self.sessions[num_threads] = graph.session([graph.logits, *graph.new_caches], num_threads)
+            self.sessions[num_threads] = _StepGraph.session(self.model, self.int8, num_threads=num_threads)
         run = bound_caches(self.sessions[num_threads], self.model.config, len(condition), capacity)
         return lambda ids, starts: run(ids.shape, ids=ids, starts=starts, condition=condition[:, None])

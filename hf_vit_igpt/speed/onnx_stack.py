@@ -13,7 +13,7 @@ from ..models.base_model import VisionPreTrainedModel
 from ..models.errors import InputError
 from ..models.layers import run_blocks
 from .graph_layers import LayerGraph
-from .merging import Merging, merge_in_graph
+from .merging import Merging, assignment_in_graph, merge_counts
 
 # Enough rows to keep a matrix product busy, and few enough that a block's tensors stay in the CPU's cache.
 _TOKENS_PER_CALL = 256
@@ -24,7 +24,8 @@ class _StackGraph(LayerGraph):
         self,
         backbone: VisionPreTrainedModel,
         int8: bool,
-        merging: Merging | None,
+        first_merged: int,
+        merges: tuple[bool, ...],  # in each block
         causal: bool,
         first_only: bool,
         shared_step: bool,
@@ -32,21 +33,25 @@ class _StackGraph(LayerGraph):
         super().__init__(backbone.config.hidden_act, int8, shared_step)
         self.num_heads = backbone.config.num_attention_heads
         hidden = self.input("tokens", np.float32, ["batch", "tokens", backbone.config.hidden_size])
-        count = self.input("count", np.int64, [1])
+        counts = self.input("counts", np.int64, [len(merges)])
         sizes = self("Expand", 1.0, self("Concat", self("Shape", hidden, end=2), [1], axis=0))  # (batch, tokens, 1)
-        bias = None
-        for block in backbone.blocks:
+        bias, steps = None, []
+        for index, block in enumerate(backbone.blocks):
             if first_only and block is backbone.blocks[-1]:
                 hidden = self.attend_from_first(hidden, block, bias)
             else:
                 hidden = self.attend(hidden, block, self._mix_causally if causal else partial(self._mix, bias=bias))
-                if merging is not None:
-                    by_head = self("Reshape", self.last_keys, [0, 0, self.num_heads, -1])
-                    keys = self("ReduceSum", by_head, [2], keepdims=0)
-                    hidden, sizes = merge_in_graph(self, hidden, sizes, keys, merging.num_prefix_tokens, count)
-                    bias = self("Reshape", self("Log", sizes), [0, 1, -1])
+            if merges[index]:
+                keys = self("ReduceSum", self("Reshape", self.last_keys, [0, 0, self.num_heads, -1]), [2], keepdims=0)
+                steps.append(assignment_in_graph(self, keys, first_merged, self("Gather", counts, [index])))
+                weights = self("Mul", steps[-1], self("Reshape", sizes, [0, 1, -1]))
+                sizes = self("ReduceSum", weights, [2])
+                hidden = self("MatMul", self("Div", weights, sizes), hidden)
+                bias = self("Reshape", self("Log", sizes), [0, 1, -1])
             hidden = self.feed_forward(hidden, block)
-        self.output = hidden
+        for step in () if first_only else reversed(steps):
+            hidden = self("FusedMatMul", step, hidden, transA=1)
+        self.outputs = [hidden]
 
     def _mix(self, fused: str, bias: str | None) -> str:
         query, self.last_keys, value = self.several(3, "Split", fused, axis=2, num_outputs=3)
@@ -71,17 +76,20 @@ class OnnxStack:
 
     def __init__(self, backbone: VisionPreTrainedModel, int8: bool, merging: Merging | None) -> None:
         self.backbone, self.int8, self.merging = backbone, int8, merging
-        self.sessions: dict[tuple[bool, bool, bool, bool, int], Any] = {}
+        self.sessions: dict[tuple, Any] = {}
+        self.num_calls = 0
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "sessions": {}}
 
-    def _session(self, causal: bool, first_only: bool, merges: bool, shared_step: bool, num_threads: int) -> Any:
-        if (key := (causal, first_only, merges, shared_step, num_threads)) not in self.sessions:
-            merging = self.merging if merges else None
-            graph = _StackGraph(self.backbone, self.int8, merging, causal, first_only, shared_step)
-            self.sessions[key] = graph.session([graph.output], num_threads)
-        return self.sessions[key]
+    def _session(self, *options: Any, num_threads: int) -> Any:
+        self.num_calls += 1
+        if (session := self.sessions.get(key := (*options, num_threads))) is None:
+            if self.num_calls == 2:  # the first was the probe's, whose session would hold the weights for nothing
+                self.sessions = {}
+            session = _StackGraph.session(self.backbone, self.int8, *options, num_threads=num_threads)
+            self.sessions[key] = session
+        return session
 
     def __call__(self, hidden: Tensor, causal: bool = False, num_needed: int | None = None, **others: Any) -> Tensor:
         if others:  # a mask or rotary angles, which the graph has no input for
@@ -89,15 +97,16 @@ class OnnxStack:
         if not hidden.is_cpu or hidden.dtype != torch.float32:
             raise InputError("an optimized model keeps its device and dtype: move the model first, then optimize it")
         batch, num_tokens, _ = hidden.shape
-        count = self.merging.per_block(num_tokens, len(self.backbone.blocks)) if self.merging else 0
+        first = self.merging.first if self.merging and num_needed == self.merging.num_needed else num_tokens
+        counts = np.array(merge_counts(num_tokens - first, len(self.backbone.blocks)), np.int64)
         num_threads = torch.get_num_threads()
         num_workers = num_threads if batch % num_threads == 0 or batch >= 8 * num_threads else 1
-        first_only = num_needed == 1
         shared_step = self.int8 and not causal and 2 * num_tokens > _TOKENS_PER_CALL  # one image fills a call
-        session = self._session(causal, first_only, first_only and count > 0, shared_step, num_threads // num_workers)
+        options = first if counts.any() else 0, tuple(map(bool, counts)), causal, num_needed == 1, shared_step
+        session = self._session(*options, num_threads=num_threads // num_workers)
 
         def run(chunk: Tensor) -> Tensor:
-            return torch.from_numpy(session.run(None, {"tokens": chunk.numpy(), "count": np.array([count])})[0])
+            return torch.from_numpy(session.run(None, {"tokens": chunk.numpy(), "counts": counts})[0])
 
         per_call = min(_TOKENS_PER_CALL * num_threads // num_workers // num_tokens, batch // num_workers)
         chunks = hidden.detach().split(1 if shared_step else max(1, per_call))

@@ -2,16 +2,19 @@
 
 import copy
 import logging
+from collections.abc import Sequence
 from functools import partial
 from math import prod
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
+from ..convert.to_openvino import has_openvino
 from ..hardware import has_fast_bf16
 from ..models.backbone import BackboneMixin
 from ..models.base_config import VisionConfig
 from ..models.base_model import VisionPreTrainedModel
+from ..models.detr import QueryDETRModel
 from ..models.errors import InputError
 from ..models.igpt_config import IGPTConfig
 from ..models.igpt_sampling import SamplingMixin
@@ -20,9 +23,11 @@ from ..models.vit_classification import PatchViTForImageClassification
 from .autocast import run_in_bf16
 from .graph_layers import has_activation
 from .guarding import UnlessHooked, disagreement, has_hooks, unknown_part
+from .memory import paged, release_memory
 from .merging import Merging
 from .onnx_decoder import OnnxDecoder
 from .onnx_stack import OnnxStack
+from .openvino_forward import OpenVinoForward, Plan
 from .predictive import PredictiveSampler
 from .torch_decoder import TorchDecoder
 from .torch_stack import TorchStack
@@ -33,7 +38,6 @@ logger = logging.getLogger(__name__)
 Model = TypeVar("Model", bound=nn.Module)
 
 _TECHNIQUES = ("int8", "bf16", "merge")
-_MERGED_FRACTION = 0.25  # with half, ViT-B/16 loses more than a point of accuracy
 _LEAST_PATCHES_TO_MERGE = 196  # with fewer, too few are alike for `fast` to merge them unasked
 
 
@@ -41,10 +45,21 @@ def _head_width(config: VisionConfig) -> int:
     return config.hidden_size // config.num_attention_heads
 
 
+def calibration_obstacle(model: VisionPreTrainedModel) -> str | None:
+    """Why calibration data would go unused, if it would."""
+    if model.main_input_name != "pixel_values" or model.base_model not in model._traced_parts():
+        return f"{type(model).__name__} has no static int8"
+    if model.device.type != "cpu":
+        return f"static int8 runs on a CPU, and the model is on {model.device}"
+    if any(map(has_hooks, model.base_model.children())):
+        return "the model has a forward hook, which only PyTorch can run"
+    return None if has_openvino() else "static int8 needs OpenVINO; install the package with its [openvino] extra"
+
+
 def _obstacle(technique: str, model: VisionPreTrainedModel) -> str | None:
     """Why a technique does not apply, if it does not."""
     if technique == "int8" and not isinstance(model.base_model, BackboneMixin):
-        return "the int8 engine runs ViT and iGPT alone"
+        return calibration_obstacle(model) or "only ViT and iGPT can do without calibration_data"
     if technique != "bf16" and isinstance(model.base_model, BackboneMixin) and (part := unknown_part(model.base_model)):
         return f"its blocks have {part}, which only PyTorch can run"
     if technique == "int8" and model.device.type != "cpu":
@@ -64,18 +79,19 @@ def _obstacle(technique: str, model: VisionPreTrainedModel) -> str | None:
         and _head_width(model.config) % (16 if model.config.rotary_base else 8)
     ):
         return "the int8 engine needs an iGPT's heads to be a multiple of 8 wide, or of 16 with rotary positions"
-    if technique == "merge" and not (
-        isinstance(model, PatchViTForImageClassification) and model.config.pooling == "cls"
-    ):
-        return "it needs a ViT classifier with cls pooling, whose head reads no patch"
+    if technique == "merge" and not isinstance(model, PatchViTForImageClassification):
+        return "it needs a ViT classifier, whose head has no use for where a patch is"
     return None
 
 
-def _techniques(mode: str, model: VisionPreTrainedModel) -> set[str]:
+def _techniques(mode: str, model: VisionPreTrainedModel, is_calibrated: bool) -> set[str]:
+    def obstacle(name: str) -> str | None:
+        return None if name == "int8" and is_calibrated else _obstacle(name, model)
+
     if mode == "exact":
         return set()
     if mode == "fast":
-        chosen = {name for name in ("int8", "merge") if not _obstacle(name, model)}
+        chosen = {name for name in ("int8", "merge") if not obstacle(name)}
         if "merge" in chosen and prod(model.base_model.embeddings.native_grid) < _LEAST_PATCHES_TO_MERGE:
             chosen.remove("merge")
         if "int8" not in chosen and has_fast_bf16(model.device.type == "cpu"):
@@ -89,7 +105,7 @@ def _techniques(mode: str, model: VisionPreTrainedModel) -> set[str]:
     if {"int8", "bf16"} <= chosen:
         raise InputError("int8 and bf16 are two ways to compute the same products; choose one")
     for name in sorted(chosen):
-        if reason := _obstacle(name, model):
+        if reason := obstacle(name):
             raise InputError(f"{name} does not apply to this {type(model).__name__}: {reason}")
     if "bf16" in chosen and not has_fast_bf16(model.device.type == "cpu"):
         logger.warning("This hardware emulates bf16, which is slower than float32.")
@@ -101,49 +117,70 @@ def _refuse_training(model: nn.Module, inputs: Any) -> None:
         raise RuntimeError("an optimized model is for inference; train the model that it was made from")
 
 
-def optimize(model: Model, mode: str = "exact") -> Model:
-    """A copy of `model` for inference on the device where it is now. It is called the same way.
-
-    `exact` keeps float32 results within 1e-4. `fast` trades a little accuracy for speed, by what suits the hardware and
-    the model. Or name techniques yourself: `int8`, `bf16` or `merge` (token merging), or two joined by a comma.
-
-    The copy is compared with the plain model on a probe input. If they differ, `exact` and `fast` return a plain copy
-    with a warning, and a named technique is refused.
-    """
+def inference_copy(model: Model) -> Model:
+    """Without any engine. On a CPU it is in float32, and its weights take memory only while PyTorch reads them."""
     if not isinstance(model, VisionPreTrainedModel):
         raise TypeError(f"optimize takes this package's models, with any adapter merged, not {type(model).__name__}")
-    techniques = _techniques(mode, model)
-    optimized = copy.deepcopy(model).eval().requires_grad_(False)
-    if model.device.type == "cpu":
-        optimized.float()
-    backbone = optimized.base_model
-    for part in (optimized, backbone):
-        part.register_forward_pre_hook(_refuse_training)
-    if not isinstance(backbone, BackboneMixin):  # no engine fits its layers
-        if "bf16" in techniques:
-            run_in_bf16(optimized)
-        else:
-            logger.warning(
-                f"The {mode} mode has nothing to speed up a {type(model).__name__} here, so it runs as it is."
-            )
-        return optimized
-    if not backbone.blocks:
-        return optimized
+    weights = list(model.parameters())
+    copies = paged([each.float() if each.is_cpu and each.is_floating_point() else each for each in weights])
+    twin = copy.deepcopy(model, {id(old): nn.Parameter(new, False) for old, new in zip(weights, copies, strict=True)})
+    for part in twin.modules():
+        if isinstance(vars(part).get("forward"), OpenVinoForward):
+            del part.forward
+        for key in [key for key, hook in part._forward_pre_hooks.items() if hook is _refuse_training]:
+            del part._forward_pre_hooks[key]
+        for name in ("engine", "sampler"):
+            vars(part).pop(name, None)
+    return twin.float().eval() if model.device.type == "cpu" else twin.eval()
 
-    if (part := unknown_part(backbone)) and mode in ("exact", "fast"):
-        logger.warning(f"This model's blocks have {part}, so they stay in PyTorch, which is slower.")
-    _fit_engines(optimized, techniques)
-    if reason := disagreement(optimized, is_lossy=bool(techniques)):
+
+def speed_up(model: VisionPreTrainedModel, mode: str, calibration: Sequence[Tensor] = ()) -> None:
+    """Fit engines to an `inference_copy`. `calibration` holds the `pixel_values` of one image each."""
+    techniques, backbone = _techniques(mode, model, bool(calibration)), model.base_model
+    is_stack = isinstance(backbone, BackboneMixin) and len(backbone.blocks) > 0
+    traced = model._traced_parts() if model.device.type == "cpu" and has_openvino() else []
+    if "bf16" in techniques and mode != "fast":  # by name, it is PyTorch's
+        traced = []
+    if is_stack and not calibration and not _obstacle("int8", model):  # ONNX Runtime is faster there
+        traced = [part for part in traced if part is not backbone]
+    traced = [part for part in traced if not has_hooks(part)]
+    merging = _merging(model.config) if "merge" in techniques else None
+
+    if backbone in traced and merging is not None:
+        backbone.engine = UnlessHooked(
+            TorchStack(backbone, False, merging), partial(run_blocks, backbone.blocks), backbone.blocks
+        )
+    elif is_stack and backbone not in traced:
+        if (part := unknown_part(backbone)) and mode in ("exact", "fast"):
+            logger.warning(f"This model's blocks have {part}, so they stay in PyTorch, which is slower.")
+        _fit_engines(model, techniques, merging)
+    elif not traced and "bf16" in techniques:
+        run_in_bf16(model)
+    elif not traced:
+        hint = "" if has_openvino() or model.device.type != "cpu" else " The package's [openvino] extra would."
+        logger.warning(f"The {mode} mode has nothing to speed up a {type(model).__name__} here.{hint}")
+    if is_stack and backbone.engine is not None and (reason := disagreement(model, is_lossy=bool(techniques))):
         if mode not in ("exact", "fast"):
             raise InputError(f"{mode} does not apply to this {type(model).__name__}: {reason}")
         logger.warning(f"The {mode} mode is not used, and the model runs as it is: {reason}.")
-        backbone.engine = optimized.sampler = None
-    return optimized
+        backbone.engine = model.sampler = None
+        traced = []
+
+    for part in traced:
+        is_lossy = mode == "fast" or "int8" in techniques
+        images = paged(calibration) if part is backbone else []
+        part.forward = OpenVinoForward(part, Plan(is_lossy, images, isinstance(part, QueryDETRModel), merging))
+    for part in (model, backbone):
+        part.register_forward_pre_hook(_refuse_training)
+    release_memory()
 
 
-def _fit_engines(model: VisionPreTrainedModel, techniques: set[str]) -> None:
+def _merging(config: Any) -> Merging:
+    return Merging(config.num_prefix_tokens, None if config.pools_patches else config.num_pooled_tokens)
+
+
+def _fit_engines(model: VisionPreTrainedModel, techniques: set[str], merging: Merging | None) -> None:
     backbone: Any = model.base_model
-    merging = Merging(model.config.num_prefix_tokens, _MERGED_FRACTION) if "merge" in techniques else None
     is_onnx, int8 = "bf16" not in techniques and not _obstacle("int8", model), "int8" in techniques
     stack: Any = OnnxStack(backbone, int8, merging) if is_onnx else TorchStack(backbone, "bf16" in techniques, merging)
     # Hooks that the blocks have now are in the PyTorch stack too.

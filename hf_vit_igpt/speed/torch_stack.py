@@ -24,6 +24,6 @@ class TorchStack:
 
     def __call__(self, hidden: Tensor, num_needed: int | None = None, **options: Any) -> Tensor:
         with torch.autocast(hidden.device.type, torch.bfloat16, enabled=self.bf16, cache_enabled=False):
-            if self.merging is not None and num_needed == 1:
-                return run_merging(self.blocks, hidden, self.merging)
+            if self.merging is not None and num_needed == self.merging.num_needed:
+                return run_merging(self.blocks, hidden, *self.merging)
             return run_blocks(self.blocks, hidden, num_needed, **options)

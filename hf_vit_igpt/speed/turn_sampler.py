@@ -40,7 +40,7 @@ class _TurnGraph(LayerGraph):
         self.rotation = [] if angles is None else [angles[0].cos(), angles[0].sin(), positions]
         for block in model.igpt.blocks:
             hidden = self.feed_forward(self.attend(hidden, block, self._mix), block)
-        self.logits = self("MatMul", self.norm(hidden, model.igpt.norm), model.lm_head.weight.T)
+        self.outputs = [self("MatMul", self.norm(hidden, model.igpt.norm), model.lm_head.weight.T), *self.new_caches]
 
     def _mix(self, fused: str) -> str:
         heads, width = self.num_heads, self.num_heads * self.head_width
@@ -68,8 +68,7 @@ class OnnxReaders:
     def __call__(self, batch: int) -> Reader:
         config, key, total = self.model.config, (batch, torch.get_num_threads()), 0
         if (session := self.sessions.get(key)) is None:
-            graph = _TurnGraph(self.model, self.int8, batch)
-            session = graph.session([graph.logits, *graph.new_caches], key[1])
+            session = _TurnGraph.session(self.model, self.int8, batch, num_threads=key[1])
             self.sessions = dict([*self.sessions.items(), (key, session)][-_MOST_SESSIONS:])
         run = bound_caches(session, config, batch, config.num_pixels)
 

@@ -23,13 +23,18 @@ from hf_vit_igpt import (
 )
 from hf_vit_igpt.models.layers import MLP
 from hf_vit_igpt.speed.graph_layers import _largest_weight
-from hf_vit_igpt.speed.merging import Merging, merge
+from hf_vit_igpt.speed.merging import Merging, assignment, merge_counts
 from hf_vit_igpt.speed.onnx_stack import OnnxStack
 from hf_vit_igpt.speed.torch_decoder import TorchDecoder
 from hf_vit_igpt.speed.torch_stack import TorchStack
 
 every_model = pytest.mark.parametrize("case", CASES, ids=str)
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def without_openvino(monkeypatch):
+    monkeypatch.setattr("hf_vit_igpt.speed.optimizing.has_openvino", lambda: False)
 
 
 def has_engine(case):
@@ -189,27 +194,34 @@ def test_int8_does_not_let_one_large_token_or_image_blur_the_others(num_tokens):
     torch.testing.assert_close(engine(tokens)[:1], alone)
 
 
-def test_merging_averages_the_closest_pair_by_size():
-    hidden = torch.tensor([9.0, 1, 2, 3, 7])[None, :, None]
-    sizes = torch.tensor([1.0, 1, 1, 1, 3])[None, :, None]
+def test_merging_joins_the_closest_pair():
     keys = torch.tensor([[0.0, 1], [1, 0.5], [1, 0], [0, 2], [0, 1]])[None]
-    merged, new_sizes = merge(hidden, sizes, keys, first=1, count=1)
-    assert merged.flatten().tolist() == [9, 1, 2, 6]
-    assert new_sizes.flatten().tolist() == [1, 1, 1, 4]
+    assert [row.nonzero()[:, 0].tolist() for row in assignment(keys, first=1, count=1)[0]] == [[0], [1], [2], [3, 4]]
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3, 12])
+def test_no_block_merges_more_than_half_its_patches(depth):
+    for left in range(300):
+        for count in merge_counts(left, depth):
+            assert 0 <= count <= left // 2
+            left -= count
+        assert count == 0
 
 
 @pytest.mark.parametrize("size", [(4, 4), (8, 8), (20, 28), (32, 32)], ids=str)
-def test_merging_in_the_graph_agrees_with_pytorch(size):
-    model = classifier_of(num_hidden_layers=3, num_register_tokens=2, layer_scale=0.5)
+@pytest.mark.parametrize("pooling", ["cls", "cls_mean"])
+def test_merging_in_the_graph_agrees_with_pytorch(size, pooling):
+    model = classifier_of(num_hidden_layers=3, num_register_tokens=2, layer_scale=0.5, pooling=pooling)
     twin, images = copy.deepcopy(model), torch.randn(3, 3, *size)
-    twin.vit.engine = TorchStack(twin.vit, False, Merging(3, 0.25))
+    twin.vit.engine = TorchStack(twin.vit, False, Merging(3, None if model.config.pools_patches else 1))
     merged = optimize(model, "merge")(images).logits
     torch.testing.assert_close(merged, twin(images).logits, atol=1e-4, rtol=0)
     assert (relative_error(merged, model(images).logits) > 1e-4) == (size[0] > 8)
 
 
-def test_merging_equal_patches_changes_nothing():
-    model = classifier_of(image_size=32, num_hidden_layers=3)
+@pytest.mark.parametrize("pooling", ["cls", "mean", "attention"])
+def test_merging_equal_patches_changes_nothing(pooling):
+    model = classifier_of(image_size=32, num_hidden_layers=3, pooling=pooling)
     model.vit.embeddings.positions.zero_()
     images = torch.randn(2, 3, 4, 4).repeat(1, 1, 8, 8)
     torch.testing.assert_close(optimize(model, "merge")(images).logits, model(images).logits, atol=1e-4, rtol=0)
@@ -220,7 +232,7 @@ def test_merging_equal_patches_changes_nothing():
     [
         ({}, "quick", "must be exact, fast"),
         ({}, "int8,bf16", "choose one"),
-        ({"pooling": "mean"}, "merge", "merge does not apply"),
+        ({"qk_norm": True}, "merge", "merge does not apply"),
         ({"hidden_act": "mish"}, "int8", "int8 does not apply"),
     ],
 )
