@@ -43,6 +43,7 @@ class FakeHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
+        self.spaces = {}
         self.repos, self.large_files, self.storage_is_full = {}, {}, False
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -74,8 +75,12 @@ class _Handler(BaseHTTPRequestHandler):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.token = self.headers.get("Authorization", "").removeprefix("Bearer ")
         status, content, headers = 404, {}, {}
+        path, is_space = re.subn(
+            "^/(api/)?spaces/", lambda found: "/api/models/" if found[1] else "/", urlsplit(self.path).path
+        )
+        self.repos = self.server.spaces if is_space else self.server.repos
         for pattern, name in self.routes.items():
-            if match := re.fullmatch(pattern, f"{self.command} {urlsplit(self.path).path}"):
+            if match := re.fullmatch(pattern, f"{self.command} {path}"):
                 try:
                     reply = getattr(self, name)(
                         **{key: unquote(part) for key, part in match.groupdict().items() if part}
@@ -94,7 +99,7 @@ class _Handler(BaseHTTPRequestHandler):
     do_GET = do_HEAD = do_POST = do_PUT = respond
 
     def readable(self, repo, revision="main"):
-        found = self.server.repos.get(repo)
+        found = self.repos.get(repo)
         if found is None or (found.private and self.token not in (WRITE_TOKEN, READ_TOKEN)):
             raise Refusal(404, "Repository not found", "RepoNotFound")
         if revision not in found.branches and revision not in found.commits:
@@ -110,9 +115,10 @@ class _Handler(BaseHTTPRequestHandler):
         request = json.loads(self.body)
         repo = f"{request['organization'] or OWNER}/{request['name']}"
         self.check_write(repo)
-        if not (existed := repo in self.server.repos):
-            self.server.add(repo, {}, request.get("visibility") == "private")
-        return 409 if existed else 200, {"url": f"{self.server.url}/{repo}"}, {}
+        repos, prefix = (self.server.spaces, "spaces/") if request.get("type") == "space" else (self.repos, "")
+        if not (existed := repo in repos):
+            repos.setdefault(repo, Repo(request.get("visibility") == "private")).commit({})
+        return 409 if existed else 200, {"url": f"{self.server.url}/{prefix}{repo}"}, {}
 
     def validate(self):
         metadata = re.match(r"---\n(.*?)\n---\n", json.loads(self.body)["content"], re.DOTALL)

@@ -53,7 +53,7 @@ def optimize_in_place(model: Any, mode: str, calibration_data: Any, processor: V
         if reason := calibration_obstacle(model):
             logger.warning(f"The calibration data is not used: {reason}.")
         else:
-            calibration = _pixel_values(model, calibration_data, processor)
+            calibration = calibration_images(model, calibration_data, processor)
     speed_up(model, mode, calibration)
 
 
@@ -74,7 +74,7 @@ def _images(data: Any) -> list[Any]:
     ]
 
 
-def _pixel_values(model: Any, data: Any, processor: VisionImageProcessor | None) -> list[Tensor]:
+def calibration_images(model: Any, data: Any, processor: VisionImageProcessor | None) -> list[Tensor]:
     data = data.get("pixel_values", data) if isinstance(data, Mapping) else data
     if isinstance(data, Tensor) and data.ndim == 4 and data.is_floating_point():
         check_pixel_values(data, getattr(model.config, "num_channels", 3))

@@ -6,6 +6,7 @@ from typing import Any
 from huggingface_hub import ModelCard
 
 from ..hub.model_card import card_text, published_card
+from ..hub.space import space_files
 from ..hub.uploading import Repository, is_users_card
 from ..models.base_model import VisionPreTrainedModel
 from ..models.base_processor import VisionImageProcessor
@@ -29,6 +30,7 @@ def push(
     license: str | None = None,
     commit_message: str = "Upload the model",
     token: str | None = None,
+    space: bool = False,
 ) -> dict[str, Any]:
     """Upload the weights, config, processor, code and card in one commit.
 
@@ -38,21 +40,27 @@ def push(
         revision: The branch.
         license: For the card, such as `"apache-2.0"`.
         token: By default that of `hf auth login` or `HF_TOKEN`.
+        space: Also create a Gradio Space of the same name, which runs the page of `hf-vit-igpt serve`.
     """
     with saved_somewhere(getattr(model, "output_dir", None) or model, processor) as source:
         if not Path(source).is_dir():
             raise NotFoundError(f"{model} is not a folder; push takes a saved model")
-        network, processor, task = load_model(source, device="cpu")  # what does not load here should not be shared
+        network, processor, task = loaded = load_model(source, device="cpu")  # what does not load is not shared
+        if space:
+            loaded.trained_task()
         repository = Repository.prepare(repo_id, private, revision, token, license)
         facts = card_facts(task, repository.repo_id.split("/")[-1])
         card = card_text(network, processor, facts) if holds_own_model(Path(source)) else ""
-        commit = repository.upload(Path(source), commit_message, license, card)
+        demo = repository.space() if space else None
+        commit = repository.commit(contents := repository.contents(Path(source), license, card), commit_message)
+        if demo:
+            demo.commit(space_files(repository.repo_id, contents), commit_message)
     return {
         "repo_id": repository.repo_id,
         "revision": revision or "main",
         "commit": commit.oid,
         "url": commit.commit_url,
-    }
+    } | ({"space_url": f"{repository.api.endpoint}/spaces/{repository.repo_id}"} if space else {})
 
 
 def prepare_upload(part: object, folder: Path, repo_id: str, revision: str | None) -> None:

@@ -80,16 +80,20 @@ def _evaluate(parser: Parser) -> None:
     add_data_flags(parser)
 
 
+def _add_predict_options(parser: Parser) -> None:
+    parser.add_argument("--threshold", type=float, help="the least score of a detected object (0.5)")
+    parser.add_argument("--restoration", help="which to apply, of an IPT that has several")
+    parser.add_argument("--gallery", metavar="FOLDER", help="the images that a reid model ranks for each query")
+    parser.add_argument("--top_k", type=int, help="how many classes (5) or matches (10) to give")
+
+
 def _predict(parser: Parser) -> None:
     _add_model(parser)
     _add_optimize(parser)
     parser.add_argument("paths", metavar="PATH", nargs="+", help="images, or folders of them")
     parser.add_argument("--output_dir", help="for results that are images (predictions)")
-    parser.add_argument("--threshold", type=float, help="the least score of a detected object (0.5)")
     parser.add_argument("--draw", action="store_true", help="draw the detected boxes on copies of the images")
-    parser.add_argument("--restoration", help="which to apply, of an IPT that has several")
-    parser.add_argument("--gallery", metavar="FOLDER", help="the images that a reid model ranks for each PATH")
-    parser.add_argument("--top_k", type=int, help="how many classes (5) or matches (10) to give")
+    _add_predict_options(parser)
     parser.add_argument("--output", help="also write the lines to a .csv, .jsonl or .parquet file")
 
 
@@ -145,10 +149,24 @@ def _convert(parser: Parser) -> None:
     parser.add_argument(
         "source", metavar="SOURCE", help="a model's folder or Hub id (timm's too), a LoRA adapter or a torchvision file"
     )
-    parser.add_argument("--to", required=True, choices=("native", "transformers", "onnx"))
+    parser.add_argument("--to", required=True, choices=("native", "transformers", "onnx", "openvino"))
     parser.add_argument("--output_dir", required=True)
     parser.add_argument("--overwrite_output_dir", action="store_true", help="replace an earlier model there")
     parser.add_argument("--num_attention_heads", type=int, help="for a torchvision file of no standard size")
+    parser.add_argument("--calibration_data", metavar="DATA", help="onnx and openvino: images for static int8")
+    parser.add_argument("--restoration", help="the one to export, of an IPT that has several")
+
+
+def _serve(parser: Parser) -> None:
+    _add_model(parser)
+    _add_optimize(parser)
+    parser.add_argument("--host", help="0.0.0.0 lets other machines in (127.0.0.1)")
+    parser.add_argument("--port", type=int, help="0 takes any free one (7860)")
+    parser.add_argument("--api_key", help="guards all but /health (the variable HF_VIT_IGPT_API_KEY)")
+    _add_predict_options(parser)
+    parser.add_argument("--max_bytes", type=int, help="of an upload (33554432)")
+    parser.add_argument("--max_pixels", type=int, help="of an image (50000000)")
+    parser.add_argument("--max_queue", type=int, help="images that may wait for the model (64)")
 
 
 def _push(parser: Parser) -> None:
@@ -158,6 +176,9 @@ def _push(parser: Parser) -> None:
     parser.add_argument("--revision", help="the branch (main)")
     parser.add_argument("--license", help="for the card, such as apache-2.0")
     parser.add_argument("--commit_message")
+    parser.add_argument(
+        "--space", action="store_true", help="also create a Gradio Space of that name, with the demo page"
+    )
 
 
 def probe(**arguments: Any) -> dict[str, Any]:
@@ -210,6 +231,7 @@ COMMANDS = {
     "explain": Command("Show where a ViT looks in an image", "api.explaining:explain", _explain),
     "sample": Command("Generate images with an iGPT or a GAN, or complete them", "api.sampling:sample", _sample),
     "probe": Command("Fit a linear classifier to each layer's features", "cli.commands:probe", _probe),
+    "serve": Command("Run a demo page and an HTTP server", "serve.running:serve", _serve),
     "convert": Command("Bring weights in from another library, or export them", "cli.commands:convert", _convert),
     "push": Command("Upload a model to the Hugging Face Hub", "api.pushing:push", _push),
 }

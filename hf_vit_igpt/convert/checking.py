@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from ..models.base_config import height_and_width
 from ..models.base_model import VisionPreTrainedModel
@@ -9,13 +10,24 @@ from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
 
 TOLERANCE = 1e-4
+LOSSY_TOLERANCE = 0.5  # of the outputs' size: it catches a wrong network, and says nothing of accuracy
 
 
-def trial_inputs(model: VisionPreTrainedModel, processor: VisionImageProcessor, batch_size: int) -> dict[str, Tensor]:
+def trial_inputs(
+    model: VisionPreTrainedModel, processor: VisionImageProcessor, batch_size: int, size: tuple[int, int] | None = None
+) -> dict[str, Tensor]:
     generator = torch.Generator().manual_seed(batch_size)
-    size = processor.output_size or height_and_width(model.config.image_size)
+    size = size or processor.output_size or height_and_width(model.config.image_size)
     frames = torch.randint(256, (batch_size, processor.num_channels, *size), dtype=torch.uint8, generator=generator)
     return processor.encode(list(frames))
+
+
+def calibration_inputs(example: dict[str, Tensor], image: Tensor, is_any_size: bool) -> list[Tensor]:
+    """A call like `example` on one image, with no padding, and with the first of any ids."""
+    if not is_any_size:
+        image = F.interpolate(image, example["pixel_values"].shape[-2:], mode="bilinear", antialias=True)
+    known = {"pixel_values": image, "pixel_mask": torch.ones_like(image[:, 0])}
+    return [known.get(name, torch.zeros_like(value)).to(value.dtype) for name, value in example.items()]
 
 
 def checked_difference(exported: Tensor, original: Tensor) -> float:

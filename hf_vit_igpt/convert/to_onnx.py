@@ -1,53 +1,66 @@
 """Our models as ONNX graphs with a free batch size."""
 
+import logging
 import warnings
+from functools import partial
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 
 import torch
-from torch import Tensor, nn
 
 from ..extras import import_extra
-from ..models.base_model import VisionPreTrainedModel
-from ..models.base_processor import VisionImageProcessor
-from .checking import checked_difference, trial_inputs
 from .runtime import onnxruntime
+from .standalone import Exported, Runner
 
 
-class _Positional(nn.Module):
-    def __init__(self, model: VisionPreTrainedModel, input_names: list[str]) -> None:
-        super().__init__()
-        self.model, self.input_names = model, input_names
+def _quantize(exported: Exported, source: Path, target: Path) -> None:
+    """The weights have 7 bits, so that sums cannot overflow on a CPU without VNNI."""
+    from onnxruntime.quantization import QuantType, quantize_static
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self.model._export_outputs(**dict(zip(self.input_names, inputs, strict=True))).values())
+    feeds = (
+        {name: each.numpy() for name, each in zip(exported.example, inputs, strict=True)} for inputs in exported.samples
+    )
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)  # advice, through the root logger
+    try:
+        quantize_static(
+            source,
+            target,
+            SimpleNamespace(get_next=partial(next, feeds, None)),
+            op_types_to_quantize=["MatMul", "Conv"],
+            per_channel=True,
+            reduce_range=True,
+            activation_type=QuantType.QUInt8,
+            extra_options={"MatMulConstBOnly": True, "OpTypesToExcludeOutputQuantization": ["MatMul"]},
+        )
+    finally:
+        logging.disable(level)
 
 
-@torch.no_grad()
-def to_onnx(model: VisionPreTrainedModel, processor: VisionImageProcessor, folder: Path) -> dict[str, Any]:
+def to_onnx(exported: Exported, folder: Path) -> Runner:
     import_extra("onnxscript", "onnx")
-    file = folder / "model.onnx"
-    inputs = model._export_inputs(trial_inputs(model, processor, 2))
-    graph, output_names = _Positional(model, list(inputs)).eval(), list(model._export_outputs(**inputs))
+    file, inputs = folder / "model.onnx", exported.example
+    shapes = [
+        {0: "batch"} | ({each.ndim - 2: "height", each.ndim - 1: "width"} if exported.is_any_size else {})
+        for each in inputs.values()
+    ]
     with warnings.catch_warnings(action="ignore"):  # the exporter's remarks on its own internals
         program = torch.onnx.export(
-            graph,
+            exported,
             tuple(inputs.values()),
             input_names=list(inputs),
-            output_names=output_names,
-            dynamic_shapes=(tuple({0: "batch"} for _ in inputs),),
+            output_names=exported.output_names,
+            dynamic_shapes=(tuple(shapes),),
             verbose=False,
         )
-    for node in program.model.graph.all_nodes():  # type: ignore[union-attr]
+    assert program is not None
+    for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
-    program.save(file)  # type: ignore[union-attr]
-
-    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
-    differences: list[float] = []
-    for batch_size in (1, 3):  # neither is the size that was traced
-        trial = model._export_inputs(trial_inputs(model, processor, batch_size))
-        outputs = session.run(output_names, {name: value.numpy() for name, value in trial.items()})
-        differences += map(checked_difference, map(torch.from_numpy, outputs), graph(*trial.values()))
-    model.config.save_pretrained(folder)
-    processor.save_pretrained(folder)
-    return {"inputs": list(inputs), "outputs": output_names, "largest_difference": max(differences)}
+    if exported.samples:
+        with TemporaryDirectory() as scratch:
+            program.save(source := Path(scratch, file.name))
+            _quantize(exported, source, file)
+    else:
+        program.save(file)
+    return partial(onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"]).run, None)

@@ -2,12 +2,10 @@
 
 import importlib.util
 import logging
-import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, redirect_stdout
-from functools import partial
+from contextlib import redirect_stdout
 from io import StringIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,11 +17,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..extras import import_extra
-from ..hardware import int8_overflows
 from ..models.base_model import without_messages
-
-_MOST_SPIKY = 100  # a layer's largest input over their typical size; int8 has only 127 steps for it
-_NUM_WATCHED = 8
+from .standalone import Exported, Runner
 
 
 def has_openvino() -> bool:
@@ -35,7 +30,8 @@ def import_silently(name: str) -> Any:
     telemetry = sys.modules.get("openvino_telemetry")
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     try:
-        return import_extra(name, "openvino")
+        with without_messages("torch.utils.cpp_extension", "No CUDA runtime"):
+            return import_extra(name, "openvino")
     finally:
         del sys.modules["openvino_telemetry"]
         sys.modules.update({"openvino_telemetry": telemetry} if telemetry else {})
@@ -79,50 +75,43 @@ def traced(call: Call, example: Sequence[Tensor], is_any_size: bool = False) -> 
     return graph
 
 
-def _spiky_layers(call: Call, samples: Sequence[Sequence[Tensor]]) -> list[str]:
-    """Those in which a few tokens are so large that a step which fits them would round the others to nothing."""
-    found: set[str] = set()
+def quantized(graph: Any, samples: Sequence[Sequence[Tensor]], overflows: bool) -> Any:
+    """Static quantization of the products with weights. Where int8 sums may overflow, the weights have 7 bits.
 
-    def note(name: str, _: nn.Module, inputs: tuple[Tensor]) -> None:
-        peaks = inputs[0].abs().amax(-1)
-        if peaks.max() > _MOST_SPIKY * peaks.median():
-            found.add(name)
-
-    with ExitStack() as hooks:
-        for name, layer in call.named_modules():
-            if isinstance(layer, nn.Linear):
-                hooks.enter_context(layer.register_forward_pre_hook(partial(note, name)))
-        for inputs in samples[:_NUM_WATCHED]:
-            call(*inputs)
-    return sorted(found)
-
-
-X = dict(alpha=0.5, more=(), bias=True)
-
-
-def quantized(graph: Any, call: Call, samples: Sequence[Sequence[Tensor]]) -> Any:
-    """Static quantization with SmoothQuant (Xiao et al., 2023)."""
+    A trained ViT needs its few largest values, so ranges are not clipped, and SmoothQuant (Xiao et al., 2023) moves
+    only half of their size into the weights.
+    """
     nncf = import_silently("nncf")
+    from nncf.quantization.range_estimator import RangeEstimatorParametersSet
+
     nncf.set_log_level(logging.ERROR)
-    in_float = [
-        ".*aten::(bmm|matmul).*",
-        *(f".*{re.escape(name)}/.*" for name in _spiky_layers(call, samples)),
-        *X["more"],
-    ]
-    X["float"] = in_float
     with redirect_stdout(StringIO()):  # progress bars
         return nncf.quantize(
             graph,
             nncf.Dataset(samples, lambda inputs: [each.numpy() for each in inputs]),
             subset_size=len(samples),
             model_type=nncf.ModelType.TRANSFORMER,
-            ignored_scope=nncf.IgnoredScope(patterns=in_float, validate=False),
+            ignored_scope=nncf.IgnoredScope(patterns=[".*aten::(bmm|matmul).*"], validate=False),
             advanced_parameters=nncf.AdvancedQuantizationParameters(
-                overflow_fix=nncf.OverflowFix.ENABLE if int8_overflows() else nncf.OverflowFix.DISABLE,
-                smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=X["alpha"]),
-                disable_bias_correction=not X["bias"],
+                overflow_fix=nncf.OverflowFix.ENABLE if overflows else nncf.OverflowFix.DISABLE,
+                smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=0.5),
+                disable_bias_correction=True,
+                activations_range_estimator_params=RangeEstimatorParametersSet.MINMAX,
             ),
         )
+
+
+def to_openvino(exported: Exported, folder: Path) -> Runner:
+    ov = import_silently("openvino")
+    graph = traced(Call(exported, exported), [*exported.example.values()], exported.is_any_size)
+    if exported.samples:
+        graph = quantized(graph, exported.samples, overflows=True)  # the CPU that will run it is not known
+    for ports, names in ((graph.inputs, exported.example), (graph.outputs, exported.output_names)):
+        for port, name in zip(ports, names, strict=True):
+            port.get_tensor().set_names({name})
+    ov.save_model(graph, folder / "model.xml", compress_to_fp16=False)
+    compiled = ov.Core().compile_model(folder / "model.xml", "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    return lambda inputs: compiled(inputs).to_tuple()
 
 
 def as_arrays(graph: Any) -> dict[str, np.ndarray]:

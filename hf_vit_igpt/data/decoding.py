@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -25,7 +25,21 @@ class Decoded(NamedTuple):
     error: InputError | None = None
 
 
+class NamedBytes(bytes):
+    """An uploaded file. Its name may say which camera took it."""
+
+    name: str | None
+
+    @classmethod
+    def of(cls, content: bytes, name: str | None) -> Self:
+        named = cls(content)
+        named.name = name
+        return named
+
+
 def path_of(image: Any) -> str | None:
+    if isinstance(image, NamedBytes):
+        return image.name
     return str(image) if isinstance(image, str | os.PathLike) else None
 
 
@@ -43,7 +57,8 @@ def decode_in_batches(
 
     batch: list[Decoded] = []
     num_threads = min(torch.get_num_threads(), _MOST_READERS)
-    with ThreadPoolExecutor(num_threads) as readers, tqdm(total=len(images), unit="image", leave=False, delay=2) as bar:
+    bar = tqdm(total=len(images), unit="image", leave=False, delay=2, disable=len(images) <= batch_size)
+    with ThreadPoolExecutor(num_threads) as readers, bar:
         for start in range(0, len(images), num_threads):  # a few at a time, or decoded images would pile up
             for decoded in list(readers.map(decode, images[start : start + num_threads])):
                 batch.append(decoded)

@@ -4,18 +4,21 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import yaml
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
+from transformers.utils import cached_file
 
 from .. import __version__
 from ..models.base_config import height_and_width
 from ..models.base_model import VisionPreTrainedModel
 from ..models.base_processor import VisionImageProcessor
 from ..models.remote_code import is_hub_id
-from ..outputs.ownership import CARD_SIGNATURE
+from ..outputs.ownership import CARD_NAME, CARD_SIGNATURE
 
 PLOTS = {
     "curves.png": "Learning curves",
@@ -159,3 +162,20 @@ def published_card(text: str, repo_id: str, revision: str | None, license: str |
         license or card.data.get("license") or (earlier and ModelCard.load(earlier).data.get("license"))
     )
     return str(card)
+
+
+def saved_card(model: str) -> str | None:
+    """The file, of a folder or a Hub id."""
+    name, _, revision = (model, "", "") if os.path.isdir(model := os.path.expanduser(model)) else model.partition("@")
+    with suppress(OSError):
+        return cached_file(name, CARD_NAME, revision=revision or None)
+    return None
+
+
+def measured_score(model: str, metric: str) -> str | None:
+    """In words, from the card: the test split's or else the validation split's."""
+    with suppress(OSError, ValueError, yaml.YAMLError):
+        results = ModelCard(Path(saved_card(model) or "").read_text("utf-8-sig")).data.eval_results or []
+        for best in sorted(results, key=lambda each: (each.dataset_split != "test", each.metric_type != metric)):
+            return f"{best.dataset_split} {best.metric_type.replace('_', ' ')} {best.metric_value}"
+    return None

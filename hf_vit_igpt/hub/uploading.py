@@ -5,7 +5,7 @@ import logging
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,6 +20,7 @@ from ..models.errors import FileError, InputError, as_input_error
 from ..models.remote_code import CONFIG_FILES, WEIGHT_FILES, is_hub_id, read_record, saved_code
 from ..outputs.ownership import CARD_NAME, CARD_SIGNATURE, SPLIT_NAME, is_generated_card
 from .model_card import PLOTS, published_card
+from .space import APP_NAME, APP_SIGNATURE
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +65,7 @@ class Repository:
     repo_id: str
     revision: str | None
     api: HfApi
+    repo_type: str | None = None
 
     @classmethod
     def prepare(
@@ -87,7 +89,11 @@ class Repository:
         return cls(repo_id, revision, api)
 
     def upload(self, folder: Path, message: str, license: str | None = None, card: str = "") -> CommitInfo:
-        """One commit, so that a failure leaves the repository as it was. `card` serves a folder that has none."""
+        """One commit, so that a failure leaves the repository as it was."""
+        return self.commit(self.contents(folder, license, card), message)
+
+    def contents(self, folder: Path, license: str | None, card: str) -> dict[str, Path | bytes]:
+        """What a model's folder shares. `card` serves a folder that has none."""
         contents: dict[str, Path | bytes] = {file.name: file for file in shared_files(folder)}
         if (folder / CARD_NAME).exists():
             with as_input_error(f"cannot read {folder / CARD_NAME}", OSError, ValueError):
@@ -97,21 +103,36 @@ class Repository:
             contents["config.json"] = json.dumps(config | dict.fromkeys(paths, LOCAL_PATH), indent=2).encode()
             for name, path in paths.items():
                 card = card.replace(f"--{name} {shlex.quote(path)}", f"--{name} {name.upper()}")
-        earlier = self._current_card() if card else None
+        earlier = self._current(CARD_NAME) if card else None
         if earlier and CARD_SIGNATURE in card and is_users_card(earlier):
             logger.warning(f"The card of {self.repo_id} is your own, so it stays. Check that it still holds.")
         elif card:
             with as_input_error(f"cannot read {folder / CARD_NAME}", ValueError, yaml.YAMLError):
                 contents[CARD_NAME] = published_card(card, self.repo_id, self.revision, license, earlier).encode()
-        return self.commit(contents, message)
+        return contents
 
-    def _current_card(self) -> Path | None:
+    def _current(self, name: str) -> Path | None:
+        place: dict[str, Any] = {"revision": self.revision, "repo_type": self.repo_type}
         with _explained(f"read {self.repo_id}"):
-            if not self.api.file_exists(self.repo_id, CARD_NAME, revision=self.revision):
+            if not self.api.file_exists(self.repo_id, name, **place):
                 return None
-            return Path(self.api.hf_hub_download(self.repo_id, CARD_NAME, revision=self.revision))
+            return Path(self.api.hf_hub_download(self.repo_id, name, **place))
+
+    def space(self) -> Self:
+        """Create the Space of the same name. It will hold the weights, so it is private if the model is."""
+        with _explained(f"write to the Space {self.repo_id}"):
+            private = self.api.model_info(self.repo_id).private
+            self.api.create_repo(self.repo_id, repo_type="space", space_sdk="gradio", private=private, exist_ok=True)
+            if private and not self.api.space_info(self.repo_id).private:
+                raise InputError(f"the Space {self.repo_id} is public, and would show the private model's weights")
+        space = replace(self, revision=None, repo_type="space")
+        if (app := space._current(APP_NAME)) and APP_SIGNATURE.encode() not in app.read_bytes():
+            raise InputError(f"the Space {self.repo_id} has an {APP_NAME} of your own, which this would replace")
+        return space
 
     def commit(self, contents: dict[str, Any], message: str) -> CommitInfo:
         operations = [CommitOperationAdd(name, content) for name, content in contents.items()]
         with _explained(f"upload to {self.repo_id}"):
-            return self.api.create_commit(self.repo_id, operations, commit_message=message, revision=self.revision)
+            return self.api.create_commit(
+                self.repo_id, operations, commit_message=message, revision=self.revision, repo_type=self.repo_type
+            )

@@ -112,7 +112,7 @@ class IPTPreTrainedModel(VisionPreTrainedModel):
     def _export_inputs(self, encoded: dict[str, Tensor]) -> dict[str, Tensor]:
         if len(self.config.restorations) > 1:
             raise InputError(
-                "a graph does one restoration: load the model with restorations=[NAME], save it, and export that"
+                f"a graph does one restoration: choose among {', '.join(self.config.restorations)} with --restoration"
             )
         return encoded
 

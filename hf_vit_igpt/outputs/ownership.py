@@ -25,7 +25,8 @@ MARKS = frozenset((MANIFEST, "config.json", "mistakes.json", "samples.png", CARD
 
 # Own files that are replaced together: a model, what describes it, what continues its training, and a report.
 MODEL = re.compile(
-    rf"(adapter_)?{WEIGHT_FILES.pattern}|\w*config\.json|\w+\.py|model\.onnx(\.data)?|training_args\.bin|{LOCAL_PATHS_FILE}"
+    rf"(adapter_)?{WEIGHT_FILES.pattern}|\w*config\.json|\w+\.py|training_args\.bin|{LOCAL_PATHS_FILE}"
+    r"|model\.(onnx(\.data)?|xml|bin)"
 )
 DESCRIPTION = re.compile(
     r"README\.md|results\.json|validation_split\.safetensors|(curves|samples|probe)\.png|report/.*"

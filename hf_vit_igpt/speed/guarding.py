@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.activations import ACT2FN
 
-from ..convert.checking import TOLERANCE
+from ..convert.checking import LOSSY_TOLERANCE, TOLERANCE
 from ..models.base_config import height_and_width
 from ..models.base_model import VisionPreTrainedModel
 from ..models.layers import MLP, Block, DropPath, LayerScale, RMSNorm, SelfAttention
@@ -25,7 +25,6 @@ _KNOWN_PARTS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("attention.query_norm", "attention.key_norm"), (nn.Identity,)),
     **dict.fromkeys(("attention.qkv", "attention.out", "mlp.fc1", "mlp.fc2"), (nn.Linear,)),
 }
-_LOSSY_TOLERANCE = 0.5  # of the outputs' size: it catches a wrong network, and says nothing of accuracy
 _MOST_PATCHES_A_SIDE, _MOST_PIXELS = 16, 128
 
 
@@ -86,7 +85,7 @@ def difference(pairs: Iterable[tuple[Tensor, Tensor]], is_lossy: bool) -> str | 
     for found, wanted in pairs:
         error, size = (found - wanted).float(), wanted.float()
         if is_lossy or wanted.dtype != torch.float32:
-            is_near = error.norm() <= _LOSSY_TOLERANCE * size.norm()
+            is_near = error.norm() <= LOSSY_TOLERANCE * size.norm()
         else:
             is_near = error.abs().max() <= TOLERANCE * max(1.0, float(size.abs().max()))
         if not is_near:

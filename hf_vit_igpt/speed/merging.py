@@ -15,7 +15,7 @@ from .graph import Graph
 
 _END = torch.iinfo(torch.int64).max
 # How far up the stack, and the fraction of the patches that leaves there. Merging in every block costs more to run.
-_STAGES = ((0.2, 0.1), (0.45, 0.15), (0.7, 0.2))
+_STAGES = ((0.3, 0.2), (0.6, 0.25))
 
 
 class Merging(NamedTuple):

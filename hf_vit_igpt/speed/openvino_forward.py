@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
+from ..convert.checking import calibration_inputs
 from ..convert.to_openvino import Call, as_arrays, import_silently, quantized, traced
 from ..hardware import int8_overflows
 from .cache import cached
@@ -41,14 +41,6 @@ class _Graph(NamedTuple):
         chunks = zip(*(each.detach().contiguous().split(per_call) for each in inputs), strict=True)
         results = [self.request.infer([each.numpy() for each in chunk]).to_tuple() for chunk in chunks]
         return [torch.cat([*map(torch.from_numpy, parts)]) for parts in zip(*results, strict=True)]
-
-
-def _like(example: dict[str, Tensor], image: Tensor, is_any_size: bool) -> list[Tensor]:
-    """A call on a calibration image, with no padding, and with the first of any ids."""
-    if not is_any_size:
-        image = F.interpolate(image, example["pixel_values"].shape[-2:], mode="bilinear", antialias=True)
-    known = {"pixel_values": image, "pixel_mask": torch.ones_like(image[:, 0])}
-    return [known.get(name, torch.zeros_like(value)).to(value.dtype) for name, value in example.items()]
 
 
 class OpenVinoForward:
@@ -142,8 +134,8 @@ class OpenVinoForward:
         def build() -> dict[str, Any]:
             logger.info(f"Building an OpenVINO engine for {type(self.part).__name__}. It is kept for the next start.")
             graph = traced(call, [*example.values()], plan.is_any_size)
-            samples = [_like(example, image, plan.is_any_size) for image in plan.calibration]
-            return as_arrays(quantized(graph, call, samples) if samples else graph)
+            samples = [calibration_inputs(example, image, plan.is_any_size) for image in plan.calibration]
+            return as_arrays(quantized(graph, samples, int8_overflows()) if samples else graph)
 
         key = self.part, kind, plan.is_any_size, plan.tricks, int8_overflows(), *plan.calibration
         arrays = cached(build, ("openvino", "nncf"), *key)

@@ -128,6 +128,15 @@ class ClassificationUse(Use):
         names, groups = self.config.class_names, group_numbers(rows.source)
         return classification_report(lambda row: rows[row].image, names, predictions, references, groups)
 
+    def choices(self) -> dict[str, list[str]]:
+        return {"label": self.config.class_names}
+
+    def explains(self, model: Model) -> bool:
+        return isinstance(model, PatchViTForImageClassification)
+
+    def export_facts(self) -> dict[str, Any]:
+        return super().export_facts() | {"is_multi_label": self.config.problem_type == MULTI_LABEL}
+
     def predict(self, model: Model, images: Sequence[Decoded], **options: Any) -> list[Classification]:
         (features, logits), names = features_and_logits(model, self.inputs(model, images)), self.config.class_names
         summary = self.config.familiarity

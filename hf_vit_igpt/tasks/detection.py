@@ -122,6 +122,9 @@ class DetectionUse(Use):
             raise InputError(f"threshold={threshold} must be from 0 to 1")
         return {"threshold": threshold}
 
+    def choices(self) -> dict[str, list[str]]:
+        return {"label": self.config.class_names}
+
     def predict(self, model: Model, images: Sequence[Decoded], **options: Any) -> list[Detection]:
         outputs, names, results = model(**self.inputs(model, images)), self.config.class_names, []
         found = self.processor.post_process_object_detection(outputs, options["threshold"])

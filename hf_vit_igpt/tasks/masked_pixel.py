@@ -58,6 +58,7 @@ MASKED_PIXEL = Task(
     ),
     training_options=PIXEL_TRAINING_OPTIONS,
     sample_options=PIXEL_SAMPLE_OPTIONS,
+    page_tabs=("inpaint", "complete", "predict"),
     remark=(
         "Likelihoods are over this model's palette indices, for hidden pixels given all the others: they do not "
         "compare across palettes, image sizes or objectives."

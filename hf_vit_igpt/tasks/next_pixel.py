@@ -103,6 +103,12 @@ class NextPixelUse(Use):
         """Nats for each pixel, (batch, pixels)."""
         return F.cross_entropy(model(tokens).logits.float().mT, tokens, reduction="none")
 
+    def choices(self) -> dict[str, list[str]]:
+        return {"label": self.config.class_names} if self.config.class_conditional else {}
+
+    def explains(self, model: Model) -> bool:
+        return True
+
     def predict(self, model: Model, images: Sequence[Decoded], **options: Any) -> list[Likelihood]:
         tokens = self.inputs(model, images)["input_ids"]
         return [Likelihood(nats) for nats in self.surprise(model, tokens).mean(1).tolist()]
@@ -168,6 +174,7 @@ NEXT_PIXEL = Task(
     ),
     training_options=(*PIXEL_TRAINING_OPTIONS, "num_preview_images"),
     sample_options=(*PIXEL_SAMPLE_OPTIONS, "label", "guidance_scale", "animation"),
+    page_tabs=("generate", "complete", "predict"),
     num_card_samples=16,
     remark="Likelihoods are over this model's palette indices: they do not compare across palettes or image sizes.",
 )

@@ -147,6 +147,13 @@ class RestorationUse(Use):
         table = torch.tensor(scores, device=model.device).unflatten(0, (len(batch[REFERENCES]), -1))
         return table[:, :, 0].flatten(1), table[:, :, 1].flatten(1)  # each (batch, restorations * 2)
 
+    def choices(self) -> dict[str, list[str]]:
+        return {"restoration": list(self.config.restorations)}
+
+    def export_facts(self) -> dict[str, Any]:
+        only = self.config.restoration(None)
+        return {"restoration": only.name, "scale": only.scale, "tile_overlap": self.config.tile_overlap}
+
     def prepare(self, model: Model, **options: Any) -> dict[str, Any]:
         return {"restoration": self.config.restoration(options.get("restoration")).name}
 

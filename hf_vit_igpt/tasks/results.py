@@ -3,9 +3,11 @@
 import base64
 import io
 import math
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -22,6 +24,14 @@ from ..plots.text import shortened
 
 _SHOWN_SIDE = 1280
 _RESULTS_SHOWN = 12
+
+
+class View(NamedTuple):
+    """How the demo page shows a result."""
+
+    images: Sequence[tuple[str, Image.Image]] = ()  # with their captions
+    bars: Sequence[tuple[str, float]] = ()
+    warning: str | None = None
 
 
 class Plotted:
@@ -67,6 +77,13 @@ class Result(Plotted):
     def _render(self, key: str) -> Image.Image:
         return self.plot()
 
+    def _files(self) -> dict[str, Image.Image]:
+        """The parts of the result that JSON cannot hold."""
+        return {}
+
+    def _view(self) -> View:
+        return View([("", self.plot())])
+
 
 class Results(list):
     """A list of results, whose first few show in a notebook."""
@@ -109,6 +126,11 @@ class Classification(Result):
     def plot(self) -> Image.Image:
         return plot_scores(self.input, {each["label"]: each["score"] for each in self.top_k})
 
+    def _view(self) -> View:
+        warning = "This image is unlike those that the model was trained on, so do not trust these scores."
+        bars = [(each["label"], each["score"]) for each in self.top_k]
+        return View([("", self.input)], bars, warning if self.unfamiliar else None)
+
 
 @dataclass(eq=False)
 class Segmentation(Result):
@@ -132,6 +154,9 @@ class Segmentation(Result):
     def _render(self, key: str) -> Image.Image:
         return mask_image(self.mask, len(self.class_names)) if key == "mask" else self.plot()
 
+    def _files(self) -> dict[str, Image.Image]:
+        return {"mask": self._render("mask")}
+
 
 @dataclass(eq=False)
 class Detection(Result):
@@ -148,6 +173,10 @@ class Detection(Result):
 
     def plot(self) -> Image.Image:
         return draw_boxes(self.input, self._record()["objects"], self.class_names)
+
+    def _view(self) -> View:
+        counts = ", ".join(f"{count} {label}" for label, count in Counter(self.labels).most_common())
+        return View([(counts or "No object reaches that score", self.plot())])
 
 
 @dataclass(eq=False)
@@ -225,6 +254,12 @@ class Restored(Result):
     def _render(self, key: str) -> Image.Image:
         return self.image
 
+    def _files(self) -> dict[str, Image.Image]:
+        return {"image": self.image}
+
+    def _view(self) -> View:
+        return View([("Before", self.input), ("After", self.image)])
+
 
 @dataclass(eq=False)
 class Reconstruction(Result):
@@ -243,6 +278,12 @@ class Reconstruction(Result):
     def plot(self) -> Image.Image:
         """The original, what the model saw, and what it rebuilt."""
         return contact_sheet(self._views, len(self._views))
+
+    def _files(self) -> dict[str, Image.Image]:
+        return {"image": self.image}
+
+    def _view(self) -> View:
+        return View(list(zip(("Original", "What the model saw", "Rebuilt"), self._views, strict=True)))
 
 
 @dataclass(eq=False)

@@ -23,6 +23,7 @@ from ..models.base_config import VisionConfig
 from ..models.base_processor import VisionImageProcessor, resize_mask
 from ..models.errors import InputError
 from ..models.vit_segmentation import PatchViTForSemanticSegmentation
+from ..plots.masks import class_colors
 from .results import Segmentation
 from .task import (
     CROPS_AND_COLORS,
@@ -218,6 +219,12 @@ class SegmentationUse(Use):
             for ids, mask in zip(predicted, masks, strict=True)
         ]
         return torch.stack([claimed for claimed, _ in areas]), torch.stack([true for _, true in areas])
+
+    def choices(self) -> dict[str, list[str]]:
+        return {"label": self.config.class_names}
+
+    def export_facts(self) -> dict[str, Any]:
+        return super().export_facts() | {"colors": class_colors(self.config.num_labels).tolist()}
 
     def predict(self, model: Model, images: Sequence[Decoded], **options: Any) -> list[Segmentation]:
         sizes, names = [image.pixels.shape[-2:] for image in images], self.config.class_names

@@ -180,6 +180,18 @@ class Use:
     def predict(self, model: Model, images: Sequence[Decoded], **options: Any) -> Sequence[Result]:
         raise NotImplementedError
 
+    def choices(self) -> dict[str, list[str]]:
+        """The names that this model has for an option. Those of `label` are its classes."""
+        return {}
+
+    def explains(self, model: Model) -> bool:
+        """Whether `explain` shows why the model gave a result."""
+        return False
+
+    def export_facts(self) -> dict[str, Any]:
+        """What the `predict.py` of an export needs to know for this task."""
+        return {"labels": self.choices().get("label")}
+
     def suffixes(self, **options: Any) -> dict[str, str]:
         """What the command saves for each image: the key for `Result._render`, and how the file's name ends."""
         return {}
@@ -203,6 +215,7 @@ class Task:
     predict_options: tuple[str, ...] = ()
     sample_options: tuple[str, ...] = ()
     evaluate_options: tuple[str, ...] = ()
+    page_tabs: tuple[str, ...] = ("predict",)  # of the demo page; or generate, complete and inpaint
     has_report: bool = False
     # Whether the model ends in a linear `classifier` of whole images. That can be fitted to features and calibrated,
     # and its accuracy is a fraction of the images, with an interval.

@@ -59,12 +59,8 @@ def test_calibrated_int8_is_near(case):
     model, batch = scrambled(case.model(), 0.1).requires_grad_(False), inputs(case, 4)
     optimized = optimize(model, "int8", calibration_data=case.batch(8)["pixel_values"])
     assert 1e-5 < relative_error(main_output(optimized(**batch)), main_output(model(**batch))) < 0.1
-    assert "FakeQuantize" in str(
-        [
-            op.get_rt_info()["originalLayersNames"].astype(str)
-            for op in graphs(optimized)[0].request.get_compiled_model().get_runtime_model().get_ops()
-        ]
-    ).replace("fq_", "FakeQuantize")
+    layers = graphs(optimized)[0].request.get_compiled_model().get_runtime_model().get_ops()
+    assert {"i8", "u8"} & {layer.get_rt_info()["runtimePrecision"].astype(str) for layer in layers}
 
 
 def test_a_gans_generator_is_traced():

@@ -1,0 +1,39 @@
+"""What a request may hold, and the reasons for refusing one."""
+
+import io
+from typing import NamedTuple
+
+from PIL import Image
+
+from ..models.images import opened
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, reason: str, **headers: str) -> None:
+        super().__init__(reason)
+        self.status, self.headers = status, {name.replace("_", "-"): value for name, value in headers.items()}
+
+
+class Limits(NamedTuple):
+    max_bytes: int = 32 << 20
+    max_pixels: int = 50_000_000
+    max_queue: int = 64
+
+    def too_long(self) -> Refusal:
+        return Refusal(413, f"an upload may have {self.max_bytes:,} bytes at most")
+
+    def check(self, content: bytes) -> None:
+        """By the file's header alone."""
+        if len(content) > self.max_bytes:
+            raise self.too_long()
+        too_large = Refusal(413, f"an image may have {self.max_pixels:,} pixels at most")
+        try:
+            image = opened(io.BytesIO(content))
+        except Image.DecompressionBombError as error:
+            raise too_large from error
+        except Exception as error:  # header parsers raise all kinds
+            raise Refusal(400, "the upload is empty, or no image in a format that Pillow opens") from error
+        if image.format == "EPS":  # a program, which Pillow would hand to Ghostscript
+            raise Refusal(400, "PostScript files are not accepted")
+        if image.width * image.height > self.max_pixels:
+            raise too_large

@@ -1,0 +1,31 @@
+"""A real server on loopback, in a thread of this process."""
+
+import socket
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from threading import Thread
+from unittest.mock import patch
+
+import uvicorn
+
+from hf_vit_igpt import Predictor
+from hf_vit_igpt.serve.running import _application
+from hf_vit_igpt.serve.uploads import Limits
+
+
+@contextmanager
+def serving(folder, api_key=None, limits=None, predictor=None, **options):
+    with TemporaryDirectory() as uploads, patch.dict("os.environ"), socket.create_server(("127.0.0.1", 0)) as listener:
+        predictor = predictor or Predictor(folder, **options)
+        app = _application(predictor, str(folder), "my-model", api_key, limits or Limits(), Path(uploads).resolve())
+        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1))
+        (thread := Thread(target=server.run, args=([listener],), daemon=True)).start()
+        while not server.started and thread.is_alive():
+            time.sleep(0.01)
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join()
