@@ -1,8 +1,15 @@
 """What this machine can do."""
 
+import os
+import platform
+from contextvars import ContextVar
+
 import torch
 
 from .models.errors import InputError
+
+# Whether the process is one of this package's commands, and not a user's program.
+IS_COMMAND = ContextVar("IS_COMMAND", default=False)
 
 
 def has_accelerator() -> bool:
@@ -25,6 +32,14 @@ def device_named(name: str | torch.device | None) -> torch.device:
     return torch.device(name)
 
 
+def own_device(name: str | torch.device | None) -> torch.device:
+    """`device_named`, or under a launcher this process's own accelerator."""
+    place, rank = device_named(name), os.environ.get("LOCAL_RANK")
+    return (
+        place if place.type == "cpu" or place.index is not None or rank is None else torch.device(place.type, int(rank))
+    )
+
+
 def has_fast_bf16(on_cpu: bool) -> bool:
     """Emulated bf16 runs, but far slower than float32."""
     if on_cpu:
@@ -34,5 +49,4 @@ def has_fast_bf16(on_cpu: bool) -> bool:
 
 def int8_overflows() -> bool:
     """Without VNNI, x86 adds two products of bytes in 16 bits, which overflow unless weights keep to 7 bits."""
-    features = torch.cpu.get_capabilities()
-    return features["architecture"] == "x86_64" and not (features["avx512_vnni"] or features["avx_vnni"])
+    return platform.machine().lower() in ("x86_64", "amd64") and not torch.cpu._is_vnni_supported()

@@ -43,7 +43,7 @@ class FakeHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.spaces = {}
+        self.spaces, self.outages = {}, {}  # by route: the statuses of its next replies
         self.repos, self.large_files, self.storage_is_full = {}, {}, False
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -81,6 +81,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.repos = self.server.spaces if is_space else self.server.repos
         for pattern, name in self.routes.items():
             if match := re.fullmatch(pattern, f"{self.command} {path}"):
+                if self.server.outages.get(name):
+                    status, content = self.server.outages[name].pop(), b"<html>A gateway's page</html>"
+                    break
                 try:
                     reply = getattr(self, name)(
                         **{key: unquote(part) for key, part in match.groupdict().items() if part}

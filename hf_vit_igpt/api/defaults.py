@@ -5,8 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+import torch
 from datasets import Dataset, IterableDataset
 
+from ..hardware import has_fast_bf16
 from ..outputs.ownership import is_format_1
 from ..tasks.task import Duration, Learning, Task
 from ..training.clock import NO_END
@@ -37,6 +39,17 @@ def _num_epochs(
     return duration.num_epochs(math.ceil(num_batches / accumulated))
 
 
+def for_hardware(given: dict[str, Any], task: Task, device: torch.device, num_workers: int) -> dict[str, Any]:
+    """Workers and mixed precision. They stay out of the recipe, which another machine may run."""
+    chosen: dict[str, Any] = {}
+    if "dataloader_num_workers" not in given and num_workers:
+        chosen.update(dataloader_num_workers=num_workers, dataloader_persistent_workers=True)
+    is_told = given.keys() & {"bf16", "fp16", "auto_bf16"} or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
+    if device.type == "cuda" and not is_told:
+        chosen.update({"bf16": True} if has_fast_bf16(on_cpu=False) else {"fp16": task.trains_in_fp16})
+    return {name: value for name, value in chosen.items() if name not in given}
+
+
 def with_defaults(
     given: dict[str, Any],
     task: Task,
@@ -64,7 +77,7 @@ def with_defaults(
         defaults.pop("muon", None)
     if "learning_rate" in given and (given.get("freeze_backbone") or given["learning_rate"] > 1e-3):
         defaults.pop("head_learning_rate", None)
-    if "bf16" in given:
+    if given.keys() & {"bf16", "fp16"}:
         defaults.pop("auto_bf16", None)
     if "fsdp" in given or os.environ.get("ACCELERATE_USE_FSDP") == "true":
         defaults.pop("num_preview_images", None)

@@ -13,13 +13,12 @@ from typing import Any
 import torch
 from accelerate.utils import send_to_device
 from datasets import Dataset, IterableDataset
-from torch.utils.data import DataLoader
-from tqdm import tqdm
 from transformers.utils import cached_file
 
 from ..data.groups import group_numbers
 from ..data.loading import DATA_OPTIONS, Source, find_data
 from ..data.splits import SPLITS, split_name, with_validation
+from ..data.workers import read_batches
 from ..metrics.calibration import interval
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
@@ -49,6 +48,7 @@ def evaluate(
     optimize: str | None = None,
     calibration_data: Any = None,
     batch_size: int = 32,
+    dataloader_num_workers: int | None = None,
     report_dir: str | os.PathLike | None = None,
     **options: Any,
 ) -> dict[str, Any]:
@@ -59,6 +59,7 @@ def evaluate(
         data: Anything that `load_images` takes.
         split: By default the test split, else the validation split, else all the images.
         optimize: A mode of `optimize`. The plain model is scored too, for the `speedup` and the `score_change`.
+        dataloader_num_workers: Processes that read the images. The default suits the hardware.
         report_dir: Gets a classifier's report, as one page and as separate files.
         **options: Arguments of `load_images`, an IPT's `restorations`, or a GAN's `feature_model` and
             `feature_image_size`.
@@ -99,7 +100,9 @@ def evaluate(
     use = task.use(config, loaded.processor)
     dataset = with_copies_grouped(splits[name]) if task.is_classifier else splits[name]
     seconds: list[float] | None = None if optimize is None else []
-    scores, report = score(loaded.model, task, learning, use, dataset, batch_size, bool(folder), seconds)
+    scores, report = score(
+        loaded.model, task, learning, use, dataset, batch_size, bool(folder), dataloader_num_workers, seconds
+    )
     name = "all" if split is None and name == "train" else name
     if note := too_few("scored" if name == "all" else name, scores):
         logger.warning(note)
@@ -110,7 +113,7 @@ def evaluate(
                 write(staging / file, content)
     if seconds:
         plain, plain_seconds = load_model(model, processor, device, **options).model, list[float]()
-        before, _ = score(plain, task, learning, use, dataset, batch_size, False, plain_seconds)
+        before, _ = score(plain, task, learning, use, dataset, batch_size, False, dataloader_num_workers, plain_seconds)
         scores["speedup"] = median(map(truediv, plain_seconds, seconds))
         scores["score_change"] = {key: scores[key] - before[key] for key in before if isinstance(before[key], float)}
     return {"task": task.name, "split": name, **scores}
@@ -136,13 +139,14 @@ def score(
     dataset: Dataset,
     batch_size: int,
     with_report: bool,
+    num_workers: int | None = None,
     seconds: list[float] | None = None,
 ) -> tuple[dict[str, Any], Report]:
     """`seconds` gets the model's time on each batch."""
     rows, scorer, summaries = learning.rows(dataset), Scorer(use), []
-    batches = DataLoader(rows, use.batch_size(batch_size), collate_fn=learning.collate)
+    batches = read_batches(rows, use.batch_size(batch_size), learning.collate, "Scoring", model.device, num_workers)
     with inference(model):
-        for batch in tqdm(batches, "Scoring", unit="batch", leave=False, delay=2, disable=None):
+        for batch in batches:
             batch = send_to_device(batch, model.device)
             if seconds == []:
                 use.assess(model, batch)  # engines are built in the first call

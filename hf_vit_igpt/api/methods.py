@@ -127,7 +127,7 @@ class Approach:
         self.is_full_size = self.deadline is None or saved.output_size == processor.output_size
         return saved
 
-    def study(self, model: Model, processor: Any, task: Task, images: Dataset, workers: int) -> Study | None:
+    def study(self, model: Model, processor: Any, task: Task, images: Dataset, workers: int | None) -> Study | None:
         if self.method is None and len(images) > MOST_STUDIED:
             return None
         if self.method != HEAD and self.is_full_size and can_resize(model, processor):

@@ -1,7 +1,7 @@
 """All that a run decides and checks before its first step: data, model, and training arguments."""
 
 import logging
-import os
+import math
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -13,7 +13,8 @@ from ..data.bad_images import check_readable
 from ..data.legends import Legend
 from ..data.loading import DATA_OPTIONS, Source, find_data
 from ..data.summary import describe
-from ..hardware import device_named
+from ..data.workers import suited_workers
+from ..hardware import device_named, own_device
 from ..hub.loading import is_adapter, preset_family, saved_family
 from ..models.auto import Family
 from ..models.base_processor import VisionImageProcessor
@@ -24,9 +25,9 @@ from ..tasks.task import Learning, Model, Task
 from ..training.arguments import VisionTrainingArguments
 from ..training.class_weights import resolve_class_weights
 from ..training.console import say
-from ..training.processes import num_launched
+from ..training.processes import num_launched, of_first_process
 from ..training.resuming import check_classes, check_task
-from .defaults import with_defaults
+from .defaults import for_hardware, with_defaults
 from .loading import Device, ModelSource
 from .methods import (
     CHOSEN_ONCE,
@@ -87,7 +88,8 @@ def plan_run(
     approach = Approach(method_for(request.method, task, options, checkpoint), request.deadline)
     approach.may_choose &= request.teacher is None
     _check(options, request, folder, source)
-    teacher = _teacher(task, request, options)
+    place = own_device("cpu" if options.get("use_cpu") else request.device)
+    teacher = _teacher(task, request, options, place)
     folder.output.check(_file_names(task, family, model_class, training))
     if checkpoint is not None:
         check_task(checkpoint, task.name, model_class)
@@ -114,17 +116,18 @@ def plan_run(
         model, processor = pretrained_model(family, model_class, source, settings, seed, task)
         is_strong = has_strong_features(model, task) and isinstance(given, Dataset)
     if is_strong or approach.method == HEAD:
-        model.to("cpu" if training.get("use_cpu") or num_launched() > 1 else device_named(request.device))
+        model.to(place)
         is_sized = "image_size" in overrides
         processor = (
             approach.resume(processor, resumed[1]) if resumed else approach.frame(model, processor, splits, is_sized)
         )
-        study = approach.study(model, processor, task, given, training.get("dataloader_num_workers", 0))
+        study = approach.study(model, processor, task, given, training.get("dataloader_num_workers"))
     if isinstance(given, Dataset) and task.is_classifier:
-        # Processes on different devices would round differently, and might then split differently.
-        is_usable = is_strong and study and len(study.rows) == len(given) <= MOST_STUDIED and num_launched() == 1
+        is_usable = is_strong and study and len(study.rows) == len(given) <= MOST_STUDIED
         features = study.features.vectors.numpy() if study and is_usable else None
-        splits, groups, trained, is_regrouped = run_splits(splits, features, reading, checkpoint, approach.seconds_left)
+        # Processes round differently and have their own clocks, so each might find another split.
+        features, seconds = of_first_process((features, approach.seconds_left), place.type == "cpu")
+        splits, groups, trained, is_regrouped = run_splits(splits, features, reading, checkpoint, seconds)
     say(describe(splits))
     weights, refits_head = None, False
     if study is not None:
@@ -154,7 +157,12 @@ def plan_run(
         duration, suited = approach.recipe(model, duration, suited)
     stepped = taught or splits["train"]
     training = with_defaults(training, task, learning, duration, suited, stepped, "validation" in held_out, checkpoint)
-    args = _arguments(training, request.device, folder)
+    if isinstance(stepped, Dataset):
+        machine = for_hardware(options, task, place, suited_workers(place, len(stepped)))
+    else:  # a stream's order depends on its workers, so the recipe keeps their number
+        workers = folder.saved_option("dataloader_num_workers") if checkpoint else suited_workers(place, math.inf)
+        machine = for_hardware(options, task, place, training.setdefault("dataloader_num_workers", int(workers or 0)))
+    args = _arguments(training | machine, request.device, folder)
 
     used = {name: value for name, value in training.items() if approach.method != HEAD or name in options}
     used = {"method": approach.method} | loading | overrides | used
@@ -187,7 +195,7 @@ def _check(options: dict[str, Any], request: Request, folder: RunFolder, source:
     folder.check_not_source(source, needs_source=bool(options.get("lora_rank")))
 
 
-def _teacher(task: Task, request: Request, options: dict[str, Any]) -> Teacher | None:
+def _teacher(task: Task, request: Request, options: dict[str, Any], place: torch.device) -> Teacher | None:
     if request.teacher is None:
         if request.unlabelled_data is not None:
             raise InputError("unlabelled_data needs a teacher; without one, pre-train on it with masked-patch")
@@ -196,9 +204,6 @@ def _teacher(task: Task, request: Request, options: dict[str, Any]) -> Teacher |
         raise InputError(f"teacher does not apply to the {task.name} task")
     if options.get("streaming") or request.method == HEAD:
         raise InputError("a teacher goes with neither streaming nor method=head")
-    place = device_named("cpu" if options.get("use_cpu") else request.device)
-    if num_launched() > 1 and place.type != "cpu":
-        place = torch.device(place.type, int(os.environ.get("LOCAL_RANK", 0)))
     return Teacher.load(request.teacher, task, place)
 
 

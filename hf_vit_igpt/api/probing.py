@@ -3,6 +3,8 @@
 import copy
 import os
 from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +12,17 @@ import numpy as np
 import torch
 from datasets import Dataset, DatasetDict
 from PIL import Image
-from torch.utils.data import DataLoader
+from torch import Tensor
 from tqdm import tqdm
 from transformers import AutoModel, AutoModelForImageClassification, set_seed
 
 from ..data.classes import classes_of, labelled_rows
 from ..data.labels import is_multi_label
 from ..data.loading import DATA_OPTIONS, Source, load_images
+from ..data.rows import Example
 from ..data.splits import SPLITS, with_validation
 from ..data.summary import describe
+from ..data.workers import read_batches
 from ..hardware import device_named
 from ..hub.loading import ModelClass, load_processor, load_weights, saved_family
 from ..models.backbone import BackboneMixin
@@ -31,7 +35,7 @@ from ..outputs.folders import OutputFolder, save
 from ..outputs.ownership import DESCRIPTION, MODEL
 from ..plots.probes import plot_probes
 from ..tasks.results import Plotted
-from ..tasks.task import Model, Use
+from ..tasks.task import Learning, Model, Use
 from ..training.console import say
 from ..training.linear_probe import Labelled, LinearProbe, fit_probe
 from .loading import Device, ModelSource, saved_somewhere
@@ -62,6 +66,7 @@ def probe(
     plot: str | os.PathLike | None = None,
     max_train_images: int | None = None,
     batch_size: int = 32,
+    dataloader_num_workers: int | None = None,
     seed: int = 0,
     **options: Any,
 ) -> ProbeScores:
@@ -69,6 +74,7 @@ def probe(
 
     Args:
         model: A ViT or an iGPT, as for `Predictor`, with `processor`, `device` and `batch_size`.
+        dataloader_num_workers: As for `evaluate`.
         data: Anything that `load_images` takes.
         output_dir: Gets the model up to the chosen layer, with its probe, as an ordinary classifier.
         plot: A file for the plot. With `output_dir`, it is `probe.png` there.
@@ -98,7 +104,10 @@ def probe(
         trained = load_weights(family.models[AutoModel], source, **overrides).to(place)
     set_seed(seed)
     backbones = {"trained": trained, "untrained": type(trained)(copy.deepcopy(trained.config)).to(place).eval()}
-    features = {name: _extract(backbones, processor, dataset, batch_size, name) for name, dataset in splits.items()}
+    features = {
+        name: _extract(backbones, processor, dataset, batch_size, name, dataloader_num_workers)
+        for name, dataset in splits.items()
+    }
 
     best, scores = _fit_layers(features, "trained", trained.config.num_labels)
     results = ProbeScores(split=scored_split, num_images=len(splits["test"]), **scores)
@@ -140,24 +149,34 @@ def _three_splits(splits: DatasetDict, max_train_images: int | None, seed: int) 
     return splits, scored_split
 
 
+def _collate(learning: Learning, examples: Sequence[Example]) -> tuple[Tensor, Tensor, list[Any]]:
+    """The model's input, the raw pixels and the labels."""
+    frames = [learning.frame(example) for example in examples]
+    (inputs,) = learning.processor.encode(frames).values()
+    size = height_and_width([min(_RAW_SIDE, side) for side in learning.processor.output_size or (_RAW_SIDE,) * 2])
+    raw = torch.stack([to_bytes(resize(frame, size)).flatten() for frame in frames])
+    return inputs, raw, [example.label for example in examples]
+
+
 @torch.no_grad()
 def _extract(
-    backbones: dict[str, Model], processor: VisionImageProcessor, dataset: Dataset, batch_size: int, split: str
+    backbones: dict[str, Model],
+    processor: VisionImageProcessor,
+    dataset: Dataset,
+    batch_size: int,
+    split: str,
+    workers: int | None,
 ) -> Features:
     """Every layer's pooled features, in one pass over the images."""
-    config = backbones["trained"].config
-    parts, labels = defaultdict(list), []
-    batches = DataLoader(labelled_rows(dataset, config), Use(config, processor).batch_size(batch_size), collate_fn=list)
-    for examples in tqdm(batches, f"Features of {split}", unit="batch", leave=False, delay=2):
-        frames = [config._fitted(processor.frame(processor.read(example.image))) for example in examples]
-        (inputs,) = processor.encode(frames).values()
+    config, device = backbones["trained"].config, backbones["trained"].device
+    parts, labels, size = defaultdict(list), [], Use(config, processor).batch_size(batch_size)
+    rows, collate = labelled_rows(dataset, config), partial(_collate, Learning(config, processor))
+    for inputs, raw, classes in read_batches(rows, size, collate, f"Features of {split}", device, workers):
         for name, backbone in backbones.items():
-            layers = backbone.features(inputs.to(backbone.device), range(config.num_hidden_layers + 1), form="pooled")
+            layers = backbone.features(inputs.to(device), range(config.num_hidden_layers + 1), form="pooled")
             parts[name].append(torch.stack(layers).cpu())  # (layers, batch, dimensions)
-        raw_size = height_and_width([min(_RAW_SIDE, side) for side in processor.output_size or (_RAW_SIDE,) * 2])
-        raw = torch.stack([to_bytes(resize(frame, raw_size)).flatten() for frame in frames])
         parts["raw_pixels"].append(raw[None].float())
-        labels += [example.label for example in examples]
+        labels += classes
     return {name: [(layer, np.array(labels)) for layer in torch.cat(part, 1).numpy()] for name, part in parts.items()}
 
 

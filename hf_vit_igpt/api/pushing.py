@@ -1,5 +1,6 @@
 """`push`: a model to the Hub."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ from huggingface_hub import ModelCard
 
 from ..hub.model_card import card_text, published_card
 from ..hub.space import space_files
-from ..hub.uploading import Repository, is_users_card
+from ..hub.uploading import Repository, is_users_card, saying_how_to_retry
 from ..models.base_model import VisionPreTrainedModel
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import NotFoundError
@@ -15,7 +16,7 @@ from ..outputs.files import write
 from ..outputs.ownership import CARD_NAME, holds_own_model, is_blank_card
 from ..tasks import task_of
 from ..tasks.task import card_facts
-from .loading import ModelSource, load_model, saved_somewhere
+from .loading import ModelSource, is_named, load_model, saved_somewhere
 from .process_state import leaving_no_trace
 
 
@@ -42,19 +43,21 @@ def push(
         token: By default that of `hf auth login` or `HF_TOKEN`.
         space: Also create a Gradio Space of the same name, which runs the page of `hf-vit-igpt serve`.
     """
-    with saved_somewhere(getattr(model, "output_dir", None) or model, processor) as source:
+    with saved_somewhere(saved := getattr(model, "output_dir", None) or model, processor) as source:
         if not Path(source).is_dir():
             raise NotFoundError(f"{model} is not a folder; push takes a saved model")
         network, processor, task = loaded = load_model(source, device="cpu")  # what does not load is not shared
         if space:
             loaded.trained_task()
         repository = Repository.prepare(repo_id, private, revision, token, license)
+        demo = repository.space() if space else None
         facts = card_facts(task, repository.repo_id.split("/")[-1])
         card = card_text(network, processor, facts) if holds_own_model(Path(source)) else ""
-        demo = repository.space() if space else None
-        commit = repository.commit(contents := repository.contents(Path(source), license, card), commit_message)
-        if demo:
-            demo.commit(space_files(repository.repo_id, contents), commit_message)
+        retry = saying_how_to_retry(source, repo_id, revision, license=license, space=space)
+        with retry if is_named(saved) else nullcontext():  # any other folder is temporary
+            commit = repository.commit(contents := repository.contents(Path(source), license, card), commit_message)
+            if demo:
+                demo.commit(space_files(repository.repo_id, contents), commit_message)
     return {
         "repo_id": repository.repo_id,
         "revision": revision or "main",

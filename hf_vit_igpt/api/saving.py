@@ -67,7 +67,14 @@ def finish_run(
             is_reported = task.has_report and split == list(plan.held_out)[-1]
             batch_size = trainer.args.per_device_eval_batch_size
             facts.scores[split], report = score(
-                model, task, trainer.learning, trainer.use, dataset, batch_size, is_reported
+                model,
+                task,
+                trainer.learning,
+                trainer.use,
+                dataset,
+                batch_size,
+                is_reported,
+                None if trainer.args.dataloader_num_workers else 0,
             )
         results = {
             "task": task.name,

@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from datasets import Dataset
 from torch import Tensor
-from torch.utils.data import DataLoader
-from tqdm import tqdm
 
+from ..data.workers import read_batches
 from ..hardware import has_fast_bf16
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
@@ -34,12 +33,12 @@ def fast_precision(model: Model) -> torch.autocast:
     return torch.autocast(kind, torch.bfloat16, is_wide and kind in ("cpu", "cuda") and has_fast_bf16(kind == "cpu"))
 
 
-def features_of(model: Model, learning: Learning, dataset: Dataset, workers: int = 0) -> Features:
+def features_of(model: Model, learning: Learning, dataset: Dataset, workers: int | None = None) -> Features:
     rows, device, parts = learning.rows(dataset), model.device, []
     size = _BATCH_SIZE if learning.processor.output_size else 1
-    batches = DataLoader(rows, size, collate_fn=learning.collate, num_workers=workers)
+    batches = read_batches(rows, size, learning.collate, "Features", device, workers)
     with inference(model), fast_precision(model):
-        for batch in tqdm(batches, "Features", unit="batch", leave=False, delay=2, disable=None):
+        for batch in batches:
             labels = batch.pop("labels")
             vectors, logits = features_and_logits(model, {name: value.to(device) for name, value in batch.items()})
             parts.append((vectors, labels, logits))
@@ -69,7 +68,7 @@ class Study:
     head_fit: CrossFit | None = None  # of those
 
     @classmethod
-    def of(cls, model: Model, learning: Learning, images: Dataset, most: int, workers: int) -> Self:
+    def of(cls, model: Model, learning: Learning, images: Dataset, most: int, workers: int | None) -> Self:
         layer, rows = model.classifier, sample_of(len(images), most)
         weight = layer.weight.detach().float().cpu().clone()
         bias = torch.zeros(len(weight)) if layer.bias is None else layer.bias.detach().float().cpu().clone()

@@ -5,22 +5,22 @@ import math
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from accelerate.utils import send_to_device
 from datasets import Dataset, concatenate_datasets
 from torch import Tensor
 from torch.nn import functional as F
-from torch.utils.data import DataLoader
-from tqdm import tqdm
 from transformers import AutoImageProcessor, AutoModelForImageClassification, PreTrainedConfig
 
 from ..data.census import image_keys
-from ..data.decoding import Decoded
 from ..data.labels import some
 from ..data.loading import Source, find_data
-from ..data.rows import TEACHER, ImageRows, packed
+from ..data.rows import TEACHER, Example, ImageRows, packed
+from ..data.workers import read_batches
 from ..hardware import device_named
 from ..hub.loading import located
 from ..models.auto import FAMILIES
@@ -29,7 +29,7 @@ from ..models.errors import InputError, as_input_error
 from ..models.igpt_sampling import inference
 from ..models.images import read_image, to_pil
 from ..models.losses import MULTI_LABEL
-from ..tasks.task import Task
+from ..tasks.task import Learning, Task
 from ..training.console import say
 from .loading import Device, ModelSource, is_named, load_model
 from .study import fast_precision
@@ -38,6 +38,10 @@ logger = logging.getLogger(__name__)
 
 _BATCH_SIZE = 16
 _LARGEST_SIDE = 256  # of a stored map of probabilities
+
+
+def _stock_inputs(processor: Any, num_channels: int, examples: Sequence[Example]) -> dict[str, Tensor]:
+    return dict(processor([to_pil(read_image(each.image, num_channels)) for each in examples], return_tensors="pt"))
 
 
 def _is_stock_only(source: Any) -> bool:
@@ -64,12 +68,8 @@ class Teacher(NamedTuple):
         if own_task is not task:
             has = f"is for {own_task.name}" if own_task else "has no trained head"
             raise InputError(f"the teacher {has}; train it for {task.name} first")
-        use = task.use(model.config, processor)
-        return cls(
-            model,
-            lambda images: use.inputs(model, [Decoded(None, processor.read(image)) for image in images]),
-            use.batch_size(_BATCH_SIZE),
-        )
+        size = task.use(model.config, processor).batch_size(_BATCH_SIZE)
+        return cls(model, Learning(model.config, processor).collate_inputs, size)
 
     @classmethod
     def _stock(cls, source: str, device: Device) -> Self:
@@ -84,13 +84,7 @@ class Teacher(NamedTuple):
         if info["missing_keys"]:
             raise InputError(f"the teacher {source} lacks weights: {some(sorted(info['missing_keys']))}")
         model.to(device_named(device))
-        channels = getattr(model.config, "num_channels", 3)
-
-        def inputs(images: Sequence[Any]) -> Mapping[str, Tensor]:
-            shown = [to_pil(read_image(image, channels)) for image in images]
-            return processor(shown, return_tensors="pt").to(model.device)
-
-        return cls(model, inputs, _BATCH_SIZE)
+        return cls(model, partial(_stock_inputs, processor, getattr(model.config, "num_channels", 3)), _BATCH_SIZE)
 
     def order_for(self, names: list[str], problem_type: str | None) -> list[int]:
         """Which of its outputs each of the student's classes is."""
@@ -113,10 +107,12 @@ class Teacher(NamedTuple):
         """
         deadline = time.monotonic() + seconds
         order, column = self.order_for(student.class_names, student.problem_type), list[bytes]()
-        batches = DataLoader(ImageRows(images.select_columns("image")), self.batch_size, collate_fn=list)
+        batches = read_batches(
+            ImageRows(images.select_columns("image")), self.batch_size, self.inputs, "Teacher", self.model.device
+        )
         with inference(self.model), fast_precision(self.model):
-            for examples in tqdm(batches, "Teacher", unit="batch", leave=False, delay=2, disable=None):
-                logits = self.model(**self.inputs([example.image for example in examples])).logits.float()[:, order]
+            for inputs in batches:
+                logits = self.model(**send_to_device(inputs, self.model.device)).logits.float()[:, order]
                 if logits.ndim == 4 and max(logits.shape[-2:]) > _LARGEST_SIDE:
                     logits = F.interpolate(
                         logits, [min(side, _LARGEST_SIDE) for side in logits.shape[-2:]], mode="area"

@@ -1,7 +1,6 @@
 """`train`: from names and options to a trained, scored and saved model."""
 
 import os
-import shlex
 import time
 from contextlib import ExitStack, closing
 from functools import partial
@@ -15,9 +14,8 @@ from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 
 from ..data.loading import DATA_OPTIONS, Source
 from ..hub.loading import preset_family
-from ..hub.uploading import Repository
 from ..models.base_processor import VisionImageProcessor
-from ..models.errors import FileError, InputError, as_input_error
+from ..models.errors import InputError, as_input_error
 from ..outputs.files import explained_write
 from ..tasks import task_named
 from ..tasks.task import Task, card_facts
@@ -123,7 +121,7 @@ def train(
                 run.output_dir = run.scores["output_dir"] = None
             say("\n".join(run._summary()))
             if trainer.args.push_to_hub:
-                run.scores["url"] = _push(trainer.repository, folder.path)
+                run.scores["url"] = trainer.repository.upload(folder.path, "End of training").commit_url
         return run
 
 
@@ -185,12 +183,3 @@ def _fit(plan: Plan, folder: RunFolder, recipe: str, deadline: float | None) -> 
         trainer.add_callback(console)
         trainer.train(resume_from_checkpoint=folder.checkpoint)
     return trainer
-
-
-def _push(repository: Repository, folder: Path) -> str:
-    try:
-        return repository.upload(folder, "End of training").commit_url
-    except FileError as error:
-        branch = ["--revision", repository.revision] if repository.revision else []
-        again = shlex.join(["hf-vit-igpt", "push", str(folder), repository.repo_id, *branch])
-        raise FileError(f"{error}. The model and its scores are saved; try again with `{again}`") from error

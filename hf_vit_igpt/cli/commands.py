@@ -56,6 +56,10 @@ def _add_optimize(parser: Parser, calibrates: bool = True) -> None:
         parser.add_argument("--calibration_data", metavar="DATA", help="images like those to come, for static int8")
 
 
+def _add_workers(parser: Parser) -> None:
+    parser.add_argument("--dataloader_num_workers", type=int, help="processes that read images (by the hardware)")
+
+
 def _quickstart(parser: Parser) -> None:
     parser.add_argument("--output_dir", help="(quickstart)")
     add_device(parser)
@@ -77,6 +81,7 @@ def _evaluate(parser: Parser) -> None:
     parser.add_argument("--restorations", nargs="+", help="those of an IPT to score (all)")
     parser.add_argument("--feature_model", help="the backbone of a GAN's Fréchet distance (the config's)")
     parser.add_argument("--feature_image_size", type=int, help="at which that backbone reads images (the config's)")
+    _add_workers(parser)
     add_data_flags(parser)
 
 
@@ -142,6 +147,7 @@ def _probe(parser: Parser) -> None:
     parser.add_argument("--pooling", choices=("cls", "mean", "cls_mean"), help="ViT (cls_mean)")
     parser.add_argument("--image_size", type=int, help="ViT (the model's)")
     parser.add_argument("--seed", type=int, help="of the subset and the untrained model (0)")
+    _add_workers(parser)
     add_data_flags(parser, streams=False, boxes=False)
 
 

@@ -15,6 +15,7 @@ import psutil
 
 from .. import __version__
 from ..api.process_state import LAUNCHED, leaving_no_trace
+from ..hardware import IS_COMMAND
 from ..models.errors import InputError
 from ..training.processes import is_first_process, num_launched
 from .commands import COMMANDS
@@ -59,6 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.setLevel(logging.INFO if is_first_process() else logging.ERROR)
     logger.addHandler(handler)
     if argv is None:
+        IS_COMMAND.set(True)
         LAUNCHED.set(time.monotonic() - (time.time() - psutil.Process().create_time()))
     try:
         with leaving_no_trace():

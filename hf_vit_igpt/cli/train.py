@@ -16,6 +16,7 @@ from ..models.auto import FAMILIES
 from ..tasks import TASKS
 from ..training.arguments import VisionTrainingArguments
 from .commands import add_data_flags, add_device
+from .launching import launch, processes_to_launch
 from .parsing import SWITCH, Parser, UsageError
 from .recipes import read_recipe
 
@@ -58,6 +59,7 @@ def _option_parser() -> Parser:
     parser = Parser(add_help=False)
     parser.add_argument("--model", help="a preset such as vit-nano, a model's folder, or a Hub id (the task's default)")
     add_device(parser)
+    parser.add_argument("--num_processes", type=int, help="to train in (one for each GPU)")
     parser.add_argument("--class_names", nargs="+", help="names for class ids 0, 1, ... where the data has only ids")
     parser.add_argument("--overwrite_output_dir", help="replace an earlier run", **SWITCH)
     parser.add_argument("--method", choices=METHODS, help="a pretrained classifier's: head is quickest (auto)")
@@ -102,6 +104,8 @@ def run(words: list[str]) -> list[dict[str, Any]]:
         raise UsageError(f"train needs {' and '.join(missing)}, as a flag or in the recipe")
     if len(options.get("image_size", ())) == 1:
         (options["image_size"],) = options["image_size"]
+    if (num_processes := processes_to_launch(options.pop("num_processes", None), options)) > 1:
+        launch(num_processes, words)
     try:
         scores = train(**options).scores
     finally:

@@ -1,5 +1,6 @@
 """Random changes to training images, by torchvision. Masks and boxes follow their image's geometry."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ from torchvision.transforms.v2 import functional as F
 
 from ..models.base_processor import VisionImageProcessor, resize, resize_mask
 from ..models.errors import InputError
+from ..models.images import open_image
 
 _LEAST_SHOWN = 0.25  # of an object that a crop cuts
 
@@ -63,6 +65,13 @@ class Augmenter:
         if settings.random_shift >= min(processor.output_size or (torch.inf,)):
             raise InputError(f"random_shift={settings.random_shift} is too far for {processor.output_size} pixels")
         self.erasing = v2.RandomErasing(settings.random_erasing) if settings.random_erasing else None
+
+    def read(self, image: Any) -> Tensor:
+        """A large JPEG file is decoded at a reduced size, if the smallest crop then still has enough pixels."""
+        side, area = self.processor.least_side, self.settings.min_crop_area
+        if side is not None and isinstance(image, dict):
+            image = open_image(image, math.ceil(side / math.sqrt(area * 3 / 4 if area < 1 else 1)))
+        return self.processor.read(image)
 
     def __call__(self, pixels: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """One image, (channels, height, width), framed for the model; and its mask, (height, width)."""

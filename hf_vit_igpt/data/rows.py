@@ -4,6 +4,7 @@ import io
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,12 +38,11 @@ def undecoded(dataset: Dataset | IterableDataset) -> Any:
         return dataset
     if isinstance(dataset, IterableDataset):
         raise InputError(f"streaming reads encoded images, but the column {next(iter(arrays))} holds arrays")
+    return dataset.with_transform(partial(_as_arrays, {name: feature.dtype for name, feature in arrays.items()}))
 
-    def as_arrays(batch: dict[str, list]) -> dict[str, list]:
-        typed = {name: [np.array(row, arrays[name].dtype) for row in batch[name]] for name in arrays if name in batch}
-        return {**batch, **typed}
 
-    return dataset.with_transform(as_arrays)
+def _as_arrays(dtypes: dict[str, str], batch: dict[str, list]) -> dict[str, list]:
+    return {**batch, **{name: [np.array(row, dtypes[name]) for row in batch[name]] for name in dtypes if name in batch}}
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,20 @@
 
 import hashlib
 import logging
+import os
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from datasets import Dataset, Features, Image, IterableDataset
+from datasets.fingerprint import Hasher
 
 from ..models.errors import InputError
 from .bad_images import are_readable, image_columns
 from .columns import IMAGE_COLUMNS, standard_columns
 from .labels import class_names, encode_labels
 from .rows import undecoded
-from .sources.archives import scratch_folder
+from .sources.archives import scratch_folder, scratch_folder_of_launch
 
 logger = logging.getLogger(__name__)
 
@@ -45,8 +47,9 @@ def standardise_streams(
 
 
 def _stored(stream: IterableDataset) -> Dataset:
-    folder = scratch_folder()
-    return Dataset.from_generator(stream.__iter__, stream.features, str(folder), fingerprint=folder.name)
+    """Of a launcher's processes, the first to come stores the split, and the others wait for it."""
+    folder = scratch_folder_of_launch() if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1 else scratch_folder()
+    return Dataset.from_generator(stream.__iter__, stream.features, str(folder), fingerprint=Hasher.hash(stream))
 
 
 def _decoded(split: Any) -> Any:

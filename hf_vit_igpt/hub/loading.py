@@ -28,7 +28,10 @@ def located(source: str | os.PathLike) -> str:
     name, _, revision = os.fspath(source).partition("@")
     with as_input_error(f"cannot load {source}", OSError):
         if not Path(source).exists() and revision and is_hub_id(name):
-            return snapshot_download(name, revision=revision, allow_patterns=["*.json", "*.safetensors"])
+            folder = snapshot_download(name, revision=revision, allow_patterns=["*.json", "*.safetensors"])
+            if not any(Path(folder).glob("*.safetensors")):  # transformers unpickles nothing but tensors
+                snapshot_download(name, revision=Path(folder).name, allow_patterns="pytorch_model*.bin")
+            return folder
     return os.path.expanduser(source)
 
 

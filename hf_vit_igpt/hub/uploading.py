@@ -2,17 +2,20 @@
 
 import json
 import logging
+import os
 import shlex
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-import httpx2
 import yaml
 from huggingface_hub import CommitInfo, CommitOperationAdd, HfApi, ModelCard, ModelCardData, get_token
 from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.utils import httpx
 
 from ..models.auto import SOURCE_FIELDS
 from ..models.base_config import LOCAL_PATH
@@ -23,6 +26,11 @@ from .model_card import PLOTS, published_card
 from .space import APP_NAME, APP_SIGNATURE
 
 logger = logging.getLogger(__name__)
+
+Answer = TypeVar("Answer")
+
+_TRANSIENT = (429, 500, 502, 503, 504)
+_WAITS = (1, 2, 4)  # seconds
 
 
 class NoTokenError(PermissionError, FileError):
@@ -48,16 +56,38 @@ def _local_paths(config: dict[str, Any]) -> dict[str, str]:
     return {name: path for name, path in sources.items() if path and not is_hub_id(path.partition("@")[0])}
 
 
+def _asked(action: str, request: Callable[[], Answer]) -> Answer:
+    """The answer to a request that may be repeated, as it is while the Hub is busy or down."""
+    for wait in (*_WAITS, None):
+        try:
+            return request()
+        except HfHubHTTPError as error:
+            status, reason = error.response.status_code, error.server_message or error.response.reason_phrase
+            if wait is None or status not in _TRANSIENT:
+                raise FileError(f"the Hub refused to {action}: {reason} ({status})") from error
+        except json.JSONDecodeError as error:  # the client reads a gateway's error page as its card check's result
+            if wait is None:
+                raise FileError(f"could not {action}: the Hub answered with an error page, and may be down") from error
+        except (httpx.TransportError, RuntimeError) as error:  # the client raises the latter when a large file fails
+            raise FileError(f"could not {action}: {error}") from error
+        except InputError:
+            raise
+        except ValueError as error:  # a name, a licence or a card that the client refuses
+            raise InputError(f"could not {action}: {error}") from error
+        time.sleep(wait)
+    raise AssertionError
+
+
 @contextmanager
-def _explained(action: str) -> Iterator[None]:
+def saying_how_to_retry(folder: str | os.PathLike, repo_id: str, revision: str | None, **flags: Any) -> Iterator[None]:
+    """Around the upload of a saved model."""
     try:
-        with as_input_error(f"could not {action}", ValueError):  # a name, a licence or a card that the client refuses
-            yield
-    except HfHubHTTPError as error:
-        reason = error.server_message or error.response.reason_phrase
-        raise FileError(f"the Hub refused to {action}: {reason} ({error.response.status_code})") from error
-    except (httpx2.TransportError, RuntimeError) as error:  # the client raises the latter when a large file fails
-        raise FileError(f"could not {action}: {error}") from error
+        yield
+    except InputError as error:
+        words = ["hf-vit-igpt", "push", str(folder), repo_id]
+        for name, value in ({"revision": revision} | flags).items():
+            words += [] if not value else [f"--{name}"] if value is True else [f"--{name}", value]
+        raise type(error)(f"{error}. The model is saved in {folder}; try again with `{shlex.join(words)}`") from error
 
 
 @dataclass(frozen=True)
@@ -75,22 +105,27 @@ class Repository:
         if not (token or get_token()):
             raise NoTokenError("pushing needs a token with write access: run `hf auth login`, or set HF_TOKEN")
         api = HfApi(token=token)
-        with _explained(f"write to {repo_id}"):
-            if license:
-                ModelCard.from_template(
-                    ModelCardData(license=license), template_str="---\n{{ card_data }}\n---\n"
-                ).validate()
-            repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
-            api.auth_check(repo_id, write=True)  # `create_repo` accepts a repository that the token may only read
-            if private and not api.model_info(repo_id).private:
-                raise InputError(f"{repo_id} exists and is public; make it private first, or choose another name")
-            if revision and not revision.startswith("refs/pr/"):
-                api.create_branch(repo_id, branch=revision, exist_ok=True)
-        return cls(repo_id, revision, api)
 
-    def upload(self, folder: Path, message: str, license: str | None = None, card: str = "") -> CommitInfo:
+        def create() -> str:
+            if license:
+                card = ModelCard.from_template(
+                    ModelCardData(license=license), template_str="---\n{{ card_data }}\n---\n"
+                )
+                card.validate()
+            name = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+            api.auth_check(name, write=True)  # `create_repo` accepts a repository that the token may only read
+            if private and not api.model_info(name).private:
+                raise InputError(f"{name} exists and is public; make it private first, or choose another name")
+            if revision and not revision.startswith("refs/pr/"):
+                api.create_branch(name, branch=revision, exist_ok=True)
+            return name
+
+        return cls(_asked(f"write to {repo_id}", create), revision, api)
+
+    def upload(self, folder: Path, message: str) -> CommitInfo:
         """One commit, so that a failure leaves the repository as it was."""
-        return self.commit(self.contents(folder, license, card), message)
+        with saying_how_to_retry(folder, self.repo_id, self.revision):
+            return self.commit(self.contents(folder, None, ""), message)
 
     def contents(self, folder: Path, license: str | None, card: str) -> dict[str, Path | bytes]:
         """What a model's folder shares. `card` serves a folder that has none."""
@@ -113,26 +148,29 @@ class Repository:
 
     def _current(self, name: str) -> Path | None:
         place: dict[str, Any] = {"revision": self.revision, "repo_type": self.repo_type}
-        with _explained(f"read {self.repo_id}"):
-            if not self.api.file_exists(self.repo_id, name, **place):
-                return None
-            return Path(self.api.hf_hub_download(self.repo_id, name, **place))
+        if not _asked(f"read {self.repo_id}", partial(self.api.file_exists, self.repo_id, name, **place)):
+            return None
+        return Path(_asked(f"read {self.repo_id}", partial(self.api.hf_hub_download, self.repo_id, name, **place)))
 
     def space(self) -> Self:
         """Create the Space of the same name. It will hold the weights, so it is private if the model is."""
-        with _explained(f"write to the Space {self.repo_id}"):
+
+        def create() -> None:
             private = self.api.model_info(self.repo_id).private
             self.api.create_repo(self.repo_id, repo_type="space", space_sdk="gradio", private=private, exist_ok=True)
             if private and not self.api.space_info(self.repo_id).private:
                 raise InputError(f"the Space {self.repo_id} is public, and would show the private model's weights")
+
+        _asked(f"write to the Space {self.repo_id}", create)
         space = replace(self, revision=None, repo_type="space")
         if (app := space._current(APP_NAME)) and APP_SIGNATURE.encode() not in app.read_bytes():
             raise InputError(f"the Space {self.repo_id} has an {APP_NAME} of your own, which this would replace")
         return space
 
     def commit(self, contents: dict[str, Any], message: str) -> CommitInfo:
-        operations = [CommitOperationAdd(name, content) for name, content in contents.items()]
-        with _explained(f"upload to {self.repo_id}"):
-            return self.api.create_commit(
-                self.repo_id, operations, commit_message=message, revision=self.revision, repo_type=self.repo_type
-            )
+        def upload() -> CommitInfo:
+            operations = [CommitOperationAdd(name, content) for name, content in contents.items()]  # each serves once
+            place: dict[str, Any] = {"revision": self.revision, "repo_type": self.repo_type}
+            return self.api.create_commit(self.repo_id, operations, commit_message=message, **place)
+
+        return _asked(f"upload to {self.repo_id}", upload)

@@ -181,6 +181,8 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         """Load as transformers does, but refuse a backbone that does not match, and replace a head on request."""
         source = pretrained_model_name_or_path
+        # transformers would fetch kernels from the Hub and run them, wherever it has some for the device.
+        kwargs.setdefault("use_kernels", "kernel_config" in kwargs)
         if source is None:
             return super().from_pretrained(source, *args, **kwargs)
         hub = {name: kwargs[name] for name in _HUB_ARGUMENTS if kwargs.get(name) is not None}

@@ -4,6 +4,9 @@ import inspect
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
+import numpy as np
+import torch
+from PIL import Image
 from PIL.Image import Resampling
 from torch import Tensor
 from torch.nn import functional as F
@@ -36,7 +39,9 @@ def resize(pixels: Tensor, size: tuple[int, int], resample: int = Resampling.BIL
     """Resize (channels, height, width), with antialiasing."""
     if pixels.shape[-2:] == size:
         return pixels
-    mode = _MODES[Resampling(resample)]
+    if (mode := _MODES[Resampling(resample)]) == "lanczos":  # which older releases of PyTorch lack
+        planes = [Image.fromarray(plane).resize(size[::-1], Resampling.LANCZOS) for plane in pixels.numpy()]
+        return torch.from_numpy(np.stack(planes))
     return F.interpolate(pixels[None], size, mode=mode, antialias=mode != "nearest-exact")[0]
 
 

@@ -80,6 +80,7 @@ class PixelGenerationMixin:
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, cache: Any = None, class_ids: Tensor | None = None, **kwargs: Any
     ) -> dict[str, Any]:
+        cache = kwargs.get("past_key_values") if cache is None else cache  # its name in older releases
         num_read = 0 if cache is None else int(cache.get_seq_length())
         outputs = {name: value for name, value in kwargs.items() if name.startswith("output_")}
         return {"previous_ids": input_ids[:, num_read:], "cache": cache, "class_ids": class_ids, **outputs}

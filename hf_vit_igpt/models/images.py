@@ -130,7 +130,8 @@ def _with_channels(pixels: Tensor, num_channels: int | None) -> Tensor:
         converted = (converted * torch.tensor(LUMA)[:, None, None]).sum(0, keepdim=True)
     if pixels.dtype == torch.uint8:
         converted = converted.round().to(torch.uint8)
-    return converted.expand(num_channels or len(converted), -1, -1)
+    # A copy, since a view that repeats one channel cannot be pinned.
+    return converted.repeat(num_channels, 1, 1) if num_channels and len(converted) == 1 else converted
 
 
 def read_image(source: Any, num_channels: int | None = None, *, check_range: bool = True) -> Tensor:

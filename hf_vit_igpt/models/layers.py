@@ -16,6 +16,7 @@ Layer = TypeVar("Layer", bound=nn.Module)
 
 _QUICK_GELU_SLOPE = 1.702
 _MOST_KEYS_IN_BF16 = 320
+_MOST_SEQUENCES = 65_535  # in one call of a GPU's fused attention; TNT has one for each patch
 
 
 def with_std(layer: Layer, std: float | None) -> Layer:
@@ -84,6 +85,10 @@ def attend(
             mask = mask.float() if mask is not None and mask.is_floating_point() else mask
             mixed = F.scaled_dot_product_attention(query.float(), key.float(), value.float(), mask, dropout, causal)
         return mixed.to(query.dtype), None
+    # While a graph is traced, the size is a symbol.
+    if not explicit and mask is None and isinstance(query.shape[0], int) and query.shape[0] > _MOST_SEQUENCES:
+        parts = zip(*(each.split(_MOST_SEQUENCES) for each in (query, key, value)), strict=True)
+        return torch.cat([F.scaled_dot_product_attention(q, k, v, None, dropout, causal) for q, k, v in parts]), None
     if not explicit:
         return F.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal=causal), None
     scores = query @ key.mT * query.shape[-1] ** -0.5  # (batch, heads, queries, keys)

@@ -148,6 +148,7 @@ DETECTION = Task(
     use=DetectionUse,
     usage=pipeline_usage("object-detection", 'print(pipe("photo.jpg"))'),
     training_options=(*FLIPS, *CROPS_AND_COLORS, *FINE_TUNING, "lora_rank"),
+    trains_in_fp16=False,  # one overflow in the costs would stop the matching
     predict_options=("threshold", "draw"),
     predicts_places=True,
 )

@@ -119,6 +119,7 @@ GAN = Task(
     ),
     training_options=(*FLIPS, *CROPS_AND_COLORS, "random_shift", "randaugment_magnitude", "num_preview_images"),
     sample_options=("temperature", "interpolate"),
+    trains_in_fp16=False,  # the gradient penalty would miss the loss scaling
     page_tabs=("generate", "predict"),
     evaluate_options=("feature_model", "feature_image_size"),
     num_card_samples=64,

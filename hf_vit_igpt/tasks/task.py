@@ -128,11 +128,10 @@ class Learning:
         return {}
 
     def frame(self, example: Example) -> Tensor:
-        pixels = self.processor.read(example.image)
         if not example.training:
-            return self.config._fitted(self.processor.frame(pixels))
+            return self.config._fitted(self.processor.frame(self.processor.read(example.image)))
         with seeded(example.seed):
-            return self.config._fitted(self.augmenter(pixels)[0])
+            return self.config._fitted(self.augmenter(self.augmenter.read(example.image))[0])
 
     def collate_inputs(self, examples: Sequence[Example]) -> Batch:
         return self.processor.encode([self.frame(example) for example in examples])
@@ -223,6 +222,7 @@ class Task:
     # Whether results are in the image's own pixels, so that it must be decoded whole.
     predicts_places: bool = False
     takes_teacher: bool = False
+    trains_in_fp16: bool = True  # on a GPU without bf16
     # What a run shows on its card: so many samples, or so many of its own images completed.
     num_card_samples: int = 0
     num_card_completions: int = 0

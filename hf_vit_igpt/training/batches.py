@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, Sampler, get_worker_in
 from transformers import TrainingArguments
 
 from ..data.rows import Example, ImageRows, TrainingRow
+from ..data.workers import worker_context
 from ..models.errors import InputError
 
 # A batch may hold a factor for its loss under this key. The model never sees it.
@@ -66,7 +67,7 @@ class _EndlessBatches(IterableDataset):
     ) -> None:
         self.rows, self.collate, self.batch_size, self.seed, self.rank = rows, collate, batch_size, seed, rank
         self.stream = split_dataset_by_node(rows.rows, rank, num_ranks).shuffle(seed)
-        self.num_skipped = 0
+        self.num_skipped = 0  # that Trainer is about to pass over
 
     def _examples(self, worker: int) -> Iterator[Example]:
         for epoch in count():
@@ -92,10 +93,11 @@ class StreamLoader(DataLoader):
     def __init__(self, rows: ImageRows, collate: Collate, batch_size: int, seed: int, args: TrainingArguments) -> None:
         self.batches = _EndlessBatches(rows, collate, batch_size, seed, args.process_index, args.world_size)
         num_workers = min(args.dataloader_num_workers, self.batches.stream.num_shards)
-        super().__init__(self.batches, None, num_workers=num_workers, pin_memory=args.dataloader_pin_memory)
-
-    def skip(self, num_batches: int) -> None:
-        self.batches.num_skipped = num_batches
-
-    def __iter__(self) -> Any:
-        return filter(None, super().__iter__())
+        context = worker_context(num_workers, args.dataloader_multiprocessing_context)
+        super().__init__(
+            self.batches,
+            None,
+            num_workers=num_workers,
+            pin_memory=args.dataloader_pin_memory,
+            multiprocessing_context=context,
+        )

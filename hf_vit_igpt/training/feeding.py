@@ -14,6 +14,7 @@ from ..data.augmentation import Augmentation
 from ..data.columns import standardise
 from ..data.loading import load_images
 from ..data.rows import ImageRows
+from ..data.workers import worker_context
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
 from ..tasks.task import Learning, Task, Use
@@ -106,11 +107,13 @@ class FeedingMixin(Trainer):
         with self._scoring_batches():
             return super().get_eval_dataloader(self._as_rows(eval_dataset))
 
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> torch.utils.data.DataLoader:
-        if not isinstance(dataloader, StreamLoader):
-            return super().get_resumed_dataloader(dataloader, num_batches)
-        dataloader.skip(num_batches)
-        return dataloader
+    def _get_dataloader(self, *given: Any, **named: Any) -> torch.utils.data.DataLoader:
+        args, method = self.args, self.args.dataloader_multiprocessing_context
+        args.dataloader_multiprocessing_context = worker_context(args.dataloader_num_workers, method)
+        try:
+            return super()._get_dataloader(*given, **named)
+        finally:
+            args.dataloader_multiprocessing_context = method
 
     def get_test_dataloader(self, test_dataset: Any) -> torch.utils.data.DataLoader:
         with self._scoring_batches():

@@ -1,13 +1,17 @@
 """Keeping several processes on one model and one dataset."""
 
+import logging
 import os
 from typing import Any
 
+from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, gather_object
 from transformers.training_args import ParallelMode, TrainingArguments
 
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 
 def num_launched() -> int:
@@ -25,6 +29,23 @@ def check_launch(args: TrainingArguments) -> None:
             f"{num_launched()} processes were launched, but on {args.device.type} each would train a model of its own; "
             "pass use_cpu, or launch one"
         )
+
+
+def keep_to_one_gpu(args: TrainingArguments) -> None:
+    """Trainer would use `DataParallel`, which splits class weights like a batch and turns mixed precision off."""
+    if args.n_gpu > 1:
+        logger.warning(
+            f"Training on one of {args.n_gpu} GPUs. To use all, run `hf-vit-igpt train`, or start this program with "
+            f"`accelerate launch --multi_gpu --num_processes {args.n_gpu}`."
+        )
+        args._n_gpu = 1
+
+
+def of_first_process(value: Any, use_cpu: bool) -> Any:
+    if num_launched() == 1:
+        return value
+    PartialState(cpu=use_cpu)  # joins the others
+    return broadcast_object_list([value])[0]
 
 
 def agree(processor: VisionImageProcessor | None, **facts: Any) -> None:

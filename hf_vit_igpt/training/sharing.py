@@ -13,7 +13,7 @@ from transformers.utils import PushInProgress
 
 from ..hub.loading import is_adapter
 from ..hub.model_card import PLOTS, card_text
-from ..hub.uploading import Repository, shared_files
+from ..hub.uploading import Repository, saying_how_to_retry, shared_files
 from ..models.remote_code import LOCAL_PATHS_FILE
 from ..outputs.files import write
 from ..outputs.folders import OutputFolder
@@ -42,11 +42,16 @@ class SharingMixin(Trainer):
         if self.is_world_process_zero():
             self._prepare_repository(token, private, self.args.hub_revision)
 
+    @property
+    def _repository_name(self) -> str:
+        return self.hub_model_id or self.args.hub_model_id or Path(self.args.output_dir).absolute().name
+
     def _prepare_repository(self, token: str | None, private: bool | None, revision: str | None) -> None:
         args = self.args
-        name = self.hub_model_id or args.hub_model_id or Path(args.output_dir).absolute().name
         private = args.hub_private_repo if private is None else private
-        self.repository = Repository.prepare(name, private, revision, token or args.hub_token, args.license)
+        self.repository = Repository.prepare(
+            self._repository_name, private, revision, token or args.hub_token, args.license
+        )
         self.hub_model_id = self.repository.repo_id
 
     def _final_scores(self) -> dict[str, dict[str, Any]]:
@@ -110,7 +115,12 @@ class SharingMixin(Trainer):
             return None
         self.create_model_card(**card_arguments)
         self._finish_current_push()
-        self._prepare_repository(token, private, revision or self.args.hub_revision)
+        revision, private = (
+            revision or self.args.hub_revision,
+            self.args.hub_private_repo if private is None else private,
+        )
+        with saying_how_to_retry(self.args.output_dir, self._repository_name, revision, private=private):
+            self._prepare_repository(token, private, revision)
         arguments = Path(self.args.output_dir), commit_message or "End of training"
         if blocking:
             return self.repository.upload(*arguments)

@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import EarlyStoppingCallback, ProgressCallback, TrainingArguments
 
 from ..data.augmentation import Augmentation
+from ..data.workers import plain_errors
 from ..models.backbone import BackboneMixin
 from ..models.base_model import VisionPreTrainedModel
 from ..models.errors import InputError, NotFoundError
@@ -21,7 +22,7 @@ from ..outputs.ownership import newest_whole_checkpoint
 from ..tasks import task_named, task_of
 from ..tasks.task import REFERENCES
 from .arguments import VisionTrainingArguments
-from .batches import LOSS_SCALE
+from .batches import LOSS_SCALE, StreamLoader
 from .callbacks import SaveOnSignal, StepSeeds, StopOnDivergence
 from .checkpoints import CheckpointsMixin
 from .class_weights import resolve_class_weights
@@ -30,7 +31,7 @@ from .ema import WeightAverage
 from .feeding import FeedingMixin
 from .lora import unwrapped, with_lora
 from .optimizer import MuonAndAdamW, block_matrices, layered_groups
-from .processes import agree, check_launch
+from .processes import agree, check_launch, keep_to_one_gpu
 from .scoring import Scorer, Summary
 from .sharing import SharingMixin, split_scores
 
@@ -61,6 +62,7 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
             args = VisionTrainingArguments.from_stock(args) if args else VisionTrainingArguments()
         check_launch(args)
         self.args = copy.copy(args)
+        keep_to_one_gpu(self.args)
         self.task = None if task is None else task_named(task)
         model = None if model is None else self._with_recipe(model)
         super().__init__(model, self.args, data_collator, train_dataset, eval_dataset, processing_class, **kwargs)
@@ -147,7 +149,7 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
         if resume_from_checkpoint:
             self._prepare_to_resume(Path(resume_from_checkpoint))
         try:
-            with self._signals.listening(), self._own_rotation():
+            with self._signals.listening(), self._own_rotation(), plain_errors():
                 return super().train(resume_from_checkpoint and str(resume_from_checkpoint), *args, **kwargs)
         finally:  # after a failure, an open bar would cover the error message
             for callback in self.callback_handler.callbacks:
@@ -161,8 +163,10 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
         ran_out = patience is not None and any(each.early_stopping_patience_counter >= patience for each in stoppers)
         if self._progress >= 1 or (ran_out and self.state.global_step):
             self.control.should_training_stop = True
-        else:
-            super()._run_epoch(*args, **kwargs)
+            return
+        if isinstance(loader := kwargs["train_dataloader"], StreamLoader) and not self.args.ignore_data_skip:
+            loader.batches.num_skipped = kwargs["steps_trained_in_current_epoch"]
+        super()._run_epoch(*args, **kwargs)
 
     @property
     def _progress(self) -> float:

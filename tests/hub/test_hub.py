@@ -4,10 +4,11 @@ import pytest
 import torch
 from fake_hub import READ_TOKEN, WRITE_TOKEN
 from huggingface_hub import ModelCard
+from safetensors.torch import load_file
 from tiny import assert_same_scores, assert_same_weights, scrambled, vit_config, vit_processor
 from transformers import AutoImageProcessor, AutoModelForCausalLM, AutoModelForImageClassification
 
-from hf_vit_igpt import PatchViTForImageClassification, VisionTrainer, VisionTrainingArguments, load_images
+from hf_vit_igpt import PatchViTForImageClassification, Predictor, VisionTrainer, VisionTrainingArguments, load_images
 
 WHOLE_MODEL = {"model.safetensors", "config.json", "preprocessor_config.json", "README.md", "layers.py", "images.py"}
 
@@ -137,3 +138,23 @@ def test_the_trainers_push_reports_scores_of_the_weights_it_uploads(hub, shades)
     assert losses == pytest.approx({"validation": trainer.evaluate()["eval_loss"], "test": test["test_loss"]}, abs=1e-4)
     assert (card.license, card.datasets) == ("mit", ["someone/shades"])
     assert_same_weights(AutoModelForImageClassification.from_pretrained("owner/run"), model.cpu())
+
+
+@pytest.mark.parametrize(("route", "status"), [("validate", 502), ("commit", 503)])
+def test_an_outage_is_waited_out_or_says_how_to_push_again(cli, hub, classifier, monkeypatch, route, status):
+    monkeypatch.setattr("hf_vit_igpt.hub.uploading._WAITS", (0, 0))
+    hub.outages[route] = [status] * 3
+    error = cli("push", classifier, "owner/model", "--revision", "next", fails=True).error
+    assert f"saved in {classifier}; try again with `hf-vit-igpt push {classifier} owner/model --revision next`" in error
+    assert "Expecting value" not in error
+    hub.outages[route] = [status] * 2
+    cli("push", classifier, "owner/model", "--revision", "next")
+    assert "model.safetensors" in hub.repos["owner/model"].files("next")
+
+
+def test_a_revision_may_hold_only_pickled_weights(hub, classifier):
+    torch.save(load_file(classifier / "model.safetensors"), "weights.bin")
+    files = {name: (classifier / name).read_bytes() for name in ("config.json", "preprocessor_config.json")}
+    hub.add("owner/old", files | {"pytorch_model.bin": Path("weights.bin").read_bytes()})
+    image = torch.rand(3, 8, 8)
+    assert Predictor("owner/old@main")(image).top_k == Predictor(classifier)(image).top_k

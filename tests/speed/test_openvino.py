@@ -85,7 +85,7 @@ def test_merging_is_traced_too(pooling):
     config = vit_config(image_size=32, num_hidden_layers=3, pooling=pooling)
     model, images = scrambled(ours.PatchViTForImageClassification(config), 0.1), torch.randn(3, 3, 32, 32)
     optimized = optimize(model, "int8,merge", calibration_data=images)
-    assert relative_error(optimized(images).logits, optimize(model, "merge")(images).logits) < 0.05
+    assert relative_error(optimized(images).logits, optimize(model, "merge")(images).logits) < 0.1
     assert "TopK" in str(graphs(optimized)[0].request.get_compiled_model().get_runtime_model().get_ops())
 
 

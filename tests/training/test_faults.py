@@ -123,6 +123,23 @@ def test_signals_save_the_step_and_a_finished_run_resumes_to_itself(shades):
     assert_ends_like(folder, "unbroken")
 
 
+@pytest.mark.parametrize(("number", "method"), [(signal.SIGTERM, "fork"), (signal.SIGINT, "spawn")])
+def test_a_signal_to_the_whole_group_leaves_a_checkpoint_though_workers_run(shades, number, method):
+    def prepare():
+        os.setpgrp()
+        at_step(5, lambda: os.killpg(0, number))()
+
+    run("vit", shades, "unbroken")
+    workers = "--dataloader_num_workers", "1", "--dataloader_multiprocessing_context", method
+    status, log = run(
+        "vit", shades, "run", *workers, "--dataloader_persistent_workers", "--eval_strategy", "no", prepare=prepare
+    )
+    assert (status, checkpoints_in(Path("run"))[-1].name) == (128 + number, "checkpoint-5"), log
+    assert "Traceback" not in log
+    assert run("vit", shades, "run", "--resume_from_checkpoint")[0] == 0
+    assert_ends_like("run", "unbroken")
+
+
 @pytest.mark.parametrize("largest_file", [10_000, 30_000], ids=["in safetensors", "in PyTorch"])
 def test_a_disk_that_takes_no_more_keeps_the_last_good_checkpoint(shades, largest_file):
     def fill_disk():

@@ -13,6 +13,7 @@ OVERRIDDEN = {
     "_save_checkpoint": "_maybe_log_save_evaluate",
     "_save_rng_state": "_save_checkpoint",
     "_push_from_checkpoint": "_save_checkpoint",
+    "_get_dataloader": "get_train_dataloader",
     "_get_train_sampler": "get_train_dataloader",
 }
 CALLED = [

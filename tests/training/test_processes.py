@@ -54,13 +54,12 @@ def test_gan_restoration_and_reid_resume_exactly(shades):
     torch.testing.assert_close(resumed, whole, atol=0, rtol=0)
 
 
-def test_the_command_line_under_accelerate_has_one_writer(hub, shades, monkeypatch):
+def test_the_command_line_launches_processes_and_has_one_writer(hub, shades, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    launcher = ("accelerate.commands.launch", "--config_file", CONFIGS / "several_gpus.yaml", "--mixed_precision", "no")
     small = ("--model", "igpt-nano", "--hidden_size", 16, "--num_hidden_layers", 1, "--num_colors", 4, "--max_steps", 4)
     command = ("train", "next-pixel", *small, "--data", shades, "--output_dir", "run", "--use_cpu")
     pushing = ("--push_to_hub", "--hub_strategy", "end")
-    output = launch(*launcher, "--main_process_port", free_port(), "-m", "hf_vit_igpt", *command, *pushing)
+    output = launch("hf_vit_igpt", *command, *pushing, "--num_processes", 2)
     assert json.loads(output)["test"]["num_images"] == 12
     assert hub.repos["owner/run"].messages[1:] == ["End of training"]
     assert "torchrun --nproc_per_node 2" in Path("run/README.md").read_text()

@@ -7,8 +7,7 @@ num_machines: 1
 num_processes: 2  # one for each GPU
 fsdp_config:
   fsdp_version: 2
-  fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
-  fsdp_transformer_layer_cls_to_wrap: Block
+  fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP  # around the blocks that each model names
   fsdp_reshard_after_forward: true
   fsdp_cpu_ram_efficient_loading: false
   fsdp_state_dict_type: FULL_STATE_DICT  # so that the saved model opens anywhere

@@ -1,6 +1,7 @@
 """A zip of images, as a folder."""
 
 import atexit
+import os
 import shutil
 import tempfile
 import zipfile
@@ -9,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 import datasets
+import psutil
 
 from ...models.errors import FileError, InputError
 
@@ -19,6 +21,15 @@ def scratch_folder() -> Path:
     folder = tempfile.mkdtemp(prefix="scratch-", dir=datasets.config.HF_DATASETS_CACHE)
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)
+
+
+def scratch_folder_of_launch() -> Path:
+    """The same for all the processes that a launcher started on this host. The first of them ends last."""
+    launcher = psutil.Process(os.getppid())
+    folder = Path(datasets.config.HF_DATASETS_CACHE, f"scratch-{launcher.pid}-{launcher.create_time():.0f}")
+    if os.environ.get("LOCAL_RANK") == "0":
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
 
 
 def unzipped(path: Path) -> Path:

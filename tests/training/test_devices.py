@@ -1,0 +1,111 @@
+"""Device placement, on a GPU where there is one; and what the hardware decides."""
+
+import json
+import subprocess
+import sys
+
+import pretend_device
+import pytest
+import torch
+from cases import CASES
+from PIL import Image
+from tiny import vit_config
+from torch.nn import functional as F
+
+from hf_vit_igpt import PatchViTForImageClassification, Predictor, VisionTrainer, VisionTrainingArguments, sample
+from hf_vit_igpt.api.defaults import for_hardware
+from hf_vit_igpt.cli.launching import processes_to_launch
+from hf_vit_igpt.models.images import read_image
+from hf_vit_igpt.models.layers import attend
+from hf_vit_igpt.speed.autocast import run_in_bf16
+from hf_vit_igpt.tasks import task_named
+
+CAN_PRETEND = hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend")
+
+
+@pytest.mark.skipif(not (CAN_PRETEND or torch.cuda.is_available()), reason="this PyTorch has no back ends in Python")
+def test_every_task_keeps_its_tensors_on_the_device(request, shades, boxes, squares, market, restorer):
+    saved = request.getfixturevalue
+    small = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    weighted = {"class_weights": ["balanced"], "ema_decay": 0.9}
+    cases = [
+        ("classification", shades, saved("classifier"), weighted | {"mixup_alpha": 0.5, "patch_dropout": 0.25}),
+        ("classification", shades, "cvt-nano", {"teacher": str(saved("classifier"))}),
+        ("classification", shades, "tnt-nano", small),
+        ("segmentation", boxes, saved("segmenter"), weighted),
+        ("detection", squares, saved("detector"), {}),
+        ("reid", market, saved("matcher"), {"per_device_train_batch_size": 8}),
+        ("restoration", restorer.parent / "data", restorer, {}),
+        ("gan", shades, saved("gan"), {"differentiable_augmentation": True}),
+        ("next-pixel", shades, saved("next_pixel_model"), {}),
+        ("next-pixel", shades, "igpt-wave-nano", small | {"num_colors": 4, "muon": True}),
+        ("masked-pixel", shades, saved("masked_pixel_model"), {}),
+        ("masked-patch", shades, saved("autoencoder"), {}),
+    ]
+    listed = [{"task": task, "data": str(data), "folder": str(model), **more} for task, data, model, more in cases]
+    subprocess.run([sys.executable, pretend_device.__file__, json.dumps(listed)], check=True)
+
+
+def test_the_trainer_keeps_to_one_of_several_gpus(caplog):
+    args = VisionTrainingArguments("run", per_device_train_batch_size=4)
+    args._n_gpu = 2
+    trainer = VisionTrainer(model := PatchViTForImageClassification(vit_config()), args)
+    assert (trainer._wrap_model(model), trainer.args.train_batch_size, args.n_gpu) == (model, 4, 2)
+    assert "accelerate launch" in caplog.text
+
+
+def test_the_command_takes_every_gpu_that_it_can_use(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    assert [processes_to_launch(wanted, {}) for wanted in (None, 1, 2)] == [4, 1, 2]
+    for options in ({"device": "cuda:1"}, {"use_cpu": True}, {"method": "head"}, {"folds": 3}):
+        assert processes_to_launch(None, options) == 1
+    with pytest.raises(ValueError, match="number of GPUs"):
+        processes_to_launch(5, {})
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    assert processes_to_launch(4, {}) == 1
+
+
+@pytest.mark.parametrize(
+    ("has_bf16", "task", "given", "expected"),
+    [
+        (True, "gan", {}, {"bf16": True}),
+        (False, "classification", {}, {"fp16": True}),
+        (False, "gan", {}, {"fp16": False}),
+        (True, "classification", {"bf16": False}, {}),
+        (True, "classification", {"fp16": True}, {}),
+    ],
+)
+def test_a_gpu_decides_the_precision_unless_told(monkeypatch, has_bf16, task, given, expected):
+    monkeypatch.delenv("ACCELERATE_MIXED_PRECISION", raising=False)
+    monkeypatch.setattr("hf_vit_igpt.api.defaults.has_fast_bf16", lambda on_cpu: has_bf16)
+    assert for_hardware(given, task_named(task), torch.device("cuda"), 0) == expected
+
+
+def test_no_fused_attention_gets_more_sequences_than_a_gpu_takes(monkeypatch):
+    sizes, fused, tokens = [], F.scaled_dot_product_attention, torch.randn(3, 70_000, 1, 2, 2)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *given: sizes.append(len(given[0])) or fused(*given))
+    found, expected = (attend(*tokens, mask=None, causal=False, dropout=0, explicit=each)[0] for each in (False, True))
+    torch.testing.assert_close(found, expected)
+    assert sizes == [65_535, 4465]
+
+
+@pytest.mark.parametrize("mode", ["I;16", "L"])
+def test_a_grey_image_can_be_pinned(mode):
+    assert 0 not in read_image(Image.new(mode, (4, 4)), 3).stride()
+
+
+@pytest.mark.parametrize("case", {case.model_class: case for case in CASES}.values(), ids=str)
+def test_fsdp_finds_the_blocks_that_a_model_names(case):
+    model = case.model()
+    assert set(model._no_split_modules) <= {type(part).__name__ for part in model.modules()}
+
+
+@pytest.mark.parametrize("name", ["restorer", "gan"])
+def test_bf16_reaches_restoring_and_sampling(request, name):
+    predictor, kinds = Predictor(request.getfixturevalue(name)), set()
+    run_in_bf16(predictor.model)
+    for layer in predictor.model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_hook(lambda _, __, output: kinds.add(output.dtype))
+    sample(predictor) if name == "gan" else predictor(Image.new("RGB", (20, 20)), restoration="sr2")
+    assert kinds == {torch.bfloat16}
