@@ -52,12 +52,12 @@ class Exported(nn.Module):
         similarity = F.linear(F.normalize(read[0]), self.familiarity.directions).norm(dim=1)
         return outputs | {"unfamiliar": (similarity < self.familiarity.threshold).float()}
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         return tuple(self.outputs(dict(zip(self.example, inputs, strict=True))).values())
 
     def _pairs(self, run: Runner, inputs: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
         found = run({name: value.numpy() for name, value in zip(self.example, inputs, strict=True)})
-        outputs = zip(self.output_names, found, self(*inputs), strict=True)
+        outputs = zip(self.output_names, found, self(inputs), strict=True)
         return [(torch.from_numpy(made), own) for name, made, own in outputs if name != "unfamiliar"]
 
     def compared(self, run: Runner) -> dict[str, Any]:

@@ -48,7 +48,7 @@ def to_onnx(exported: Exported, folder: Path) -> Runner:
     with warnings.catch_warnings(action="ignore"):  # the exporter's remarks on its own internals
         program = torch.onnx.export(
             exported,
-            tuple(inputs.values()),
+            (tuple(inputs.values()),),
             input_names=list(inputs),
             output_names=exported.output_names,
             dynamic_shapes=(tuple(shapes),),

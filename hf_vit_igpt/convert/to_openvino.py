@@ -103,7 +103,7 @@ def quantized(graph: Any, samples: Sequence[Sequence[Tensor]], overflows: bool) 
 
 def to_openvino(exported: Exported, folder: Path) -> Runner:
     ov = import_silently("openvino")
-    graph = traced(Call(exported, exported), [*exported.example.values()], exported.is_any_size)
+    graph = traced(Call(exported, lambda *inputs: exported(inputs)), [*exported.example.values()], exported.is_any_size)
     if exported.samples:
         graph = quantized(graph, exported.samples, overflows=True)  # the CPU that will run it is not known
     for ports, names in ((graph.inputs, exported.example), (graph.outputs, exported.output_names)):

@@ -47,8 +47,8 @@ class _StepGraph(LayerGraph):
         places = self("Gather", embeddings.positions.weight, self("Min", positions, config.num_pixels - 1))
         hidden = self("Add", self("Add", self("Gather", embeddings.colors.weight, ids), places), condition)
         ends = self("Add", starts, length)
-        counts = self("Sub", ends, 1), self("ReduceMax", ends, keepdims=0), self("Sub", ends, starts)
-        self.last, self.longest, self.num_new = (self("Cast", count, to=TensorProto.INT32) for count in counts)
+        counts = self("Sub", ends, 1), self("ReduceMax", ends, keepdims=0)
+        self.last, self.longest = (self("Cast", count, to=TensorProto.INT32) for count in counts)
         cache_steps = _cache_steps(model) if int8 else [None] * len(model.igpt.blocks)
         for block, steps in zip(model.igpt.blocks, cache_steps, strict=True):
             hidden = self.feed_forward(self.attend(hidden, block, partial(self._mix, steps=steps)), block)
@@ -64,10 +64,10 @@ class _StepGraph(LayerGraph):
         if steps is not None:
             attributes.update(k_quant_type="PER_CHANNEL", v_quant_type="PER_CHANNEL", kv_cache_bit_width=8)
             scales = list(steps[:, None, :, None])
-        operands = [fused, None, None, *caches, self.last, self.longest, *[None] * 5, *scales, None, None, self.num_new]
+        operands = [fused, None, None, *caches, self.last, self.longest, *[None] * 5, *scales]
         mixed, *new_caches = self.several(3, "GroupQueryAttention", *operands, **attributes)
         self.new_caches += new_caches
-        return mixed
+        return self("Reshape", mixed, [0, 0, self.config.hidden_size])  # some releases infer the fused width for it
 
 
 def bound_caches(session: Any, config: Any, batch: int, capacity: int) -> Callable[..., Tensor]:
@@ -104,7 +104,7 @@ class OnnxDecoder:
         return {**vars(self), "sessions": {}}
 
     def window(self, batch: int) -> int:
-        return 3 if batch <= 2 else 1
+        return 3 if batch == 1 else 1  # the runtime adds several tokens at once to one sequence only
 
     def start(self, condition: Tensor, capacity: int) -> Step:
         if (num_threads := torch.get_num_threads()) not in self.sessions:

@@ -31,7 +31,7 @@ class _StackGraph(LayerGraph):
         shared_step: bool,
     ) -> None:
         super().__init__(backbone.config.hidden_act, int8, shared_step)
-        self.num_heads = backbone.config.num_attention_heads
+        self.num_heads, self.width = backbone.config.num_attention_heads, backbone.config.hidden_size
         hidden = self.input("tokens", np.float32, ["batch", "tokens", backbone.config.hidden_size])
         counts = self.input("counts", np.int64, [len(merges)])
         sizes = self("Expand", 1.0, self("Concat", self("Shape", hidden, end=2), [1], axis=0))  # (batch, tokens, 1)
@@ -65,7 +65,8 @@ class _StackGraph(LayerGraph):
         length = self("Cast", self("Gather", self("Shape", fused), 1), to=TensorProto.INT32)
         last = self("Expand", self("Sub", length, np.array(1, np.int32)), self("Shape", fused, end=1))
         heads = {"num_heads": self.num_heads, "kv_num_heads": self.num_heads}
-        return self.several(3, "GroupQueryAttention", fused, None, None, None, None, last, length, **heads)[0]
+        mixed, *_ = self.several(3, "GroupQueryAttention", fused, None, None, None, None, last, length, **heads)
+        return self("Reshape", mixed, [0, 0, self.width])  # some releases infer the fused width for it
 
 
 class OnnxStack:

@@ -56,9 +56,9 @@ class PredictiveSampler:
     ) -> Tensor:
         """Complete `tokens`, (batch, 1 + pixels), which hold the start token and `num_known` pixels."""
         batch, num_pixels, device = len(tokens), self.config.num_pixels, tokens.device
-        window = self.decoder.window(batch)
         if condition is None:
             condition = torch.zeros(batch, self.config.hidden_size, device=device)
+        window = self.decoder.window(len(condition))  # guidance doubles the rows
         # Windows may reach past the last pixel, and a finished image idles there.
         step = self.decoder.start(condition, num_pixels + window)
         tokens = torch.cat([tokens, tokens.new_zeros(batch, window)], dim=1)

@@ -88,7 +88,7 @@ def test_activation_checkpointing_recomputes_and_changes_nothing(case):
     model, batch = scrambled(case.model()), case.batch(2)
     twin = copy.deepcopy(model)
     plain = gradients(twin, batch)
-    model.activation_checkpointing_enable()
+    (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
     calls = []
     next(part for part in model.modules() if isinstance(part, MLP)).register_forward_pre_hook(
         lambda *_: calls.append(1)

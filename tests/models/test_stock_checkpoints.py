@@ -49,7 +49,8 @@ def test_headless_vits(kind):
 
 @pytest.fixture
 def image_gpt():
-    config = hf.ImageGPTConfig(n_embd=16, n_layer=2, n_head=2, n_positions=16, vocab_size=513)
+    """The head width is a square, as older releases of transformers round its root down."""
+    config = hf.ImageGPTConfig(n_embd=32, n_layer=2, n_head=2, n_positions=16, vocab_size=513)
     stock = scrambled(hf.ImageGPTForCausalImageModeling(config))
     stock.save_pretrained("stock")
     return stock

@@ -142,7 +142,7 @@ def test_patch_dropout_and_drop_path_act_in_training_alone():
 
 def test_the_dice_loss_of_sure_predictions_is_one_minus_macro_f1():
     truth, predicted = torch.tensor([0, 0, 0, 2, 255])[torch.randint(5, (1, 9, 9))], torch.randint(3, (1, 9, 9))
-    f1 = f1_score(truth[truth != 255], predicted[truth != 255], labels=[0, 2], average="macro")
+    f1 = f1_score(truth[truth != 255].numpy(), predicted[truth != 255].numpy(), labels=[0, 2], average="macro")
     assert dice_loss(50 * torch.eye(3)[predicted].movedim(-1, 1), truth, 255).item() == pytest.approx(1 - f1)
 
 
