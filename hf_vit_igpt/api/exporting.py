@@ -51,7 +51,7 @@ def _to_graph(model: Model, processor: VisionImageProcessor, folder: Path, to: s
     exported = Exported(model, processor, [] if data is None else calibration_images(model, data, processor)).eval()
     result, task = exported.compared(_GRAPH_WRITERS[to](exported, folder)), task_of(model)
     use = (task.use if task else Use)(model.config, processor)
-    exported.write_settings(folder, to, task and task.name, {"suffixes": use.suffixes(), **use.export_facts()})
+    exported.write_settings(folder, to, task.name if task else None, {"suffixes": use.suffixes(), **use.export_facts()})
     return result
 
 

@@ -53,14 +53,14 @@ def read(file: Any) -> np.ndarray:
             raise ValueError("its values have no known range")
         return np.stack([deep] * channels)
     if channels not in (1, 3):
-        return np.broadcast_to(np.atleast_3d(image).transpose(2, 0, 1), (channels, *image.size[::-1]))
+        return np.broadcast_to(np.atleast_3d(np.asarray(image)).transpose(2, 0, 1), (channels, *image.size[::-1]))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.atleast_3d(image.convert("L" if channels == 1 else "RGB")).transpose(2, 0, 1)
+    return np.atleast_3d(np.asarray(image.convert("L" if channels == 1 else "RGB"))).transpose(2, 0, 1)
 
 
 def resized(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
-    return np.stack([Image.fromarray(each).resize((width, height), settings()["resample"]) for each in pixels])
+    return np.array([Image.fromarray(each).resize((width, height), settings()["resample"]) for each in pixels])
 
 
 def framed(pixels: np.ndarray) -> np.ndarray:
@@ -164,7 +164,7 @@ def restoration(pixels: np.ndarray, **_: Any) -> Record:
 def embedding(pixels: np.ndarray, gallery: Any = None, top_k: int = 10, **_: Any) -> Record:
     """`gallery` holds such embeddings by file name."""
     outputs = run(framed(pixels))
-    vector = outputs.get("embeddings", outputs.get("pooler_output"))
+    vector = outputs["embeddings" if "embeddings" in outputs else "pooler_output"]
     if not gallery:
         return {"embedding": vector.tolist()}
     cosines = {name: vector @ each / np.linalg.norm(vector) / np.linalg.norm(each) for name, each in gallery.items()}

@@ -175,7 +175,7 @@ def saved_card(model: str) -> str | None:
 def measured_score(model: str, metric: str) -> str | None:
     """In words, from the card: the test split's or else the validation split's."""
     with suppress(OSError, ValueError, yaml.YAMLError):
-        results = ModelCard(Path(saved_card(model) or "").read_text("utf-8-sig")).data.eval_results or []
+        results = ModelCard(Path(saved_card(model) or "").read_text("utf-8-sig")).data.get("eval_results") or []
         for best in sorted(results, key=lambda each: (each.dataset_split != "test", each.metric_type != metric)):
             return f"{best.dataset_split} {best.metric_type.replace('_', ' ')} {best.metric_value}"
     return None

@@ -15,7 +15,7 @@ from typing import Any, Self, TypeVar
 import yaml
 from huggingface_hub import CommitInfo, CommitOperationAdd, HfApi, ModelCard, ModelCardData, get_token
 from huggingface_hub.errors import HfHubHTTPError
-from huggingface_hub.utils import httpx
+from huggingface_hub.utils import get_session, hf_raise_for_status, httpx
 
 from ..models.auto import SOURCE_FIELDS
 from ..models.base_config import LOCAL_PATH
@@ -78,6 +78,15 @@ def _asked(action: str, request: Callable[[], Answer]) -> Answer:
     raise AssertionError
 
 
+def _check_license(api: HfApi, license: str) -> None:
+    """`ModelCard.validate` does this too, but in some releases asks the public Hub whatever the endpoint."""
+    card = {"repoType": "model", "content": f"---\n{ModelCardData(license=license).to_yaml()}\n---\n"}
+    reply = get_session().post(f"{api.endpoint}/api/validate-yaml", json=card, headers={"Accept": "text/plain"})
+    if reply.status_code == 400:
+        raise ValueError(reply.text)
+    hf_raise_for_status(reply)
+
+
 @contextmanager
 def saying_how_to_retry(folder: str | os.PathLike, repo_id: str, revision: str | None, **flags: Any) -> Iterator[None]:
     """Around the upload of a saved model."""
@@ -108,10 +117,7 @@ class Repository:
 
         def create() -> str:
             if license:
-                card = ModelCard.from_template(
-                    ModelCardData(license=license), template_str="---\n{{ card_data }}\n---\n"
-                )
-                card.validate()
+                _check_license(api, license)
             name = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
             api.auth_check(name, write=True)  # `create_repo` accepts a repository that the token may only read
             if private and not api.model_info(name).private:

@@ -41,7 +41,7 @@ def resize(pixels: Tensor, size: tuple[int, int], resample: int = Resampling.BIL
         return pixels
     if (mode := _MODES[Resampling(resample)]) == "lanczos":  # which older releases of PyTorch lack
         planes = [Image.fromarray(plane).resize(size[::-1], Resampling.LANCZOS) for plane in pixels.numpy()]
-        return torch.from_numpy(np.stack(planes))
+        return torch.from_numpy(np.array(planes))
     return F.interpolate(pixels[None], size, mode=mode, antialias=mode != "nearest-exact")[0]
 
 

@@ -46,7 +46,8 @@ def assignment(keys: Tensor, first: int, count: int) -> Tensor:
 
 def run_merging(blocks: Any, hidden: Tensor, first: int, num_needed: int | None) -> Tensor:
     """The first `num_needed` tokens' outputs or, without that, all: each patch gets that of its merged token."""
-    sizes, steps = None, []  # (batch, tokens, 1)
+    sizes: Tensor | None = None  # (batch, tokens, 1)
+    steps = []
     for block, count in zip(blocks, merge_counts(int(hidden.shape[1]) - first, len(blocks)), strict=True):
         attention = block.attention
         fused = attention.qkv(block.norm1(hidden)).unflatten(-1, (3, attention.num_heads, -1))

@@ -151,8 +151,8 @@ def speed_up(model: VisionPreTrainedModel, mode: str, calibration: Sequence[Tens
             TorchStack(backbone, False, merging), partial(run_blocks, backbone.blocks), backbone.blocks
         )
     elif is_stack and backbone not in traced:
-        if (part := unknown_part(backbone)) and mode in ("exact", "fast"):
-            logger.warning(f"This model's blocks have {part}, so they stay in PyTorch, which is slower.")
+        if (unknown := unknown_part(backbone)) and mode in ("exact", "fast"):
+            logger.warning(f"This model's blocks have {unknown}, so they stay in PyTorch, which is slower.")
         _fit_engines(model, techniques, merging)
     elif not traced and "bf16" in techniques:
         run_in_bf16(model)

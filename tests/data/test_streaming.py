@@ -81,6 +81,7 @@ def test_processes_read_disjoint_shares_and_each_pass_is_shuffled_anew(num_shard
     passes = []
     for rank in range(2):
         args = SimpleNamespace(process_index=rank, world_size=2, dataloader_num_workers=0, dataloader_pin_memory=False)
+        args.dataloader_multiprocessing_context = None
         loader = StreamLoader(rows, lambda examples: [shade_of(each.image) for each in examples], 120, 0, args)
         passes.append(list(islice(loader, 2)))
     for first, second in zip(*passes, strict=True):
@@ -154,3 +155,14 @@ def test_an_archive_beside_its_images_is_no_shard():
     write_shards("photos", "tar")
     Path("photos/1.png").write_bytes(encoded(1))
     assert len(load_images("photos")["train"]) == 1
+
+
+def test_a_launchers_processes_share_their_held_out_splits(monkeypatch):
+    shards, files = write_shards("shards", "declared"), []
+    for file in sorted(Path(shards).rglob("train*"))[:1]:
+        file.rename(file.with_name(file.name.replace("train", "validation")))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    for rank in "01":
+        monkeypatch.setenv("LOCAL_RANK", rank)
+        files.append(load_images(shards, streaming=True)["validation"].cache_files)
+    assert files[0] == files[1] != []
