@@ -10,6 +10,7 @@ import numpy as np
 from ..api.explaining import explain
 from ..api.sampling import sample
 from ..data.decoding import NamedBytes
+from ..data.files import IMAGE_SUFFIXES
 from ..models.errors import InputError
 from ..tasks.results import View
 from .batching import Batcher
@@ -22,7 +23,15 @@ _SOURCES: Any = ["upload", "webcam", "clipboard"]
 
 def _images(label: str) -> gr.Gallery:
     """Unlike `gr.Image`, it takes several files and passes them on as they came."""
-    return gr.Gallery(label=label, interactive=True, sources=_SOURCES, buttons=[], columns=3, object_fit="contain")
+    return gr.Gallery(
+        label=label,
+        interactive=True,
+        sources=_SOURCES,
+        file_types=["image", *sorted(IMAGE_SUFFIXES)],
+        buttons=[],
+        columns=3,
+        object_fit="contain",
+    )
 
 
 def _on(events: Sequence[Any], function: Callable[..., list[Card]], inputs: dict[str, Any], output: gr.HTML) -> None:
@@ -60,7 +69,7 @@ class Page:
         builders: dict[str, Callable[[], Any]] = {
             "threshold": lambda: gr.Slider(0, 1, given.get("threshold", 0.5), step=0.01, label="Least score"),
             "temperature": lambda: gr.Slider(0, 1.5, 1, step=0.05, label="Temperature"),
-            "num_images": lambda: gr.Slider(1, _MOST_SAMPLES, 8, step=1, precision=0, label="Images"),
+            "num_images": lambda: gr.Slider(1, _MOST_SAMPLES, 4, step=1, precision=0, label="Images"),
             "seed": lambda: gr.Number(0, minimum=0, maximum=2**32, precision=0, label="Seed"),
             "keep": lambda: gr.Slider(0, 1, 0.5, step=0.05, label="Fraction of the rows to keep"),
         }
@@ -95,7 +104,7 @@ class Page:
     def _inpaint_tab(self, output: gr.HTML) -> None:
         brush = gr.Brush(colors=["#ff00ff"], color_mode="fixed")
         canvas = gr.ImageEditor(
-            label="Paint over the region to fill", type="pil", brush=brush, layers=False, transforms=(), buttons=[]
+            label="Paint a region", type="pil", brush=brush, layers=False, transforms=(), buttons=[]
         )
         inputs = {"canvas": canvas, **self._sampling_controls()}
         _on([gr.Button("Inpaint", variant="primary").click], self._inpaint, inputs, output)

@@ -18,12 +18,14 @@ from ..models.images import read_image, to_pil
 from ..plots.boxes import draw_boxes
 from ..plots.masks import mask_image, overlay
 from ..plots.matches import plot_matches
+from ..plots.page import thumbnail
 from ..plots.scores import plot_scores, plot_titled
 from ..plots.sheets import contact_sheet
 from ..plots.text import shortened
 
 _SHOWN_SIDE = 1280
 _RESULTS_SHOWN = 12
+_MATCH_SIDE = 256
 
 
 class View(NamedTuple):
@@ -218,6 +220,12 @@ class Matches(Result):
 
     def _record(self) -> dict[str, Any]:
         return {"matches": self.matches}
+
+    def _view(self) -> View:
+        names = [Path(each["path"]).name if "path" in each else f"image {each['index'] + 1}" for each in self.matches]
+        captions = [f"{each['similarity']:.2f}, {name}" for each, name in zip(self.matches, names, strict=True)]
+        found = (thumbnail(to_pil(read_image(source)), _MATCH_SIDE) for source in self._sources)
+        return View(list(zip(captions, found, strict=True)))
 
     def plot(self) -> Image.Image:
         def name(path: str) -> str:

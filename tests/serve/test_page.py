@@ -1,5 +1,6 @@
 """The page in a real browser. With SCREENSHOTS set to a folder, each test leaves an image of it there."""
 
+import io
 import json
 import os
 import shutil
@@ -22,8 +23,7 @@ expect.set_options(timeout=60_000)
 @pytest.fixture(scope="module")
 def browser():
     with sync_playwright() as playwright:
-        flags = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream", "--disable-quic"]
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=flags)
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-quic"])
 
 
 @pytest.fixture
@@ -122,11 +122,14 @@ def test_an_igpt_generates_by_class_and_completes(visit, next_pixel_model):
 
 
 def test_a_painted_region_is_filled(visit, masked_pixel_model):
-    noise_image(200, 200).save("photo.png")
+    noise_image(200, 200, high=60).save("photo.png")
     with visit(masked_pixel_model) as page:
-        upload(page)
-        expect(page.get_by_role("button", name="Brush", exact=True)).to_be_enabled()
-        page.wait_for_timeout(1500)  # the canvas gives no sign of being ready
+        for _ in range(30):  # the canvas drops a file that comes before it is ready, and gives no sign of being so
+            shown = Image.open(io.BytesIO(page.locator("canvas").first.screenshot())).convert("L")
+            if shown.getpixel((shown.width // 2, shown.height // 3)) < 100:
+                break
+            upload(page)
+            page.wait_for_timeout(1500)
         page.get_by_role("button", name="Brush", exact=True).click()
         box = page.locator("canvas").first.bounding_box()
         page.mouse.move(left := box["x"] + box["width"] / 2, top := box["y"] + box["height"] / 2)
@@ -135,6 +138,7 @@ def test_a_painted_region_is_filled(visit, masked_pixel_model):
         page.mouse.up()
         page.get_by_role("tabpanel").get_by_role("button", name="Inpaint").click()
         expect(page.locator(".result h3")).to_have_text("Samples")
+        assert Image.open(download(page, "samples.png")).convert("L").getpixel((20, 20)) < 100  # of the upload
 
 
 def test_a_gan_generates(visit, gan):
