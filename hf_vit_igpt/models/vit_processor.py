@@ -22,11 +22,22 @@ from .images import as_list, read_image, read_mask, to_pil
 _IMAGES_FOR_STATISTICS = 512
 _LONGEST_ASPECT = 64  # a thinner strip is cut before it is enlarged, as the crop keeps only its middle anyway
 _MOST_PIXELS = 8192**2
+_LOGITS_AT_ONCE = 1 << 27
 
 
 def _middle(pixels: Tensor, longest_side: int) -> Tensor:
     top, left = (max(0, side - longest_side) // 2 for side in pixels.shape[-2:])
     return pixels[..., top : pixels.shape[-2] - top, left : pixels.shape[-1] - left]
+
+
+def _best_classes(logits: Tensor, size: tuple[int, ...]) -> Tensor:
+    """A few classes at a time, or a large photo's logits would fill the memory."""
+    count, best = max(1, _LOGITS_AT_ONCE // math.prod(size)), logits.new_full(size, -torch.inf)
+    ids = torch.zeros_like(best, dtype=torch.long)
+    for first in range(0, len(logits), count):
+        values, indices = F.interpolate(logits[None, first : first + count], size, mode="bilinear")[0].max(0)
+        ids, best = (indices + first).where(values > best, ids), values.maximum(best)
+    return ids
 
 
 def _per_channel(name: str, values: float | Sequence[float], num_channels: int) -> list[float]:
@@ -211,7 +222,4 @@ class PatchViTImageProcessor(VisionImageProcessor):
             return list(logits.argmax(1))
         if self.do_center_crop:
             raise InputError("this processor crops the centre, so its masks do not cover the image; set a plain size")
-        return [
-            F.interpolate(image[None], tuple(map(int, size)), mode="bilinear")[0].max(0).indices
-            for image, size in zip(logits, target_sizes, strict=True)
-        ]
+        return [_best_classes(image, tuple(map(int, size))) for image, size in zip(logits, target_sizes, strict=True)]

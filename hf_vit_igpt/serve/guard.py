@@ -1,5 +1,6 @@
 """What stands before every route: the API key, the limit on bytes, and the parts of Gradio that stay closed."""
 
+import asyncio
 import base64
 import json
 import os
@@ -16,6 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from .uploads import Limits, Refusal
 
 _FORM_BYTES = 1 << 14  # a form's own lines, around its file
+_LINGER_SECONDS = 5
 # Gradio has many more routes, and some read files or fetch URLs for the caller.
 _OPEN = re.compile(
     r"/(|predict|health|docs|openapi\.json|config|theme\.css|manifest\.json|favicon\.ico|(assets|static|svelte)/.+"
@@ -25,6 +27,18 @@ _OPEN = re.compile(
 
 def refused(refusal: Refusal) -> JSONResponse:
     return JSONResponse({"error": str(refusal)}, refusal.status, refusal.headers)
+
+
+async def _refuse(refusal: Refusal, receive: Receive, send: Send) -> None:
+    """The reply goes at once. The upload is then passed over, as a client that is cut off never reads the reason."""
+    reply = refused(refusal)
+    await send({"type": "http.response.start", "status": reply.status_code, "headers": reply.raw_headers})
+    await send({"type": "http.response.body", "body": reply.body, "more_body": True})
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_LINGER_SECONDS):
+            while (await receive()).get("more_body"):
+                pass
+    await send({"type": "http.response.body"})
 
 
 def _given_key(headers: Headers) -> bytes:
@@ -45,9 +59,11 @@ class Guard:
             try:
                 self._check(scope["path"], headers := Headers(scope=scope))
                 if scope["method"] == "POST":
-                    receive = self._replayed(await self._body(scope["path"], headers, receive), receive)
+                    receive = self._replayed(body := await self._body(headers, receive), receive)
+                    if scope["path"].endswith("/queue/join"):
+                        self._check_call(body)
             except Refusal as refusal:
-                return await refused(refusal)(scope, receive, send)
+                return await _refuse(refusal, receive, send)
         await self.app(scope, receive, send)
 
     def _check(self, path: str, headers: Headers) -> None:
@@ -68,7 +84,7 @@ class Guard:
             raise Refusal(403, "only uploaded files can be read")
         return record
 
-    async def _body(self, path: str, headers: Headers, receive: Receive) -> bytes:
+    async def _body(self, headers: Headers, receive: Receive) -> bytes:
         most, body, message = self.limits.max_bytes + _FORM_BYTES, bytearray(), {"more_body": True}
         if int(headers.get("content-length", 0)) > most:
             raise self.limits.too_long()
@@ -77,12 +93,13 @@ class Guard:
             body += message.get("body", b"")  # type: ignore[arg-type]
             if len(body) > most:
                 raise self.limits.too_long()
-        if path.endswith("/queue/join"):
-            try:
-                json.loads(body, object_hook=self._check_file)
-            except (ValueError, RecursionError) as error:
-                raise Refusal(400, "the request is not JSON") from error
         return bytes(body)
+
+    def _check_call(self, body: bytes) -> None:
+        try:
+            json.loads(body, object_hook=self._check_file)
+        except (ValueError, RecursionError) as error:
+            raise Refusal(400, "the request is not JSON") from error
 
     @staticmethod
     def _replayed(body: bytes, receive: Receive) -> Receive:

@@ -142,3 +142,10 @@ def test_the_pixel_sample_is_bounded_and_even():
     sample = sample_pixels((torch.full((1, 10, 10), shade) for shade in range(200)), seed=0, limit=1000)
     assert sample.shape == (1000, 1)
     assert sample.mean() == pytest.approx(99.5, abs=6)
+
+
+def test_a_large_mask_is_the_same_when_found_a_few_classes_at_a_time(monkeypatch):
+    monkeypatch.setattr("hf_vit_igpt.models.vit_processor._LOGITS_AT_ONCE", 2 * 9 * 11)
+    logits = torch.randn(1, 5, 4, 4)
+    (found,) = PatchViTImageProcessor().post_process_semantic_segmentation({"logits": logits}, [(9, 11)])
+    assert torch.equal(found, torch.nn.functional.interpolate(logits, (9, 11), mode="bilinear")[0].argmax(0))

@@ -12,6 +12,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from threading import Event
+from urllib.error import HTTPError
+from urllib.request import urlopen
 
 import httpx
 import numpy as np
@@ -76,6 +78,8 @@ def test_bad_requests_get_a_reason_and_the_server_goes_on(classifier, shades):
             (413, "1,000 pixels", post(url, encoded(Image.new("L", (40, 40)))[:60])),  # too short to decode
         ):
             assert (reply.status_code, reason in reply.json()["error"]) == (status, True), reply.text
+        with pytest.raises(HTTPError, match="413"):  # this client sends all before it reads
+            urlopen(f"{url}/predict", bytes(50_000_000))
         assert post(url).status_code == 200
 
 
