@@ -22,12 +22,14 @@ def trial_inputs(
     return processor.encode(list(frames))
 
 
-def calibration_inputs(example: dict[str, Tensor], image: Tensor, is_any_size: bool) -> list[Tensor]:
-    """A call like `example` on one image, with no padding, and with the first of any ids."""
+def calibration_inputs(example: dict[str, Tensor], image: Tensor, is_any_size: bool, **ids: int) -> list[Tensor]:
+    """A call like `example` on one image, with no padding. An id that is not given is 0."""
     if not is_any_size:
         image = F.interpolate(image, example["pixel_values"].shape[-2:], mode="bilinear", antialias=True)
     known = {"pixel_values": image, "pixel_mask": torch.ones_like(image[:, 0])}
-    return [known.get(name, torch.zeros_like(value)).to(value.dtype) for name, value in example.items()]
+    return [
+        known.get(name, torch.full_like(value, ids.get(name, 0))).to(value.dtype) for name, value in example.items()
+    ]
 
 
 def checked_difference(exported: Tensor, original: Tensor) -> float:

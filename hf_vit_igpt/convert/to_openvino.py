@@ -30,8 +30,7 @@ def import_silently(name: str) -> Any:
     telemetry = sys.modules.get("openvino_telemetry")
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     try:
-        with without_messages("torch.utils.cpp_extension", "No CUDA runtime"):
-            return import_extra(name, "openvino")
+        return import_extra(name, "openvino")
     finally:
         del sys.modules["openvino_telemetry"]
         sys.modules.update({"openvino_telemetry": telemetry} if telemetry else {})
@@ -84,8 +83,9 @@ def quantized(graph: Any, samples: Sequence[Sequence[Tensor]], overflows: bool) 
     nncf = import_silently("nncf")
     from nncf.quantization.range_estimator import RangeEstimatorParametersSet
 
-    nncf.set_log_level(logging.ERROR)
-    with redirect_stdout(StringIO()):  # progress bars
+    logging.getLogger("nncf").setLevel(logging.ERROR)
+    # Progress bars, and a remark as NNCF loads its part for PyTorch.
+    with redirect_stdout(StringIO()), without_messages("torch.utils.cpp_extension", "No CUDA runtime"):
         return nncf.quantize(
             graph,
             nncf.Dataset(samples, lambda inputs: [each.numpy() for each in inputs]),

@@ -135,6 +135,10 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
         """Where inference spends its time: modules that take a batch of floats, and branch on nothing but shapes."""
         return [self.base_model] if self.main_input_name == "pixel_values" else []
 
+    def _calibration_ids(self, index: int) -> dict[str, int]:
+        """The ids that go with the calibration image of this number, so that int8 meets each of them."""
+        return {}
+
     def _export_inputs(self, encoded: dict[str, Tensor]) -> dict[str, Tensor]:
         """Example inputs of an exported graph, given a processor's batch."""
         return encoded

@@ -53,7 +53,8 @@ class SideEmbeddings(nn.Module):
 
     def forward(self, camera_ids: Tensor | None, view_ids: Tensor | None) -> Tensor:
         cameras, views = map(self._weights, (camera_ids, view_ids), self.table.shape)
-        return (cameras[:, :, None] * views[:, None, :]).flatten(1) @ self.table.flatten(0, 1)  # (batch or 1, width)
+        # Not a matrix product, which would be quantized.
+        return ((cameras[:, :, None] * views[:, None, :])[..., None] * self.table).sum((1, 2))  # (batch or 1, width)
 
 
 class Jigsaw(nn.Module):
@@ -116,6 +117,10 @@ class TransReIDModel(TransReIDPreTrainedModel):
 
     def get_input_embeddings(self) -> nn.Module:
         return self.embeddings.patchify
+
+    def _calibration_ids(self, index: int) -> dict[str, int]:
+        places = {"camera_ids": self.config.cameras, "view_ids": self.config.views}
+        return {name: index % len(known) for name, known in places.items() if known}
 
     @can_return_tuple
     def forward(

@@ -134,7 +134,10 @@ class OpenVinoForward:
         def build() -> dict[str, Any]:
             logger.info(f"Building an OpenVINO engine for {type(self.part).__name__}. It is kept for the next start.")
             graph = traced(call, [*example.values()], plan.is_any_size)
-            samples = [calibration_inputs(example, image, plan.is_any_size) for image in plan.calibration]
+            samples = [
+                calibration_inputs(example, image, plan.is_any_size, **self.part._calibration_ids(index))  # type: ignore[operator]
+                for index, image in enumerate(plan.calibration)
+            ]
             return as_arrays(quantized(graph, samples, int8_overflows()) if samples else graph)
 
         key = self.part, kind, plan.is_any_size, plan.tricks, int8_overflows(), *plan.calibration
