@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from torchvision.transforms.v2 import functional as F
 
 from ..models.base_processor import VisionImageProcessor, resize, resize_mask
 from ..models.errors import InputError
-from ..models.images import open_image
 
 _LEAST_SHOWN = 0.25  # of an object that a crop cuts
 
@@ -47,6 +47,11 @@ class Augmentation:
                 raise InputError(f"{name}={getattr(self, name)} must be {bound}")
 
 
+@lru_cache
+def _cropper(least_area: float, aspect: float) -> v2.RandomResizedCrop:
+    return v2.RandomResizedCrop(1, (least_area, 1), (aspect * 3 / 4, aspect * 4 / 3))
+
+
 class Augmenter:
     crops_to_fixed_size = True
 
@@ -69,9 +74,7 @@ class Augmenter:
     def read(self, image: Any) -> Tensor:
         """A large JPEG file is decoded at a reduced size, if the smallest crop then still has enough pixels."""
         side, area = self.processor.least_side, self.settings.min_crop_area
-        if side is not None and isinstance(image, dict):
-            image = open_image(image, math.ceil(side / math.sqrt(area * 3 / 4 if area < 1 else 1)))
-        return self.processor.read(image)
+        return self.processor.read(image, side and math.ceil(side / math.sqrt(area * 3 / 4 if area < 1 else 1)))
 
     def __call__(self, pixels: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """One image, (channels, height, width), framed for the model; and its mask, (height, width)."""
@@ -86,7 +89,7 @@ class Augmenter:
     def flipped(self, *parts: Tensor) -> list[Tensor]:
         flips = {F.horizontal_flip: self.settings.horizontal_flip, F.vertical_flip: self.settings.vertical_flip}
         for flip, probability in flips.items():
-            if probability and torch.rand(()) < probability:
+            if probability and torch.rand(()).item() < probability:
                 parts = tuple(map(flip, parts))
         return list(parts)
 
@@ -100,8 +103,7 @@ class Augmenter:
         return pixels
 
     def _window(self, pixels: Tensor, aspect: float) -> tuple[int, int, int, int]:
-        crop = v2.RandomResizedCrop(1, (self.settings.min_crop_area, 1), (aspect * 3 / 4, aspect * 4 / 3))
-        box = crop.make_params([pixels])
+        box = _cropper(self.settings.min_crop_area, aspect).make_params([pixels])
         return box["top"], box["left"], max(1, box["height"]), max(1, box["width"])
 
     def _crop(self, pixels: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:

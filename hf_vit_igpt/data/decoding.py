@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -12,7 +11,6 @@ from tqdm.auto import tqdm
 
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
-from ..models.images import open_image
 
 # Large photos are decoded whole before they shrink, so a batch also ends at this many values.
 _VALUES_PER_BATCH = 200_000_000
@@ -50,8 +48,7 @@ def decode_in_batches(
 
     def decode(image: Any) -> Decoded:
         try:
-            is_reduced = least_side is not None and isinstance(image, Path | bytes)
-            return Decoded(path_of(image), processor.read(open_image(image, least_side) if is_reduced else image))
+            return Decoded(path_of(image), processor.read(image, least_side))
         except InputError as error:
             return Decoded(path_of(image), torch.empty(0), error)
 

@@ -72,9 +72,12 @@ def seed_from(*entropy: int) -> int:
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed what torchvision draws, and leave the global stream as it was."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    state = torch.default_generator.get_state()  # `fork_rng` takes as long as a small image's augmentation
+    torch.default_generator.manual_seed(seed)
+    try:
         yield
+    finally:
+        torch.default_generator.set_state(state)
 
 
 class ImageRows(torch.utils.data.Dataset):

@@ -109,8 +109,9 @@ class VisionImageProcessor(CarriesCode, BaseImageProcessor):
         """An image may shrink to this short side before `frame` and lose little. None if `frame` keeps its scale."""
         return max(self.size.values()) if getattr(self, "do_resize", True) else None
 
-    def read(self, image: Any) -> Tensor:
-        return read_image(image, self.num_channels)
+    def read(self, image: Any, least_side: int | None = None) -> Tensor:
+        """With `least_side`, a large JPEG file is decoded at a reduced size that still has so many pixels a side."""
+        return read_image(image, self.num_channels, least_side=least_side)
 
     def frame(self, pixels: Tensor) -> Tensor:
         """Bring one (channels, height, width) image to the size that the model reads."""

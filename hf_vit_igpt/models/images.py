@@ -134,13 +134,15 @@ def _with_channels(pixels: Tensor, num_channels: int | None) -> Tensor:
     return converted.repeat(num_channels, 1, 1) if num_channels and len(converted) == 1 else converted
 
 
-def read_image(source: Any, num_channels: int | None = None, *, check_range: bool = True) -> Tensor:
+def read_image(
+    source: Any, num_channels: int | None = None, *, check_range: bool = True, least_side: int | None = None
+) -> Tensor:
     """An image as (channels, height, width): uint8, or float32 from 0 to 1 for deeper input.
 
     Transparent pixels show white. Without `num_channels`, grey stays grey and colour stays colour.
     """
     if source is None or _is_encoded(source):
-        pixels = _decode(open_image(source), num_channels)
+        pixels = _decode(open_image(source, least_side), num_channels)
     else:
         pixels = _channels_first(_as_tensor(source), num_channels, isinstance(source, Tensor))
     if pixels.numel() == 0:

@@ -149,8 +149,8 @@ class PatchViTImageProcessor(VisionImageProcessor):
         size = self.crop_size if self.do_center_crop else self.size if self.do_resize else {}
         return (size["height"], size["width"]) if "height" in size else None
 
-    def read(self, image: Any) -> Tensor:
-        return read_image(image, self.num_channels, check_range=self.do_rescale)
+    def read(self, image: Any, least_side: int | None = None) -> Tensor:
+        return read_image(image, self.num_channels, check_range=self.do_rescale, least_side=least_side)
 
     def frame(self, pixels: Tensor) -> Tensor:
         if self.rescale_first and self.do_rescale and pixels.dtype == torch.uint8:

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 _MOST_GRAPHS = 3  # each holds the weights
 _MOST_FREE_PIXELS = 2048**2  # a graph checks no limits, so the model's own code gets larger images
-_VALUES_PER_CALL = 1 << 18  # of input; with more, the layers' tensors leave the CPU's cache
+_VALUES_PER_CALL = 1 << 21  # of input; more would take memory and gain no speed
 _INSIDES = ("output_hidden_states", "output_attentions")
 
 

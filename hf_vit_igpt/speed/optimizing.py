@@ -141,7 +141,7 @@ def speed_up(model: VisionPreTrainedModel, mode: str, calibration: Sequence[Tens
     traced = model._traced_parts() if model.device.type == "cpu" and has_openvino() else []
     if "bf16" in techniques and mode != "fast":  # by name, it is PyTorch's
         traced = []
-    if is_stack and not calibration and not _obstacle("int8", model):  # ONNX Runtime is faster there
+    if is_stack and techniques and not calibration and not _obstacle("int8", model):  # ONNX Runtime needs no data
         traced = [part for part in traced if part is not backbone]
     traced = [part for part in traced if not has_hooks(part)]
     merging = _merging(model.config) if "merge" in techniques else None

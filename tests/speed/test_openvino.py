@@ -39,7 +39,7 @@ def tnt():
 
 @pytest.mark.parametrize(
     "case",
-    [case for case in HEADS if case.model_class.config_class is not ours.PatchViTConfig or "qk_norm" in case.fields],
+    [case for case in HEADS if case.model_class.config_class is not ours.PatchViTConfig or case.fields],
     ids=str,
 )
 def test_exact_gives_the_same_outputs(case):
