@@ -59,7 +59,29 @@ def read(file: Any) -> np.ndarray:
     return np.atleast_3d(np.asarray(image.convert("L" if channels == 1 else "RGB"))).transpose(2, 0, 1)
 
 
+def resampled(pixels: np.ndarray, length: int, is_cubic: bool) -> np.ndarray:
+    """Bytes along their last axis, with PyTorch's 16-bit weights. Pillow's finer ones can move a score by 0.02."""
+    step = pixels.shape[-1] / length
+    spread, taps = max(step, 1), []
+    for centre in (np.arange(length) + 0.5) * step:
+        reach = spread * (1 + is_cubic)
+        first, end = max(int(centre - reach + 0.5), 0), min(int(centre + reach + 0.5), pixels.shape[-1])
+        x = np.abs(np.arange(first, end) + 0.5 - centre) / spread
+        cubic = np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, (((x - 5) * x + 8) * x - 4) * -0.5 * (x < 2))
+        weights = cubic if is_cubic else np.maximum(1 - x, 0)
+        taps.append((first, end, weights / weights.sum()))
+    largest = max(weights.max() for *_, weights in taps)
+    one = 2 ** next((bits for bits in range(22) if int(0.5 + largest * 2 ** (bits + 1)) >= 2**15), 22)
+    sums = [pixels[..., first:end] @ np.trunc(each * one + np.copysign(0.5, each)) for first, end, each in taps]
+    return np.floor(np.stack(sums, -1) / one + 0.5).clip(0, 255).astype(np.uint8)
+
+
 def resized(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+    if pixels.shape[1:] == (height, width):
+        return pixels
+    if pixels.dtype == np.uint8 and settings()["resample"] in (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC):
+        is_cubic = settings()["resample"] == Image.Resampling.BICUBIC
+        return resampled(resampled(pixels, width, is_cubic).swapaxes(1, 2), height, is_cubic).swapaxes(1, 2)
     return np.array([Image.fromarray(each).resize((width, height), settings()["resample"]) for each in pixels])
 
 

@@ -13,6 +13,9 @@ from tiny import detr_config, noise_image, scrambled, smooth_image, vit_config
 
 import hf_vit_igpt as ours
 from hf_vit_igpt import Predictor
+from hf_vit_igpt.convert import standalone_predict
+from hf_vit_igpt.models.base_processor import resize
+from hf_vit_igpt.models.images import read_image
 
 # As if only the runtime, NumPy and Pillow were installed.
 ALONE = """
@@ -149,3 +152,11 @@ def test_a_users_own_script_stays(cli, classifier):
     Path("exported/predict.py").write_text("# mine")
     assert "your own" in cli("convert", classifier, "--to", "openvino", "--output_dir", "exported").log
     assert Path("exported/predict.py").read_text() == "# mine"
+
+
+@pytest.mark.parametrize("resample", [Image.Resampling.BILINEAR, Image.Resampling.BICUBIC])
+@pytest.mark.parametrize("size", [(20, 33), (90, 200), (61, 7)])
+def test_the_script_resizes_bytes_as_pytorch_does(monkeypatch, resample, size):
+    monkeypatch.setattr(standalone_predict, "settings", lambda: {"resample": resample})
+    pixels = read_image(noise_image(61, 150))
+    np.testing.assert_array_equal(standalone_predict.resized(pixels.numpy(), *size), resize(pixels, size, resample))
