@@ -49,12 +49,12 @@ def push(
         network, processor, task = loaded = load_model(source, device="cpu")  # what does not load is not shared
         if space:
             loaded.trained_task()
-        repository = Repository.prepare(repo_id, private, revision, token, license)
-        demo = repository.space() if space else None
-        facts = card_facts(task, repository.repo_id.split("/")[-1])
-        card = card_text(network, processor, facts) if holds_own_model(Path(source)) else ""
-        retry = saying_how_to_retry(source, repo_id, revision, license=license, space=space)
+        retry = saying_how_to_retry(source, repo_id, revision, license=license, private=private, space=space)
         with retry if is_named(saved) else nullcontext():  # any other folder is temporary
+            repository = Repository.prepare(repo_id, private, revision, token, license)
+            demo = repository.space() if space else None
+            facts = card_facts(task, repository.repo_id.split("/")[-1])
+            card = card_text(network, processor, facts) if holds_own_model(Path(source)) else ""
             commit = repository.commit(contents := repository.contents(Path(source), license, card), commit_message)
             if demo:
                 demo.commit(space_files(repository.repo_id, contents), commit_message)

@@ -2,12 +2,14 @@
 
 import os
 import socket
+import subprocess
 import sys
 from typing import Any, NoReturn
 
 import torch
 
 from ..api.methods import HEAD
+from ..hardware import IS_COMMAND
 from .parsing import UsageError
 
 
@@ -28,10 +30,12 @@ def processes_to_launch(wanted: int | None, options: dict[str, Any]) -> int:
 
 
 def launch(num_processes: int, words: list[str]) -> NoReturn:
-    """The launcher takes this process's place, so it gets the signals and gives the exit status."""
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     flags = f"--multi_gpu --num_processes {num_processes} --num_machines 1 --main_process_port {port}"
     flags += " --mixed_precision no --dynamo_backend no"  # the run's own arguments choose these
     launcher = [sys.executable, "-m", "accelerate.commands.launch", *flags.split()]
-    os.execv(sys.executable, [*launcher, "-m", "hf_vit_igpt", "train", *words])
+    command = [*launcher, "-m", "hf_vit_igpt", "train", *words]
+    if IS_COMMAND.get() and os.name == "posix":  # in this process's place, the launcher gets the signals
+        os.execv(sys.executable, command)
+    raise SystemExit(subprocess.call(command))

@@ -140,7 +140,7 @@ def test_the_trainers_push_reports_scores_of_the_weights_it_uploads(hub, shades)
     assert_same_weights(AutoModelForImageClassification.from_pretrained("owner/run"), model.cpu())
 
 
-@pytest.mark.parametrize(("route", "status"), [("validate", 502), ("commit", 503)])
+@pytest.mark.parametrize(("route", "status"), [("create", 503), ("validate", 502), ("commit", 503)])
 def test_an_outage_is_waited_out_or_says_how_to_push_again(cli, hub, classifier, monkeypatch, route, status):
     monkeypatch.setattr("hf_vit_igpt.hub.uploading._WAITS", (0, 0))
     hub.outages[route] = [status] * 3
