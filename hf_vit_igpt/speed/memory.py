@@ -17,7 +17,7 @@ _MAPS: WeakSet[mmap.mmap] = WeakSet()
 
 def paged(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Copies in a nameless file, which take memory only once they are read. Failing that, ordinary copies."""
-    if all(each.is_cpu and each.numel() for each in tensors) and sum(each.nbytes for each in tensors) >= _LEAST_BYTES:
+    if all(each.is_cpu and each.numel() for each in tensors) and sum(each.nbytes for each in tensors) > _LEAST_BYTES:
         try:
             with TemporaryFile() as file:
                 starts = []
