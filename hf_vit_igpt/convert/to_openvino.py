@@ -1,11 +1,13 @@
 """Any function of a module's weights as an OpenVINO graph, in float32 or in calibrated int8."""
 
+import ctypes
 import importlib.util
 import logging
 import sys
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from functools import cache
 from io import StringIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -34,6 +36,29 @@ def import_silently(name: str) -> Any:
     finally:
         del sys.modules["openvino_telemetry"]
         sys.modules.update({"openvino_telemetry": telemetry} if telemetry else {})
+
+
+@cache
+def core() -> Any:
+    """One for the life of the process.
+
+    Each core gives its thread a stack for signal handlers. Two that are freed out of order leave a freed one in place,
+    and the next signal, even a child's exit, then kills the process.
+    """
+    (made := import_silently("openvino").Core()).get_versions("CPU")
+    return made
+
+
+@contextmanager
+def _keeping_signal_stack() -> Iterator[None]:
+    """Around a library that makes cores of its own."""
+    core()
+    exchange = ctypes.CDLL(None).sigaltstack if sys.platform == "linux" else lambda *_: 0
+    exchange(None, before := ctypes.create_string_buffer(64))
+    try:
+        yield
+    finally:
+        exchange(before, None)
 
 
 class _PlainTransposes(TorchFunctionMode):
@@ -85,7 +110,11 @@ def quantized(graph: Any, samples: Sequence[Sequence[Tensor]], overflows: bool) 
 
     logging.getLogger("nncf").setLevel(logging.ERROR)
     # Progress bars, and a remark as NNCF loads its part for PyTorch.
-    with redirect_stdout(StringIO()), without_messages("torch.utils.cpp_extension", "No CUDA runtime"):
+    with (
+        _keeping_signal_stack(),
+        redirect_stdout(StringIO()),
+        without_messages("torch.utils.cpp_extension", "No CUDA runtime"),
+    ):
         return nncf.quantize(
             graph,
             nncf.Dataset(samples, lambda inputs: [each.numpy() for each in inputs]),
@@ -110,7 +139,7 @@ def to_openvino(exported: Exported, folder: Path) -> Runner:
         for port, name in zip(ports, names, strict=True):
             port.get_tensor().set_names({name})
     ov.save_model(graph, folder / "model.xml", compress_to_fp16=False)
-    compiled = ov.Core().compile_model(folder / "model.xml", "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    compiled = core().compile_model(folder / "model.xml", "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     return lambda inputs: compiled(inputs).to_tuple()
 
 

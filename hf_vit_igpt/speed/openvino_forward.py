@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..convert.checking import calibration_inputs
-from ..convert.to_openvino import Call, as_arrays, import_silently, quantized, traced
+from ..convert.to_openvino import Call, as_arrays, core, import_silently, quantized, traced
 from ..hardware import int8_overflows
 from .cache import cached
 from .guarding import difference, has_hooks
@@ -144,12 +144,11 @@ class OpenVinoForward:
         arrays = cached(build, ("openvino", "nncf"), *key)
         (weights,) = paged([torch.from_numpy(arrays.pop("weights"))])  # the engine reads them once, to repack them
         self.weights = [*getattr(self, "weights", ()), weights]  # a graph does not keep them alive
-        core = ov.Core()
-        graph = core.read_model(arrays["graph"].tobytes(), ov.Tensor(weights.numpy(), shared_memory=True))
+        graph = core().read_model(arrays["graph"].tobytes(), ov.Tensor(weights.numpy(), shared_memory=True))
         settings = {
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_NUM_THREADS": torch.get_num_threads(),
             "ENABLE_CPU_PINNING": False,  # two processes would pin their threads to the same cores
             **({} if plan.is_lossy else {"INFERENCE_PRECISION_HINT": "f32"}),
         }
-        return core.compile_model(graph, "CPU", settings).create_infer_request()
+        return core().compile_model(graph, "CPU", settings).create_infer_request()

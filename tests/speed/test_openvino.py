@@ -1,6 +1,8 @@
 """The generic engine beside the plain model."""
 
 import copy
+import ctypes
+import gc
 import subprocess
 import sys
 
@@ -11,6 +13,7 @@ from tiny import detr_config, gan_config, reid_config, scrambled, tnt_config, vi
 
 import hf_vit_igpt as ours
 from hf_vit_igpt import InputError, optimize
+from hf_vit_igpt.convert.to_openvino import core
 from hf_vit_igpt.speed.openvino_forward import OpenVinoForward
 
 HEADS = [case for case in CASES if case.has_head and case.model()._traced_parts()]
@@ -162,3 +165,20 @@ assert "nncf" in sys.modules and not any(name.startswith("openvino_telemetry") f
 """
     subprocess.run([sys.executable, "-c", program], check=True)
     assert not (home / "intel").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="asks the kernel")
+def test_freed_engines_leave_the_stack_for_signals_in_place(tnt):
+    def stack():
+        ctypes.CDLL(None).sigaltstack(None, found := ctypes.create_string_buffer(64))
+        return found.raw[:8]
+
+    images = torch.randn(2, 3, 8, 8)
+    core()
+    before, models = stack(), [optimize(tnt), optimize(tnt, "int8", calibration_data=images)]
+    for model in models:
+        model(images)
+        assert stack() == before
+    del model, models
+    gc.collect()
+    assert stack() == before
