@@ -1,10 +1,15 @@
 """Run by test_load_anywhere.py, in a process that can import neither the package nor its training libraries."""
 
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
-for blocked in ("hf_vit_igpt", "torchvision", "sklearn", "datasets", "evaluate", "accelerate", "matplotlib", "peft"):
+from packaging.version import Version
+
+for blocked in ("hf_vit_igpt", "sklearn", "datasets", "evaluate", "accelerate", "matplotlib", "peft"):
     sys.modules[blocked] = None
+if Version(version("transformers")) >= Version("5.27"):  # an older AutoImageProcessor may itself need torchvision
+    sys.modules["torchvision"] = None
 
 import transformers  # noqa: E402
 from safetensors.torch import save_file  # noqa: E402

@@ -4,12 +4,15 @@ import os
 import socket
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
 
 from ..api.methods import HEAD
 from ..hardware import IS_COMMAND
+from ..training.processes import num_launched
 from .parsing import UsageError
 
 
@@ -27,6 +30,21 @@ def processes_to_launch(wanted: int | None, options: dict[str, Any]) -> int:
     if wanted > 1 and needs_one:
         raise UsageError("method=head, folds and a device's number are for one process")
     return wanted
+
+
+@contextmanager
+def as_one_of_the_processes() -> Iterator[None]:
+    """Gloo may print its greetings where the results go, from C++."""
+    if num_launched() == 1:
+        yield
+        return
+    results = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(results, 1)
+        os.close(results)
 
 
 def launch(num_processes: int, words: list[str]) -> NoReturn:

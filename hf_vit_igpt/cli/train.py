@@ -16,7 +16,7 @@ from ..models.auto import FAMILIES
 from ..tasks import TASKS
 from ..training.arguments import VisionTrainingArguments
 from .commands import add_data_flags, add_device
-from .launching import launch, processes_to_launch
+from .launching import as_one_of_the_processes, launch, processes_to_launch
 from .parsing import SWITCH, Parser, UsageError
 from .recipes import read_recipe
 
@@ -107,7 +107,8 @@ def run(words: list[str]) -> list[dict[str, Any]]:
     if (num_processes := processes_to_launch(options.pop("num_processes", None), options)) > 1:
         launch(num_processes, words)
     try:
-        scores = train(**options).scores
+        with as_one_of_the_processes():
+            scores = train(**options).scores
     finally:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()

@@ -61,6 +61,8 @@ class VisionTrainingArguments(Augmentation, TrainingArguments):
             self.greater_is_better = False
         with as_input_error("a training argument is wrong", ValueError):
             super().__post_init__()
+        if self.device.type == "cpu":  # several processes may get cpu:0, onto which no checkpoint loads
+            self._setup_devices = torch.device("cpu")
         if missing := sorted(set(self.report_to or ()) - set(get_available_reporting_integrations())):
             raise InputError(f"report_to={missing[0]} is unknown, or its library is not installed")
 

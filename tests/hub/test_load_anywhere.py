@@ -2,6 +2,7 @@ import json
 import logging
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -67,6 +68,7 @@ def test_a_users_files_are_neither_replaced_nor_copied():
 def test_pipelines_need_no_flag_and_warn_of_nothing(task, source, request, caplog, monkeypatch):
     folder = request.getfixturevalue(source)
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    warnings.filterwarnings("ignore", "'mode' parameter")  # transformers' own call, under Pillow 11.3
     caplog.clear()
     prompts = []
     monkeypatch.setattr("builtins.input", lambda prompt: prompts.append(prompt) or "n")
