@@ -142,7 +142,7 @@ def score(
     num_workers: int | None = None,
     seconds: list[float] | None = None,
 ) -> tuple[dict[str, Any], Report]:
-    """`seconds` gets the model's time on each batch."""
+    """`seconds` gets each batch's time in the model and the metric."""
     rows, scorer, summaries = learning.rows(dataset), Scorer(use), []
     batches = read_batches(rows, use.batch_size(batch_size), learning.collate, "Scoring", model.device, num_workers)
     with inference(model):

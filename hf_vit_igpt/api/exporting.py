@@ -119,15 +119,11 @@ def export(
             result = _to_graph(network, processor, staging, to, calibration_data)
         else:
             result = _WRITERS[to](network, processor, staging)
-        unwanted = [
-            "config.json",
-            "preprocessor_config.json",
-            LOCAL_PATHS_FILE,
-            *(file.name for file in saved_code(staging)),
-        ]
         if folder.is_users(SCRIPT_NAME) and (staging / SCRIPT_NAME).exists():
             logger.warning(f"{folder.path / SCRIPT_NAME} is your own, so it stays.")
             (staging / SCRIPT_NAME).unlink()
-        for name in unwanted if joins_source else ():
-            (staging / name).unlink(missing_ok=True)
+        if joins_source:  # the model's own files stay as they are
+            code = [file.name for file in saved_code(staging)]
+            for name in ("config.json", "preprocessor_config.json", LOCAL_PATHS_FILE, *code):
+                (staging / name).unlink(missing_ok=True)
     return {"output_dir": str(folder.path), **result}

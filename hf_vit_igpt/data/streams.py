@@ -48,8 +48,10 @@ def standardise_streams(
 
 def _stored(stream: IterableDataset) -> Dataset:
     """Of a launcher's processes, the first to come stores the split, and the others wait for it."""
-    folder = scratch_folder_of_launch() if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1 else scratch_folder()
-    return Dataset.from_generator(stream.__iter__, stream.features, str(folder), fingerprint=Hasher.hash(stream))
+    is_shared = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1
+    folder = scratch_folder_of_launch() if is_shared else scratch_folder()
+    name = Hasher.hash(stream) if is_shared else folder.name
+    return Dataset.from_generator(stream.__iter__, stream.features, str(folder), fingerprint=name)
 
 
 def _decoded(split: Any) -> Any:

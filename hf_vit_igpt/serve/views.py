@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -30,6 +30,7 @@ def _png(image: Image.Image, side: int | None = None) -> str:
     return f"data:image/png;base64,{in_base64(image)}"
 
 
+@cache
 def _macros() -> Any:
     templates = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True)
     templates.filters.update(

@@ -49,6 +49,7 @@ class OpenVinoForward:
     def __init__(self, part: nn.Module, plan: Plan) -> None:
         self.part, self.plan, self.lock = part, plan, RLock()
         self.graphs: dict[str, _Graph | None] = {}
+        self.weights: list[Tensor] = []  # a graph does not keep its own alive
         self.valid_ids: set[tuple[str, int]] = set()
 
     def __reduce__(self) -> tuple[type, tuple]:
@@ -143,7 +144,7 @@ class OpenVinoForward:
         key = self.part, kind, plan.is_any_size, plan.tricks, int8_overflows(), *plan.calibration
         arrays = cached(build, ("openvino", "nncf"), *key)
         (weights,) = paged([torch.from_numpy(arrays.pop("weights"))])  # the engine reads them once, to repack them
-        self.weights = [*getattr(self, "weights", ()), weights]  # a graph does not keep them alive
+        self.weights.append(weights)
         graph = core().read_model(arrays["graph"].tobytes(), ov.Tensor(weights.numpy(), shared_memory=True))
         settings = {
             "PERFORMANCE_HINT": "LATENCY",
