@@ -1,9 +1,11 @@
 import io
 import tarfile
+import threading
 from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 
+import huggingface_hub
 import numpy as np
 import pytest
 from datasets import ClassLabel, Dataset, Features, Image, IterableDataset
@@ -166,3 +168,19 @@ def test_a_launchers_processes_share_their_held_out_splits(monkeypatch):
         monkeypatch.setenv("LOCAL_RANK", rank)
         files.append(load_images(shards, streaming=True)["validation"].cache_files)
     assert files[0] == files[1] != []
+
+
+def test_a_half_read_shard_may_be_collected_in_the_middle_of_a_request(hub):
+    hub.add("owner/shades", {"train.tar": bytes(1_000_000)})
+    shard = huggingface_hub.HfFileSystem().open("datasets/owner/shades/train.tar", block_size=0)
+    shard.read(1)
+    pool = huggingface_hub.get_session()._transport._pool
+
+    def request():
+        with pool._optional_thread_lock:
+            shard.__del__()
+
+    (thread := threading.Thread(target=request, daemon=True)).start()
+    thread.join(20)
+    assert not thread.is_alive()
+    assert not pool._requests
