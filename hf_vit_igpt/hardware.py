@@ -8,8 +8,8 @@ import torch
 
 from .models.errors import InputError
 
-# Whether the process is one of this package's commands, and not a user's program.
-IS_COMMAND = ContextVar("IS_COMMAND", default=False)
+# When the process began, by `time.monotonic`, if it is one of this package's commands and not a user's program.
+COMMAND_STARTED: ContextVar[float | None] = ContextVar("COMMAND_STARTED", default=None)
 
 
 def has_accelerator() -> bool:

@@ -51,12 +51,12 @@ def finish_classifier(plan: Plan, model: Model, learning: Learning, temperature:
         temperature = 1.0 if study.start.weight.any() else fit_temperature(fit.logits, labels[fit.rows], groups)
     else:
         images = _summarised(plan, learning)
-        (seen, labels, _), groups = features_of(model, learning, images), group_numbers(images)
+        (seen, labels, _), groups = features_of(model, learning, images, plan.num_workers), group_numbers(images)
         expected = _refit(model, seen, labels, groups, plan.class_weights) if plan.refits_head else 1.0
         unseen, temperature = seen[:0], temperature or expected
         if validation := plan.held_out.get("validation"):
             validation = validation.select(sample_of(len(validation), _MOST_IMAGES // 2))
-            unseen, labels, logits = features_of(model, learning, validation)
+            unseen, labels, logits = features_of(model, learning, validation, plan.num_workers)
             temperature = fit_temperature(logits, labels, group_numbers(validation), expected)
     model.config.familiarity = Familiarity.fit(seen, groups, unseen).to_dict()
     if plan.method is None:

@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from datasets import Dataset, DatasetDict, IterableDataset, concatenate_datasets
 from ..data.bad_images import check_readable
 from ..data.legends import Legend
 from ..data.loading import DATA_OPTIONS, Source, find_data
+from ..data.splits import GROUP
 from ..data.summary import describe
 from ..data.workers import suited_workers
 from ..hardware import device_named, own_device
@@ -40,7 +42,7 @@ from .methods import (
     method_for,
 )
 from .run_folder import RunFolder
-from .splitting import run_splits
+from .splitting import RunSplits, run_splits, split_settings
 from .starting import new_model, pretrained_model, resumed_model
 from .study import Study
 from .teaching import Teacher, with_unlabelled
@@ -77,6 +79,11 @@ class Plan:
     refits_head: bool  # to the features after fine-tuning
     class_weights: torch.Tensor | None
 
+    @property
+    def num_workers(self) -> int | None:
+        """For a pass over some of the images: none if training has none, and otherwise as many as suit that pass."""
+        return None if self.args.dataloader_num_workers else 0
+
 
 def plan_run(
     task: Task, data: Source, folder: RunFolder, source: str, request: Request, options: dict[str, Any]
@@ -97,12 +104,12 @@ def plan_run(
     reading = task.learning.data_options | loading | ({} if request.holds_out else {"validation_fraction": 0})
     splits, legend = _read(data, reading, request.holds_out)
     given, chose_validation = splits["train"], isinstance(splits["train"], Dataset) and "validation" not in splits
-    groups, trained, is_regrouped = np.zeros(0, int), np.zeros(0, bool), False
+    parted = RunSplits(splits, np.zeros(0, int), np.zeros(0, bool))
     if isinstance(given, Dataset) and not task.is_classifier:
-        splits, groups, trained, is_regrouped = run_splits(splits, None, reading, checkpoint, approach.seconds_left)
+        parted = run_splits(splits, None, reading, checkpoint, approach.seconds_left)
     named = {"id2label": dict(enumerate(request.class_names))} if request.class_names else {}
     start = None if preset and not checkpoint else family.config_class.from_pretrained(checkpoint or source)
-    settings = overrides | task.learning.config_for(splits, legend, overrides | named, start)
+    settings = overrides | task.learning.config_for(parted.splits, legend, overrides | named, start)
     if teacher is not None:
         teacher.order_for(list(settings["id2label"].values()), settings.get("problem_type"))
     seed: int = training.setdefault("seed", int(VisionTrainingArguments.seed))
@@ -123,18 +130,14 @@ def plan_run(
         )
         study = approach.study(model, processor, task, given, training.get("dataloader_num_workers"))
     if isinstance(given, Dataset) and task.is_classifier:
-        is_usable = is_strong and study and len(study.rows) == len(given) <= MOST_STUDIED
-        features = study.features.vectors.numpy() if study and is_usable else None
-        # Processes round differently and have their own clocks, so each might find another split.
-        features, seconds = of_first_process((features, approach.seconds_left), place.type == "cpu")
-        splits, groups, trained, is_regrouped = run_splits(splits, features, reading, checkpoint, seconds)
-    say(describe(splits))
+        parted = _classifier_splits(splits, study if is_strong else None, reading, checkpoint, approach, place)
+    say(describe(splits := parted.splits))
     weights, refits_head = None, False
     if study is not None:
         weights = _class_weights(training.get("class_weights"), task.learning(model.config, processor), splits["train"])
         if approach.method == HEAD:
-            study.give_head(model, trained, groups, weights)
-        study.cross_validate(groups, study.head_fit and study.head_fit.inverse_strength)
+            study.give_head(model, parted.trained, parted.groups, weights)
+        study.cross_validate(parted.groups, study.head_fit and study.head_fit.inverse_strength)
         # A saved head, or one that a teacher taught, knows more than the labels would tell a new one.
         is_new = not study.start.weight.any() and teacher is None
         refits_head = approach.method == FINETUNE and is_new and len(study.rows) == len(given)
@@ -142,11 +145,7 @@ def plan_run(
         model, processor = resumed or new_model(family, model_class, source, splits["train"], settings, seed)
 
     learning = task.learning(model.config, processor)
-    held_out = _held_out_splits(learning, splits)
-    if not loading.get("skip_bad_images"):  # training would meet these files last
-        for name, dataset in held_out.items():
-            check_readable(dataset, name)
-    taught = None
+    held_out, taught = _held_out_splits(learning, splits, loading.get("skip_bad_images", False)), None
     if teacher is not None:
         images = with_unlabelled(splits, request.unlabelled_data, loading)
         taught = teacher.taught(images, model.config, len(splits["train"]), approach.seconds_left / 2)
@@ -157,17 +156,13 @@ def plan_run(
         duration, suited = approach.recipe(model, duration, suited)
     stepped = taught or splits["train"]
     training = with_defaults(training, task, learning, duration, suited, stepped, "validation" in held_out, checkpoint)
-    if isinstance(stepped, Dataset):
-        machine = for_hardware(options, task, place, suited_workers(place, len(stepped)))
-    else:  # a stream's order depends on its workers, so the recipe keeps their number
-        workers = folder.saved_option("dataloader_num_workers") if checkpoint else suited_workers(place, math.inf)
-        machine = for_hardware(options, task, place, training.setdefault("dataloader_num_workers", int(workers or 0)))
+    machine = _for_machine(task, stepped, training, options, place, folder)
     args = _arguments(training | machine, request.device, folder)
 
     used = {name: value for name, value in training.items() if approach.method != HEAD or name in options}
     used = {"method": approach.method} | loading | overrides | used
     parts = task, model, processor, args, splits["train"], taught, held_out, used, approach.method
-    return Plan(*parts, chose_validation, is_regrouped, study, refits_head, weights)
+    return Plan(*parts, chose_validation, parted.is_regrouped, study, refits_head, weights)
 
 
 def _read(data: Source, reading: dict[str, Any], holds_out: bool) -> tuple[DatasetDict, Legend | None]:
@@ -179,6 +174,26 @@ def _read(data: Source, reading: dict[str, Any], holds_out: bool) -> tuple[Datas
         splits["train"] = concatenate_datasets([splits["train"], splits.pop("validation")])
     say(f"Read as {found.layout}, since {found.why}.")
     return splits, found.legend
+
+
+def _classifier_splits(
+    given: DatasetDict,
+    study: Study | None,
+    reading: dict[str, Any],
+    checkpoint: Path | None,
+    approach: Approach,
+    place: torch.device,
+) -> RunSplits:
+    """Look-alikes stay together, if the study read every image."""
+    total, features = len(given["train"]), None
+    if study is not None and len(study.rows) == total <= MOST_STUDIED:
+        features = study.features.vectors.numpy()
+    elif study and "validation" not in given and GROUP not in given["train"].features and split_settings(reading)[0]:
+        why = "The time limit is too short" if total <= MOST_STUDIED else "There are too many images"
+        logger.warning(f"{why} to look for bursts, which would flatter the validation score. If any, use group_by.")
+    # Processes round differently and have their own clocks, so each might find another split.
+    features, seconds = of_first_process((features, approach.seconds_left), place.type == "cpu")
+    return run_splits(given, features, reading, checkpoint, seconds)
 
 
 def _check(options: dict[str, Any], request: Request, folder: RunFolder, source: str) -> None:
@@ -204,7 +219,17 @@ def _teacher(task: Task, request: Request, options: dict[str, Any], place: torch
         raise InputError(f"teacher does not apply to the {task.name} task")
     if options.get("streaming") or request.method == HEAD:
         raise InputError("a teacher goes with neither streaming nor method=head")
-    return Teacher.load(request.teacher, task, place)
+    return Teacher.load(request.teacher, task, place)._replace(num_workers=options.get("dataloader_num_workers"))
+
+
+def _for_machine(
+    task: Task, images: Any, training: dict[str, Any], options: dict[str, Any], place: torch.device, folder: RunFolder
+) -> dict[str, Any]:
+    """A stream's order depends on its workers, so their number is put into `training`, which the recipe keeps."""
+    if isinstance(images, Dataset):
+        return for_hardware(options, task, place, suited_workers(place, len(images)))
+    workers = folder.saved_option("dataloader_num_workers") if folder.checkpoint else suited_workers(place, math.inf)
+    return for_hardware(options, task, place, training.setdefault("dataloader_num_workers", int(workers or 0)))
 
 
 def _arguments(training: dict[str, Any], device: Device, folder: RunFolder) -> VisionTrainingArguments:
@@ -256,10 +281,12 @@ def sort_options(options: dict[str, Any], family: Family) -> tuple[dict[str, Any
     return sorted_options
 
 
-def _held_out_splits(learning: Learning, splits: DatasetDict) -> dict[str, Dataset]:
+def _held_out_splits(learning: Learning, splits: DatasetDict, are_checked: bool) -> dict[str, Dataset]:
     held_out = {name: dataset for name, dataset in splits.items() if name != "train" and learning.can_score(dataset)}
     for name in splits.keys() - held_out.keys() - {"train"}:
         logger.warning(f"The {name} split has nothing to score against, and is not used.")
     if "test" in held_out:
         learning.rows(held_out["test"])  # a mismatch should stop the run now, not after training
+    for name in () if are_checked else held_out:  # training would meet these files last
+        check_readable(held_out[name], name)
     return held_out

@@ -3,15 +3,11 @@
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
-
-# When a command's process began, by `time.monotonic`. Its time limit counts from there, as imports take seconds.
-LAUNCHED: ContextVar[float | None] = ContextVar("LAUNCHED", default=None)
 
 
 def _without_bar(factory: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:

@@ -5,6 +5,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from datasets import Dataset
+
 from ..data.rows import fetched
 from ..data.summary import shuffled_images
 from ..hub.loading import load_weights
@@ -41,6 +43,14 @@ def saved_model(plan: Plan, trainer: VisionTrainer, folder: Path) -> Model:
     return load_weights(type(plan.model), str(folder)).to(trainer.args.device)
 
 
+def scored(
+    plan: Plan, trainer: VisionTrainer, model: Model, dataset: Dataset, with_report: bool = False
+) -> tuple[dict[str, Any], Report]:
+    assert trainer.learning is not None and trainer.use is not None
+    batch_size = trainer.args.per_device_eval_batch_size
+    return score(model, plan.task, trainer.learning, trainer.use, dataset, batch_size, with_report, plan.num_workers)
+
+
 def finish_run(
     plan: Plan, trainer: VisionTrainer, folder: RunFolder, recipe: str, facts: CardFacts, outcome: Outcome
 ) -> Run:
@@ -65,17 +75,7 @@ def finish_run(
         facts.scores, report = dict(outcome.scores), Report({}, [])
         for split, dataset in plan.held_out.items():
             is_reported = task.has_report and split == list(plan.held_out)[-1]
-            batch_size = trainer.args.per_device_eval_batch_size
-            facts.scores[split], report = score(
-                model,
-                task,
-                trainer.learning,
-                trainer.use,
-                dataset,
-                batch_size,
-                is_reported,
-                None if trainer.args.dataloader_num_workers else 0,
-            )
+            facts.scores[split], report = scored(plan, trainer, model, dataset, is_reported)
         results = {
             "task": task.name,
             "output_dir": str(folder.path),

@@ -33,7 +33,7 @@ def fast_precision(model: Model) -> torch.autocast:
     return torch.autocast(kind, torch.bfloat16, is_wide and kind in ("cpu", "cuda") and has_fast_bf16(kind == "cpu"))
 
 
-def features_of(model: Model, learning: Learning, dataset: Dataset, workers: int | None = None) -> Features:
+def features_of(model: Model, learning: Learning, dataset: Dataset, workers: int | None) -> Features:
     rows, device, parts = learning.rows(dataset), model.device, []
     size = _BATCH_SIZE if learning.processor.output_size else 1
     batches = read_batches(rows, size, learning.collate, "Features", device, workers)

@@ -57,6 +57,7 @@ class Teacher(NamedTuple):
     model: Any
     inputs: Callable[[Sequence[Any]], Mapping[str, Tensor]]  # from images, by its own preprocessing
     batch_size: int
+    num_workers: int | None = None
 
     @classmethod
     def load(cls, source: ModelSource, task: Task, device: Device) -> Self:
@@ -107,9 +108,8 @@ class Teacher(NamedTuple):
         """
         deadline = time.monotonic() + seconds
         order, column = self.order_for(student.class_names, student.problem_type), list[bytes]()
-        batches = read_batches(
-            ImageRows(images.select_columns("image")), self.batch_size, self.inputs, "Teacher", self.model.device
-        )
+        rows = ImageRows(images.select_columns("image"))
+        batches = read_batches(rows, self.batch_size, self.inputs, "Teacher", self.model.device, self.num_workers)
         with inference(self.model), fast_precision(self.model):
             for inputs in batches:
                 logits = self.model(**send_to_device(inputs, self.model.device)).logits.float()[:, order]

@@ -4,12 +4,12 @@ import logging
 import time
 from contextlib import suppress
 
+from ..hardware import COMMAND_STARTED
 from ..models.errors import InputError
 from ..training.trainer import VisionTrainer
 from .evaluating import score
 from .finishing import num_summarised
 from .planning import Plan
-from .process_state import LAUNCHED
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ _FEW, _MORE = 2, 8  # images, to tell a score's fixed cost from its cost for eac
 def deadline_for(time_limit: float | None) -> float | None:
     if time_limit is not None and not time_limit > 0:
         raise InputError(f"time_limit={time_limit} must be over 0")
-    return None if time_limit is None else (LAUNCHED.get() or time.monotonic()) + time_limit
+    return None if time_limit is None else (COMMAND_STARTED.get() or time.monotonic()) + time_limit
 
 
 def _scoring_seconds(plan: Plan, trainer: VisionTrainer) -> tuple[float, float]:
@@ -32,7 +32,8 @@ def _scoring_seconds(plan: Plan, trainer: VisionTrainer) -> tuple[float, float]:
     for count in counts:
         started = time.monotonic()
         with suppress(InputError):  # so few images may give no score
-            score(trainer.network, plan.task, trainer.learning, trainer.use, dataset.select(range(count)), _MORE, False)
+            few = dataset.select(range(count))
+            score(trainer.network, plan.task, trainer.learning, trainer.use, few, _MORE, False, num_workers=0)
         seconds.append(time.monotonic() - started)
     each = max(seconds[2] - seconds[1], 0.2 * seconds[2]) / max(1, counts[2] - counts[1])
     return max(0.0, seconds[2] - each * counts[2]), each

@@ -23,7 +23,6 @@ from ..training.checkpoints import RoomForCheckpoints
 from ..training.console import Console, say
 from ..training.processes import num_launched
 from ..training.trainer import VisionTrainer
-from .evaluating import score
 from .finishing import finish_classifier
 from .folds import cross_validate
 from .loading import Device, ModelSource, saved_somewhere
@@ -33,7 +32,7 @@ from .process_state import leaving_no_trace
 from .run import Run
 from .run_command import public_command
 from .run_folder import RunFolder, recipe_text
-from .saving import Outcome, finish_run, saved_model
+from .saving import Outcome, finish_run, saved_model, scored
 from .time_limit import deadline_for, training_seconds
 
 _OF_THE_LAST_RUN = ("push_to_hub", "report_to")
@@ -145,12 +144,9 @@ def _run_fold(
         plan = plan_run(whole.task, splits, folder, source, request, own)
         trainer = _fit(plan, folder, recipe_text({}), request.deadline)
         model = saved_model(plan, trainer, Path(place, "model"))
-    assert trainer.learning is not None and trainer.use is not None
+    assert trainer.learning is not None
     temperature = finish_classifier(plan, model, trainer.learning, None)
-    batch_size = trainer.args.per_device_eval_batch_size
-    return score(model, plan.task, trainer.learning, trainer.use, splits["validation"], batch_size, False)[
-        0
-    ], temperature
+    return scored(plan, trainer, model, splits["validation"])[0], temperature
 
 
 def _name_of(data: Any) -> str | None:

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 
 from ..api.methods import HEAD
-from ..hardware import IS_COMMAND
+from ..hardware import COMMAND_STARTED
 from ..training.processes import num_launched
 from .parsing import UsageError
 
@@ -54,6 +54,6 @@ def launch(num_processes: int, words: list[str]) -> NoReturn:
     flags += " --mixed_precision no --dynamo_backend no"  # the run's own arguments choose these
     launcher = [sys.executable, "-m", "accelerate.commands.launch", *flags.split()]
     command = [*launcher, "-m", "hf_vit_igpt", "train", *words]
-    if IS_COMMAND.get() and os.name == "posix":  # in this process's place, the launcher gets the signals
+    if COMMAND_STARTED.get() and os.name == "posix":  # in this process's place, the launcher gets the signals
         os.execv(sys.executable, command)
     raise SystemExit(subprocess.call(command))

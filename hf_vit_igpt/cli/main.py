@@ -14,8 +14,8 @@ import PIL.Image
 import psutil
 
 from .. import __version__
-from ..api.process_state import LAUNCHED, leaving_no_trace
-from ..hardware import IS_COMMAND
+from ..api.process_state import leaving_no_trace
+from ..hardware import COMMAND_STARTED
 from ..models.errors import InputError
 from ..training.processes import is_first_process, num_launched
 from .commands import COMMANDS
@@ -60,8 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.setLevel(logging.INFO if is_first_process() else logging.ERROR)
     logger.addHandler(handler)
     if argv is None:
-        IS_COMMAND.set(True)
-        LAUNCHED.set(time.monotonic() - (time.time() - psutil.Process().create_time()))
+        COMMAND_STARTED.set(time.monotonic() - (time.time() - psutil.Process().create_time()))
     try:
         with leaving_no_trace():
             return _run(name, words, sys.stdout)

@@ -74,7 +74,8 @@ class Augmenter:
     def read(self, image: Any) -> Tensor:
         """A large JPEG file is decoded at a reduced size, if the smallest crop then still has enough pixels."""
         side, area = self.processor.least_side, self.settings.min_crop_area
-        return self.processor.read(image, side and math.ceil(side / math.sqrt(area * 3 / 4 if area < 1 else 1)))
+        needed = side and math.ceil(side / math.sqrt(area * 3 / 4 if area < 1 else 1))
+        return self.processor._read_reduced(image, needed)
 
     def __call__(self, pixels: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """One image, (channels, height, width), framed for the model; and its mask, (height, width)."""

@@ -19,7 +19,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
-from ..hardware import IS_COMMAND
+from ..hardware import COMMAND_STARTED
 from ..models.errors import InputError
 
 _MOST_WORKERS, _CORES_PER_WORKER = 8, 8
@@ -35,7 +35,7 @@ def suited_workers(device: torch.device, num_images: float) -> int:
     """Beside an accelerator, the spare cores. Beside a model on the CPU, which needs the cores itself, few."""
     forks, cores = _start_method() == "fork", cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     # Without `fork`, a worker runs the user's script again, which may have no `if __name__ == "__main__"`.
-    may_start = (forks or IS_COMMAND.get()) and not multiprocessing.current_process().daemon
+    may_start = (forks or COMMAND_STARTED.get()) and not multiprocessing.current_process().daemon
     if not may_start or num_images < _LEAST_IMAGES["fork" if forks else "spawn"]:
         return 0
     return max(0, min(_MOST_WORKERS, cores // _CORES_PER_WORKER if device.type == "cpu" else cores - 1))

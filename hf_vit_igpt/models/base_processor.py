@@ -109,8 +109,14 @@ class VisionImageProcessor(CarriesCode, BaseImageProcessor):
         """An image may shrink to this short side before `frame` and lose little. None if `frame` keeps its scale."""
         return max(self.size.values()) if getattr(self, "do_resize", True) else None
 
-    def read(self, image: Any, least_side: int | None = None) -> Tensor:
-        """With `least_side`, a large JPEG file is decoded at a reduced size that still has so many pixels a side."""
+    def read(self, image: Any) -> Tensor:
+        return self._read(image, None)
+
+    def _read_reduced(self, image: Any, least_side: int | None) -> Tensor:
+        """A large JPEG file at a size that still has `least_side` pixels a side, unless a subclass reads its own."""
+        return self._read(image, least_side) if type(self).read is VisionImageProcessor.read else self.read(image)
+
+    def _read(self, image: Any, least_side: int | None) -> Tensor:
         return read_image(image, self.num_channels, least_side=least_side)
 
     def frame(self, pixels: Tensor) -> Tensor:

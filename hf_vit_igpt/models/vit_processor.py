@@ -149,7 +149,7 @@ class PatchViTImageProcessor(VisionImageProcessor):
         size = self.crop_size if self.do_center_crop else self.size if self.do_resize else {}
         return (size["height"], size["width"]) if "height" in size else None
 
-    def read(self, image: Any, least_side: int | None = None) -> Tensor:
+    def _read(self, image: Any, least_side: int | None) -> Tensor:
         return read_image(image, self.num_channels, check_range=self.do_rescale, least_side=least_side)
 
     def frame(self, pixels: Tensor) -> Tensor:

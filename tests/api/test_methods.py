@@ -251,3 +251,10 @@ def test_the_evidence_for_each_class_lies_where_that_class_is(cli):
     records = cli("explain", "run", "few", "--output", "maps", "--label", "red").records
     assert [record["output"] for record in records] == ["maps/a.png.explained.png", "maps/b/a.png.explained.png"]
     assert all(Path(record["output"]).is_file() for record in records)
+
+
+@pytest.mark.parametrize(("options", "warns"), [({}, True), ({"group_by": r"(\d+)\.png"}, False)])
+def test_a_time_limit_that_leaves_bursts_unsought_says_so(backbone, caplog, monkeypatch, options, warns):
+    monkeypatch.setattr("hf_vit_igpt.api.methods._LEAST_IMAGES_TUNED", 10)
+    train("classification", write_tints(count=10), model=backbone, method="head", time_limit=0.01, **options)
+    assert ("too short to look for bursts" in caplog.text) == warns

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 import torch
 from datasets import Array2D, Dataset, Features
-from PIL import Image
+from PIL import Image, ImageOps
 from tiny import smooth_image, vit_config, vit_processor
 from torch.utils.data import DataLoader
 
-from hf_vit_igpt import InputError, evaluate, probe
+from hf_vit_igpt import InputError, PatchViTImageProcessor, Predictor, evaluate, probe, train
 from hf_vit_igpt.data import workers
 from hf_vit_igpt.data.augmentation import Augmentation
 from hf_vit_igpt.data.rows import Example, ImageRows
@@ -77,3 +77,19 @@ def test_training_decodes_a_large_jpeg_at_a_reduced_size():
     trained, scored = (whole.frame(Example(image, None, None, 0, training, 1)) for training in (True, False))
     assert torch.equal(scored, processor.frame(read_image("large.jpg")))
     assert (trained.float() - scored).abs().mean() < 2
+
+
+def test_a_subclass_that_reads_its_own_images_is_asked(classifier):
+    class Inverting(PatchViTImageProcessor):
+        def read(self, image):
+            return 255 - super().read(image)
+
+    plain, image = Predictor(classifier), smooth_image(0).convert("RGB")
+    own = Inverting.from_dict(plain.processor.to_dict())
+    assert Predictor(plain.model, processor=own)(image).score == pytest.approx(plain(ImageOps.invert(image)).score)
+    assert torch.equal(Learning(plain.model.config, own).augmenter.read(image), own.read(image))
+
+
+def test_no_pass_of_a_run_starts_workers_against_the_flag(monkeypatch, classifier, shades):
+    monkeypatch.setattr(workers, "suited_workers", lambda *_: pytest.fail("the hardware was asked"))
+    train("classification", shades, model=classifier, teacher=classifier, time_limit=1, dataloader_num_workers=0)
