@@ -83,6 +83,7 @@ class Call(nn.Module):
 def traced(call: Call, example: Sequence[Tensor], is_any_size: bool = False) -> Any:
     """The batch size is free and, with `is_any_size`, the last two axes too."""
     ov = import_silently("openvino")
+    from openvino._offline_transformations import apply_moc_transformations
     from openvino.frontend.pytorch.ts_decoder import TorchScriptPythonDecoder
 
     pair = tuple(torch.cat([each[:1]] * 2) for each in example)  # a size of 1 could be taken for one to broadcast
@@ -96,6 +97,8 @@ def traced(call: Call, example: Sequence[Tensor], is_any_size: bool = False) -> 
         parameter.set_partial_shape(ov.PartialShape(shape))
         parameter.set_element_type(ov.Type(each.numpy().dtype))
     graph.validate_nodes_and_infer_types()
+    # As `convert_model` does. A weight that is still computed in the graph would not be quantized.
+    apply_moc_transformations(graph, cf=True, smart_reshape=False)
     return graph
 
 

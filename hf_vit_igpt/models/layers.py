@@ -128,6 +128,17 @@ class SelfAttention(nn.Module):
         self.dropout = dropout
         self.cache_index = cache_index
 
+    def project(self, hidden: Tensor) -> list[Tensor]:
+        """Queries, keys and values, each (batch, heads, tokens, head width)."""
+        qkv = self.qkv
+        if torch.jit.is_tracing() and type(qkv) is nn.Linear and not (qkv._forward_hooks or qkv._forward_pre_hooks):
+            # PyTorch splits one product for free, but OpenVINO would copy it.
+            biases = [None] * 3 if qkv.bias is None else qkv.bias.chunk(3)
+            parts = [F.linear(hidden, *each) for each in zip(qkv.weight.chunk(3), biases, strict=True)]
+        else:
+            parts = qkv(hidden).chunk(3, dim=-1)
+        return [part.unflatten(-1, (self.num_heads, -1)).transpose(1, 2) for part in parts]
+
     def forward(
         self,
         hidden: Tensor,
@@ -138,8 +149,7 @@ class SelfAttention(nn.Module):
         num_queries: int | None = None,
         angles: Tensor | None = None,  # (batch or 1, tokens, head width / 2)
     ) -> tuple[Tensor, Tensor | None]:
-        fused = self.qkv(hidden).unflatten(-1, (3, self.num_heads, -1))  # (batch, tokens, 3, heads, head width)
-        query, key, value = (part.transpose(1, 2) for part in fused.unbind(2))  # (batch, heads, tokens, head width)
+        query, key, value = self.project(hidden)
         query, key = self.query_norm(query).to(value.dtype), self.key_norm(key).to(value.dtype)
         if angles is not None:
             query, key = rotate(query, angles[:, None]), rotate(key, angles[:, None])

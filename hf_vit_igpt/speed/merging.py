@@ -50,8 +50,7 @@ def run_merging(blocks: Any, hidden: Tensor, first: int, num_needed: int | None)
     steps = []
     for block, count in zip(blocks, merge_counts(int(hidden.shape[1]) - first, len(blocks)), strict=True):
         attention = block.attention
-        fused = attention.qkv(block.norm1(hidden)).unflatten(-1, (3, attention.num_heads, -1))
-        query, key, value = (part.transpose(1, 2) for part in fused.unbind(2))  # (batch, heads, tokens, head width)
+        query, key, value = attention.project(block.norm1(hidden))
         if block is blocks[-1]:
             hidden, query = hidden[:, :num_needed], query[:, :, :num_needed]
         bias = None if sizes is None else sizes.log().mT[:, None].to(query.dtype)

@@ -66,6 +66,17 @@ def test_calibrated_int8_is_near(case):
     assert {"i8", "u8"} & {layer.get_rt_info()["runtimePrecision"].astype(str) for layer in layers}
 
 
+def test_a_convolution_with_a_folded_norm_is_quantized():
+    model, images = scrambled(ours.QueryDETRForObjectDetection(detr_config()), 0.1), torch.randn(4, 3, 32, 32)
+    optimized = optimize(model, "int8", calibration_data=images)
+    optimized(images)
+    layers = [
+        op.get_rt_info() for op in graphs(optimized)[0].request.get_compiled_model().get_runtime_model().get_ops()
+    ]
+    precisions = {each["runtimePrecision"].astype(str) for each in layers if each["layerType"] == "Convolution"}
+    assert precisions and precisions <= {"i8", "u8"}
+
+
 def test_a_gans_generator_is_traced():
     model, latents = scrambled(ours.TransGANModel(gan_config()), 0.05), torch.randn(3, 4)
     optimized = optimize(model)
