@@ -66,14 +66,18 @@ def _probe(model: VisionPreTrainedModel) -> Tensor:
 
 
 @torch.no_grad()
-def disagreement(optimized: VisionPreTrainedModel, is_lossy: bool) -> str | None:
-    """How far the fast paths are from the model's own modules on a probe input, if that is too far."""
+def disagreement(optimized: VisionPreTrainedModel, is_lossy: bool, is_merging: bool) -> str | None:
+    """How far the fast paths are from the model's own modules on a probe input, if that is too far.
+
+    A merged patch has its partner's features, so merging answers only for the pooled output.
+    """
+    judged = "pooler_output" if is_merging else "last_hidden_state"
     backbone, probe = optimized.base_model, _probe(optimized).to(optimized.device)
     engine, backbone.engine = backbone.engine, None
-    expected = backbone(probe, pooled_only=True)[0]
+    expected = backbone(probe, pooled_only=True, return_dict=True)[judged]
     sampler = getattr(optimized, "sampler", None)
     backbone.engine = engine
-    pairs = [(backbone(probe, pooled_only=True)[0], expected)]
+    pairs = [(backbone(probe, pooled_only=True, return_dict=True)[judged], expected)]
     if sampler is not None:
         logits, positions = sampler.fast.logits(probe)
         pairs.append((logits, optimized.lm_head(expected[:, positions])))

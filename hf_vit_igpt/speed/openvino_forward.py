@@ -15,6 +15,7 @@ from ..hardware import int8_overflows
 from .cache import cached
 from .guarding import difference, has_hooks
 from .memory import paged, release_memory
+from .merging import Merging
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ class Plan(NamedTuple):
     is_lossy: bool = False  # bf16 where the CPU has it
     calibration: Sequence[Tensor] = ()  # for int8: `pixel_values` of one image each
     is_any_size: bool = False  # the module's code has no branch or constant that depends on the image's size
-    tricks: Any = None  # what else shapes the graph, for the cache
+    merging: Merging | None = None
 
 
 class _Graph(NamedTuple):
@@ -122,7 +123,9 @@ class OpenVinoForward:
         try:
             request = self._request(kind, Call(self.part, lambda *inputs: flat(forward(*inputs))), example)
             graph = _Graph(request, type(expected), [] if isinstance(expected, Tensor) else list(expected))
-            reason = difference(zip(graph([*example.values()]), flat(expected), strict=True), self.plan.is_lossy)
+            pairs = list(zip(graph([*example.values()]), flat(expected), strict=True))
+            # Rounding changes which patches merge, so single tokens may then differ widely. The pooled output is last.
+            reason = difference(pairs[-1:] if self.plan.merging else pairs, self.plan.is_lossy)
         except Exception as error:  # the converter has no error class of its own
             reason = " ".join(str(error).split())[-200:]
         if reason:
@@ -141,7 +144,7 @@ class OpenVinoForward:
             ]
             return as_arrays(quantized(graph, samples, int8_overflows()) if samples else graph)
 
-        key = self.part, kind, plan.is_any_size, plan.tricks, int8_overflows(), *plan.calibration
+        key = self.part, kind, plan.is_any_size, plan.merging, int8_overflows(), *plan.calibration
         arrays = cached(build, ("openvino", "nncf"), *key)
         (weights,) = paged([torch.from_numpy(arrays.pop("weights"))])  # the engine reads them once, to repack them
         self.weights.append(weights)

@@ -159,7 +159,7 @@ def speed_up(model: VisionPreTrainedModel, mode: str, calibration: Sequence[Tens
     elif not traced:
         hint = "" if has_openvino() or model.device.type != "cpu" else " The package's [openvino] extra would."
         logger.warning(f"The {mode} mode has nothing to speed up a {type(model).__name__} here.{hint}")
-    if is_stack and backbone.engine is not None and (reason := disagreement(model, is_lossy=bool(techniques))):
+    if is_stack and backbone.engine is not None and (reason := disagreement(model, bool(techniques), bool(merging))):
         if mode not in ("exact", "fast"):
             raise InputError(f"{mode} does not apply to this {type(model).__name__}: {reason}")
         logger.warning(f"The {mode} mode is not used, and the model runs as it is: {reason}.")

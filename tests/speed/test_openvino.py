@@ -14,7 +14,7 @@ from tiny import detr_config, gan_config, reid_config, scrambled, tnt_config, vi
 import hf_vit_igpt as ours
 from hf_vit_igpt import InputError, optimize
 from hf_vit_igpt.convert.to_openvino import core
-from hf_vit_igpt.speed.openvino_forward import OpenVinoForward
+from hf_vit_igpt.speed.openvino_forward import OpenVinoForward, _Graph
 
 HEADS = [case for case in CASES if case.has_head and case.model()._traced_parts()]
 
@@ -101,6 +101,16 @@ def test_merging_is_traced_too(pooling):
     optimized = optimize(model, "int8,merge", calibration_data=images)
     assert relative_error(optimized(images).logits, optimize(model, "merge")(images).logits) < 0.1
     assert "TopK" in str(graphs(optimized)[0].request.get_compiled_model().get_runtime_model().get_ops())
+
+
+@pytest.mark.parametrize(("spoiled", "is_kept"), [(0, True), (1, False)], ids=["tokens", "pooled"])
+def test_a_merging_graph_is_judged_by_its_pooled_output(spoiled, is_kept, monkeypatch, caplog):
+    config = vit_config(image_size=32, num_hidden_layers=3, pooling="cls_mean")
+    model, images = scrambled(ours.PatchViTForImageClassification(config), 0.1), torch.randn(3, 3, 32, 32)
+    run = _Graph.__call__
+    monkeypatch.setattr(_Graph, "__call__", lambda *each: [-x if i == spoiled else x for i, x in enumerate(run(*each))])
+    optimize(model, "int8,merge", calibration_data=images)(images)
+    assert ("OpenVINO is not used" not in caplog.text) == is_kept
 
 
 def test_what_a_graph_cannot_do_goes_to_the_plain_model(tnt):
