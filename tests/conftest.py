@@ -43,8 +43,11 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs --download"))
 
 
-def pytest_collection_finish(session):
-    gc.freeze()  # Trainer collects garbage in every run, and would walk all the imported libraries each time
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Trainer collects garbage in every run, and would walk every library that was imported so far."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
