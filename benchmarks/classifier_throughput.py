@@ -22,7 +22,9 @@ def build(recipe):
     preset = settings["model"]
     kind = next(family.config_class for family in FAMILIES if preset in family.config_class.presets)
     fields = {name: value for name, value in settings.items() if name in kind.__dataclass_fields__}
-    config = kind.from_preset(preset, **kind.suited_to(preset, SIZE, NUM_CHANNELS) | fields, num_labels=NUM_CLASSES)
+    config = kind.from_preset(
+        preset, **kind.fields_for_data(preset, SIZE, NUM_CHANNELS) | fields, num_labels=NUM_CLASSES
+    )
     return AutoModelForImageClassification.from_config(config)
 
 

@@ -17,10 +17,10 @@ from turns import arguments, print_table, race
 from hf_vit_igpt import PatchViTConfig, PatchViTImageProcessor, load_images
 from hf_vit_igpt.data.augmentation import Augmentation
 from hf_vit_igpt.data.files import expand_images
-from hf_vit_igpt.tasks.classification import ClassificationLearning
+from hf_vit_igpt.tasks.classification import ClassificationData
 from hf_vit_igpt.training.batches import EpochSampler
 
-BATCH_SIZE, LEAST_AREA = 16, 0.35
+BATCH_SIZE, MIN_AREA = 16, 0.35
 # The files' size, the side that is trained on, and the number of files.
 WORKLOADS = (((4000, 3000), 224, 16), ((1728, 1152), 224, 64), ((500, 375), 224, 256), ((32, 32), 32, 2048))
 
@@ -28,16 +28,16 @@ WORKLOADS = (((4000, 3000), 224, 16), ((1728, 1152), 224, 64), ((500, 375), 224,
 def ours(folder, side):
     config, augmentation = (
         PatchViTConfig(id2label={0: "0", 1: "1"}, image_size=side),
-        Augmentation(LEAST_AREA, horizontal_flip=0.5),
+        Augmentation(MIN_AREA, horizontal_flip=0.5),
     )
-    learning = ClassificationLearning(config, PatchViTImageProcessor(side), augmentation)
+    learning = ClassificationData(config, PatchViTImageProcessor(side), augmentation)
     rows = learning.rows(load_images(folder, validation_fraction=0)["train"])
     loader = torch.utils.data.DataLoader(rows, BATCH_SIZE, sampler=EpochSampler(rows, 0), collate_fn=learning.collate)
     return lambda _: sum(len(batch["labels"]) for batch in loader)
 
 
 def timms(folder, side):
-    same = {"scale": (LEAST_AREA, 1), "hflip": 0.5, "color_jitter": 0, "interpolation": "bilinear"}
+    same = {"scale": (MIN_AREA, 1), "hflip": 0.5, "color_jitter": 0, "interpolation": "bilinear"}
     plain = {"num_workers": 0, "persistent_workers": False, "use_prefetcher": False}
     loader = create_loader(create_dataset("", folder), side, BATCH_SIZE, is_training=True, **same, **plain)
     return lambda _: sum(len(labels) for _, labels in loader)

@@ -34,16 +34,16 @@ from .models.vit_processor import PatchViTImageProcessor
 from .models.vit_segmentation import PatchViTForSemanticSegmentation
 
 if TYPE_CHECKING:
-    from .api.evaluating import evaluate
-    from .api.explaining import explain
-    from .api.exporting import export
-    from .api.inspecting import inspect_data
-    from .api.optimizing import optimize
-    from .api.predicting import Predictor
-    from .api.probing import probe
-    from .api.pushing import push
-    from .api.sampling import sample
-    from .api.training import train
+    from .api.evaluate import evaluate
+    from .api.explain import explain
+    from .api.export import export
+    from .api.inspect_data import inspect_data
+    from .api.optimize import optimize
+    from .api.predictor import Predictor
+    from .api.probe import probe
+    from .api.push import push
+    from .api.sample import sample
+    from .api.train import train
     from .data.loading import load_images
     from .training.arguments import VisionTrainingArguments
     from .training.trainer import VisionTrainer
@@ -101,19 +101,19 @@ __all__ = [
 
 # The training stack takes seconds to import, so it loads on first use.
 _LAZY_NAMES = {
-    "Predictor": ".api.predicting",
+    "Predictor": ".api.predictor",
     "VisionTrainer": ".training.trainer",
     "VisionTrainingArguments": ".training.arguments",
     "load_images": ".data.loading",
-    "optimize": ".api.optimizing",
-    "evaluate": ".api.evaluating",
-    "explain": ".api.explaining",
-    "export": ".api.exporting",
-    "inspect_data": ".api.inspecting",
-    "probe": ".api.probing",
-    "push": ".api.pushing",
-    "sample": ".api.sampling",
-    "train": ".api.training",
+    "optimize": ".api.optimize",
+    "evaluate": ".api.evaluate",
+    "explain": ".api.explain",
+    "export": ".api.export",
+    "inspect_data": ".api.inspect_data",
+    "probe": ".api.probe",
+    "push": ".api.push",
+    "sample": ".api.sample",
+    "train": ".api.train",
 }
 
 
@@ -128,7 +128,7 @@ def __dir__() -> list[str]:
 
 
 def _prepare_upload(*arguments: Any) -> None:
-    import_module(".api.pushing", __name__).prepare_upload(*arguments)
+    import_module(".api.push", __name__).prepare_upload(*arguments)
 
 
 threads.keep_to_quota()

@@ -16,7 +16,7 @@ def has_accelerator() -> bool:
     return torch.accelerator.is_available()
 
 
-def device_named(name: str | torch.device | None) -> torch.device:
+def resolve_device(name: str | torch.device | None) -> torch.device:
     """`cpu`, `cuda:1`, `mps` and the like. Without a name, the accelerator if there is one."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if name is None:
@@ -32,9 +32,9 @@ def device_named(name: str | torch.device | None) -> torch.device:
     return torch.device(name)
 
 
-def own_device(name: str | torch.device | None) -> torch.device:
-    """`device_named`, or under a launcher this process's own accelerator."""
-    place, rank = device_named(name), os.environ.get("LOCAL_RANK")
+def process_device(name: str | torch.device | None) -> torch.device:
+    """`resolve_device`, or under a launcher this process's own accelerator."""
+    place, rank = resolve_device(name), os.environ.get("LOCAL_RANK")
     return (
         place if place.type == "cpu" or place.index is not None or rank is None else torch.device(place.type, int(rank))
     )

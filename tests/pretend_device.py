@@ -133,7 +133,7 @@ def check_strictness(device):
 def check_task(device, task, data, folder, **options):
     """Train on from a saved model, then use it there and on the CPU."""
     from hf_vit_igpt import Predictor, evaluate, explain, sample, train
-    from hf_vit_igpt.tasks import task_named
+    from hf_vit_igpt.tasks import get_task
 
     quick = {"max_steps": 2, "per_device_train_batch_size": 4, "optim": "adamw_torch", "save_strategy": "no"}
     run = train(task, data, model=folder, device=device, **quick | options)
@@ -146,9 +146,9 @@ def check_task(device, task, data, folder, **options):
     if task != "restoration":
         np.testing.assert_allclose(there.embed(images), here.embed(images), atol=1e-2)
     assert evaluate(there, data)["num_images"]
-    if accepted := task_named(task).sample_options:
+    if accepted := get_task(task).sample_options:
         assert sample(there, num_images=2, **({"complete": images[:1]} if "complete" in accepted else {})).images
-    if there._use.explains(there.model):
+    if there._inference.explains(there.model):
         assert explain(there, images[0]).heat.any()
 
 

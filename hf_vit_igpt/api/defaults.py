@@ -10,9 +10,9 @@ from datasets import Dataset, IterableDataset
 
 from ..hardware import has_fast_bf16
 from ..outputs.ownership import is_format_1
-from ..tasks.task import Duration, Learning, Task
+from ..tasks.task import Duration, Task, TaskData
 from ..training.clock import NO_END
-from ..training.processes import num_launched
+from ..training.processes import num_processes_launched
 
 _COMMON_DEFAULTS = {
     "lr_scheduler_type": "cosine",
@@ -30,12 +30,12 @@ _EVALUATIONS_OF_A_STREAM = 10
 
 
 def _num_epochs(
-    given: dict[str, Any], defaults: dict[str, Any], learning: Learning, duration: Duration, num_images: int
+    given: dict[str, Any], defaults: dict[str, Any], task_data: TaskData, duration: Duration, num_images: int
 ) -> int:
     """Enough for the task's least number of steps. Each process takes its steps through its own part of the images."""
     settings = {"gradient_accumulation_steps": 1} | defaults | given
     batch_size, accumulated = (max(1, settings[name]) for name in _STEP_SIZES)
-    num_batches = learning.batches_per_epoch(max(1, num_images // num_launched()), batch_size)
+    num_batches = task_data.batches_per_epoch(max(1, num_images // num_processes_launched()), batch_size)
     return duration.num_epochs(math.ceil(num_batches / accumulated))
 
 
@@ -53,7 +53,7 @@ def for_hardware(given: dict[str, Any], task: Task, device: torch.device, num_wo
 def with_defaults(
     given: dict[str, Any],
     task: Task,
-    learning: Learning,
+    task_data: TaskData,
     duration: Duration,
     suited: dict[str, Any],
     train_split: Dataset | IterableDataset,
@@ -67,7 +67,7 @@ def with_defaults(
     elif "max_steps" not in given:
         # The first release counted steps at the default batch size, and its runs keep their length.
         defaults["num_train_epochs"] = _num_epochs(
-            {} if is_format_1(checkpoint) else given, defaults, learning, duration, len(train_split)
+            {} if is_format_1(checkpoint) else given, defaults, task_data, duration, len(train_split)
         )
     # Resuming needs the last checkpoint alone. Who says when to save may want one to go back to.
     defaults["save_total_limit"] = 2 if given.keys() & {"save_steps", "save_strategy", "eval_steps"} else 1

@@ -8,13 +8,13 @@ from torch import Tensor
 from ..data.groups import group_numbers
 from ..metrics.calibration import fit_temperature
 from ..metrics.familiarity import Familiarity
-from ..tasks.task import Learning, Model
+from ..tasks.task import Model, TaskData
 from ..training.linear_head import Head, cross_fit, fit_head, sample_of
 from .methods import HEAD
 from .planning import Plan
 from .study import features_of
 
-_IMAGES_SUMMARISED, _IMAGES_PER_CLASS, _MOST_IMAGES = 256, 6, 4000
+_IMAGES_SUMMARISED, _IMAGES_PER_CLASS, _MAX_IMAGES = 256, 6, 4000
 _LOOSE, _TIGHT = 0.3, 0.03  # inverse strengths of the last head
 _CLEARLY_FEWER = 0.02  # mistakes, as wrong labels give the tighter head
 _FLATTERY = 1.25  # folds are too easy by about this temperature, since the features were tuned on all of them
@@ -22,14 +22,14 @@ _FLATTERY = 1.25  # folds are too easy by about this temperature, since the feat
 
 def num_summarised(plan: Plan) -> int:
     """How many training images are read once more."""
-    total = len(plan.train) if isinstance(plan.train, Dataset) else 20 * _MOST_IMAGES
+    total = len(plan.train) if isinstance(plan.train, Dataset) else 20 * _MAX_IMAGES
     enough = max(_IMAGES_SUMMARISED, _IMAGES_PER_CLASS * plan.model.config.num_labels, total // 20)
-    return total if plan.refits_head else min(total, _MOST_IMAGES, enough)
+    return total if plan.refits_head else min(total, _MAX_IMAGES, enough)
 
 
-def _summarised(plan: Plan, learning: Learning) -> Dataset:
+def _summarised(plan: Plan, task_data: TaskData) -> Dataset:
     if isinstance(train := plan.train, IterableDataset):
-        return Dataset.from_list(list(learning.rows(train).rows.shuffle(0).take(num_summarised(plan))), train.features)
+        return Dataset.from_list(list(task_data.rows(train).rows.shuffle(0).take(num_summarised(plan))), train.features)
     return train.select(sample_of(len(train), num_summarised(plan)))
 
 
@@ -42,7 +42,7 @@ def _refit(model: Model, vectors: Tensor, labels: Tensor, groups: np.ndarray, we
     return _FLATTERY * fit_temperature(fit.logits, labels[fit.rows], fit.groups)
 
 
-def finish_classifier(plan: Plan, model: Model, learning: Learning, temperature: float | None) -> float:
+def finish_classifier(plan: Plan, model: Model, task_data: TaskData, temperature: float | None) -> float:
     """Returns the temperature. It is divided into the head, so that every way of running the model agrees."""
     if plan.method == HEAD and (study := plan.study) and (fit := study.head_fit) and study.trained is not None:
         vectors, labels, _ = study.features
@@ -50,13 +50,13 @@ def finish_classifier(plan: Plan, model: Model, learning: Learning, temperature:
         # A saved head has seen these images, so only a new one can be judged by them.
         temperature = 1.0 if study.start.weight.any() else fit_temperature(fit.logits, labels[fit.rows], groups)
     else:
-        images = _summarised(plan, learning)
-        (seen, labels, _), groups = features_of(model, learning, images, plan.num_workers), group_numbers(images)
+        images = _summarised(plan, task_data)
+        (seen, labels, _), groups = features_of(model, task_data, images, plan.num_workers), group_numbers(images)
         expected = _refit(model, seen, labels, groups, plan.class_weights) if plan.refits_head else 1.0
         unseen, temperature = seen[:0], temperature or expected
         if validation := plan.held_out.get("validation"):
-            validation = validation.select(sample_of(len(validation), _MOST_IMAGES // 2))
-            unseen, labels, logits = features_of(model, learning, validation, plan.num_workers)
+            validation = validation.select(sample_of(len(validation), _MAX_IMAGES // 2))
+            unseen, labels, logits = features_of(model, task_data, validation, plan.num_workers)
             temperature = fit_temperature(logits, labels, group_numbers(validation), expected)
     model.config.familiarity = Familiarity.fit(seen, groups, unseen).to_dict()
     if plan.method is None:

@@ -10,7 +10,7 @@ from ..data.groups import group_numbers
 from ..data.splits import folds_of, split_off, strata
 from ..metrics.calibration import interval
 from ..models.errors import InputError
-from ..training.console import say
+from ..training.console import print_status
 
 
 def cross_validate(
@@ -22,7 +22,7 @@ def cross_validate(
         raise InputError(f"folds={count} needs as many groups of images, but there are {len(np.unique(groups))}")
     folds, runs = folds_of(groups, strata(images), count, seed), []
     for fold in range(count):
-        say(f"Fold {fold + 1} of {count}.")
+        print_status(f"Fold {fold + 1} of {count}.")
         runs.append(run_fold(split_off({"train": images}, folds == fold), count - fold + 1))
     scores, temperatures = zip(*runs, strict=True)
     sizes = [each["num_images"] for each in scores]

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import torch
 from torch import nn
 
-from ..hardware import device_named
-from ..hub.loading import load_processor, load_weights, located, saved_class
+from ..hardware import resolve_device
+from ..hub.loading import load_processor, load_weights, resolve_model_path, saved_class
 from ..models.base_model import VisionPreTrainedModel
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
@@ -73,7 +73,7 @@ def load_model(
     if optimize is None and calibration_data is not None:
         raise InputError("calibration_data is for optimize=fast")
     if isinstance(source, str | os.PathLike):
-        place, source = device_named(device), located(source)
+        place, source = resolve_device(device), resolve_model_path(source)
         family, model_class = saved_class(source)
         known = {field.name for field in family.config_class.own_fields()}
         model = load_weights(model_class, source, **{name: fields[name] for name in fields.keys() & known}).to(place)
@@ -85,15 +85,15 @@ def load_model(
             raise InputError(f"{source} has no trained weights for {asked}")
         processor = copy.copy(processor) or load_processor(family, source)
     elif fields:
-        with saved_somewhere(source, processor) as folder:
+        with as_saved_model(source, processor) as folder:
             return load_model(folder, None, device, optimize, calibration_data, **fields)
     else:
         model, processor = _in_memory(source, processor)
-        if device is not None and torch.empty(0, device=device_named(device)).device != model.device:
+        if device is not None and torch.empty(0, device=resolve_device(device)).device != model.device:
             model = copy.deepcopy(model).to(device)
         task = task_of(model)
     if optimize is not None:
-        from .optimizing import inference_copy, optimize_in_place  # the engines load only for those who ask
+        from .optimize import inference_copy, optimize_in_place  # the engines load only for those who ask
 
         model = inference_copy(model)  # the loaded weights are freed before an engine needs room
         optimize_in_place(model, optimize, calibration_data, processor)
@@ -101,12 +101,12 @@ def load_model(
 
 
 @contextmanager
-def saved_somewhere(source: ModelSource, processor: VisionImageProcessor | None) -> Iterator[str]:
+def as_saved_model(source: ModelSource, processor: VisionImageProcessor | None) -> Iterator[str]:
     """The model's folder or name. One in memory gets a temporary folder, so that work on it leaves it as it was."""
     if isinstance(source, str | os.PathLike):
         if processor is not None:
             raise InputError("processor is for a model in memory; a saved model has its own")
-        yield located(source)
+        yield resolve_model_path(source)
         return
     with TemporaryDirectory() as folder:
         model, processor = _in_memory(source, processor)

@@ -9,9 +9,9 @@ from ..outputs.files import write
 from ..outputs.folders import OutputFolder
 from ..outputs.ownership import STATE_NAME
 from ..plots.curves import History, plot_learning_curves
-from ..tasks import task_named
-from .sampling import sample
-from .training import train
+from ..tasks import get_task
+from .sample import sample
+from .train import train
 
 # Folder: task, preset, options.
 RUNS: dict[str, tuple[str, str, dict[str, Any]]] = {
@@ -47,7 +47,7 @@ def quickstart(
         place = folder.path / name
         runs[name] = train(task, digits, place, model=preset, device=device, overwrite_output_dir=True, **options)
         state = TrainerState.load_from_json(str(place / STATE_NAME))
-        histories[f"{preset}, {task}"] = History(state.log_history, task_named(task).main_metric)
+        histories[f"{preset}, {task}"] = History(state.log_history, get_task(task).main_metric)
     plots = {"samples": sample(runs["igpt"], num_images=60).plot(), "curves": plot_learning_curves(histories)}
     for name, image in plots.items():  # the two runs beside them mark them as ours
         write(folder.path / f"{name}.png", image)

@@ -5,14 +5,14 @@ from typing import Any
 
 from PIL import Image
 
-from ..data.rows import fetched, image_names, undecoded
-from ..metrics.label_issues import suspects
+from ..data.rows import download_if_remote, image_names, without_decoding
+from ..metrics.label_issues import rank_label_issues
 from ..models.images import read_image, to_pil
 from ..outputs.ownership import LABEL_ISSUES_NAME
 from ..plots.page import Report, Section, Tile, page, thumbnail
 from .study import Study
 
-_LISTED_FRACTION, _MOST_LISTED, _MOST_SHOWN = 0.2, 1000, 18
+_LISTED_FRACTION, _MAX_LISTED, _MAX_SHOWN = 0.2, 1000, 18
 _WIDE_INTERVAL, _TOO_WRONG = 0.2, 0.35
 
 
@@ -28,9 +28,9 @@ def too_few(split: str, scores: dict[str, Any]) -> str | None:
 def label_issues(study: Study | None, names: list[str]) -> Report:
     if study is None or (fit := study.cross_fit) is None or study.features.labels.ndim == 2:
         return Report({}, [])
-    ranked = suspects(fit.logits, study.features.labels[fit.rows])
+    ranked = rank_label_issues(fit.logits, study.features.labels[fit.rows])
     count = max(round(_LISTED_FRACTION * len(ranked)), sum(each.is_likely for each in ranked))
-    listed = ranked[: min(count, _MOST_LISTED)]
+    listed = ranked[: min(count, _MAX_LISTED)]
     rows = [int(fit.rows[each.row]) for each in listed]
     issues: list[dict[str, Any]] = [
         {
@@ -42,14 +42,14 @@ def label_issues(study: Study | None, names: list[str]) -> Report:
         }
         for path, each in zip(image_names(study.images, rows), listed, strict=True)
     ]
-    images = undecoded(study.images)
+    images = without_decoding(study.images)
     tiles: list[Tile] = []
     table: list[list[Any]] = [["File", "Labelled", "Suggested", "Margin", "Likely"]]
     for row, issue in zip(rows, issues, strict=True):
         name = "/".join(PurePath(issue["path"]).parts[-2:])
         table.append([name, issue["label"], issue["suggested"], f"{issue['margin']:.2f}", "yes" * issue["likely"]])
-        if issue["likely"] and len(tiles) < _MOST_SHOWN:
-            image = thumbnail(to_pil(read_image(fetched(images[row]["image"]))))
+        if issue["likely"] and len(tiles) < _MAX_SHOWN:
+            image = thumbnail(to_pil(read_image(download_if_remote(images[row]["image"]))))
             tiles.append(Tile(image, f"{name}\nlabelled: {issue['label']}\nsuggested: {issue['suggested']}"))
     line = (
         f"{sum(each.is_likely for each in ranked):,} of {len(ranked):,} labels look wrong to a linear classifier that "

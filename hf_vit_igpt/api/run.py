@@ -12,7 +12,7 @@ from ..models.base_model import VisionPreTrainedModel
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
 from ..outputs.ownership import PAGE_NAME, checkpoints_in
-from ..tasks import task_named
+from ..tasks import get_task
 from ..tasks.results import Plotted
 from ..training.console import score_text
 from .report_page import too_few
@@ -52,7 +52,7 @@ class Run(Plotted):
         return self.scores
 
     def _summary(self) -> list[str]:
-        metric, lines = task_named(self.scores["task"]).main_metric, []
+        metric, lines = get_task(self.scores["task"]).main_metric, []
         for split in ("cross_validation", *SPLITS):
             if scores := self.scores.get(split):
                 bounds = " (95%: {:.3f} to {:.3f})".format(*each) if (each := scores.get("accuracy_interval")) else ""

@@ -9,7 +9,7 @@ from ..data.loading import Source
 from ..hub.loading import preset_family
 from ..models.auto import SOURCE_FIELDS
 from ..models.remote_code import is_hub_id
-from ..training.processes import num_launched
+from ..training.processes import num_processes_launched
 
 # They change no weight, and may name an account, a secret or a place.
 _GLOBS = ("include", "exclude")
@@ -42,7 +42,11 @@ def _words(name: str, value: Any) -> list[str]:
 
 def public_command(task: str, model: str | None, data: Source, options: dict[str, Any]) -> str:
     """Local paths become the words MODEL and DATA."""
-    program = "hf-vit-igpt" if num_launched() == 1 else f"torchrun --nproc_per_node {num_launched()} -m hf_vit_igpt"
+    program = (
+        "hf-vit-igpt"
+        if num_processes_launched() == 1
+        else f"torchrun --nproc_per_node {num_processes_launched()} -m hf_vit_igpt"
+    )
     flags = [
         ["--model", model if model and (_is_public(model) or preset_family(model)) else "MODEL"],
         ["--data", str(data) if is_hub_id(data) or (isinstance(data, str) and data == "digits") else "DATA"],

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from ..models.errors import InputError, NotFoundError
-from ..outputs.files import explained_write, write
+from ..outputs.files import explain_write_errors, write
 from ..outputs.folders import OutputFolder, remove
 from ..outputs.ownership import (
     DESCRIPTION,
@@ -20,10 +20,10 @@ from ..outputs.ownership import (
     RUN,
     checkpoints_in,
     is_whole,
-    newest_whole_checkpoint,
+    latest_complete_checkpoint,
     own_recipe,
 )
-from ..training.console import say
+from ..training.console import print_status
 from ..training.resuming import refuse_change
 
 logger = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class RunFolder:
             self.work = unfinished if own_recipe(unfinished) else self.path
             is_bare = OutputFolder(self.work).path.is_dir() and not any(self.work.glob("[!.]*"))
             has_begun = is_bare or OutputFolder(self.work).staging.exists() or own_recipe(self.work)
-            self.checkpoint = newest_whole_checkpoint(self.work)
+            self.checkpoint = latest_complete_checkpoint(self.work)
             if self.checkpoint is None:
                 if not has_begun or (self.work / "config.json").exists():
                     raise NotFoundError(f"there is no checkpoint to resume in {self.path}")
@@ -91,10 +91,10 @@ class RunFolder:
 
     def begin(self, recipe: str) -> None:
         if self.checkpoint is not None:
-            say(f"Resuming {self.checkpoint}.")
+            print_status(f"Resuming {self.checkpoint}.")
         if self.work != self.path:
-            say(f"This run works in {self.work}, and replaces the model in {self.path} when it has ended.")
-        with explained_write(self.path):
+            print_status(f"This run works in {self.work}, and replaces the model in {self.path} when it has ended.")
+        with explain_write_errors(self.path):
             if not self.resumes_here:
                 remove(self.path / _UNFINISHED)
                 with OutputFolder(self.work).replacing(RUN) as staging:
@@ -102,7 +102,7 @@ class RunFolder:
 
     def abandon(self) -> None:
         """After a failure. With nothing to resume, a later `resume_from_checkpoint` means the earlier run."""
-        if self.work != self.path and not newest_whole_checkpoint(self.work):
+        if self.work != self.path and not latest_complete_checkpoint(self.work):
             shutil.rmtree(self.work, ignore_errors=True)
 
     def end(self) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 
 from datasets import Dataset
 
-from ..data.rows import fetched
+from ..data.rows import download_if_remote
 from ..data.summary import shuffled_images
 from ..hub.loading import load_weights
 from ..hub.model_card import CardFacts, card_text
-from ..models.igpt_sampling import inference
+from ..models.igpt_sampling import evaluation_mode
 from ..outputs.files import Content, write
 from ..outputs.folders import OutputFolder
 from ..outputs.ownership import CARD_NAME, DESCRIPTION, MODEL, PAGE_NAME, RECIPE_NAMES, STATE_NAME
@@ -19,7 +19,7 @@ from ..plots.curves import History, plot_learning_curves
 from ..plots.page import Report
 from ..tasks.task import Model, SampleRequest
 from ..training.trainer import VisionTrainer
-from .evaluating import score
+from .evaluate import score
 from .finishing import finish_classifier
 from .planning import Plan
 from .report_page import label_issues, report_page
@@ -46,9 +46,11 @@ def saved_model(plan: Plan, trainer: VisionTrainer, folder: Path) -> Model:
 def scored(
     plan: Plan, trainer: VisionTrainer, model: Model, dataset: Dataset, with_report: bool = False
 ) -> tuple[dict[str, Any], Report]:
-    assert trainer.learning is not None and trainer.use is not None
+    assert trainer.task_data is not None and trainer.inference is not None
     batch_size = trainer.args.per_device_eval_batch_size
-    return score(model, plan.task, trainer.learning, trainer.use, dataset, batch_size, with_report, plan.num_workers)
+    return score(
+        model, plan.task, trainer.task_data, trainer.inference, dataset, batch_size, with_report, plan.num_workers
+    )
 
 
 def finish_run(
@@ -58,13 +60,15 @@ def finish_run(
     if not trainer.is_world_process_zero():
         trainer._write_model(work.staging)  # under FSDP, every process hands over its part
         return Run({}, folder.path, trainer.network, plan.processor)
-    assert trainer.learning is not None and trainer.use is not None
+    assert trainer.task_data is not None and trainer.inference is not None
     record = (
         SplitRecord.of(plan.held_out["validation"]) if plan.chose_validation and "validation" in plan.held_out else None
     )
     with work.replacing(MODEL, DESCRIPTION) as staging:
         model = saved_model(plan, trainer, staging)
-        temperature = finish_classifier(plan, model, trainer.learning, outcome.temperature) if task.is_classifier else 1
+        temperature = (
+            finish_classifier(plan, model, trainer.task_data, outcome.temperature) if task.is_classifier else 1
+        )
         model.config.needs_split_record = record is not None and plan.is_regrouped
         (model if plan.method else model.config).save_pretrained(staging)
         trainer.state.save_to_json(staging / STATE_NAME)
@@ -86,11 +90,13 @@ def finish_run(
         }
         plots = {"curves": plot_learning_curves({task.name: History(history, task.main_metric)})} if history else {}
         if task.num_card_samples:
-            plots["samples"] = trainer.use.generate(model, SampleRequest(task.num_card_samples)).plot()
+            plots["samples"] = trainer.inference.generate(model, SampleRequest(task.num_card_samples)).plot()
         if task.num_card_completions:
             images = islice(shuffled_images(plan.held_out.get("validation", plan.train)), task.num_card_completions)
-            with inference(model):
-                plots["samples"] = trainer.use.generate(model, SampleRequest(complete=[*map(fetched, images)])).plot()
+            with evaluation_mode(model):
+                plots["samples"] = trainer.inference.generate(
+                    model, SampleRequest(complete=[*map(download_if_remote, images)])
+                ).plot()
         issues = label_issues(plan.study, model.config.class_names)
         page = report_page(facts.name, facts.scores, plots, report.sections + issues.sections)
         files: dict[str, Content] = {RECIPE_NAMES[0]: recipe, "results.json": results}

@@ -12,9 +12,9 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
 from ..data.census import hashes_of, image_keys
-from ..data.duplicates import copies_in, copy_groups, warn_of_copies
-from ..data.groups import alike_groups, group_numbers, united, with_groups
-from ..data.labels import some
+from ..data.duplicates import duplicate_groups, list_duplicates, warn_of_duplicates
+from ..data.groups import group_numbers, lookalike_groups, merge_groups, with_groups
+from ..data.labels import format_list
 from ..data.loading import load_images
 from ..data.splits import GROUP, split_off, strata, with_validation
 from ..models.errors import InputError, as_input_error
@@ -60,7 +60,7 @@ class SplitRecord(NamedTuple):
 
 def with_copies_grouped(dataset: Dataset) -> Dataset:
     """For a score's interval, in which copies count once."""
-    return dataset if GROUP in dataset.features else with_groups(dataset, copy_groups(hashes_of([dataset])))
+    return dataset if GROUP in dataset.features else with_groups(dataset, duplicate_groups(hashes_of([dataset])))
 
 
 def _warn_of_shared_groups(splits: Mapping[str, Dataset]) -> None:
@@ -68,7 +68,7 @@ def _warn_of_shared_groups(splits: Mapping[str, Dataset]) -> None:
     for first, second in combinations(groups, 2):
         if shared := sorted(groups[first] & groups[second]):
             logger.warning(
-                f"Groups leak across splits, which flatters the score: {some(shared)} are in {first} and {second}."
+                f"Groups leak across splits and inflate the score: {format_list(shared)} are in {first} and {second}."
             )
 
 
@@ -96,10 +96,10 @@ def run_splits(
     how = split_settings(options)
     _warn_of_shared_groups(given)
     hashes, train = hashes_of(list(given.values()), _HASHED_PER_SECOND * seconds), given["train"]
-    copies = copy_groups(hashes)
-    groups = united(group_numbers(train), copies[: len(train)])
+    copies = duplicate_groups(hashes)
+    groups = merge_groups(group_numbers(train), copies[: len(train)])
     if features is not None and GROUP not in train.features:
-        groups = united(groups, alike_groups(features, strata(train)))
+        groups = merge_groups(groups, lookalike_groups(features, strata(train)))
 
     numbered = {**given, "train": with_groups(train, groups).add_column(_ROW, np.arange(len(train)))}
     splits = with_validation(numbered, *how)
@@ -122,7 +122,7 @@ def run_splits(
         for name, split in splits.items()
     }
     order = np.concatenate(list(rows.values()))
-    warn_of_copies(copies_in(splits, hashes[order], copies[order]))
+    warn_of_duplicates(list_duplicates(splits, hashes[order], copies[order]))
     for name, split in splits.items():
         split = split.remove_columns([_ROW] if _ROW in split.features else [])
         splits[name] = split if GROUP in split.features else with_groups(split, copies[rows[name]])

@@ -12,10 +12,10 @@ from ..data.summary import image_shape, shuffled_images
 from ..hub.loading import ModelClass, load_processor, load_weights
 from ..models.auto import Family
 from ..models.base_config import height_and_width
-from ..models.base_model import VisionPreTrainedModel, without_messages
+from ..models.base_model import VisionPreTrainedModel, suppress_logs
 from ..models.base_processor import VisionImageProcessor
 from ..tasks.task import Task
-from ..training.console import say
+from ..training.console import print_status
 from ..training.resuming import refuse_change
 
 Start = tuple[VisionPreTrainedModel, VisionImageProcessor]
@@ -38,7 +38,7 @@ def new_model(
     size, num_channels = image_shape(images)
     if "image_size" in overrides:
         size = height_and_width(overrides["image_size"])
-    suited = family.config_class.suited_to(preset, size, num_channels)
+    suited = family.config_class.fields_for_data(preset, size, num_channels)
     config = family.config_class.from_preset(preset, **{**suited, **overrides})
     processor = family.processor_class.for_new_model(config, shuffled_images(images, seed), seed)
     set_seed(seed)
@@ -54,19 +54,19 @@ def pretrained_model(
     saved = family.config_class.from_pretrained(source)
     overrides = {**matching, **overrides}
     names = list(overrides.get("id2label", {}).values())
-    is_reordered = task.learning.renumbers_classes and sorted(names) == sorted(saved.class_names)
+    is_reordered = task.data.renumbers_classes and sorted(names) == sorted(saved.class_names)
     same_classes = is_reordered or are_same_classes(names, saved.class_names)
     shared = set(names) & set(saved.class_names)
     are_kin = task.is_classifier and 2 * len(shared) > saved.num_labels
     if same_classes or are_kin:  # the trained head stays, and the data is matched to it by name
         del overrides["id2label"]
     set_seed(seed)
-    with without_messages(VisionPreTrainedModel.__module__, "^Untrained"):  # training is just what comes next
+    with suppress_logs(VisionPreTrainedModel.__module__, "^Untrained"):  # training is just what comes next
         model = load_weights(model_class, source, **overrides)
     if are_kin and not same_classes:
         _change_classes(model, names)
     elif names and not same_classes and model._class_weight_names() - model.untrained_keys:
-        say("The data's classes differ from the model's, so its classifier starts afresh.")
+        print_status("The data's classes differ from the model's, so its classifier starts afresh.")
         model.reset_classifier()
     return model, processor
 
@@ -79,7 +79,7 @@ def _change_classes(model: VisionPreTrainedModel, names: list[str]) -> None:
         setattr(layer, name, torch.nn.Parameter(parameter.detach()[rows].movedim(0, -1).mul(is_known).movedim(-1, 0)))
     layer.out_features = len(names)
     model.config.id2label, model.config.label2id = dict(enumerate(names)), {name: i for i, name in enumerate(names)}
-    say(
+    print_status(
         f"The classifier keeps what it knew of {int(is_known.sum()):,} classes, and {int((~is_known).sum()):,} are new."
     )
 

@@ -13,9 +13,9 @@ from ..data.workers import read_batches
 from ..hardware import has_fast_bf16
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
-from ..models.igpt_sampling import inference
+from ..models.igpt_sampling import evaluation_mode
 from ..tasks.classification import SMALL_WIDTH, features_and_logits
-from ..tasks.task import Learning, Model
+from ..tasks.task import Model, TaskData
 from ..training.linear_head import CrossFit, Head, cross_fit, fit_head, sample_of
 
 _BATCH_SIZE = 16
@@ -33,11 +33,11 @@ def fast_precision(model: Model) -> torch.autocast:
     return torch.autocast(kind, torch.bfloat16, is_wide and kind in ("cpu", "cuda") and has_fast_bf16(kind == "cpu"))
 
 
-def features_of(model: Model, learning: Learning, dataset: Dataset, workers: int | None) -> Features:
-    rows, device, parts = learning.rows(dataset), model.device, []
-    size = _BATCH_SIZE if learning.processor.output_size else 1
-    batches = read_batches(rows, size, learning.collate, "Features", device, workers)
-    with inference(model), fast_precision(model):
+def features_of(model: Model, task_data: TaskData, dataset: Dataset, workers: int | None) -> Features:
+    rows, device, parts = task_data.rows(dataset), model.device, []
+    size = _BATCH_SIZE if task_data.processor.output_size else 1
+    batches = read_batches(rows, size, task_data.collate, "Features", device, workers)
+    with evaluation_mode(model), fast_precision(model):
         for batch in batches:
             labels = batch.pop("labels")
             vectors, logits = features_and_logits(model, {name: value.to(device) for name, value in batch.items()})
@@ -48,7 +48,7 @@ def features_of(model: Model, learning: Learning, dataset: Dataset, workers: int
 def seconds_per_image(model: Model, processor: VisionImageProcessor) -> float:
     """Of inference in float32."""
     pixel_values = torch.zeros(4, processor.num_channels, *processor.output_size or (), device=model.device)
-    with inference(model):
+    with evaluation_mode(model):
         model(pixel_values[:1]).logits.cpu()
         started = time.monotonic()
         model(pixel_values).logits.cpu()
@@ -68,12 +68,12 @@ class Study:
     head_fit: CrossFit | None = None  # of those
 
     @classmethod
-    def of(cls, model: Model, learning: Learning, images: Dataset, most: int, workers: int | None) -> Self:
+    def of(cls, model: Model, task_data: TaskData, images: Dataset, most: int, workers: int | None) -> Self:
         layer, rows = model.classifier, sample_of(len(images), most)
         weight = layer.weight.detach().float().cpu().clone()
         bias = torch.zeros(len(weight)) if layer.bias is None else layer.bias.detach().float().cpu().clone()
         is_known = "classifier.weight" not in model.untrained_keys
-        features = features_of(model, learning, images := images.select(rows), workers)
+        features = features_of(model, task_data, images := images.select(rows), workers)
         return cls(images, rows, features, Head(weight * is_known, bias * is_known))
 
     def cross_validate(self, groups: np.ndarray, inverse_strength: float | None = None) -> None:

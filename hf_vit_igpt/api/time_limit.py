@@ -7,7 +7,7 @@ from contextlib import suppress
 from ..hardware import COMMAND_STARTED
 from ..models.errors import InputError
 from ..training.trainer import VisionTrainer
-from .evaluating import score
+from .evaluate import score
 from .finishing import num_summarised
 from .planning import Plan
 
@@ -26,14 +26,14 @@ def deadline_for(time_limit: float | None) -> float | None:
 
 def _scoring_seconds(plan: Plan, trainer: VisionTrainer) -> tuple[float, float]:
     """For a split, and for each of its images."""
-    assert trainer.learning is not None and trainer.use is not None
+    assert trainer.task_data is not None and trainer.inference is not None
     dataset, seconds = max(plan.held_out.values(), key=len), []
     counts = [min(count, len(dataset)) for count in (_FEW, _FEW, _MORE)]  # the first warms up
     for count in counts:
         started = time.monotonic()
         with suppress(InputError):  # so few images may give no score
             few = dataset.select(range(count))
-            score(trainer.network, plan.task, trainer.learning, trainer.use, few, _MORE, False, num_workers=0)
+            score(trainer.network, plan.task, trainer.task_data, trainer.inference, few, _MORE, False, num_workers=0)
         seconds.append(time.monotonic() - started)
     each = max(seconds[2] - seconds[1], 0.2 * seconds[2]) / max(1, counts[2] - counts[1])
     return max(0.0, seconds[2] - each * counts[2]), each

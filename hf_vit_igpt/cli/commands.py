@@ -189,26 +189,26 @@ def _push(parser: Parser) -> None:
 
 def probe(**arguments: Any) -> dict[str, Any]:
     """Unlike the function, the command always writes its plot."""
-    from ..api import probing
+    from ..api.probe import probe as run_probe
 
     if "output_dir" not in arguments:
         arguments.setdefault("plot", "probe.png")
-    return probing.probe(**arguments)
+    return run_probe(**arguments)
 
 
 def inspect(data: str, **arguments: Any) -> Any:
     """The summary is for people, and its warnings have been shown already."""
-    from ..api import inspecting
+    from ..api.inspect_data import inspect_data
 
-    inspection = inspecting.inspect_data(data, **arguments)
+    inspection = inspect_data(data, **arguments)
     print(*inspection._summary(), f"Next: {inspection.command}", sep="\n")
     return inspection
 
 
 def convert(source: str, **arguments: Any) -> dict[str, Any]:
-    from ..api import exporting
+    from ..api.export import export
 
-    return exporting.export(source, **arguments)
+    return export(source, **arguments)
 
 
 @dataclass(frozen=True)
@@ -231,13 +231,13 @@ COMMANDS = {
     "quickstart": Command("Train a ViT and an iGPT on built-in digits", "api.quickstart:quickstart", _quickstart),
     "inspect": Command("Say what a dataset holds, and how it is read", "cli.commands:inspect", _inspect),
     "train": Command("Train or fine-tune a model, and score it", "cli.train:run"),
-    "evaluate": Command("Score a model on a dataset", "api.evaluating:evaluate", _evaluate),
-    "predict": Command("Print a line of JSON for each image", "api.predicting_files:predict", _predict),
-    "embed": Command("Write a vector for each image", "api.predicting_files:embed", _embed),
-    "explain": Command("Show where a ViT looks in an image", "api.explaining:explain", _explain),
-    "sample": Command("Generate images with an iGPT or a GAN, or complete them", "api.sampling:sample", _sample),
+    "evaluate": Command("Score a model on a dataset", "api.evaluate:evaluate", _evaluate),
+    "predict": Command("Print a line of JSON for each image", "api.predict:predict", _predict),
+    "embed": Command("Write a vector for each image", "api.predict:embed", _embed),
+    "explain": Command("Show where a ViT looks in an image", "api.explain:explain", _explain),
+    "sample": Command("Generate images with an iGPT or a GAN, or complete them", "api.sample:sample", _sample),
     "probe": Command("Fit a linear classifier to each layer's features", "cli.commands:probe", _probe),
     "serve": Command("Run a demo page and an HTTP server", "serve.running:serve", _serve),
     "convert": Command("Bring weights in from another library, or export them", "cli.commands:convert", _convert),
-    "push": Command("Upload a model to the Hugging Face Hub", "api.pushing:push", _push),
+    "push": Command("Upload a model to the Hugging Face Hub", "api.push:push", _push),
 }

@@ -12,7 +12,7 @@ import torch
 
 from ..api.methods import HEAD
 from ..hardware import COMMAND_STARTED
-from ..training.processes import num_launched
+from ..training.processes import num_processes_launched
 from .parsing import UsageError
 
 
@@ -35,7 +35,7 @@ def processes_to_launch(wanted: int | None, options: dict[str, Any]) -> int:
 @contextmanager
 def as_one_of_the_processes() -> Iterator[None]:
     """Gloo may print its greetings where the results go, from C++."""
-    if num_launched() == 1:
+    if num_processes_launched() == 1:
         yield
         return
     results = os.dup(1)

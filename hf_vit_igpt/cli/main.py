@@ -14,14 +14,14 @@ import PIL.Image
 import psutil
 
 from .. import __version__
-from ..api.process_state import leaving_no_trace
+from ..global_state import restore_global_state
 from ..hardware import COMMAND_STARTED
 from ..models.errors import InputError
-from ..training.processes import is_first_process, num_launched
+from ..training.processes import is_first_process, num_processes_launched
 from .commands import COMMANDS
 from .parsing import UsageError, suggestion
 
-_MOST_PIXELS = 300_000_000
+_MAX_PIXELS = 300_000_000
 
 
 def _overview() -> str:
@@ -32,7 +32,7 @@ def _overview() -> str:
 def _run(name: str, words: list[str], results: TextIO) -> int:
     if name not in COMMANDS:
         raise UsageError(f"unknown command {name}{suggestion(name, COMMANDS) or '; see hf-vit-igpt --help'}")
-    if num_launched() > 1 and name != "train":
+    if num_processes_launched() > 1 and name != "train":
         raise UsageError(f"only train runs in several processes; start {name} by itself")
     wants_help = bool({"-h", "--help", "--help_all"} & set(words))
     with redirect_stdout(results if wants_help else sys.stderr):  # some libraries print
@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(__version__ if name == "--version" else _overview())
         return 0
     # Pillow refuses twice this, and by default stops short of a phone's 200 megapixels.
-    PIL.Image.MAX_IMAGE_PIXELS = _MOST_PIXELS // 2
+    PIL.Image.MAX_IMAGE_PIXELS = _MAX_PIXELS // 2
     warnings.simplefilter("ignore", PIL.Image.DecompressionBombWarning)
     logger, handler = logging.getLogger("hf_vit_igpt"), logging.StreamHandler()
     logger.setLevel(logging.INFO if is_first_process() else logging.ERROR)
@@ -62,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:
         COMMAND_STARTED.set(time.monotonic() - (time.time() - psutil.Process().create_time()))
     try:
-        with leaving_no_trace():
+        with restore_global_state():
             return _run(name, words, sys.stdout)
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

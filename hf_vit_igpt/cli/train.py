@@ -11,7 +11,7 @@ from transformers import HfArgumentParser
 from transformers.hf_argparser import string_to_bool
 
 from ..api.methods import METHODS
-from ..api.training import train
+from ..api.train import train
 from ..models.auto import FAMILIES
 from ..tasks import TASKS
 from ..training.arguments import VisionTrainingArguments

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..extras import import_extra
-from ..models.base_model import without_messages
+from ..models.base_model import suppress_logs
 from .standalone import Exported, Runner
 
 
@@ -88,7 +88,7 @@ def traced(call: Call, example: Sequence[Tensor], is_any_size: bool = False) -> 
 
     pair = tuple(torch.cat([each[:1]] * 2) for each in example)  # a size of 1 could be taken for one to broadcast
     # Tracing warns of each check of a shape, which it passes once, and it reads every property of a module.
-    with warnings.catch_warnings(action="ignore"), without_messages("transformers.modeling_utils", "loss_type"):
+    with warnings.catch_warnings(action="ignore"), suppress_logs("transformers.modeling_utils", "loss_type"):
         decoder = TorchScriptPythonDecoder(call, example_input=pair, trace_kwargs={"check_trace": False})
     frontend = ov.frontend.FrontEndManager().load_by_framework("pytorch")
     graph = frontend.convert(frontend.load(decoder))
@@ -116,7 +116,7 @@ def quantized(graph: Any, samples: Sequence[Sequence[Tensor]], overflows: bool) 
     with (
         _keeping_signal_stack(),
         redirect_stdout(StringIO()),
-        without_messages("torch.utils.cpp_extension", "No CUDA runtime"),
+        suppress_logs("torch.utils.cpp_extension", "No CUDA runtime"),
     ):
         return nncf.quantize(
             graph,

@@ -15,7 +15,7 @@ from torchvision.transforms.v2 import functional as F
 from ..models.base_processor import VisionImageProcessor, resize, resize_mask
 from ..models.errors import InputError
 
-_LEAST_SHOWN = 0.25  # of an object that a crop cuts
+_MIN_SHOWN = 0.25  # of an object that a crop cuts
 
 
 def option(default: Any, help: str) -> Any:
@@ -73,7 +73,7 @@ class Augmenter:
 
     def read(self, image: Any) -> Tensor:
         """A large JPEG file is decoded at a reduced size, if the smallest crop then still has enough pixels."""
-        side, area = self.processor.least_side, self.settings.min_crop_area
+        side, area = self.processor.min_side, self.settings.min_crop_area
         needed = side and math.ceil(side / math.sqrt(area * 3 / 4 if area < 1 else 1))
         return self.processor._read_reduced(image, needed)
 
@@ -110,7 +110,7 @@ class Augmenter:
     def _crop(self, pixels: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         size = self.processor.output_size
         if self.settings.min_crop_area == 1 or size is None:
-            pixels = self.processor.frame(pixels)
+            pixels = self.processor.resize_and_crop(pixels)
             return pixels, None if mask is None else resize_mask(mask, (pixels.shape[-2], pixels.shape[-1]))
         # Stay near the shape that evaluation shows: the centre crop's, or else the whole image's.
         shown = size if getattr(self.processor, "do_center_crop", False) else pixels.shape[-2:]
@@ -143,6 +143,6 @@ class BoxAugmenter(Augmenter):
         if self.settings.min_crop_area < 1:
             window = self._window(pixels, width / height)
             pixels, corners = F.crop(pixels, *window), F.crop(corners, *window)
-            shows = box_area(corners) > _LEAST_SHOWN * box_area(scaled)
-        frame, corners = self.flipped(self.processor.frame(pixels), corners)
+            shows = box_area(corners) > _MIN_SHOWN * box_area(scaled)
+        frame, corners = self.flipped(self.processor.resize_and_crop(pixels), corners)
         return self._repaint(frame), corners / torch.tensor(pixels.shape[:0:-1]).repeat(2), shows

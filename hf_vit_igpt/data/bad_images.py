@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 
 from ..models.errors import FileError, InputError
 from ..models.images import open_image
-from .rows import fetched, undecoded
+from .rows import download_if_remote, without_decoding
 
 logger = logging.getLogger(__name__)
 
@@ -20,13 +20,13 @@ def image_columns(split: Any) -> list[str]:
 
 def _images_by_row(dataset: Dataset, split: str) -> Iterator[list[Any]]:
     columns = image_columns(dataset)
-    for row in tqdm(undecoded(dataset), f"Checking {split}", unit="image", leave=False, delay=2):
+    for row in tqdm(without_decoding(dataset), f"Checking {split}", unit="image", leave=False, delay=2):
         yield [row[name] for name in columns]
 
 
 def _decode(images: Iterable[Any]) -> None:
     for image in images:
-        open_image(fetched(image))
+        open_image(download_if_remote(image))
 
 
 def are_readable(*images: Any) -> bool:

@@ -19,13 +19,13 @@ from tqdm.auto import tqdm
 from ..models.errors import InputError
 from ..models.images import open_image, read_image, to_pil
 from .objects import upright_size
-from .rows import fetched, undecoded
+from .rows import download_if_remote, without_decoding
 
-MOST_DECODED = 20_000
+MAX_DECODED = 20_000
 _BYTES_HASHED = 1 << 15
 _SIDE = 64  # that the finer hash reads
-_LEAST_SIDE = 16  # smaller images differ in too few ways
-_LEAST_CONTRAST = 2  # in grey levels; the hash of a blank image is noise
+_MIN_SIDE = 16  # smaller images differ in too few ways
+_MIN_CONTRAST = 2  # in grey levels; the hash of a blank image is noise
 
 # `exact` is 0 for an image that cannot be read, and `coarse` for one that only its exact copies are like.
 HASHES = np.dtype([("exact", "u8"), ("coarse", "u8", 2), ("fine", "u8", (2, 4))])
@@ -45,7 +45,7 @@ def _bits(grey: Image.Image, side: int) -> np.ndarray:
 
 def _facts(record: Any) -> _Facts | InputError:
     try:
-        source = fetched(record)
+        source = download_if_remote(record)
         image = open_image(source, _SIDE) if isinstance(source, dict) else to_pil(read_image(source))
         is_plain = image.mode in ("L", "RGB") and not image.has_transparency_data
         shown = image if is_plain else to_pil(read_image(image))
@@ -54,22 +54,22 @@ def _facts(record: Any) -> _Facts | InputError:
     size = (upright_size(source) if isinstance(source, dict) and min(image.size) >= _SIDE else None) or image.size
     exact = int.from_bytes(hashlib.blake2b(b"%r" % (size,) + shown.tobytes(), digest_size=8).digest())
     grey = shown.convert("L").resize((_SIDE, _SIDE), Image.Resampling.BILINEAR)
-    if min(size) < _LEAST_SIDE or np.asarray(grey).std() < _LEAST_CONTRAST:
+    if min(size) < _MIN_SIDE or np.asarray(grey).std() < _MIN_CONTRAST:
         return _Facts(size, image.mode, (exact, 0, 0))
     return _Facts(size, image.mode, (exact, _bits(grey, 8)[:, 0], _bits(grey, 16)))
 
 
 @dataclass
-class Census:
+class DatasetStatistics:
     hashes: np.ndarray  # HASHES, for the images of all the datasets in a row
     sizes: Counter[tuple[int, int]] = field(default_factory=Counter)  # width and height
     modes: Counter[str] = field(default_factory=Counter)
     errors: list[str] = field(default_factory=list)
 
 
-def take_census(datasets: Sequence[Dataset]) -> Census:
-    census, row = Census(np.zeros(sum(map(len, datasets)), HASHES)), 0
-    batches = (batch["image"] for each in datasets for batch in undecoded(each.select_columns("image")).iter(64))
+def collect_statistics(datasets: Sequence[Dataset]) -> DatasetStatistics:
+    census, row = DatasetStatistics(np.zeros(sum(map(len, datasets)), HASHES)), 0
+    batches = (batch["image"] for each in datasets for batch in without_decoding(each.select_columns("image")).iter(64))
     bar = tqdm(desc="Looking at the images", total=len(census.hashes), unit="image", leave=False, delay=2, disable=None)
     with ThreadPoolExecutor(min(8, torch.get_num_threads())) as readers, bar:
         for images in batches:
@@ -99,15 +99,15 @@ def _content(image: Any) -> bytes:
 
 
 def image_keys(dataset: Dataset | None) -> np.ndarray:
-    batches = undecoded(dataset.select_columns("image")).iter(256) if isinstance(dataset, Dataset) else ()
+    batches = without_decoding(dataset.select_columns("image")).iter(256) if isinstance(dataset, Dataset) else ()
     digests = [hashlib.blake2b(_content(each), digest_size=8).digest() for batch in batches for each in batch["image"]]
     return np.frombuffer(b"".join(digests), "<i8")
 
 
-def hashes_of(datasets: Sequence[Dataset], most: float = MOST_DECODED) -> np.ndarray:
+def hashes_of(datasets: Sequence[Dataset], most: float = MAX_DECODED) -> np.ndarray:
     """For training, which should start soon: of many images, only copies of whole files are found."""
-    if sum(map(len, datasets)) <= min(most, MOST_DECODED):
-        return take_census(datasets).hashes
+    if sum(map(len, datasets)) <= min(most, MAX_DECODED):
+        return collect_statistics(datasets).hashes
     hashes = np.zeros(sum(map(len, datasets)), HASHES)
     hashes["exact"] = np.concatenate(list(map(image_keys, datasets))).view("u8")
     return hashes

@@ -10,7 +10,7 @@ from datasets import Array2D, Array3D, ClassLabel, Dataset, Features, Image
 from ..models.errors import InputError
 from ..models.images import open_image
 from .labels import encode_labels
-from .rows import TEACHER, fetched, undecoded
+from .rows import TEACHER, download_if_remote, without_decoding
 from .splits import GROUP
 
 USUAL_NAMES = {
@@ -96,10 +96,12 @@ def without_withheld_masks(splits: dict[str, Dataset]) -> dict[str, Dataset]:
     if test is None or not isinstance(test.features.get("mask"), Image):
         return splits
     values = set()
-    for row in undecoded(test.select_columns("mask")):
+    for row in without_decoding(test.select_columns("mask")):
         with suppress(InputError):  # a bad file is reported where it is used
             values |= (
-                set() if row["mask"] is None else set(np.unique(np.array(open_image(fetched(row["mask"])))).tolist())
+                set()
+                if row["mask"] is None
+                else set(np.unique(np.array(open_image(download_if_remote(row["mask"])))).tolist())
             )
         if len(values) > 1:
             return splits

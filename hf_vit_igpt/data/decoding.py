@@ -14,7 +14,7 @@ from ..models.errors import InputError
 
 # Large photos are decoded whole before they shrink, so a batch also ends at this many values.
 _VALUES_PER_BATCH = 200_000_000
-_MOST_READERS = 8
+_MAX_READERS = 8
 
 
 class Decoded(NamedTuple):
@@ -42,18 +42,18 @@ def path_of(image: Any) -> str | None:
 
 
 def decode_in_batches(
-    processor: VisionImageProcessor, images: Sequence[Any], batch_size: int, least_side: int | None = None
+    processor: VisionImageProcessor, images: Sequence[Any], batch_size: int, min_side: int | None = None
 ) -> Iterator[list[Decoded]]:
-    """In order. With `least_side`, large JPEG files are decoded at a reduced size."""
+    """In order. With `min_side`, large JPEG files are decoded at a reduced size."""
 
     def decode(image: Any) -> Decoded:
         try:
-            return Decoded(path_of(image), processor._read_reduced(image, least_side))
+            return Decoded(path_of(image), processor._read_reduced(image, min_side))
         except InputError as error:
             return Decoded(path_of(image), torch.empty(0), error)
 
     batch: list[Decoded] = []
-    num_threads = min(torch.get_num_threads(), _MOST_READERS)
+    num_threads = min(torch.get_num_threads(), _MAX_READERS)
     bar = tqdm(total=len(images), unit="image", leave=False, delay=2, disable=len(images) <= batch_size)
     with ThreadPoolExecutor(num_threads) as readers, bar:
         for start in range(0, len(images), num_threads):  # a few at a time, or decoded images would pile up

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 # How many bits of each hash may differ. The coarse one finds candidates, and the fine one confirms them.
 COARSE_BITS, FINE_BITS = 6, (40, 14)
 _BLOCKS = np.array_split(np.random.default_rng(0).permutation(64), COARSE_BITS + 3)
-_MOST_NEIGHBOURS = 32  # among hashes that share their blocks; more would be joined through these
+_MAX_NEIGHBOURS = 32  # among hashes that share their blocks; more would be joined through these
 
 
 def _same_key(keys: np.ndarray, reach: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -38,7 +38,7 @@ def _near_pairs(hashes: np.ndarray, kind: int) -> Iterator[tuple[np.ndarray, np.
     coarse, fine = hashes["coarse"][rows, kind], hashes["fine"][rows, kind]
     for blocks in combinations(_BLOCKS, 3):
         mask = np.uint64(sum(1 << int(bit) for bit in np.concatenate(blocks)))
-        for one, other in _same_key(coarse & mask, _MOST_NEIGHBOURS):
+        for one, other in _same_key(coarse & mask, _MAX_NEIGHBOURS):
             is_near = np.bitwise_count(coarse[one] ^ coarse[other]) <= COARSE_BITS
             one, other = one[is_near], other[is_near]
             is_near = np.bitwise_count(fine[one] ^ fine[other]).sum(1) <= FINE_BITS[kind]
@@ -53,7 +53,7 @@ def joined(groups: np.ndarray, one: np.ndarray, other: np.ndarray) -> np.ndarray
     return connected_components(links, directed=False)[1][groups]
 
 
-def copy_groups(hashes: np.ndarray) -> np.ndarray:
+def duplicate_groups(hashes: np.ndarray) -> np.ndarray:
     """A number for each image, which its copies share."""
     groups = np.arange(len(hashes))
     for one, other in _same_key(hashes["exact"], 1):
@@ -71,7 +71,7 @@ class Copy(NamedTuple):
     label: Any
 
 
-class Copies(NamedTuple):
+class DuplicateGroup(NamedTuple):
     """Images that show the same."""
 
     images: list[Copy]
@@ -104,7 +104,7 @@ def _labels(dataset: Dataset, rows: list[int]) -> list[Any]:
     return list(map(name, dataset["label"][rows])) if names and rows else [None] * len(rows)
 
 
-def copies_in(splits: Mapping[str, Dataset], hashes: np.ndarray, groups: np.ndarray) -> list[Copies]:
+def list_duplicates(splits: Mapping[str, Dataset], hashes: np.ndarray, groups: np.ndarray) -> list[DuplicateGroup]:
     shared, start = np.bincount(groups)[groups] > 1, 0
     found: dict[int, list[tuple[Copy, int]]] = {}
     for split, dataset in splits.items():
@@ -114,10 +114,12 @@ def copies_in(splits: Mapping[str, Dataset], hashes: np.ndarray, groups: np.ndar
                 (Copy(split, row, name, label), hashes["exact"][start + row])
             )
         start += len(dataset)
-    return [Copies([copy for copy, _ in each], len({exact for _, exact in each}) == 1) for each in found.values()]
+    return [
+        DuplicateGroup([copy for copy, _ in each], len({exact for _, exact in each}) == 1) for each in found.values()
+    ]
 
 
-def warn_of_copies(copies: list[Copies]) -> None:
+def warn_of_duplicates(copies: list[DuplicateGroup]) -> None:
     if leaks := [each for each in copies if each.cross_splits]:
         first = leaks[0].images[0]
         second = next(copy for copy in leaks[0].images if copy.split != first.split)

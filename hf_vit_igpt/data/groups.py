@@ -53,13 +53,13 @@ def group_numbers(dataset: Dataset) -> np.ndarray:
     return np.unique(dataset[GROUP][:], return_inverse=True)[1]
 
 
-def united(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def merge_groups(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Rows are together if either grouping has them so."""
     _, leaders, places = np.unique(second, return_index=True, return_inverse=True)
     return joined(np.unique(first, return_inverse=True)[1], np.arange(len(first)), leaders[places])
 
 
-def alike_groups(features: np.ndarray, classes: np.ndarray) -> np.ndarray:
+def lookalike_groups(features: np.ndarray, classes: np.ndarray) -> np.ndarray:
     """Clusters within each class. Linking single pairs would chain most images together, so averages are linked."""
     centred = features - features.mean(0)
     centred += 1e-6 * ~centred.any(1, keepdims=True)

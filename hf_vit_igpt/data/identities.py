@@ -9,7 +9,7 @@ from datasets import Dataset
 from ..metrics.retrieval import NO_CAMERA
 from ..models.errors import InputError
 from .labels import natural_order
-from .rows import Example, ImageRows, fetched, seed_from
+from .rows import Example, ImageRows, download_if_remote, seed_from
 
 IDENTITY_AND_CAMERA = re.compile(r"(-?\d+)_c(\d+)")
 _NUMBERED_CAMERA = re.compile(r"(\d+)_\d+_(\d\d)_")
@@ -57,7 +57,7 @@ class IdentityRows(ImageRows):
         if is_query not in (None, True, False):
             raise InputError(f"the column is_query holds {is_query!r}, not true or false")
         return Sighting(
-            fetched(row["image"]),
+            download_if_remote(row["image"]),
             label,
             None,
             seed_from(*entropy),

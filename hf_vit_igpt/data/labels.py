@@ -150,9 +150,10 @@ def match_classes(data_names: Sequence[str], model_names: Sequence[str], used: I
         logger.warning(f"The labels are numbers, so they are read as the model's class ids: 0 is {model_names[0]!r}.")
         return {index: int(name) for index, name in names.items()}
     raise InputError(
-        f"the data has classes that the model lacks: {some(unknown)}. The model's classes are {some(model_names)}"
+        f"the data has classes that the model lacks: {format_list(unknown)}. "
+        f"The model's classes are {format_list(model_names)}"
     )
 
 
-def some(names: Sequence[str]) -> str:
+def format_list(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:8])) + (f" and {len(names) - 8} more" if len(names) > 8 else "")

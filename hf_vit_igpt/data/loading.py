@@ -16,15 +16,15 @@ from .columns import standardise, without_withheld_masks
 from .evidence.folder import Folder, Options
 from .files import visible_files
 from .groups import group_column, grouped_by
+from .label_maps import read_label_map
 from .labels import encode_labels
 from .layouts import LAYOUTS, TARGETS
-from .legends import read_legend
 from .object_columns import encode_objects
 from .objects import BOX_FORMATS
 from .sources.archives import unzipped
 from .sources.digits import load_digits
 from .sources.folders import read_folder
-from .sources.found import Found
+from .sources.found import LoadedData
 from .sources.hub import read_hub, unknown_source
 from .sources.shards import SHARD_SUFFIXES, read_shards, shards_among
 from .splits import by_split_column, rename_splits, with_validation
@@ -79,7 +79,7 @@ DATA_OPTIONS = tuple(load_images.__kwdefaults__ or ())
 _FOLDER_OPTIONS = ("layout", "include", "exclude", "label_pattern", "label_separator")
 
 
-def find_data(source: Source, *, holds_out: bool = True, **arguments: Any) -> Found:
+def find_data(source: Source, *, holds_out: bool = True, **arguments: Any) -> LoadedData:
     """`load_images`, with how the data was read. Without `holds_out`, stored data gets no validation split."""
     given = (load_images.__kwdefaults__ or {}) | arguments
     name = "validation_share" if given["validation_fraction"] is None else "validation_fraction"
@@ -123,24 +123,24 @@ def find_data(source: Source, *, holds_out: bool = True, **arguments: Any) -> Fo
     return found._replace(splits=with_validation(splits, fraction * holds_out, seed, given["hold_out_classes"]))
 
 
-def _read(source: Source, options: Options, data_config: str | None, streaming: bool) -> Found:
+def _read(source: Source, options: Options, data_config: str | None, streaming: bool) -> LoadedData:
     if isinstance(source, Dataset | IterableDataset):
         source = {"train": source}
     if isinstance(source, Mapping) and all(isinstance(split, Dataset | IterableDataset) for split in source.values()):
-        return Found(source, "dataset", "the data is in memory")
+        return LoadedData(source, "dataset", "the data is in memory")
     if not isinstance(source, str | os.PathLike):
         raise InputError(
             f"data is a path, a Hub id, a Dataset or a dict of them by split, not a {type(source).__name__}"
         )
     if source == "digits" and not Path(source).exists():
-        return Found(load_digits(), "digits", "the digits are built in")
+        return LoadedData(load_digits(), "digits", "the digits are built in")
     with as_input_error(f"cannot read {source}", OSError):
         path = unzipped(Path(source).expanduser())
         path.exists()  # raises for a name that is too long
     if path.is_file():
         if path.suffix.lower() not in SHARD_SUFFIXES:
             raise InputError(f"{source} is not a zip, Parquet or a .tar shard; give the folder that holds the images")
-        return Found(read_shards([path], path.parent, streaming), "shards", f"{path.name} is a shard")
+        return LoadedData(read_shards([path], path.parent, streaming), "shards", f"{path.name} is a shard")
     if not path.is_dir():
         if not is_hub_id(source):
             raise unknown_source(source)
@@ -150,8 +150,10 @@ def _read(source: Source, options: Options, data_config: str | None, streaming: 
             saved = _read(load_from_disk(path), options, data_config, streaming)
         found = saved._replace(why="`datasets` saved this folder")
     elif shards := shards_among(files := visible_files(path)):
-        found = Found(read_shards(shards, path, streaming), "shards", f"the folder holds {len(shards):,} shards")
+        found = LoadedData(read_shards(shards, path, streaming), "shards", f"the folder holds {len(shards):,} shards")
     else:
         return read_folder(Folder(path, files, options))
-    legend = next(chain(path.glob("id2label.json"), path.glob("*/id2label.json")), None)
-    return found._replace(legend=read_legend(legend) if legend and options.target in (None, "masks") else None)
+    label_map = next(chain(path.glob("id2label.json"), path.glob("*/id2label.json")), None)
+    return found._replace(
+        label_map=read_label_map(label_map) if label_map and options.target in (None, "masks") else None
+    )

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..models.errors import InputError
 from ..models.images import open_image, read_mask
-from .legends import Legend, check_one_id_each, color_name
+from .label_maps import LabelMap, check_one_id_each, color_name
 
 logger = logging.getLogger(__name__)
 
@@ -26,9 +26,9 @@ UNUSED = "unused"
 BLACK_AND_WHITE = ["0-127", "128-255"]
 
 _COLOR = 1 << 24  # added to a packed colour, to tell it from a value
-_MOST_COLORS = 255
+_MAX_COLORS = 255
 _JPEG_NOISE = 48  # the distance from its class's colour that a pixel may have
-_LEAST_GAP = 20  # between greys that were chosen to be seen, and are no ids
+_MIN_GAP = 20  # between greys that were chosen to be seen, and are no ids
 
 
 class _Pixels(NamedTuple):
@@ -128,7 +128,7 @@ class Survey:
         return values.keys() == {0, 255} or (is_soft and solid <= 0.05 * between)
 
 
-def surveyed(masks: Iterable[Any], skips_bad: bool = False) -> Survey:
+def collect_mask_statistics(masks: Iterable[Any], skips_bad: bool = False) -> Survey:
     survey = Survey()
     for mask in masks:
         with suppress(*[InputError] * skips_bad):
@@ -136,7 +136,7 @@ def surveyed(masks: Iterable[Any], skips_bad: bool = False) -> Survey:
     return survey
 
 
-class Coding(NamedTuple):
+class MaskEncoding(NamedTuple):
     names: list[str]
     values: list[str] | None
 
@@ -145,13 +145,13 @@ class Coding(NamedTuple):
         return None if are_ids(self.values) else dict(zip(self.names, self.values or (), strict=True))
 
 
-def _color_coding(survey: Survey, legend: Legend | None) -> Coding:
-    if legend and (table := {key: name for key, name in legend.names.items() if key.startswith("#")}):
-        check_one_id_each(legend.place, table, table)
+def _color_coding(survey: Survey, label_map: LabelMap | None) -> MaskEncoding:
+    if label_map and (table := {key: name for key, name in label_map.names.items() if key.startswith("#")}):
+        check_one_id_each(label_map.place, table, table)
         strays = [_key(color) for color in survey.solid_colors if _key(color) not in (*table, "#000000")]
         if strays and not survey.lossy:
-            raise InputError(f"the masks hold colours that {legend.place} does not name: {', '.join(strays[:10])}")
-        return Coding(list(table.values()), list(table))
+            raise InputError(f"the masks hold colours that {label_map.place} does not name: {', '.join(strays[:10])}")
+        return MaskEncoding(list(table.values()), list(table))
     if survey.lossy:
         raise InputError(
             f"{survey.lossy} is a JPEG file, whose colours are inexact; add a table of the classes' colours, such as "
@@ -160,45 +160,45 @@ def _color_coding(survey: Survey, legend: Legend | None) -> Coding:
     # Colours that only soft edges have are no classes.
     has_soft_edges = len(survey.colors) > 2 * len(survey.solid_colors) > 0
     keys = list(map(_key, sorted(survey.solid_colors if has_soft_edges else survey.colors)))
-    if len(keys) > _MOST_COLORS:
+    if len(keys) > _MAX_COLORS:
         raise InputError(f"the masks hold {len(keys):,} colours, so they are not one colour for each class")
-    return Coding(keys, keys)
+    return MaskEncoding(keys, keys)
 
 
-def coding_for(survey: Survey, legend: Legend | None, ignored: int) -> Coding:
-    named = legend.names if legend else {}
+def coding_for(survey: Survey, label_map: LabelMap | None, ignored: int) -> MaskEncoding:
+    named = label_map.names if label_map else {}
     found = sorted(survey.values.keys() - {ignored})
     is_renumbered = any(len(each) > 1 for each in survey.indices.values())  # each file has a palette of its own
     has_table = any(key.startswith("#") for key in named) and all(_key(color) in named for color in survey.colors)
     if survey.has_color or is_renumbered or has_table:
-        return _color_coding(survey, legend)
+        return _color_coding(survey, label_map)
     if survey.is_black_and_white:
         names = [named.get("0", "background"), named.get("255") or named.get("1", "foreground")]
-        return Coding(names, BLACK_AND_WHITE)
+        return MaskEncoding(names, BLACK_AND_WHITE)
     if survey.lossy and not (named and all(str(value) in named for value in found)):
         raise InputError(f"{survey.lossy} is a JPEG file, which does not keep class ids; save the masks as PNG")
     levels = sorted(survey.values)
-    are_greys = levels[1:] and min(np.diff(levels)) >= _LEAST_GAP and levels[-1] <= 255 and not survey.indices
+    are_greys = levels[1:] and min(np.diff(levels)) >= _MIN_GAP and levels[-1] <= 255 and not survey.indices
     are_counted = len(named) > len(levels) and "1" in named
     if are_greys and not are_counted:
         is_named = all(str(value) in named for value in found) and str(ignored) not in named
         keys = [str(level) for level in levels if level != ignored or (ignored == 255 and not is_named)]
         by_order = len(named) == len(keys) and not named.keys() >= set(keys)
-        return Coding(list(named.values()) if by_order else [named.get(key, key) for key in keys], keys)
+        return MaskEncoding(list(named.values()) if by_order else [named.get(key, key) for key in keys], keys)
     if len(found) < 2:
         raise InputError(f"the masks hold only the class ids {found}, since {ignored} means unlabelled")
-    named = legend.from_zero(found[-1]).names if legend else {}
+    named = label_map.from_zero(found[-1]).names if label_map else {}
     ids = {int(key): name for key, name in named.items() if key.isdecimal() and int(key) != ignored}
-    if legend and ids and (unnamed := [str(index) for index in found if index not in ids]):
-        message = f"the masks hold ids that have no class name in {legend.place}: {', '.join(unnamed[:10])}"
-        if legend.is_sure:
+    if label_map and ids and (unnamed := [str(index) for index in found if index not in ids]):
+        message = f"the masks hold ids that have no class name in {label_map.place}: {', '.join(unnamed[:10])}"
+        if label_map.is_sure:
             raise InputError(message)
         logger.warning(f"The classes go by their ids, since {message}.")
         ids = {}
-    check_one_id_each(legend.place if legend else "", ids, found)
+    check_one_id_each(label_map.place if label_map else "", ids, found)
     known, numbers = {*found, *ids}, range(max(*found, *ids) + 1)
     values = [str(index) if index in known else UNUSED for index in numbers]
-    return Coding([ids.get(index, str(index)) for index in numbers], values if UNUSED in values else None)
+    return MaskEncoding([ids.get(index, str(index)) for index in numbers], values if UNUSED in values else None)
 
 
 def are_ids(values: Sequence[str] | None) -> bool:

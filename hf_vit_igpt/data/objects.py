@@ -15,14 +15,14 @@ from torchvision.ops import box_convert
 from ..models.errors import InputError
 from ..models.images import opened
 from .labels import natural_order
-from .rows import fetched, undecoded
+from .rows import download_if_remote, without_decoding
 
 logger = logging.getLogger(__name__)
 
 BOX_FORMATS = tuple(f"{scale}{order}" for scale in ("", "relative_") for order in ("xyxy", "xywh", "cxcywh"))
 
 _QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations
-_MOST_OUTSIDE = 0.25  # of a split's boxes
+_MAX_OUTSIDE = 0.25  # of a split's boxes
 
 
 class Annotation(NamedTuple):
@@ -89,8 +89,8 @@ def check_size(annotation: Annotation, size: tuple[int, int]) -> None:
 def _rows(images: Dataset, annotations: Iterable[Annotation], box_format: str, ids: dict[str, int]) -> list[dict]:
     rows: list[dict] = []
     empty, outside, repeated, largest, total = [], [], [], 0.0, 0
-    for image, annotation in zip(undecoded(images.select_columns("image")), annotations, strict=True):
-        if (size := upright_size(fetched(image["image"]))) is None:
+    for image, annotation in zip(without_decoding(images.select_columns("image")), annotations, strict=True):
+        if (size := upright_size(download_if_remote(image["image"]))) is None:
             rows.append({"xyxy": [], "label": [], "crowd": []})
             continue
         check_size(annotation, size)
@@ -111,7 +111,7 @@ def _rows(images: Dataset, annotations: Iterable[Annotation], box_format: str, i
         raise InputError(
             f"read as {box_format}, in pixels, no box passes pixel 2; they look like fractions of the image"
         )
-    if len(outside) > max(1, _MOST_OUTSIDE * total):
+    if len(outside) > max(1, _MAX_OUTSIDE * total):
         raise InputError(
             f"read as {box_format}, {len(outside)} of {total} boxes reach far outside their images, as in "
             f"{outside[0]}; they seem to have another format"

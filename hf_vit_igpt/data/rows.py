@@ -14,21 +14,21 @@ from datasets import Array2D, Array3D, Dataset, Image, IterableDataset
 from ..models.errors import InputError
 from .labels import UNLABELLED
 
-TEACHER = "teacher_probabilities"  # a column, from `packed`
+TEACHER = "teacher_probabilities"  # a column, from `pack_probabilities`
 _EVALUATION_SEED = 0
 
 
-def packed(probabilities: torch.Tensor) -> bytes:
+def pack_probabilities(probabilities: torch.Tensor) -> bytes:
     """In 255ths, most of which are zeros and take no room."""
     np.savez_compressed(file := io.BytesIO(), (probabilities * 255).round().byte().cpu().numpy())
     return file.getvalue()
 
 
-def unpacked(content: bytes) -> torch.Tensor:
+def unpack_probabilities(content: bytes) -> torch.Tensor:
     return torch.from_numpy(np.load(io.BytesIO(content))["arr_0"]) / 255
 
 
-def undecoded(dataset: Dataset | IterableDataset) -> Any:
+def without_decoding(dataset: Dataset | IterableDataset) -> Any:
     """Leave decoding to `read_image`, which names a bad file and is the one way in."""
     for name, feature in dataset.features.items():
         if isinstance(feature, Image):
@@ -55,7 +55,9 @@ class Example:
     weight: float  # in the loss
     objects: dict[str, list] | None = None  # their labels in the model's numbering
     degraded: Any = None  # the damaged twin of a clean image
-    taught: torch.Tensor | None = None  # a teacher's probabilities; with them, the label or the mask may be missing
+    soft_labels: torch.Tensor | None = (
+        None  # a teacher's probabilities; with them, the label or the mask may be missing
+    )
 
 
 class TrainingRow(NamedTuple):
@@ -85,7 +87,7 @@ class ImageRows(torch.utils.data.Dataset):
 
     def __init__(self, dataset: Dataset | IterableDataset, class_ids: Mapping[int, int] | None = None) -> None:
         self.source = dataset
-        self.rows = undecoded(dataset)
+        self.rows = without_decoding(dataset)
         self.is_stream = isinstance(dataset, IterableDataset)
         self.class_ids = class_ids
         self.epoch = 0
@@ -110,10 +112,10 @@ class ImageRows(torch.utils.data.Dataset):
 
     def example(self, row: dict[str, Any], entropy: tuple[int, ...], training: bool, weight: float = 1) -> Example:
         seed = seed_from(*entropy)
-        taught = unpacked(row[TEACHER]) if TEACHER in row else None
-        label = None if taught is not None and row.get("label") is None else self._model_label(row.get("label"))
-        image, mask, degraded = (fetched(row.get(name)) for name in ("image", "mask", "degraded"))
-        return Example(image, label, mask, seed, training, weight, degraded=degraded, taught=taught)
+        soft_labels = unpack_probabilities(row[TEACHER]) if TEACHER in row else None
+        label = None if soft_labels is not None and row.get("label") is None else self._model_label(row.get("label"))
+        image, mask, degraded = (download_if_remote(row.get(name)) for name in ("image", "mask", "degraded"))
+        return Example(image, label, mask, seed, training, weight, degraded=degraded, soft_labels=soft_labels)
 
     def _model_label(self, label: Any) -> int | list[int] | None:
         if self.class_ids is None:
@@ -126,10 +128,10 @@ class ImageRows(torch.utils.data.Dataset):
 class ObjectRows(ImageRows):
     def example(self, row: dict[str, Any], entropy: tuple[int, ...], training: bool, weight: float = 1) -> Example:
         objects = row["objects"] | {"label": self._model_label(row["objects"]["label"])}
-        return Example(fetched(row["image"]), None, None, seed_from(*entropy), training, weight, objects)
+        return Example(download_if_remote(row["image"]), None, None, seed_from(*entropy), training, weight, objects)
 
 
-def fetched(record: Any) -> Any:
+def download_if_remote(record: Any) -> Any:
     """Hub datasets may point into an archive or a repository, which only `datasets` can open."""
     is_remote = isinstance(record, dict) and record["bytes"] is None and "://" in record["path"]
     return Image().decode_example(record) if is_remote else record
@@ -137,7 +139,7 @@ def fetched(record: Any) -> Any:
 
 def image_names(dataset: Dataset, rows: Sequence[int]) -> list[str]:
     """Their paths, or else their row numbers."""
-    images = undecoded(dataset.select_columns("image"))
+    images = without_decoding(dataset.select_columns("image"))
     batches = images.select(list(rows)).iter(256) if len(rows) else ()
     paths = (isinstance(image, dict) and image.get("path") for batch in batches for image in batch["image"])
     return [path or f"row {row}" for path, row in zip(paths, rows, strict=True)]

@@ -13,7 +13,7 @@ from ..models.errors import InputError, as_input_error
 from .objects import Annotation, check_size, upright_size
 
 _ELLIPSE_POINTS = 64
-_MOST_CLASSES = 255
+_MAX_CLASSES = 255
 
 
 def enclosing(points: Any) -> list[float]:
@@ -56,8 +56,8 @@ def _covered(outline: Any, width: int, height: int, scale: tuple[int, int]) -> n
 
 def painted(image: Path, annotation: Annotation, ids: dict[str, int], is_relative: bool) -> dict[str, Any]:
     """A PNG file of class ids, as a dataset holds it. Small shapes lie on large ones."""
-    if len(ids) > _MOST_CLASSES:
-        raise InputError(f"{annotation.place}: polygons may have {_MOST_CLASSES - 1} classes, not {len(ids) - 1}")
+    if len(ids) > _MAX_CLASSES:
+        raise InputError(f"{annotation.place}: polygons may have {_MAX_CLASSES - 1} classes, not {len(ids) - 1}")
     size = upright_size({"path": image, "bytes": None})
     width, height = size or (1, 1)  # decoding reports a bad file
     mask, areas = np.zeros((height, width), np.uint8), []

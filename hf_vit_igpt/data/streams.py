@@ -14,7 +14,7 @@ from ..models.errors import InputError
 from .bad_images import are_readable, image_columns
 from .columns import IMAGE_COLUMNS, standard_columns
 from .labels import class_names, encode_labels
-from .rows import undecoded
+from .rows import without_decoding
 from .sources.archives import scratch_folder, scratch_folder_of_launch
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,9 @@ def standardise_streams(
 ) -> dict[str, Any]:
     if not all(stream.features for stream in splits.values()):
         raise InputError("streaming needs Parquet or WebDataset shards, whose columns are known before they are read")
-    streams = {name: undecoded(standard_columns(undecoded(stream), *columns)) for name, stream in splits.items()}
+    streams = {
+        name: without_decoding(standard_columns(without_decoding(stream), *columns)) for name, stream in splits.items()
+    }
     if skip_bad:
         streams = {name: each.filter(are_readable, input_columns=image_columns(each)) for name, each in streams.items()}
     train = streams.pop("train", None)

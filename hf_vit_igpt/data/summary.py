@@ -11,7 +11,7 @@ from datasets import Dataset, DatasetDict, IterableDataset
 from ..models.images import read_image
 from .labels import UNLABELLED, class_names, is_multi_label
 from .objects import object_classes, object_counts
-from .rows import undecoded
+from .rows import without_decoding
 
 _CLASSES_SHOWN = 20
 _IMAGES_INSPECTED = 200
@@ -61,7 +61,7 @@ def classes_never_trained(splits: DatasetDict) -> list[str]:
 
 def shuffled_images(dataset: Dataset, seed: int = 0) -> Iterator[Any]:
     """The images in random order, so that a prefix is a fair sample even where rows are sorted by class."""
-    rows = undecoded(dataset.select_columns("image"))
+    rows = without_decoding(dataset.select_columns("image"))
     if isinstance(rows, IterableDataset):
         return (row["image"] for row in rows.shuffle(seed))
     return (rows[int(index)]["image"] for index in np.random.default_rng(seed).permutation(len(rows)))

@@ -22,8 +22,8 @@ from tqdm import tqdm
 from ..hardware import COMMAND_STARTED
 from ..models.errors import InputError
 
-_MOST_WORKERS, _CORES_PER_WORKER = 8, 8
-_LEAST_IMAGES = {"fork": 256, "spawn": 4096}  # fewer are read sooner than workers start
+_MAX_WORKERS, _CORES_PER_WORKER = 8, 8
+_MIN_IMAGES = {"fork": 256, "spawn": 4096}  # fewer are read sooner than workers start
 _HAS_SIGNAL_MASKS = os.name == "posix"
 
 
@@ -31,14 +31,14 @@ def _start_method() -> str:
     return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
 
 
-def suited_workers(device: torch.device, num_images: float) -> int:
+def default_num_workers(device: torch.device, num_images: float) -> int:
     """Beside an accelerator, the spare cores. Beside a model on the CPU, which needs the cores itself, few."""
     forks, cores = _start_method() == "fork", cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     # Without `fork`, a worker runs the user's script again, which may have no `if __name__ == "__main__"`.
     may_start = (forks or COMMAND_STARTED.get()) and not multiprocessing.current_process().daemon
-    if not may_start or num_images < _LEAST_IMAGES["fork" if forks else "spawn"]:
+    if not may_start or num_images < _MIN_IMAGES["fork" if forks else "spawn"]:
         return 0
-    return max(0, min(_MOST_WORKERS, cores // _CORES_PER_WORKER if device.type == "cpu" else cores - 1))
+    return max(0, min(_MAX_WORKERS, cores // _CORES_PER_WORKER if device.type == "cpu" else cores - 1))
 
 
 class _Worker(BaseProcess):
@@ -96,7 +96,7 @@ def read_batches(
     rows: Any, size: int, collate: Callable[..., Any], title: str, device: torch.device, num_workers: int | None = None
 ) -> Iterator[Any]:
     """One pass in order, with a progress bar, for a model on `device`."""
-    if (count := suited_workers(device, len(rows)) if num_workers is None else num_workers) < 0:
+    if (count := default_num_workers(device, len(rows)) if num_workers is None else num_workers) < 0:
         raise InputError(f"dataloader_num_workers={count} must not be negative")
     loader = DataLoader(
         rows, size, collate_fn=collate, num_workers=count, multiprocessing_context=worker_context(count)

@@ -23,7 +23,7 @@ from ..outputs.folders import is_half_replaced
 ModelClass = type[VisionPreTrainedModel]
 
 
-def located(source: str | os.PathLike) -> str:
+def resolve_model_path(source: str | os.PathLike) -> str:
     """A name as typed, with ~ expanded and `owner/name@revision` downloaded."""
     name, _, revision = os.fspath(source).partition("@")
     with as_input_error(f"cannot load {source}", OSError):

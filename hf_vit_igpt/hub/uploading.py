@@ -20,7 +20,7 @@ from huggingface_hub.utils import get_session, hf_raise_for_status, httpx
 from ..models.auto import SOURCE_FIELDS
 from ..models.base_config import LOCAL_PATH
 from ..models.errors import FileError, InputError, as_input_error
-from ..models.remote_code import CONFIG_FILES, WEIGHT_FILES, is_hub_id, read_record, saved_code
+from ..models.remote_code import CONFIG_FILES, WEIGHT_FILES, is_hub_id, read_json, saved_code
 from ..outputs.ownership import CARD_NAME, CARD_SIGNATURE, SPLIT_NAME, is_generated_card
 from .model_card import PLOTS, published_card
 from .space import APP_NAME, APP_SIGNATURE
@@ -88,7 +88,9 @@ def _check_license(api: HfApi, license: str) -> None:
 
 
 @contextmanager
-def saying_how_to_retry(folder: str | os.PathLike, repo_id: str, revision: str | None, **flags: Any) -> Iterator[None]:
+def suggest_retry_command(
+    folder: str | os.PathLike, repo_id: str, revision: str | None, **flags: Any
+) -> Iterator[None]:
     """Around the upload of a saved model."""
     try:
         yield
@@ -130,7 +132,7 @@ class Repository:
 
     def upload(self, folder: Path, message: str) -> CommitInfo:
         """One commit, so that a failure leaves the repository as it was."""
-        with saying_how_to_retry(folder, self.repo_id, self.revision):
+        with suggest_retry_command(folder, self.repo_id, self.revision):
             return self.commit(self.contents(folder, None, ""), message)
 
     def contents(self, folder: Path, license: str | None, card: str) -> dict[str, Path | bytes]:
@@ -140,7 +142,7 @@ class Repository:
             with as_input_error(f"cannot read {folder / CARD_NAME}", OSError, ValueError):
                 card = (folder / CARD_NAME).read_text(encoding="utf-8-sig")
         contents |= {name: folder / name for name in PLOTS if name in card and (folder / name).is_file()}
-        if paths := _local_paths(config := read_record(folder / "config.json")):
+        if paths := _local_paths(config := read_json(folder / "config.json")):
             contents["config.json"] = json.dumps(config | dict.fromkeys(paths, LOCAL_PATH), indent=2).encode()
             for name, path in paths.items():
                 card = card.replace(f"--{name} {shlex.quote(path)}", f"--{name} {name.upper()}")

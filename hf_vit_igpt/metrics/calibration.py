@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 NUM_BINS = 15
-_LEAST_GROUPS = 12  # to fit a temperature to
+_MIN_GROUPS = 12  # to fit a temperature to
 _PRIOR_SPREAD = 0.25  # of the temperature's logarithm
 
 
@@ -34,7 +34,7 @@ def effective_count(groups: np.ndarray) -> float:
 def fit_temperature(logits: Tensor, labels: Tensor, groups: np.ndarray | None = None, expected: float = 1.0) -> float:
     """Few groups move it little from `expected`. As in Platt's method, a perfect score has a mistake to come."""
     count = len(logits) if groups is None else effective_count(groups)
-    if count < _LEAST_GROUPS:
+    if count < _MIN_GROUPS:
         return expected
     logits, doubt = logits.double(), 1 / (count + 2)
 

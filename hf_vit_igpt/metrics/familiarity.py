@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-_MOST_DIRECTIONS = 64
+_MAX_DIRECTIONS = 64
 _FOLDS = 5
-_MARGIN, _LEAST_MARGIN = 0.25, 0.02
+_MARGIN, _MIN_MARGIN = 0.25, 0.02
 
 
 def _principal_directions(points: Tensor, count: int) -> Tensor:
@@ -33,7 +33,7 @@ class Familiarity(NamedTuple):
     def fit(cls, features: Tensor, groups: np.ndarray, held_out: Tensor) -> Self:
         """The threshold lies a little below the 5th percentile of images whose group had no part in the span."""
         points, scores = F.normalize(features), []
-        count = int(np.clip(min(points.shape) // 4, 1, _MOST_DIRECTIONS))  # too few to hold any image's own features
+        count = int(np.clip(min(points.shape) // 4, 1, _MAX_DIRECTIONS))  # too few to hold any image's own features
         names, numbers = np.unique(groups, return_inverse=True)
         folds = (numbers if len(names) >= _FOLDS else np.arange(len(points))) % _FOLDS
         for left_out in (torch.from_numpy(folds == fold) for fold in np.unique(folds)):
@@ -41,7 +41,7 @@ class Familiarity(NamedTuple):
         directions = _principal_directions(points, count)
         scores.append(cls(directions, 0).similarity(held_out))
         low, median = torch.cat(scores).quantile(torch.tensor([0.05, 0.5])).tolist()
-        return cls(directions, low - max(_MARGIN * (median - low), _LEAST_MARGIN))
+        return cls(directions, low - max(_MARGIN * (median - low), _MIN_MARGIN))
 
     def similarity(self, features: Tensor) -> Tensor:
         return (F.normalize(features.float().cpu()) @ self.directions.T).norm(dim=1)

@@ -14,7 +14,7 @@ class Suspect(NamedTuple):
     is_likely: bool  # the suggested class is as sure here as on its own images, on average
 
 
-def suspects(logits: Tensor, labels: Tensor) -> list[Suspect]:
+def rank_label_issues(logits: Tensor, labels: Tensor) -> list[Suspect]:
     """Every image, the most suspect first. `logits` come from models that did not see it."""
     scores, given, rows = logits.softmax(1).numpy(), labels.numpy(), np.arange(len(labels))
     own, counts = scores[rows, given].copy(), np.bincount(given, minlength=scores.shape[1])

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from transformers import PreTrainedConfig
 
 from .errors import InputError
-from .remote_code import LOCAL_PATHS_FILE, CarriesCode, is_hub_id, read_record
+from .remote_code import LOCAL_PATHS_FILE, CarriesCode, is_hub_id, read_json
 
 FORMAT_VERSION = 2  # the highest that loads. What needs nothing of format 2 is saved as 1
 MAX_PATCHES = 256 * 256
@@ -57,7 +57,7 @@ class PatchGrid:
             raise InputError(f"patch_size={self.patch_size} does not divide an image of {height}x{width} pixels")
         return self._limited(height, width, height // self.patch_size, width // self.patch_size)
 
-    def _fitted(self, frame: Tensor) -> Tensor:
+    def resize_to_patches(self, frame: Tensor) -> Tensor:
         """A processor that keeps an image's shape may leave a part of a patch."""
         height, width = (max(1, round(side / self.patch_size)) * self.patch_size for side in frame.shape[-2:])
         if frame.shape[-2:] == (height, width) or not self._has_whole_patches:
@@ -122,7 +122,7 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
         return cls(**{**cls.presets[name], **overrides})
 
     @classmethod
-    def suited_to(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
+    def fields_for_data(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
         """Fields that fit a preset to a dataset. `image_size` is None where its images differ in size."""
         return {}
 
@@ -142,7 +142,7 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
             found = f"holds a {model_type!r} model" if model_type else "has no config.json with a model_type"
             known = ", ".join((cls.model_type, *cls.foreign_types))
             raise InputError(f"{pretrained_model_name_or_path} {found}; {cls.__name__} loads {known}")
-        paths = read_record(Path(pretrained_model_name_or_path, LOCAL_PATHS_FILE))
+        paths = read_json(Path(pretrained_model_name_or_path, LOCAL_PATHS_FILE))
         hidden = [name for name in cls.source_fields if saved.get(name) == LOCAL_PATH]
         return saved | {name: paths.get(name, LOCAL_PATH) for name in hidden}, kwargs
 
@@ -182,7 +182,7 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
     def class_names(self) -> list[str]:
         return [str(self.id2label[index]) for index in range(self.num_labels)]
 
-    def _fitted(self, frame: Tensor) -> Tensor:
+    def resize_to_patches(self, frame: Tensor) -> Tensor:
         """A processor's frame, (channels, height, width), at a size that the model reads."""
         return frame
 

@@ -32,7 +32,7 @@ _SILENT_FIELDS = (
 
 
 @contextmanager
-def without_messages(logger_name: str, pattern: str) -> Iterator[None]:
+def suppress_logs(logger_name: str, pattern: str) -> Iterator[None]:
     def keep(record: logging.LogRecord) -> bool:
         return not re.search(pattern, record.getMessage(), re.DOTALL)
 
@@ -202,7 +202,7 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
         return_info = kwargs.pop("output_loading_info", False)
         allow_mismatch = kwargs.pop("ignore_mismatched_sizes", False)
         # transformers' table of key problems: each becomes an error or one sentence below.
-        with without_messages("transformers.modeling_utils", "^(?!.*CONVERSION).*LOAD REPORT"):
+        with suppress_logs("transformers.modeling_utils", "^(?!.*CONVERSION).*LOAD REPORT"):
             if (tensors := cls._foreign_tensors(source, saved, **hub)) is not None:
                 kwargs["state_dict"] = tensors
             model, info = super().from_pretrained(

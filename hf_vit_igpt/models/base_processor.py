@@ -50,7 +50,7 @@ def resize_mask(ids: Tensor, size: tuple[int, int]) -> Tensor:
 
 
 class VisionImageProcessor(CarriesCode, BaseImageProcessor):
-    """`read`, then `frame`, then `encode`. Subclasses take their settings as keyword arguments."""
+    """`read`, then `resize_and_crop`, then `encode`. Subclasses take their settings as keyword arguments."""
 
     num_channels: int
     size: dict[str, int]
@@ -101,25 +101,25 @@ class VisionImageProcessor(CarriesCode, BaseImageProcessor):
 
     @property
     def output_size(self) -> tuple[int, int] | None:
-        """Height and width after `frame`, or None where they depend on the image."""
+        """Height and width after `resize_and_crop`, or None where they depend on the image."""
         return self.size["height"], self.size["width"]
 
     @property
-    def least_side(self) -> int | None:
-        """An image may shrink to this short side before `frame` and lose little. None if `frame` keeps its scale."""
+    def min_side(self) -> int | None:
+        """The short side to which an image may be reduced before resizing. None if images keep their scale."""
         return max(self.size.values()) if getattr(self, "do_resize", True) else None
 
     def read(self, image: Any) -> Tensor:
         return self._read(image, None)
 
-    def _read_reduced(self, image: Any, least_side: int | None) -> Tensor:
-        """A large JPEG file at a size that still has `least_side` pixels a side, unless a subclass reads its own."""
-        return self._read(image, least_side) if type(self).read is VisionImageProcessor.read else self.read(image)
+    def _read_reduced(self, image: Any, min_side: int | None) -> Tensor:
+        """Decode a large JPEG file at a reduced size, unless a subclass overrides `read`."""
+        return self._read(image, min_side) if type(self).read is VisionImageProcessor.read else self.read(image)
 
-    def _read(self, image: Any, least_side: int | None) -> Tensor:
-        return read_image(image, self.num_channels, least_side=least_side)
+    def _read(self, image: Any, min_side: int | None) -> Tensor:
+        return read_image(image, self.num_channels, min_side=min_side)
 
-    def frame(self, pixels: Tensor) -> Tensor:
+    def resize_and_crop(self, pixels: Tensor) -> Tensor:
         """Bring one (channels, height, width) image to the size that the model reads."""
         return resize(pixels, (self.size["height"], self.size["width"]), self.resample)
 
@@ -129,7 +129,7 @@ class VisionImageProcessor(CarriesCode, BaseImageProcessor):
 
     def preprocess(self, images: Any, *, return_tensors: str | None = None, **settings: Any) -> BatchFeature:
         processor = self.replace(**settings)
-        frames = [processor.frame(processor.read(image)) for image in as_list(images)]
+        frames = [processor.resize_and_crop(processor.read(image)) for image in as_list(images)]
         if not frames:
             raise InputError("no images were given")
         return BatchFeature(processor.encode(frames), tensor_type=return_tensors)

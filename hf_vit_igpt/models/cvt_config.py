@@ -102,7 +102,7 @@ class StagedCvTConfig(VisionConfig):
         return self.hidden_sizes[-1]
 
     @classmethod
-    def suited_to(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
+    def fields_for_data(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
         keeps_size = preset == "cvt-nano" and image_size and max(image_size) <= 64
         return {"num_channels": num_channels} | ({"image_size": image_size} if keeps_size else {})
 

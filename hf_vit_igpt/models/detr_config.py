@@ -78,7 +78,7 @@ class QueryDETRConfig(VisionConfig):
         super().__post_init__(**kwargs)
 
     @classmethod
-    def suited_to(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
+    def fields_for_data(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
         return {"image_size": image_size} if preset == "detr-nano" and image_size and max(image_size) <= 256 else {}
 
     @classmethod

@@ -70,9 +70,9 @@ class QueryDETRImageProcessor(PatchViTImageProcessor):
         processor = self.replace(size=overrides["image_size"], do_resize=True) if "image_size" in overrides else self
         return processor, {"image_size": processor.size.get("shortest_edge") or processor.output_size}
 
-    def frame(self, pixels: Tensor) -> Tensor:
+    def resize_and_crop(self, pixels: Tensor) -> Tensor:
         if not self.do_resize or self.output_size:
-            return super().frame(pixels)
+            return super().resize_and_crop(pixels)
         short, long = sorted(pixels.shape[-2:])
         edge = min(self.size["shortest_edge"], self.size["longest_edge"] * short / long)
         # Rounded as transformers does, so that both see the same pixels.

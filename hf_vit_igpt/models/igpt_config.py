@@ -109,7 +109,7 @@ class IGPTConfig(VisionConfig):
         return self.num_colors
 
     @classmethod
-    def suited_to(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
+    def fields_for_data(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
         # Enlarging small images would add tokens and no information.
         fits = image_size is not None and prod(image_size) <= cls.from_preset(preset).num_pixels
         return {"image_size": list(image_size)} if image_size and fits else {}

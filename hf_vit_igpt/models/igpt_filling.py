@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from .base_config import height_and_width
 from .errors import InputError
-from .igpt_sampling import ColorChooser, Progress, inference
+from .igpt_sampling import ColorChooser, Progress, evaluation_mode
 
 
 class FillingMixin:
@@ -46,7 +46,7 @@ class FillingMixin:
         size = height_and_width(self.config.image_size)
 
         unknown = region
-        with inference(self):
+        with evaluation_mode(self):
             for step in progress(range(num_growing + num_refinements)):
                 if step < num_growing:
                     known = (~unknown).float().unflatten(1, size)  # (batch, height, width)

@@ -92,7 +92,7 @@ class PixelCache:
 
 
 @contextmanager
-def inference(model: Any) -> Iterator[None]:
+def evaluation_mode(model: Any) -> Iterator[None]:
     """No dropout and no gradients, and the model's mode restored afterwards."""
     was_training = model.training
     model.eval()
@@ -148,7 +148,7 @@ class SamplingMixin:
             if class_ids.min() < 0 or class_ids.max() >= self.config.num_labels:
                 raise InputError(f"class_ids must run from 0 to {self.config.num_labels - 1}")
 
-        with inference(self):
+        with evaluation_mode(self):
             condition = None if class_ids is None else choose.doubled(self._condition(class_ids), is_condition=True)
             tokens = (self.sampler or self._sample_pixels)(tokens, num_known, condition, choose, progress)
         return tokens[:, 1:].contiguous()

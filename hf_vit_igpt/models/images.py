@@ -32,10 +32,10 @@ def opened(file: Any) -> Image.Image:
         return Image.open(file)
 
 
-def open_image(source: Any, least_side: int | None = None) -> Image.Image:
+def open_image(source: Any, min_side: int | None = None) -> Image.Image:
     """Decode a path, a file's bytes, a PIL image or a `datasets` record of `bytes` and `path`, turned upright.
 
-    With `least_side`, a JPEG file is decoded at a half, a quarter or an eighth of its size, where that leaves enough.
+    With `min_side`, a JPEG file is decoded at a half, a quarter or an eighth of its size, where that leaves enough.
     """
     name = source
     if isinstance(source, bytes | bytearray):
@@ -49,8 +49,8 @@ def open_image(source: Any, least_side: int | None = None) -> Image.Image:
         if isinstance(source, Image.Image):
             return ImageOps.exif_transpose(source)
         with opened(source) as image:
-            if least_side is not None:
-                image.draft(None, (least_side, least_side))
+            if min_side is not None:
+                image.draft(None, (min_side, min_side))
             return ImageOps.exif_transpose(image)
     except Image.DecompressionBombError as error:
         raise FileError(f"cannot read {name}: it has more than {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels") from error
@@ -135,14 +135,14 @@ def _with_channels(pixels: Tensor, num_channels: int | None) -> Tensor:
 
 
 def read_image(
-    source: Any, num_channels: int | None = None, *, check_range: bool = True, least_side: int | None = None
+    source: Any, num_channels: int | None = None, *, check_range: bool = True, min_side: int | None = None
 ) -> Tensor:
     """An image as (channels, height, width): uint8, or float32 from 0 to 1 for deeper input.
 
     Transparent pixels show white. Without `num_channels`, grey stays grey and colour stays colour.
     """
     if source is None or _is_encoded(source):
-        pixels = _decode(open_image(source, least_side), num_channels)
+        pixels = _decode(open_image(source, min_side), num_channels)
     else:
         pixels = _channels_first(_as_tensor(source), num_channels, isinstance(source, Tensor))
     if pixels.numel() == 0:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from .base_config import VisionConfig, height_and_width
 from .errors import InputError
 
-_MOST_TOKENS = 64 * 64
+_MAX_TOKENS = 64 * 64
 
 
 class Restoration(NamedTuple):
@@ -68,8 +68,8 @@ class IPTConfig(VisionConfig):
         self._check_blocks()
         if len(set(height_and_width(self.image_size))) > 1 or self.tile_size % self.patch_size:
             raise InputError(f"image_size={self.image_size} must be square, and a multiple of {self.patch_size}")
-        if self.num_tokens > _MOST_TOKENS:
-            raise InputError(f"a tile of image_size={self.image_size} has more than {_MOST_TOKENS} patches")
+        if self.num_tokens > _MAX_TOKENS:
+            raise InputError(f"a tile of image_size={self.image_size} has more than {_MAX_TOKENS} patches")
         if not 0 <= self.tile_overlap <= 0.75:
             raise InputError(f"tile_overlap={self.tile_overlap} must be from 0 to 0.75")
         if self.contrastive_loss_weight < 0:
@@ -101,5 +101,5 @@ class IPTConfig(VisionConfig):
         return Restoration.named(name)
 
     @classmethod
-    def suited_to(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
+    def fields_for_data(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
         return {"num_channels": num_channels}

@@ -15,8 +15,8 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 Layer = TypeVar("Layer", bound=nn.Module)
 
 _QUICK_GELU_SLOPE = 1.702
-_MOST_KEYS_IN_BF16 = 320
-_MOST_SEQUENCES = 65_535  # in one call of a GPU's fused attention; TNT has one for each patch
+_MAX_KEYS_IN_BF16 = 320
+_MAX_SEQUENCES = 65_535  # in one call of a GPU's fused attention; TNT has one for each patch
 
 
 def with_std(layer: Layer, std: float | None) -> Layer:
@@ -76,7 +76,7 @@ def attend(
     `causal` holds only where queries and keys are the same tokens. The weights are returned when `explicit`.
     """
     is_cpu_bf16 = not explicit and query.is_cpu and query.dtype == torch.bfloat16
-    if is_cpu_bf16 and key.shape[2] <= _MOST_KEYS_IN_BF16 and mask is None and not causal:
+    if is_cpu_bf16 and key.shape[2] <= _MAX_KEYS_IN_BF16 and mask is None and not causal:
         # Plain products beat the fused kernel until their scores fill the cache.
         return F.dropout((query * query.shape[-1] ** -0.5 @ key.mT).softmax(-1), dropout) @ value, None
     if is_cpu_bf16 and query.requires_grad:
@@ -86,8 +86,8 @@ def attend(
             mixed = F.scaled_dot_product_attention(query.float(), key.float(), value.float(), mask, dropout, causal)
         return mixed.to(query.dtype), None
     # While a graph is traced, the size is a symbol.
-    if not explicit and mask is None and isinstance(query.shape[0], int) and query.shape[0] > _MOST_SEQUENCES:
-        parts = zip(*(each.split(_MOST_SEQUENCES) for each in (query, key, value)), strict=True)
+    if not explicit and mask is None and isinstance(query.shape[0], int) and query.shape[0] > _MAX_SEQUENCES:
+        parts = zip(*(each.split(_MAX_SEQUENCES) for each in (query, key, value)), strict=True)
         return torch.cat([F.scaled_dot_product_attention(q, k, v, None, dropout, causal) for q, k, v in parts]), None
     if not explicit:
         return F.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal=causal), None

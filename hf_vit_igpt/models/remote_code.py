@@ -24,7 +24,7 @@ def is_hub_id(source: object) -> bool:
     return bool(is_named) and not os.path.exists(str(source))
 
 
-def read_record(file: Path) -> dict[str, Any]:
+def read_json(file: Path) -> dict[str, Any]:
     """A JSON object; an empty one where the file is missing or holds anything else."""
     try:
         record = json.loads(file.read_bytes())
@@ -43,7 +43,7 @@ def with_imports(modules: list[Path]) -> list[Path]:
 
 def saved_code(folder: Path) -> list[Path]:
     """The source files that the model and the processor in `folder` run on."""
-    references = [each for name in CONFIG_FILES for each in read_record(folder / name).get("auto_map", {}).values()]
+    references = [each for name in CONFIG_FILES for each in read_json(folder / name).get("auto_map", {}).values()]
     names = [str(reference).partition(".")[0] for reference in references]
     return with_imports([folder / f"{name}.py" for name in names if name.isidentifier()])
 

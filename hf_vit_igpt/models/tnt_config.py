@@ -69,7 +69,7 @@ class TNTConfig(PatchGrid, VisionConfig):
         return -(-self.patch_size // self.word_stride)
 
     @classmethod
-    def suited_to(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
+    def fields_for_data(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
         suited: dict[str, Any] = {"num_channels": num_channels}
         if preset == "tnt-nano" and image_size and max(image_size) <= 64:
             # Small images keep their own size, cut into at most 4 patches a side.

@@ -6,7 +6,7 @@ from typing import Any
 from .base_config import VisionConfig, height_and_width
 from .errors import InputError
 
-_MOST_TOKENS = 64 * 64  # that attend to each other
+_MAX_TOKENS = 64 * 64  # that attend to each other
 
 
 class TransGANConfig(VisionConfig):
@@ -81,9 +81,9 @@ class TransGANConfig(VisionConfig):
                 raise InputError(f"{network}_sizes has {width}, which {self.num_attention_heads} heads cannot share")
             if side % window:
                 raise InputError(f"{network}_windows has {window}, which does not divide its grid of {side}x{side}")
-            if depth and window**2 > _MOST_TOKENS:
+            if depth and window**2 > _MAX_TOKENS:
                 raise InputError(
-                    f"the {network} would attend over {window**2} tokens; the limit is {_MOST_TOKENS}. "
+                    f"the {network} would attend over {window**2} tokens; the limit is {_MAX_TOKENS}. "
                     f"Set {network}_windows"
                 )
 
@@ -102,5 +102,5 @@ class TransGANConfig(VisionConfig):
         ]
 
     @classmethod
-    def suited_to(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
+    def fields_for_data(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
         return {"num_channels": num_channels}

@@ -48,11 +48,11 @@ class TransReIDConfig(ViTLayersConfig):
             raise InputError(f"an image of {height}x{width} pixels has too few patches of {self.patch_size} pixels")
         return self._limited(height, width, rows, columns)
 
-    def _fitted(self, frame: Tensor) -> Tensor:
+    def resize_to_patches(self, frame: Tensor) -> Tensor:
         return frame
 
     @classmethod
-    def suited_to(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
+    def fields_for_data(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
         return {"num_channels": num_channels}
 
     @classmethod

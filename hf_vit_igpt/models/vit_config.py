@@ -140,7 +140,7 @@ class PatchViTConfig(ViTLayersConfig):
         return super()._set_format_2_fields() + ["pooling"] * (self.pooling in ("map", "distilled"))
 
     @classmethod
-    def suited_to(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
+    def fields_for_data(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
         suited: dict[str, Any] = {"num_channels": num_channels}
         if preset == "vit-nano" and image_size and max(image_size) <= 64:
             # Small images keep their own size, cut into at most 8 patches a side.

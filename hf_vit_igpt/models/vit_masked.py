@@ -17,7 +17,7 @@ from .layers import run_blocks
 from .vit import PatchViTModel, PatchViTPreTrainedModel, vit_block
 from .vit_config import PatchViTConfig, ViTLayersConfig
 
-_HEAD_WIDTH, _MOST_HEADS = 32, 16  # of the paper's decoder
+_HEAD_WIDTH, _MAX_HEADS = 32, 16  # of the paper's decoder
 _EPSILON = 1e-6
 
 
@@ -34,7 +34,7 @@ class MaskedPatchOutput(ModelOutput):
 def _with_decoder_sizes(config: PatchViTConfig) -> PatchViTConfig:
     """Unless it is told, the decoder is about two thirds as wide as the encoder."""
     config = copy.deepcopy(config)
-    num_heads = min(_MOST_HEADS, max(1, config.hidden_size * 2 // 3 // _HEAD_WIDTH))
+    num_heads = min(_MAX_HEADS, max(1, config.hidden_size * 2 // 3 // _HEAD_WIDTH))
     width = config.decoder_hidden_size = config.decoder_hidden_size or num_heads * _HEAD_WIDTH
     config.decoder_num_attention_heads = config.decoder_num_attention_heads or max(1, width // _HEAD_WIDTH)
     config.decoder_intermediate_size = config.decoder_intermediate_size or 4 * width

@@ -21,7 +21,7 @@ from .images import as_list, read_image, read_mask, to_pil
 
 _IMAGES_FOR_STATISTICS = 512
 _LONGEST_ASPECT = 64  # a thinner strip is cut before it is enlarged, as the crop keeps only its middle anyway
-_MOST_PIXELS = 8192**2
+_MAX_PIXELS = 8192**2
 _LOGITS_AT_ONCE = 1 << 27
 
 
@@ -149,15 +149,15 @@ class PatchViTImageProcessor(VisionImageProcessor):
         size = self.crop_size if self.do_center_crop else self.size if self.do_resize else {}
         return (size["height"], size["width"]) if "height" in size else None
 
-    def _read(self, image: Any, least_side: int | None) -> Tensor:
-        return read_image(image, self.num_channels, check_range=self.do_rescale, least_side=least_side)
+    def _read(self, image: Any, min_side: int | None) -> Tensor:
+        return read_image(image, self.num_channels, check_range=self.do_rescale, min_side=min_side)
 
-    def frame(self, pixels: Tensor) -> Tensor:
+    def resize_and_crop(self, pixels: Tensor) -> Tensor:
         if self.rescale_first and self.do_rescale and pixels.dtype == torch.uint8:
             pixels = pixels * self.rescale_factor
         return self._frame(pixels, partial(resize, resample=self.resample), fill=0)
 
-    def frame_mask(self, ids: Tensor) -> Tensor:
+    def resize_and_crop_mask(self, ids: Tensor) -> Tensor:
         return self._frame(ids, resize_mask, fill=255)
 
     def _frame(self, pixels: Tensor, resize_to: Callable[[Tensor, tuple[int, int]], Tensor], fill: int) -> Tensor:
@@ -166,7 +166,7 @@ class PatchViTImageProcessor(VisionImageProcessor):
                 pixels = _middle(pixels, _LONGEST_ASPECT * min(pixels.shape[-2:]))
             height, width = pixels.shape[-2:]
             edge, shortest = self.size["shortest_edge"], min(height, width)
-            if edge**2 * max(height, width) // shortest > _MOST_PIXELS:
+            if edge**2 * max(height, width) // shortest > _MAX_PIXELS:
                 raise InputError(
                     f"an image of {height}x{width} pixels is too thin for shortest_edge={edge} without a crop"
                 )
@@ -202,7 +202,7 @@ class PatchViTImageProcessor(VisionImageProcessor):
         if segmentation_maps is not None:
             processor = self.replace(**settings)
             masks = as_list(segmentation_maps, image_axes=2)
-            features["labels"] = torch.stack([processor.frame_mask(read_mask(mask)) for mask in masks])
+            features["labels"] = torch.stack([processor.resize_and_crop_mask(read_mask(mask)) for mask in masks])
         return BatchFeature(features, tensor_type=return_tensors)
 
     def decode(self, pixel_values: Tensor) -> list[Image]:

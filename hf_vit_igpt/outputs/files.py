@@ -21,7 +21,7 @@ def _nearest_existing(path: Path) -> Path:
 
 
 @contextmanager
-def explained_write(target: Path, advice: str = "") -> Iterator[None]:
+def explain_write_errors(target: Path, advice: str = "") -> Iterator[None]:
     """PyTorch and safetensors report a full disk in errors of their own, PyTorch without saying so."""
     try:
         yield
@@ -75,7 +75,7 @@ def output_file(output: str | os.PathLike, inputs: Iterable[object] = (), suffix
 @contextmanager
 def replacing_file(path: Path) -> Iterator[Path]:
     """A hidden file to fill. It takes the place of `path` once it is whole."""
-    with explained_write(path):
+    with explain_write_errors(path):
         target = path.resolve()  # a link stays a link
         target.parent.mkdir(parents=True, exist_ok=True)
         partial = target.with_name(f".hf-vit-igpt-{uuid.uuid4().hex[:8]}{path.suffix.lower()}")

@@ -11,15 +11,15 @@ from functools import cached_property
 from pathlib import Path
 
 from ..models.errors import ExistsError
-from .files import Content, check_writable, explained_write, fill, replacing_file, write
+from .files import Content, check_writable, explain_write_errors, fill, replacing_file, write
 from .ownership import (
     CARD_NAME,
     MANIFEST,
     MODEL,
     RECIPE_NAMES,
     STATE_NAME,
+    latest_complete_checkpoint,
     model_files,
-    newest_whole_checkpoint,
     own_files,
     recorded_files,
     written_files,
@@ -72,7 +72,7 @@ class OutputFolder:
         return names
 
     def holds_model(self) -> bool:
-        return bool(model_files(self.path) or newest_whole_checkpoint(self.path))
+        return bool(model_files(self.path) or latest_complete_checkpoint(self.path))
 
     def check_free(self, overwrite: bool) -> None:
         if not overwrite and self.holds_model():
@@ -105,7 +105,7 @@ class OutputFolder:
             check_writable(folder)
 
     def record(self, *names: str) -> None:
-        with explained_write(self.path):
+        with explain_write_errors(self.path):
             if not (self.path / MANIFEST).exists():
                 write(self.path / MANIFEST, _lines(written_files(self.path)))
             with (self.path / MANIFEST).open("a") as manifest:
@@ -124,7 +124,7 @@ class OutputFolder:
     @contextmanager
     def replacing(self, *stale: re.Pattern) -> Iterator[Path]:
         """An empty folder to fill. Its files then take the place of our files whose names match `stale`."""
-        with explained_write(self.path, ". What it held is unchanged"):
+        with explain_write_errors(self.path, ". What it held is unchanged"):
             is_new = not self.path.exists()
             remove(self.staging)
             self.staging.mkdir(parents=True)
@@ -154,7 +154,7 @@ class OutputFolder:
         evident = {CARD_NAME, *RECIPE_NAMES, *model_files(new)}
         listed = {name for name in names - evident if not name.startswith("checkpoint-")}
         listed |= written_files(self.path) - removed
-        with explained_write(self.path, ". What it held is unchanged"):
+        with explain_write_errors(self.path, ". What it held is unchanged"):
             if listed or (self.path / MANIFEST).exists():
                 (new / _NEXT).write_text(_lines(listed))
             (new / _STALE).write_text(json.dumps(sorted(removed, key=lambda name: name != _SIGNS[0])))
@@ -164,7 +164,7 @@ class OutputFolder:
     def _finish(self) -> None:
         """Each step may be repeated, so the next command completes what a kill cut short."""
         ready = self.path / _READY
-        with explained_write(self.path, ". It is incomplete until the command is run again"):
+        with explain_write_errors(self.path, ". It is incomplete until the command is run again"):
             if (ready / _STALE).exists():
                 for name in json.loads((ready / _STALE).read_bytes()):
                     if (self.path / name).parent.resolve().is_relative_to(self.path.resolve()):

@@ -9,7 +9,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from ..models.remote_code import CONFIG_FILES, LOCAL_PATHS_FILE, WEIGHT_FILES, read_record, saved_code
+from ..models.remote_code import CONFIG_FILES, LOCAL_PATHS_FILE, WEIGHT_FILES, read_json, saved_code
 
 MANIFEST = ".hf-vit-igpt-files"
 CARD_NAME, RECIPE_NAMES = "README.md", ("recipe.yaml", "recipe.used.yaml")
@@ -58,7 +58,7 @@ def own_recipe(folder: Path) -> Path | None:
 
 
 def holds_own_model(folder: Path) -> bool:
-    return "format_version" in read_record(folder / "config.json")
+    return "format_version" in read_json(folder / "config.json")
 
 
 def step_of(checkpoint: Path) -> int:
@@ -67,7 +67,7 @@ def step_of(checkpoint: Path) -> int:
 
 def is_whole(checkpoint: Path) -> bool:
     """Trainer writes its state last, so a checkpoint without one was cut short."""
-    return "global_step" in read_record(checkpoint / STATE_NAME)
+    return "global_step" in read_json(checkpoint / STATE_NAME)
 
 
 def is_own_checkpoint(path: Path) -> bool:
@@ -87,7 +87,7 @@ def checkpoints_in(folder: Path) -> list[Path]:
     return list(filter(is_own_checkpoint, named_as_checkpoints(folder)))
 
 
-def newest_whole_checkpoint(folder: Path) -> Path | None:
+def latest_complete_checkpoint(folder: Path) -> Path | None:
     return next(filter(is_whole, reversed(checkpoints_in(folder))), None)
 
 
@@ -95,9 +95,9 @@ def model_files(folder: Path) -> set[str]:
     """Those of a saved model, whichever library saved it."""
     names = {*CONFIG_FILES[1:], "model.onnx", "model.onnx.data", "adapter_model.safetensors", "adapter_config.json"}
     names |= {file.name for file in folder.glob("model*") if WEIGHT_FILES.fullmatch(file.name)}
-    if "model_type" in read_record(folder / "config.json"):
+    if "model_type" in read_json(folder / "config.json"):
         names |= {"config.json", "training_args.bin", LOCAL_PATHS_FILE}
-    if any("format_version" in read_record(folder / name) for name in CONFIG_FILES):
+    if any("format_version" in read_json(folder / name) for name in CONFIG_FILES):
         names |= {file.name for file in saved_code(folder)}
     return {name for name in names if (folder / name).is_file()}
 
@@ -112,7 +112,7 @@ def recorded_files(folder: Path) -> set[str]:
 
 def _unrecorded_files(folder: Path) -> set[str]:
     """What a release without manifests wrote, by the traces that it left."""
-    results, names = read_record(folder / "results.json"), set()
+    results, names = read_json(folder / "results.json"), set()
     if "train_seconds" in results:
         names |= {"results.json", "curves.png", *["samples.png"] * (results.get("task") in ("gan", "next-pixel"))}
     if "raw_pixels" in results:

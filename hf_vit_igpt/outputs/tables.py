@@ -42,7 +42,7 @@ def _write_parquet(file: Path, records: Iterator[dict], columns: list[str]) -> N
     pq.write_table(pa.concat_tables(parts, promote_options="permissive"), file)
 
 
-def tabulated(records: Iterable[dict], path: Path) -> Iterator[dict]:
+def write_table(records: Iterable[dict], path: Path) -> Iterator[dict]:
     """Pass the records on, and write them all at the end, when their columns are known."""
     columns: dict[str, None] = {}
     with replacing_file(path) as file, TemporaryFile("w+", dir=file.parent) as spool:

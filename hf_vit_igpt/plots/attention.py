@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 
 from .figure import new_figure, rendered, styled
-from .text import shortened
+from .text import shorten
 
 
 @styled
@@ -19,9 +19,9 @@ def plot_attention(photo: Image.Image, heat: np.ndarray, label: str | None, show
     heat = np.minimum(heat, np.percentile(heat, 95 if shown_label is None else 99.5))
     extent = (-0.5, photo.width - 0.5, photo.height - 0.5, -0.5)
     tinted.imshow(heat, cmap="inferno", alpha=0.65, extent=extent, interpolation="bicubic")
-    plain.set_title(f"Predicted: {shortened(label, 40)}" if label else "What the model saw")
+    plain.set_title(f"Predicted: {shorten(label, 40)}" if label else "What the model saw")
     tinted.set_title(
-        f"Evidence for {shortened(shown_label, 40)}" if shown_label else "Attention rollout (brighter is more)"
+        f"Evidence for {shorten(shown_label, 40)}" if shown_label else "Attention rollout (brighter is more)"
     )
     for axes in (plain, tinted):
         axes.set_axis_off()

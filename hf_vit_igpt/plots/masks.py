@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib import colormaps
 from PIL import Image, ImageDraw
 
-from .text import Caption, shortened
+from .text import Caption, shorten
 
 _TAB20 = np.array(colormaps["tab20"].colors)  # type: ignore[attr-defined]
 _DISTINCT = (np.concatenate([_TAB20[::2], _TAB20[1::2]]) * 255).astype(np.uint8)  # the ten strong hues first
@@ -31,7 +31,7 @@ def overlay(photo: Image.Image, ids: np.ndarray, names: Sequence[str]) -> Image.
     colors, present = class_colors(len(names)), np.unique(ids)
     tinted = Image.blend(photo.convert("RGB"), Image.fromarray(colors[ids]), 0.55)
     line = max(16, photo.height // 24)
-    captions = {index: Caption(shortened(names[index], 40), line * 0.7) for index in present}
+    captions = {index: Caption(shorten(names[index], 40), line * 0.7) for index in present}
     legend_width = 2 * line + int(max(caption.width for caption in captions.values()))
     sheet = Image.new("RGB", (photo.width + legend_width, max(photo.height, line * (len(present) + 1))), "white")
     sheet.paste(tinted)

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from .figure import new_figure, rendered, styled
-from .text import shortened
+from .text import shorten
 
 _CLASSES_SHOWN = 30
 _COLUMNS = 6
@@ -32,7 +32,7 @@ def plot_confusion_matrix(counts: np.ndarray, names: Sequence[str]) -> Image.Ima
     for row, column in np.argwhere(cells):
         color = "white" if fractions[row, column] > 0.5 else "black"
         axes.text(column, row, str(cells[row, column]), ha="center", va="center", color=color, fontsize=8)
-    labels = [shortened(names[index], 22) for index in shown.tolist()]
+    labels = [shorten(names[index], 22) for index in shown.tolist()]
     axes.set_xticks(range(len(shown)), labels, rotation=45, ha="right")
     axes.set_yticks(range(len(shown)), labels)
     axes.set(title=title, xlabel="predicted", ylabel="true")
@@ -49,6 +49,6 @@ def plot_mistakes(images: Sequence[Image.Image], mistakes: Sequence[dict]) -> Im
         axes.set_axis_off()
     for axes, image, mistake in zip(cells, images, mistakes, strict=False):
         axes.imshow((ImageOps.contain(image, (256, 256)) if max(image.size) > 256 else image).convert("RGB"))
-        true, said = (shortened(", ".join(mistake[key]) or "nothing", 18) for key in ("true", "predicted"))
+        true, said = (shorten(", ".join(mistake[key]) or "nothing", 18) for key in ("true", "predicted"))
         axes.set_title(f"true: {true}\nsaid: {said} {mistake['score']:.2f}", fontsize=8)
     return rendered(figure)

@@ -41,13 +41,13 @@ def thumbnail(image: Image.Image, side: int = THUMBNAIL_SIDE) -> Image.Image:
     return image.convert("RGB").resize([max(1, round(each * zoom)) for each in image.size], method)
 
 
-def in_base64(image: Image.Image, kind: str = "png") -> str:
+def to_base64(image: Image.Image, kind: str = "png") -> str:
     image.save(file := io.BytesIO(), kind, quality=85)
     return base64.b64encode(file.getvalue()).decode()
 
 
 def _address(image: Image.Image, kind: str) -> str:
-    return f"data:image/{kind};base64,{in_base64(image.convert('RGB'), kind)}"
+    return f"data:image/{kind};base64,{to_base64(image.convert('RGB'), kind)}"
 
 
 def page(title: str, sections: Sequence[Section]) -> str:

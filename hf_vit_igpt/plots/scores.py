@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from PIL import Image, ImageOps
 
 from .figure import new_figure, rendered, styled
-from .text import shortened
+from .text import shorten
 
 
 @styled
@@ -17,7 +17,7 @@ def plot_scores(photo: Image.Image, scores: Mapping[str, float]) -> Image.Image:
     shown.set_axis_off()
     rows = range(len(scores))
     bars.bar_label(bars.barh(rows, list(scores.values()), color=["C0", *["C7"] * len(scores)]), fmt="%.2f", padding=3)
-    bars.set_yticks(rows, [shortened(name, 24) for name in scores])
+    bars.set_yticks(rows, [shorten(name, 24) for name in scores])
     bars.set(xlim=(0, 1.15), ylim=(max(3, len(scores)) - 0.5, -0.5), xticks=[])
     bars.spines["bottom"].set_visible(False)
     return rendered(figure)

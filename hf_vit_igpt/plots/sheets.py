@@ -26,7 +26,7 @@ def contact_sheet(images: Sequence[Image.Image], num_columns: int | None = None)
     return sheet
 
 
-def covered(image: Image.Image, hidden: np.ndarray) -> Image.Image:
+def grey_out(image: Image.Image, hidden: np.ndarray) -> Image.Image:
     return Image.composite(
         Image.new("RGB", image.size, "lightsteelblue"), image.convert("RGB"), Image.fromarray(hidden)
     )
@@ -38,11 +38,11 @@ def completion_sheet(
     """A row for each original: itself, the part that is not `hidden`, then its completions."""
     count, images = len(completions) // len(originals), []
     for row, original in enumerate(originals):
-        images += [original, covered(original, hidden), *completions[row * count : (row + 1) * count]]
+        images += [original, grey_out(original, hidden), *completions[row * count : (row + 1) * count]]
     return contact_sheet(images, 2 + count)
 
 
-def animated(frames: Sequence[Image.Image]) -> bytes:
+def make_gif(frames: Sequence[Image.Image]) -> bytes:
     """A GIF that rests on its last frame. All share that frame's colours, so that none flickers."""
     both = Image.fromarray(np.concatenate([frames[0], frames[-1]]))
     palette = both.quantize(method=Image.Quantize.MAXCOVERAGE)

@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 _DEFAULT = "DejaVu Sans"  # comes with Matplotlib
 
 
-def shortened(name: str, length: int) -> str:
+def shorten(name: str, length: int) -> str:
     """On one line."""
     name = " ".join("".join(letter if letter >= " " else " " for letter in name).split())
     name = name.encode(errors="replace").decode()  # a file's name need not be UTF-8

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from .figure import new_figure, rendered, styled
-from .text import shortened
+from .text import shorten
 
 _CLASSES_SHOWN, _COLUMNS = 12, 4
 
@@ -39,7 +39,7 @@ def plot_thresholds(scores: np.ndarray, truth: np.ndarray, names: Sequence[str],
         hits, claimed = (chosen & truth[:, index]).sum(1), chosen.sum(1)
         axes.plot(thresholds[claimed > 0], hits[claimed > 0] / claimed[claimed > 0], label="precision")
         axes.plot(thresholds, hits / truth[:, index].sum(), label="recall")
-        axes.set(xlim=(0, 1), ylim=(0, 1.05), xticks=(0, 0.5, 1), yticks=(0, 0.5, 1), title=shortened(names[index], 24))
+        axes.set(xlim=(0, 1), ylim=(0, 1.05), xticks=(0, 0.5, 1), yticks=(0, 0.5, 1), title=shorten(names[index], 24))
     if shown:
         cells[0].legend(frameon=False)
     figure.supxlabel("threshold" + f", for the {len(shown)} weakest classes" * (len(order) > len(shown)), fontsize=9)

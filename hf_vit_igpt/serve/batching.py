@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from threading import Lock
 from typing import Any, NamedTuple
 
-from ..api.predicting import Predictor
+from ..api.predictor import Predictor
 from ..tasks.results import Failure
 from .uploads import Refusal
 

@@ -7,8 +7,8 @@ from typing import Any
 import gradio as gr
 import numpy as np
 
-from ..api.explaining import explain
-from ..api.sampling import sample
+from ..api.explain import explain
+from ..api.sample import sample
 from ..data.decoding import NamedBytes
 from ..data.files import IMAGE_SUFFIXES
 from ..models.errors import InputError
@@ -17,7 +17,7 @@ from .batching import Batcher
 from .uploads import Limits, Refusal
 from .views import Card, cards
 
-_MOST_UPLOADS, _MOST_SAMPLES = 16, 32
+_MAX_UPLOADS, _MAX_SAMPLES = 16, 32
 _SOURCES: Any = ["upload", "webcam", "clipboard"]
 
 
@@ -65,11 +65,11 @@ class Page:
 
     def _controls(self, names: Sequence[str]) -> dict[str, Any]:
         """Those of the named options that have one. A name from the model is a choice's label, which stays text."""
-        given, choices = self.predictor._options, self.predictor._use.choices()
+        given, choices = self.predictor._options, self.predictor._inference.choices()
         builders: dict[str, Callable[[], Any]] = {
             "threshold": lambda: gr.Slider(0, 1, given.get("threshold", 0.5), step=0.01, label="Least score"),
             "temperature": lambda: gr.Slider(0, 1.5, 1, step=0.05, label="Temperature"),
-            "num_images": lambda: gr.Slider(1, _MOST_SAMPLES, 4, step=1, precision=0, label="Images"),
+            "num_images": lambda: gr.Slider(1, _MAX_SAMPLES, 4, step=1, precision=0, label="Images"),
             "seed": lambda: gr.Number(0, minimum=0, maximum=2**32, precision=0, label="Seed"),
             "keep": lambda: gr.Slider(0, 1, 0.5, step=0.05, label="Fraction of the rows to keep"),
         }
@@ -114,8 +114,8 @@ class Page:
         return NamedBytes.of(content, Path(upload).name)
 
     def _uploads(self, images: Any) -> list[str]:
-        if len(images or ()) > _MOST_UPLOADS:
-            raise InputError(f"the page takes {_MOST_UPLOADS} images at a time")
+        if len(images or ()) > _MAX_UPLOADS:
+            raise InputError(f"the page takes {_MAX_UPLOADS} images at a time")
         return [file for file, _ in images or ()]
 
     def _predict(self, images: Any, **options: Any) -> list[Card]:
@@ -131,13 +131,13 @@ class Page:
         except (InputError, Refusal) as error:
             return Card(Path(file).name, View(warning=str(error)))
         view = self.batcher.call(result._view)  # Matplotlib is not safe in threads
-        if self.predictor._use.explains(self.predictor.model):
+        if self.predictor._inference.explains(self.predictor.model):
             view = view._replace(images=[("", self.batcher.call(lambda: explain(self.predictor, image).plot()))])
         return Card(Path(file).name, view, result.to_dict(), result._files() or {"plot": view.images[0][1]})
 
     def _generate(self, **options: Any) -> list[Card]:
-        if not 1 <= (options["num_images"] or 0) <= _MOST_SAMPLES:
-            raise InputError(f"the page generates from 1 to {_MOST_SAMPLES} images at a time")
+        if not 1 <= (options["num_images"] or 0) <= _MAX_SAMPLES:
+            raise InputError(f"the page generates from 1 to {_MAX_SAMPLES} images at a time")
         if not options.get("label"):
             options.update(label=None, guidance_scale=None)
         samples = self.batcher.call(sample, self.predictor, **options)

@@ -12,7 +12,7 @@ from typing import Any
 
 from PIL import Image
 
-from ..api.predicting import Predictor
+from ..api.predictor import Predictor
 from ..extras import import_extra
 from ..hub.model_card import measured_score
 from ..models.errors import InputError, as_input_error
@@ -36,7 +36,7 @@ def _application(
     from .views import STYLE, heading
 
     task, batcher = predictor._loaded.trained_task(), Batcher(predictor, limits.max_queue)
-    classes = predictor._use.choices().get("label", [])
+    classes = predictor._inference.choices().get("label", [])
     about = heading(name, task.name, classes, measured_score(model, task.main_metric))
     app = gradio.mount_gradio_app(
         api(batcher, limits, name, classes),
@@ -52,7 +52,7 @@ def _application(
 def _warm_up(predictor: Predictor) -> None:
     """Build any engine and read any gallery now, so that the first request need not wait."""
     if "gallery" in predictor._options or "gallery" not in predictor._loaded.trained_task().predict_options:
-        first = {name: values[0] for name, values in predictor._use.choices().items() if name == "restoration"}
+        first = {name: values[0] for name, values in predictor._inference.choices().items() if name == "restoration"}
         predictor(Image.new("RGB", (64, 64)), **first | predictor._options)
 
 

@@ -10,7 +10,7 @@ from urllib.parse import quote
 from jinja2 import Environment, FileSystemLoader
 from PIL import Image
 
-from ..plots.page import in_base64
+from ..plots.page import to_base64
 from ..tasks.results import View
 
 _SHOWN_SIDE = 1280
@@ -27,7 +27,7 @@ class Card(NamedTuple):
 def _png(image: Image.Image, side: int | None = None) -> str:
     if side and max(image.size) > side:
         (image := image.copy()).thumbnail((side, side))
-    return f"data:image/png;base64,{in_base64(image)}"
+    return f"data:image/png;base64,{to_base64(image)}"
 
 
 @cache

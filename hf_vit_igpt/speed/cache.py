@@ -20,7 +20,7 @@ from .memory import as_bytes
 
 Arrays = dict[str, np.ndarray]
 
-_MOST_BYTES = 4 << 30
+_MAX_BYTES = 4 << 30
 
 
 @cache
@@ -49,7 +49,7 @@ def fingerprint(*parts: Any) -> str:
 def _make_room(folder: Path) -> None:
     total = 0
     for file in sorted(folder.glob("*.npz"), key=os.path.getmtime, reverse=True):
-        if (total := total + file.stat().st_size) > _MOST_BYTES:
+        if (total := total + file.stat().st_size) > _MAX_BYTES:
             file.unlink()
 
 

@@ -25,7 +25,7 @@ _KNOWN_PARTS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("attention.query_norm", "attention.key_norm"), (nn.Identity,)),
     **dict.fromkeys(("attention.qkv", "attention.out", "mlp.fc1", "mlp.fc2"), (nn.Linear,)),
 }
-_MOST_PATCHES_A_SIDE, _MOST_PIXELS = 16, 128
+_MAX_PATCHES_A_SIDE, _MAX_PIXELS = 16, 128
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -58,9 +58,9 @@ class UnlessHooked:
 def _probe(model: VisionPreTrainedModel) -> Tensor:
     config, generator = model.config, torch.Generator().manual_seed(0)
     if model.main_input_name == "input_ids":
-        count = config.num_pixels if config.reads_neighbours else min(_MOST_PIXELS, config.num_pixels)
+        count = config.num_pixels if config.reads_neighbours else min(_MAX_PIXELS, config.num_pixels)
         return torch.randint(config.num_colors, (1, count), generator=generator)
-    size = [min(side, _MOST_PATCHES_A_SIDE * config.patch_size) for side in height_and_width(config.image_size)]
+    size = [min(side, _MAX_PATCHES_A_SIDE * config.patch_size) for side in height_and_width(config.image_size)]
     blotches = torch.randn(1, config.num_channels, 8, 8, generator=generator)  # more like a photo than noise is
     return F.interpolate(blotches, size, mode="bilinear")
 

@@ -10,14 +10,14 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-_LEAST_BYTES = 1 << 23  # fewer are not worth a file
+_MIN_BYTES = 1 << 23  # fewer are not worth a file
 _ALIGNMENT = 64
 _MAPS: WeakSet[mmap.mmap] = WeakSet()
 
 
 def paged(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Copies in a nameless file, which take memory only once they are read. Failing that, ordinary copies."""
-    if all(each.is_cpu and each.numel() for each in tensors) and sum(each.nbytes for each in tensors) > _LEAST_BYTES:
+    if all(each.is_cpu and each.numel() for each in tensors) and sum(each.nbytes for each in tensors) > _MIN_BYTES:
         try:
             with TemporaryFile() as file:
                 starts = []

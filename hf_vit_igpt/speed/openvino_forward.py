@@ -19,8 +19,8 @@ from .merging import Merging
 
 logger = logging.getLogger(__name__)
 
-_MOST_GRAPHS = 3  # each holds the weights
-_MOST_FREE_PIXELS = 2048**2  # a graph checks no limits, so the model's own code gets larger images
+_MAX_GRAPHS = 3  # each holds the weights
+_MAX_FREE_PIXELS = 2048**2  # a graph checks no limits, so the model's own code gets larger images
 _VALUES_PER_CALL = 1 << 21  # of input; more would take memory and gain no speed
 _INSIDES = ("output_hidden_states", "output_attentions")
 
@@ -66,7 +66,7 @@ class OpenVinoForward:
             and all(each.is_cpu and each.ndim and each.numel() for each in inputs)
             and not (torch.is_grad_enabled() and any(each.requires_grad for each in inputs))
             and inputs[0].dtype == next(self.part.parameters()).dtype == torch.float32
-            and not (self.plan.is_any_size and inputs[0].shape[-2:].numel() > _MOST_FREE_PIXELS)
+            and not (self.plan.is_any_size and inputs[0].shape[-2:].numel() > _MAX_FREE_PIXELS)
             and all(isinstance(each, bool | str) for each in options.values())
             and not any(options.get(name, getattr(config, name, False)) for name in _INSIDES)
             and not any(map(has_hooks, self.part.children()))
@@ -88,7 +88,7 @@ class OpenVinoForward:
             [sorted(options.items()), *((name, v.ndim, v.shape[1:end], v.dtype) for name, v in tensors.items())]
         )
         with self.lock:
-            if kind not in self.graphs and len(self.graphs) < _MOST_GRAPHS:
+            if kind not in self.graphs and len(self.graphs) < _MAX_GRAPHS:
                 self.graphs[kind] = self._checked_graph(kind, tensors, options)
                 release_memory()
             if (graph := self.graphs.get(kind)) is None:

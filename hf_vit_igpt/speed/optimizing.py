@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 Model = TypeVar("Model", bound=nn.Module)
 
 _TECHNIQUES = ("int8", "bf16", "merge")
-_LEAST_PATCHES_TO_MERGE = 196  # with fewer, too few are alike for `fast` to merge them unasked
+_MIN_PATCHES_TO_MERGE = 196  # with fewer, too few are alike for `fast` to merge them unasked
 
 
 def _head_width(config: VisionConfig) -> int:
@@ -92,7 +92,7 @@ def _techniques(mode: str, model: VisionPreTrainedModel, is_calibrated: bool) ->
         return set()
     if mode == "fast":
         chosen = {name for name in ("int8", "merge") if not obstacle(name)}
-        if "merge" in chosen and prod(model.base_model.embeddings.native_grid) < _LEAST_PATCHES_TO_MERGE:
+        if "merge" in chosen and prod(model.base_model.embeddings.native_grid) < _MIN_PATCHES_TO_MERGE:
             chosen.remove("merge")
         if "int8" not in chosen and has_fast_bf16(model.device.type == "cpu"):
             chosen.add("bf16")

@@ -16,7 +16,7 @@ from .graph_layers import LayerGraph
 from .onnx_decoder import bound_caches
 from .predictive import NUM_PROBED, one_torch_thread
 
-_MOST_SESSIONS = 2  # for a batch size, and for a shorter last batch
+_MAX_SESSIONS = 2  # for a batch size, and for a shorter last batch
 
 
 class _TurnGraph(LayerGraph):
@@ -69,7 +69,7 @@ class OnnxReaders:
         config, key, total = self.model.config, (batch, torch.get_num_threads()), 0
         if (session := self.sessions.get(key)) is None:
             session = _TurnGraph.session(self.model, self.int8, batch, num_threads=key[1])
-            self.sessions = dict([*self.sessions.items(), (key, session)][-_MOST_SESSIONS:])
+            self.sessions = dict([*self.sessions.items(), (key, session)][-_MAX_SESSIONS:])
         run = bound_caches(session, config, batch, config.num_pixels)
 
         def read(tokens: Tensor, positions: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from .task import Task
 TASKS = (CLASSIFICATION, SEGMENTATION, DETECTION, NEXT_PIXEL, MASKED_PIXEL, MASKED_PATCH, REID, RESTORATION, GAN)
 
 
-def task_named(name: str) -> Task:
+def get_task(name: str) -> Task:
     for task in TASKS:
         if task.name == name:
             return task

@@ -11,8 +11,8 @@ from torch import Tensor
 from ..data.classes import classes_of, labelled_rows, warn_of_untrained_classes
 from ..data.decoding import Decoded
 from ..data.groups import group_numbers
+from ..data.label_maps import LabelMap
 from ..data.labels import UNLABELLED, is_multi_label
-from ..data.legends import Legend
 from ..data.rows import Example, ImageRows, seeded
 from ..data.summary import class_counts
 from ..hub.model_card import pipeline_usage
@@ -29,7 +29,19 @@ from ..models.tnt import TNTForImageClassification
 from ..models.vit_classification import PatchViTForImageClassification
 from ..plots.page import Report
 from .results import Classification
-from .task import CROPS_AND_COLORS, FINE_TUNING, FLIPS, HIGHER, LOWER, Batch, Duration, Learning, Model, Task, Use
+from .task import (
+    CROPS_AND_COLORS,
+    FINE_TUNING,
+    FLIPS,
+    HIGHER,
+    LOWER,
+    Batch,
+    Duration,
+    Model,
+    Task,
+    TaskData,
+    TaskInference,
+)
 
 _SMALL_SIDE = 64
 SMALL_WIDTH = 128
@@ -43,7 +55,7 @@ def features_and_logits(model: Model, inputs: Batch) -> tuple[Tensor, Tensor]:
     return dict(read)[thread].float().cpu(), logits.float().cpu()
 
 
-class ClassificationLearning(Learning):
+class ClassificationData(TaskData):
     data_options = {"target": "labels"}
 
     @property
@@ -52,7 +64,7 @@ class ClassificationLearning(Learning):
 
     @classmethod
     def config_for(
-        cls, data: DatasetDict, legend: Legend | None, overrides: dict[str, Any], start: VisionConfig | None
+        cls, data: DatasetDict, label_map: LabelMap | None, overrides: dict[str, Any], start: VisionConfig | None
     ) -> dict[str, Any]:
         warn_of_untrained_classes(data)
         problem_type = MULTI_LABEL if is_multi_label(data["train"]) else "single_label_classification"
@@ -96,18 +108,18 @@ class ClassificationLearning(Learning):
 
     def _target(self, example: Example) -> Tensor:
         """The label, the teacher's probabilities, or half of each."""
-        target, taught = torch.zeros(self.config.num_labels), example.taught
+        target, soft_labels = torch.zeros(self.config.num_labels), example.soft_labels
         if example.label is not None:
             target[example.label] = 1
-        if taught is None:
+        if soft_labels is None:
             return target
-        taught = taught if self.multi_label else (taught + 1e-9) / (taught + 1e-9).sum()
-        return taught if example.label is None else (target + taught) / 2
+        soft_labels = soft_labels if self.multi_label else (soft_labels + 1e-9) / (soft_labels + 1e-9).sum()
+        return soft_labels if example.label is None else (target + soft_labels) / 2
 
     def collate(self, examples: Sequence[Example]) -> Batch:
-        frames = [self.frame(example) for example in examples]
+        frames = [self.resize_and_crop(example) for example in examples]
         mixes = examples[0].training and self.augmenter.mixes
-        if self.multi_label or mixes or examples[0].taught is not None:
+        if self.multi_label or mixes or examples[0].soft_labels is not None:
             labels = torch.stack([self._target(example) for example in examples])
         else:
             labels = torch.tensor([example.label for example in examples])
@@ -117,7 +129,7 @@ class ClassificationLearning(Learning):
         return {**self.processor.encode(frames), "labels": labels}
 
 
-class ClassificationUse(Use):
+class ClassificationInference(TaskInference):
     def metric(self) -> LocalMetric:
         return MultiLabelScores() if self.config.problem_type == MULTI_LABEL else Accuracy()
 
@@ -163,8 +175,8 @@ CLASSIFICATION = Task(
     default_model="facebook/dinov2-small",
     metrics=dict.fromkeys(("accuracy", "macro_f1", "balanced_accuracy", "top5_accuracy", "micro_f1", "map"), HIGHER)
     | dict.fromkeys(("log_loss", "calibration_error"), LOWER),
-    learning=ClassificationLearning,
-    use=ClassificationUse,
+    data=ClassificationData,
+    inference=ClassificationInference,
     usage=pipeline_usage("image-classification", 'print(pipe("photo.jpg"))'),
     training_options=(
         *(*FLIPS, *CROPS_AND_COLORS, *FINE_TUNING, "random_shift", "randaugment_magnitude", "random_erasing"),

@@ -13,7 +13,7 @@ from torchvision.ops import box_convert
 from ..data.augmentation import BoxAugmenter
 from ..data.classes import model_ids, warn_of_untrained_classes
 from ..data.decoding import Decoded
-from ..data.legends import Legend
+from ..data.label_maps import LabelMap
 from ..data.objects import BOX_FORMATS, object_classes, object_counts
 from ..data.rows import Example, ImageRows, ObjectRows, seeded
 from ..hub.model_card import pipeline_usage
@@ -24,7 +24,19 @@ from ..models.detr import QueryDETRForObjectDetection
 from ..models.errors import InputError
 from ..models.losses import IGNORED
 from .results import Detection
-from .task import CROPS_AND_COLORS, FINE_TUNING, FLIPS, HIGHER, REFERENCES, Batch, Duration, Learning, Model, Task, Use
+from .task import (
+    CROPS_AND_COLORS,
+    FINE_TUNING,
+    FLIPS,
+    HIGHER,
+    REFERENCES,
+    Batch,
+    Duration,
+    Model,
+    Task,
+    TaskData,
+    TaskInference,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -48,14 +60,14 @@ def _padded(rows: list[Tensor]) -> Tensor:
     return pad_sequence([*rows, rows[0].new_zeros(1, rows[0].shape[1])], True, IGNORED)[:-1]
 
 
-class DetectionLearning(Learning):
+class DetectionData(TaskData):
     data_options = {"target": "boxes"}
     augmenter_class = BoxAugmenter
     augmenter: BoxAugmenter
 
     @classmethod
     def config_for(
-        cls, data: DatasetDict, legend: Legend | None, overrides: dict[str, Any], start: VisionConfig | None
+        cls, data: DatasetDict, label_map: LabelMap | None, overrides: dict[str, Any], start: VisionConfig | None
     ) -> dict[str, Any]:
         names = _classes(data["train"])
         warn_of_untrained_classes(data)
@@ -101,14 +113,14 @@ class DetectionLearning(Learning):
                 with seeded(example.seed):
                     frame, boxes, shows = self.augmenter.with_boxes(pixels, boxes)
             else:
-                frame, shows = self.processor.frame(pixels), torch.ones_like(crowds)
+                frame, shows = self.processor.resize_and_crop(pixels), torch.ones_like(crowds)
             frames.append(frame)
             labels.append(torch.column_stack([classes, box_convert(boxes, "xyxy", "cxcywh")])[shows & ~crowds])
         batch = {**self.processor.encode(frames), "labels": _padded(labels)}
         return batch if examples[0].training else batch | {REFERENCES: _padded(references)}
 
 
-class DetectionUse(Use):
+class DetectionInference(TaskInference):
     def metric(self) -> LocalMetric:
         return AveragePrecision(self.config.class_names)
 
@@ -144,8 +156,8 @@ DETECTION = Task(
     model_classes=(QueryDETRForObjectDetection,),
     default_model="facebook/detr-resnet-50",
     metrics=dict.fromkeys(("map", "map_50", "map_75", "mar_100", "ap/"), HIGHER),
-    learning=DetectionLearning,
-    use=DetectionUse,
+    data=DetectionData,
+    inference=DetectionInference,
     usage=pipeline_usage("object-detection", 'print(pipe("photo.jpg"))'),
     training_options=(*FLIPS, *CROPS_AND_COLORS, *FINE_TUNING, "lora_rank"),
     trains_in_fp16=False,  # one overflow in the costs would stop the matching

@@ -11,7 +11,7 @@ from transformers import AutoModel
 
 from ..data.decoding import Decoded
 from ..data.rows import Example
-from ..hub.loading import load_processor, load_weights, located, saved_family
+from ..hub.loading import load_processor, load_weights, resolve_model_path, saved_family
 from ..hub.model_card import auto_class_usage
 from ..metrics.base import LocalMetric
 from ..metrics.frechet import FrechetDistance
@@ -20,12 +20,24 @@ from ..models.errors import InputError
 from ..models.transgan import TransGANModel
 from ..plots.sheets import contact_sheet
 from .results import Realism, Samples
-from .task import CROPS_AND_COLORS, FLIPS, LOWER, REFERENCES, Batch, Duration, Learning, Model, SampleRequest, Task, Use
+from .task import (
+    CROPS_AND_COLORS,
+    FLIPS,
+    LOWER,
+    REFERENCES,
+    Batch,
+    Duration,
+    Model,
+    SampleRequest,
+    Task,
+    TaskData,
+    TaskInference,
+)
 
 _SMALL_WIDTH = 256
 
 
-class GANLearning(Learning):
+class GANData(TaskData):
     def defaults(self, pretrained: bool) -> tuple[Duration, dict[str, Any]]:
         """The paper's optimiser; a small model takes longer steps, with momentum."""
         is_small = self.config.generator_sizes[0] <= _SMALL_WIDTH
@@ -57,21 +69,21 @@ class FeatureReader:
     def __init__(self, source: str, image_size: int | None) -> None:
         if source == LOCAL_PATH:
             raise InputError("this GAN was scored by a local model, which was not shared; name one with feature_model")
-        family = saved_family(source := located(source))
+        family = saved_family(source := resolve_model_path(source))
         processor, fields = load_processor(family, source).for_fine_tuning(
             {"image_size": image_size} if image_size else {}
         )
         with torch.random.fork_rng(devices=[]):
             self.backbone = load_weights(family.models[AutoModel], source, **fields)
-        self.use = Use(self.backbone.config, processor)
+        self.inference = TaskInference(self.backbone.config, processor)
 
     def __call__(self, images: Sequence[Image.Image], device: torch.device) -> Tensor:
-        decoded = [Decoded(None, self.use.processor.read(image)) for image in images]
-        inputs = self.use.inputs(self.backbone.to(device), decoded)
+        decoded = [Decoded(None, self.inference.processor.read(image)) for image in images]
+        inputs = self.inference.inputs(self.backbone.to(device), decoded)
         return self.backbone(**inputs, pooled_only=True).pooler_output.float()
 
 
-class GANUse(Use):
+class GANInference(TaskInference):
     _features: FeatureReader
 
     def metric(self) -> LocalMetric:
@@ -112,8 +124,8 @@ GAN = Task(
     model_classes=(TransGANModel,),
     default_model="transgan-nano",
     metrics={"frechet_distance": LOWER},
-    learning=GANLearning,
-    use=GANUse,
+    data=GANData,
+    inference=GANInference,
     usage=auto_class_usage(
         "unconditional-image-generation", "AutoModel", 'processor.decode(model.sample())[0].save("sample.png")'
     ),

@@ -15,7 +15,7 @@ from ..metrics.restoration import MaskedError
 from ..models.base_config import VisionConfig
 from ..models.errors import InputError
 from ..models.vit_masked import PatchViTForMaskedImageModeling
-from ..plots.sheets import contact_sheet, covered
+from ..plots.sheets import contact_sheet, grey_out
 from .results import Reconstruction, Samples
 from .task import (
     CROPS_AND_COLORS,
@@ -25,11 +25,11 @@ from .task import (
     REFERENCES,
     Batch,
     Duration,
-    Learning,
     Model,
     SampleRequest,
     Task,
-    Use,
+    TaskData,
+    TaskInference,
 )
 
 _SMALL_SIDE = 64
@@ -41,7 +41,7 @@ def _noise(config: VisionConfig, pixel_values: Tensor, seeds: Sequence[int]) -> 
     return torch.stack(rows).to(pixel_values.device)
 
 
-class MaskedPatchLearning(Learning):
+class MaskedPatchData(TaskData):
     def defaults(self, pretrained: bool) -> tuple[Duration, dict[str, Any]]:
         """The paper's optimiser and augmentation, with a batch that a laptop can hold."""
         is_small = min(self.processor.output_size or (224,)) < _SMALL_SIDE
@@ -60,7 +60,7 @@ class MaskedPatchLearning(Learning):
         return batch if examples[0].training else batch | {REFERENCES: torch.ones(len(examples))}
 
 
-class MaskedPatchUse(Use):
+class MaskedPatchInference(TaskInference):
     def metric(self) -> LocalMetric:
         return MaskedError()
 
@@ -78,7 +78,7 @@ class MaskedPatchUse(Use):
             self.processor.decode(rebuilt),
         )
         return [
-            Reconstruction(error, [seen, covered(seen, where), made])
+            Reconstruction(error, [seen, grey_out(seen, where), made])
             for error, seen, where, made in zip(*rows, strict=True)
         ]
 
@@ -107,8 +107,8 @@ MASKED_PATCH = Task(
     model_classes=(PatchViTForMaskedImageModeling,),
     default_model="vit-nano",
     metrics={"masked_mse": LOWER},
-    learning=MaskedPatchLearning,
-    use=MaskedPatchUse,
+    data=MaskedPatchData,
+    inference=MaskedPatchInference,
     usage=auto_class_usage(
         "image-feature-extraction",
         "AutoModelForMaskedImageModeling",

@@ -12,12 +12,12 @@ from ..hub.model_card import auto_class_usage
 from ..models.errors import InputError
 from ..models.igpt_heads import IGPTForMaskedImageModeling, random_mask
 from ..models.losses import IGNORED
-from .next_pixel import PIXEL_METRICS, PIXEL_SAMPLE_OPTIONS, PIXEL_TRAINING_OPTIONS, NextPixelUse, PixelLearning
+from .next_pixel import PIXEL_METRICS, PIXEL_SAMPLE_OPTIONS, PIXEL_TRAINING_OPTIONS, NextPixelInference, PixelData
 from .results import Samples
 from .task import Batch, Model, SampleRequest, Task
 
 
-class MaskedPixelLearning(PixelLearning):
+class MaskedPixelData(PixelData):
     def collate(self, examples: Sequence[Example]) -> Batch:
         tokens = self.collate_inputs(examples)["input_ids"]
         generators = (torch.Generator().manual_seed(example.seed + 1) for example in examples)
@@ -25,7 +25,7 @@ class MaskedPixelLearning(PixelLearning):
         return {"input_ids": tokens, "bool_masked_pos": hidden, "labels": tokens.where(hidden, IGNORED)}
 
 
-class MaskedPixelUse(NextPixelUse):
+class MaskedPixelInference(NextPixelInference):
     def surprise(self, model: Model, tokens: Tensor) -> Tensor:
         """A pseudo-likelihood: every pixel is hidden once, in passes that each hide about `mask_ratio`."""
         num_passes = math.ceil(1 / self.config.mask_ratio)
@@ -48,8 +48,8 @@ MASKED_PIXEL = Task(
     model_classes=(IGPTForMaskedImageModeling,),
     default_model="igpt-wave-nano",
     metrics=PIXEL_METRICS,
-    learning=MaskedPixelLearning,
-    use=MaskedPixelUse,
+    data=MaskedPixelData,
+    inference=MaskedPixelInference,
     usage=auto_class_usage(
         "image-to-image",
         "AutoModelForMaskedImageModeling",

@@ -12,8 +12,8 @@ from torch.nn import functional as F
 
 from ..data.classes import classes_of, labelled_rows
 from ..data.decoding import Decoded
+from ..data.label_maps import LabelMap
 from ..data.labels import is_multi_label
-from ..data.legends import Legend
 from ..data.rows import Example, ImageRows
 from ..hub.model_card import auto_class_usage
 from ..metrics.base import LocalMetric
@@ -23,7 +23,7 @@ from ..models.errors import InputError
 from ..models.igpt_embeddings import turns
 from ..models.igpt_heads import IGPTForCausalImageModeling
 from ..models.losses import IGNORED
-from ..plots.sheets import completion_sheet, contact_sheet, covered
+from ..plots.sheets import completion_sheet, contact_sheet, grey_out
 from .results import Likelihood, Samples
 from .task import (
     CROPS_AND_COLORS,
@@ -32,14 +32,14 @@ from .task import (
     LOWER,
     Batch,
     Duration,
-    Learning,
     Model,
     SampleRequest,
     Task,
-    Use,
+    TaskData,
+    TaskInference,
 )
 
-_MOST_COLUMNS, _MOST_FRAMES = 20, 96
+_MAX_COLUMNS, _MAX_FRAMES = 20, 96
 
 PIXEL_METRICS = {"nats_per_pixel": LOWER, "bits_per_pixel": LOWER}
 PIXEL_TRAINING_OPTIONS = (
@@ -49,7 +49,7 @@ PIXEL_TRAINING_OPTIONS = (
 PIXEL_SAMPLE_OPTIONS = ("temperature", "top_k", "top_p", "complete", "keep", "mask")
 
 
-class PixelLearning(Learning):
+class PixelData(TaskData):
     def defaults(self, pretrained: bool) -> tuple[Duration, dict[str, Any]]:
         """The paper's optimiser, with a batch that a laptop can hold."""
         learning_rate = 3e-3 if self.config.hidden_size <= 1024 else 1e-3
@@ -63,10 +63,10 @@ class PixelLearning(Learning):
         } | ({} if self.config.is_original else {"muon": True})
 
 
-class NextPixelLearning(PixelLearning):
+class NextPixelData(PixelData):
     @classmethod
     def config_for(
-        cls, data: DatasetDict, legend: Legend | None, overrides: dict[str, Any], start: VisionConfig | None
+        cls, data: DatasetDict, label_map: LabelMap | None, overrides: dict[str, Any], start: VisionConfig | None
     ) -> dict[str, Any]:
         return {"id2label": classes_of(data["train"], overrides)} if overrides.get("class_conditional") else {}
 
@@ -90,7 +90,7 @@ class NextPixelLearning(PixelLearning):
         return batch
 
 
-class NextPixelUse(Use):
+class NextPixelInference(TaskInference):
     def metric(self) -> LocalMetric:
         return PixelLikelihood()
 
@@ -132,7 +132,7 @@ class NextPixelUse(Use):
             classes = {} if class_ids is None else {"class_ids": class_ids[rows]}
             parts.append(model._complete(pixels[rows], region, **classes, **options))
         images = self.processor.decode(torch.cat(parts))
-        by_class = class_ids is not None and request.label is None and self.config.num_labels <= _MOST_COLUMNS
+        by_class = class_ids is not None and request.label is None and self.config.num_labels <= _MAX_COLUMNS
         hidden, given = region.view(self.processor.output_size).numpy(), self.processor.decode(originals)
 
         def sheet(shown: list[Image.Image]) -> Image.Image:
@@ -143,8 +143,8 @@ class NextPixelUse(Use):
         frames = []
         if request.animation:
             times = turns(self.config, torch.arange(hidden.size)).view(hidden.shape).numpy()  # type: ignore[arg-type]
-            moments = np.unique(np.linspace(times[hidden].min(initial=times.max()), times.max(), _MOST_FRAMES).round())
-            frames = [sheet([covered(image, hidden & (times > moment)) for image in images]) for moment in moments]
+            moments = np.unique(np.linspace(times[hidden].min(initial=times.max()), times.max(), _MAX_FRAMES).round())
+            frames = [sheet([grey_out(image, hidden & (times > moment)) for image in images]) for moment in moments]
         return Samples(images, request.seed, sheet(images), _frames=frames)
 
     def _class_ids(self, request: SampleRequest, num_images: int) -> Tensor | None:
@@ -165,8 +165,8 @@ NEXT_PIXEL = Task(
     model_classes=(IGPTForCausalImageModeling,),
     default_model="igpt-wave-nano",
     metrics=PIXEL_METRICS,
-    learning=NextPixelLearning,
-    use=NextPixelUse,
+    data=NextPixelData,
+    inference=NextPixelInference,
     usage=auto_class_usage(
         "unconditional-image-generation",
         "AutoModelForCausalLM",

@@ -15,8 +15,8 @@ from ..data.decoding import Decoded, decode_in_batches
 from ..data.files import expand_images
 from ..data.identities import IdentityRows, camera_in, place_name, places_in
 from ..data.identity_sampler import IdentitySampler
+from ..data.label_maps import LabelMap
 from ..data.labels import is_multi_label
-from ..data.legends import Legend
 from ..data.rows import ImageRows
 from ..hub.model_card import auto_class_usage
 from ..metrics.base import LocalMetric
@@ -25,7 +25,19 @@ from ..models.base_config import VisionConfig
 from ..models.errors import InputError
 from ..models.transreid import UNKNOWN, TransReIDForReidentification
 from .results import Matches
-from .task import CROPS_AND_COLORS, FINE_TUNING, FLIPS, HIGHER, REFERENCES, Batch, Duration, Learning, Model, Task, Use
+from .task import (
+    CROPS_AND_COLORS,
+    FINE_TUNING,
+    FLIPS,
+    HIGHER,
+    REFERENCES,
+    Batch,
+    Duration,
+    Model,
+    Task,
+    TaskData,
+    TaskInference,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -37,12 +49,12 @@ def _ids(names: Sequence[str | None], known: list[str]) -> Tensor:
     return torch.tensor([known.index(name) if name in known else UNKNOWN for name in names])
 
 
-class ReidLearning(Learning):
+class ReidData(TaskData):
     data_options = {"target": "labels", "hold_out_classes": True}
 
     @classmethod
     def config_for(
-        cls, data: DatasetDict, legend: Legend | None, overrides: dict[str, Any], start: VisionConfig | None
+        cls, data: DatasetDict, label_map: LabelMap | None, overrides: dict[str, Any], start: VisionConfig | None
     ) -> dict[str, Any]:
         train = data["train"]
         names, used = cls._checked_identities(train)
@@ -125,7 +137,7 @@ def _version(image: Any) -> Any:
     return image, image.absolute(), (status := image.stat()).st_mtime_ns, status.st_size
 
 
-class ReidUse(Use):
+class ReidInference(TaskInference):
     _last_gallery: Gallery | None = None
 
     def metric(self) -> LocalMetric:
@@ -179,8 +191,8 @@ REID = Task(
     model_classes=(TransReIDForReidentification,),
     default_model="facebook/dinov2-small",
     metrics=dict.fromkeys(("map", "rank1", "rank5", "rank10"), HIGHER),
-    learning=ReidLearning,
-    use=ReidUse,
+    data=ReidData,
+    inference=ReidInference,
     usage=auto_class_usage(
         "image-feature-extraction",
         "AutoModel",

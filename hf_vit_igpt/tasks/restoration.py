@@ -11,8 +11,8 @@ from torchvision.transforms import v2
 
 from ..data.decoding import Decoded
 from ..data.degradations import as_saved, bicubic, degraded
-from ..data.legends import Legend
-from ..data.rows import Example, ImageRows, fetched, seeded, undecoded
+from ..data.label_maps import LabelMap
+from ..data.rows import Example, ImageRows, download_if_remote, seeded, without_decoding
 from ..hub.model_card import auto_class_usage
 from ..metrics.base import LocalMetric
 from ..metrics.restoration import RestorationScores, psnr_and_ssim
@@ -22,7 +22,7 @@ from ..models.images import read_image, to_bytes, to_pil
 from ..models.ipt import IPTForImageRestoration
 from ..models.ipt_config import Restoration
 from .results import Restored
-from .task import FINE_TUNING, FLIPS, HIGHER, REFERENCES, Batch, Duration, Learning, Model, Task, Use
+from .task import FINE_TUNING, FLIPS, HIGHER, REFERENCES, Batch, Duration, Model, Task, TaskData, TaskInference
 
 _SMALL_WIDTH = 256
 
@@ -39,7 +39,7 @@ def _restorations(config: VisionConfig) -> list[Restoration]:
     return [Restoration.named(name) for name in config.restorations]
 
 
-class RestorationLearning(Learning):
+class RestorationData(TaskData):
     data_options = {"target": "pairs"}
 
     @property
@@ -48,12 +48,12 @@ class RestorationLearning(Learning):
 
     @classmethod
     def config_for(
-        cls, data: DatasetDict, legend: Legend | None, overrides: dict[str, Any], start: VisionConfig | None
+        cls, data: DatasetDict, label_map: LabelMap | None, overrides: dict[str, Any], start: VisionConfig | None
     ) -> dict[str, Any]:
         if "degraded" not in data["train"].features:
             return {}
-        first = next(iter(undecoded(data["train"])))
-        scale = _scale(*(read_image(fetched(first[name])) for name in ("image", "degraded")))
+        first = next(iter(without_decoding(data["train"])))
+        scale = _scale(*(read_image(download_if_remote(first[name])) for name in ("image", "degraded")))
         if "restorations" not in overrides:
             return {"restorations": ["paired" if scale == 1 else Restoration.named(f"sr{scale}").name]}
         if scale == 1 and not any(Restoration.named(name).needs_pairs for name in overrides["restorations"]):
@@ -133,7 +133,7 @@ class RestorationLearning(Learning):
         return pairs
 
 
-class RestorationUse(Use):
+class RestorationInference(TaskInference):
     def metric(self) -> LocalMetric:
         return RestorationScores(self.config.restorations)
 
@@ -173,8 +173,8 @@ RESTORATION = Task(
     model_classes=(IPTForImageRestoration,),
     default_model="ipt-nano",
     metrics=dict.fromkeys(("psnr", "ssim", "psnr/", "ssim/"), HIGHER),
-    learning=RestorationLearning,
-    use=RestorationUse,
+    data=RestorationData,
+    inference=RestorationInference,
     usage=auto_class_usage(
         "image-to-image",
         "AutoModelForImageToImage",

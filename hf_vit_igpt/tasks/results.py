@@ -21,7 +21,7 @@ from ..plots.matches import plot_matches
 from ..plots.page import thumbnail
 from ..plots.scores import plot_scores, plot_titled
 from ..plots.sheets import contact_sheet
-from ..plots.text import shortened
+from ..plots.text import shorten
 
 _SHOWN_SIDE = 1280
 _RESULTS_SHOWN = 12
@@ -229,7 +229,7 @@ class Matches(Result):
 
     def plot(self) -> Image.Image:
         def name(path: str) -> str:
-            return "\n".join(shortened(part, 20) for part in Path(path).parts[-2:])
+            return "\n".join(shorten(part, 20) for part in Path(path).parts[-2:])
 
         titles = [
             f"{each['similarity']:.2f}\n{name(str(each.get('path', each.get('index'))))}" for each in self.matches

@@ -12,10 +12,18 @@ from torch import Tensor
 
 from ..data.augmentation import Augmentation
 from ..data.decoding import Decoded
-from ..data.labels import some
-from ..data.legends import Legend
-from ..data.mask_values import BLACK_AND_WHITE, UNUSED, Coding, are_ids, class_ids, coding_for, surveyed
-from ..data.rows import TEACHER, Example, ImageRows, fetched, seeded, undecoded
+from ..data.label_maps import LabelMap
+from ..data.labels import format_list
+from ..data.mask_values import (
+    BLACK_AND_WHITE,
+    UNUSED,
+    MaskEncoding,
+    are_ids,
+    class_ids,
+    coding_for,
+    collect_mask_statistics,
+)
+from ..data.rows import TEACHER, Example, ImageRows, download_if_remote, seeded, without_decoding
 from ..hub.model_card import pipeline_usage
 from ..metrics.base import LocalMetric
 from ..metrics.segmentation import MeanIoU, class_areas
@@ -33,10 +41,10 @@ from .task import (
     REFERENCES,
     Batch,
     Duration,
-    Learning,
     Model,
     Task,
-    Use,
+    TaskData,
+    TaskInference,
 )
 
 logger = logging.getLogger(__name__)
@@ -48,19 +56,21 @@ _MASKS_OF_A_STREAM = 1000  # an id that only later masks hold is refused when it
 
 
 def _masks(dataset: Dataset, most: int | None = None) -> Iterator[Any]:
-    rows = undecoded(dataset.select_columns("mask"))
+    rows = without_decoding(dataset.select_columns("mask"))
     if isinstance(rows, IterableDataset):
         rows = rows.shuffle(0).take(most or _MASKS_OF_A_STREAM)
     elif most:
         rows = rows.select(range(0, len(rows), 1 + len(rows) // most))
-    return (fetched(row["mask"]) for row in rows if row["mask"] is not None or TEACHER not in dataset.features)
+    return (
+        download_if_remote(row["mask"]) for row in rows if row["mask"] is not None or TEACHER not in dataset.features
+    )
 
 
-def mask_coding(
-    data: DatasetDict, legend: Legend | None, ignored: int = UNLABELLED_ID, skips_bad: bool = False
-) -> Coding:
+def find_mask_encoding(
+    data: DatasetDict, label_map: LabelMap | None, ignored: int = UNLABELLED_ID, skips_bad: bool = False
+) -> MaskEncoding:
     splits = [split for split in data.values() if "mask" in split.features]
-    return coding_for(surveyed(chain.from_iterable(map(_masks, splits)), skips_bad), legend, ignored)
+    return coding_for(collect_mask_statistics(chain.from_iterable(map(_masks, splits)), skips_bad), label_map, ignored)
 
 
 def _name(mask: Any) -> str:
@@ -83,7 +93,7 @@ def _without_crop(processor: VisionImageProcessor) -> VisionImageProcessor:
     return processor
 
 
-class SegmentationLearning(Learning):
+class SegmentationData(TaskData):
     data_options = {"target": "masks"}
     renumbers_classes = False
 
@@ -94,7 +104,7 @@ class SegmentationLearning(Learning):
 
     @classmethod
     def config_for(
-        cls, data: DatasetDict, legend: Legend | None, overrides: dict[str, Any], start: VisionConfig | None
+        cls, data: DatasetDict, label_map: LabelMap | None, overrides: dict[str, Any], start: VisionConfig | None
     ) -> dict[str, Any]:
         if "mask" not in data["train"].features:
             raise InputError(_NO_MASKS)
@@ -102,25 +112,25 @@ class SegmentationLearning(Learning):
             "semantic_loss_ignore_index", getattr(start, "semantic_loss_ignore_index", UNLABELLED_ID)
         )
         given, values = overrides.get("id2label"), overrides.get("mask_values")
-        if given and not (values or (legend and any(key.startswith("#") for key in legend.names))):
-            legend = Legend("class_names", {str(index): name for index, name in given.items()}, is_sure=True)
-        names, values = (values, values) if values else mask_coding(data, legend, ignored)
+        if given and not (values or (label_map and any(key.startswith("#") for key in label_map.names))):
+            label_map = LabelMap("class_names", {str(index): name for index, name in given.items()}, is_sure=True)
+        names, values = (values, values) if values else find_mask_encoding(data, label_map, ignored)
         if values and not are_ids(values):
             if given and len(given) != len(names):
-                raise InputError(f"class_names has {len(given)} names, but the masks have {some(values)}")
+                raise InputError(f"class_names has {len(given)} names, but the masks have {format_list(values)}")
             names = list(given.values()) if given else names
             meanings = ", ".join(f"{value} is {name}" for value, name in zip(values, names, strict=True))
             logger.warning(f"In the masks, {meanings}.")
         return {"id2label": dict(enumerate(names)), "mask_values": values}
 
-    def check_legend(self, legend: Legend) -> None:
+    def check_label_map(self, label_map: LabelMap) -> None:
         values = self.config.mask_values or map(str, range(self.config.num_labels))
-        legend = legend.from_zero(self.config.num_labels - 1)
+        label_map = label_map.from_zero(self.config.num_labels - 1)
         for index, (value, name) in enumerate(zip(values, self.config.class_names, strict=False)):
-            if name not in (legend.names.get(value, name), value, f"LABEL_{index}"):
+            if name not in (label_map.names.get(value, name), value, f"LABEL_{index}"):
                 raise InputError(
-                    f"in {legend.place} the masks' id {value} means {legend.names[value]!r}, but the model's means "
-                    f"{name!r}"
+                    f"in {label_map.place} the masks' id {value} means {label_map.names[value]!r}, "
+                    f"but the model's means {name!r}"
                 )
 
     def defaults(self, pretrained: bool) -> tuple[Duration, dict[str, Any]]:
@@ -143,7 +153,9 @@ class SegmentationLearning(Learning):
             raise InputError(_NO_MASKS)
         config = self.config
         may_be_white = config.mask_values is None and config.num_labels == 2 and isinstance(dataset, Dataset)
-        if may_be_white and all(surveyed(_masks(dataset, most)).is_black_and_white for most in (_MASKS_CHECKED, None)):
+        if may_be_white and all(
+            collect_mask_statistics(_masks(dataset, most)).is_black_and_white for most in (_MASKS_CHECKED, None)
+        ):
             logger.warning(f"The masks are black and white, so white is read as {config.class_names[1]!r}.")
             config.mask_values = BLACK_AND_WHITE
         return ImageRows(dataset)
@@ -159,7 +171,7 @@ class SegmentationLearning(Learning):
 
     def _read(self, example: Example) -> tuple[Tensor, Tensor]:
         pixels = self.processor.read(example.image)
-        if example.mask is None and example.taught is not None:
+        if example.mask is None and example.soft_labels is not None:
             return pixels, torch.full(pixels.shape[-2:], self.config.semantic_loss_ignore_index)
         mask = self._ids(example.mask)
         check_mask_size(example.mask, mask, pixels.shape[-2:])
@@ -171,7 +183,7 @@ class SegmentationLearning(Learning):
             )
         return pixels, mask
 
-    def _taught(self, pixels: Tensor, probabilities: Tensor, seed: int) -> Tensor:
+    def _soft_labels(self, pixels: Tensor, probabilities: Tensor, seed: int) -> Tensor:
         """The teacher's map under this image's crop and flips, which move a mask of the map's own places."""
         places = torch.arange(probabilities[0].numel()).view_as(probabilities[0])
         with seeded(seed):
@@ -180,28 +192,28 @@ class SegmentationLearning(Learning):
             ]
 
     def collate(self, examples: Sequence[Example]) -> Batch:
-        frames, labels, whole_masks, taught = [], [], [], []
+        frames, labels, whole_masks, soft_labels = [], [], [], []
         for example in examples:
             pixels, mask = self._read(example)
             if example.training:
                 with seeded(example.seed):
                     frame, label = self.augmenter(pixels, mask)
-                if example.taught is not None:
-                    taught.append(self._taught(pixels, example.taught, example.seed))
+                if example.soft_labels is not None:
+                    soft_labels.append(self._soft_labels(pixels, example.soft_labels, example.seed))
             else:
-                frame, label = self.processor.frame(pixels), self.processor.frame_mask(mask)
+                frame, label = self.processor.resize_and_crop(pixels), self.processor.resize_and_crop_mask(mask)
                 whole_masks.append(mask)
-            frames.append(self.config._fitted(frame))
+            frames.append(self.config.resize_to_patches(frame))
             labels.append(label)
         batch = {**self.processor.encode(frames), "labels": torch.stack(labels)}  # type: ignore[arg-type]
         return (
             batch
             | ({REFERENCES: whole_masks} if whole_masks else {})
-            | ({TEACHER: torch.stack(taught)} if taught else {})
+            | ({TEACHER: torch.stack(soft_labels)} if soft_labels else {})
         )
 
 
-class SegmentationUse(Use):
+class SegmentationInference(TaskInference):
     def __init__(self, config: VisionConfig, processor: VisionImageProcessor) -> None:
         super().__init__(config, _without_crop(processor))
 
@@ -240,8 +252,8 @@ SEGMENTATION = Task(
     model_classes=(PatchViTForSemanticSegmentation,),
     default_model="facebook/dinov2-small",
     metrics=dict.fromkeys(("mean_iou", "pixel_accuracy", "iou/"), HIGHER),
-    learning=SegmentationLearning,
-    use=SegmentationUse,
+    data=SegmentationData,
+    inference=SegmentationInference,
     usage=pipeline_usage(
         "image-segmentation", 'for part in pipe("photo.jpg"):\n    print(part["label"], part["mask"].getbbox())'
     ),

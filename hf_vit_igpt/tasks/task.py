@@ -12,7 +12,7 @@ from torch.utils.data import Sampler
 
 from ..data.augmentation import Augmentation, Augmenter
 from ..data.decoding import Decoded
-from ..data.legends import Legend
+from ..data.label_maps import LabelMap
 from ..data.rows import Example, ImageRows, seeded
 from ..hub.model_card import CardFacts, Usage
 from ..metrics.base import LocalMetric
@@ -46,10 +46,10 @@ class Duration(NamedTuple):
     """How long a run is by default: `epochs`, or more where a small dataset would take too few steps."""
 
     epochs: int
-    least_steps: int
+    min_steps: int
 
     def num_epochs(self, steps_per_epoch: int) -> int:
-        return max(self.epochs, math.ceil(self.least_steps / max(1, steps_per_epoch)))
+        return max(self.epochs, math.ceil(self.min_steps / max(1, steps_per_epoch)))
 
 
 @dataclass
@@ -76,7 +76,7 @@ class SampleRequest:
             raise InputError("num_images and batch_size must be at least 1")
 
 
-class Learning:
+class TaskData:
     """From data to batches. It holds no weights, so it can be sent to DataLoader workers."""
 
     # Arguments of `load_images`.
@@ -93,12 +93,12 @@ class Learning:
 
     @classmethod
     def config_for(
-        cls, data: DatasetDict, legend: Legend | None, overrides: dict[str, Any], start: VisionConfig | None
+        cls, data: DatasetDict, label_map: LabelMap | None, overrides: dict[str, Any], start: VisionConfig | None
     ) -> dict[str, Any]:
         """The config fields that the data decides, such as its classes. `start` is a pretrained model's config."""
         return {}
 
-    def check_legend(self, legend: Legend) -> None:
+    def check_label_map(self, label_map: LabelMap) -> None:
         """Refuse data whose own names for its masks' values contradict the model."""
 
     def defaults(self, pretrained: bool) -> tuple[Duration, dict[str, Any]]:
@@ -127,20 +127,20 @@ class Learning:
         """Arguments for the model that depend on the training step."""
         return {}
 
-    def frame(self, example: Example) -> Tensor:
+    def resize_and_crop(self, example: Example) -> Tensor:
         if not example.training:
-            return self.config._fitted(self.processor.frame(self.processor.read(example.image)))
+            return self.config.resize_to_patches(self.processor.resize_and_crop(self.processor.read(example.image)))
         with seeded(example.seed):
-            return self.config._fitted(self.augmenter(self.augmenter.read(example.image))[0])
+            return self.config.resize_to_patches(self.augmenter(self.augmenter.read(example.image))[0])
 
     def collate_inputs(self, examples: Sequence[Example]) -> Batch:
-        return self.processor.encode([self.frame(example) for example in examples])
+        return self.processor.encode([self.resize_and_crop(example) for example in examples])
 
     def collate(self, examples: Sequence[Example]) -> Batch:
         raise NotImplementedError
 
 
-class Use:
+class TaskInference:
     """From a model's outputs to rows for a metric, and to results. It writes no file."""
 
     def __init__(self, config: VisionConfig, processor: VisionImageProcessor) -> None:
@@ -153,7 +153,7 @@ class Use:
         return wanted if self.processor.output_size else 1
 
     def inputs(self, model: Model, images: Iterable[Decoded]) -> dict[str, Tensor]:
-        frames = [self.config._fitted(self.processor.frame(image.pixels)) for image in images]
+        frames = [self.config.resize_to_patches(self.processor.resize_and_crop(image.pixels)) for image in images]
         return {name: value.to(model.device) for name, value in self.processor.encode(frames).items()}
 
     def metric(self) -> LocalMetric:
@@ -206,8 +206,8 @@ class Task:
     default_model: str
     # With the better direction, the main one first. A name that ends in / stands for one score per class.
     metrics: Mapping[str, bool]
-    learning: type[Learning]
-    use: type[Use]
+    data: type[TaskData]
+    inference: type[TaskInference]
     usage: Usage  # for the model card
     # The options that it accepts: of TASK_ARGUMENTS, of `predict`, of `sample`, and config fields for `evaluate`.
     training_options: tuple[str, ...]

@@ -15,7 +15,7 @@ from transformers import TrainerCallback
 from ..data.rows import seed_from
 from ..models.errors import InputError
 from ..outputs.folders import OutputFolder
-from ..tasks.task import SampleRequest, Use
+from ..tasks.task import SampleRequest, TaskInference
 
 logger = logging.getLogger(__name__)
 
@@ -48,12 +48,12 @@ class StopOnDivergence(TrainerCallback):
 class Previews(TrainerCallback):
     """Samples from the same seed at every evaluation, so that the sheets show the model's progress alone."""
 
-    def __init__(self, use: Use) -> None:
-        self.use = use
+    def __init__(self, inference: TaskInference) -> None:
+        self.inference = inference
 
     def on_evaluate(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
         if state.is_world_process_zero:
-            samples = self.use.generate(model, SampleRequest(args.num_preview_images, args.seed))
+            samples = self.inference.generate(model, SampleRequest(args.num_preview_images, args.seed))
             OutputFolder(args.output_dir).add({f"samples/step-{state.global_step:06d}.png": samples.plot()})
 
 

@@ -15,11 +15,11 @@ from ..models.base_model import VisionPreTrainedModel
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import ExistsError, InputError, NotFoundError
 from ..models.remote_code import saved_code
-from ..outputs.files import explained_write
+from ..outputs.files import explain_write_errors
 from ..outputs.folders import OutputFolder, remove
 from ..outputs.ownership import MODEL, checkpoints_in, is_own_checkpoint, is_whole, named_as_checkpoints, step_of
 from .callbacks import DivergedError
-from .ema import WeightAverage
+from .ema import EMACallback
 from .lora import adapter_rank, merged_copy, unwrapped
 from .resuming import TrainedOn, check_classes, check_preprocessing, check_task, check_tensors
 
@@ -55,13 +55,13 @@ class Rotation(TrainerCallback):
         needed = {state.global_step, state.best_global_step if args.load_best_model_at_end or self.limit > 1 else None}
         spare = [path for path in found if step_of(path) not in needed]
         spare.sort(key=lambda path: step_of(path) < state.global_step)  # later ones are of an abandoned try
-        with explained_write(Path(args.output_dir)):
+        with explain_write_errors(Path(args.output_dir)):
             for path in spare[: max(0, len(found) - self.limit)]:
                 remove(path)
 
 
 class CheckpointsMixin(Trainer):
-    weight_average: WeightAverage | None = None
+    ema: EMACallback | None = None
     eval_dataset: Any
     _saves_checkpoint = False
     _trained_on: TrainedOn | None = None
@@ -76,7 +76,7 @@ class CheckpointsMixin(Trainer):
         return self.model if self.network is self.model else merged_copy(self.model)
 
     def _averaged(self) -> AbstractContextManager:
-        return nullcontext() if self.weight_average is None else self.weight_average.applied()
+        return nullcontext() if self.ema is None else self.ema.applied()
 
     @contextmanager
     def _own_rotation(self) -> Iterator[None]:
@@ -124,13 +124,13 @@ class CheckpointsMixin(Trainer):
         folder = Path(self._get_output_dir(trial)) / f"checkpoint-{self.state.global_step}"
         self._saves_checkpoint = True
         try:
-            with explained_write(folder, ". Earlier checkpoints are kept: make room, then resume"):
+            with explain_write_errors(folder, ". Earlier checkpoints are kept: make room, then resume"):
                 if self.args.should_save:
                     remove(folder)  # an earlier try's state would vouch for this one
                     self._trained_on = self._trained_on or self._images_in_use()
                     self._trained_on.save(folder)
-                    if self.weight_average is not None and not self.args.save_only_model:
-                        self.weight_average.save_training_weights(folder)
+                    if self.ema is not None and not self.args.save_only_model:
+                        self.ema.save_training_weights(folder)
                 self.accelerator.wait_for_everyone()
                 with self._averaged():
                     super()._save_checkpoint(model, trial)
@@ -161,8 +161,8 @@ class CheckpointsMixin(Trainer):
             check_preprocessing(checkpoint, self.processing_class)
         if not self.is_fsdp_enabled:
             check_tensors(checkpoint, {name: tuple(value.shape) for name, value in self.model.state_dict().items()})
-        if self.weight_average is not None:
-            self.weight_average.resume_from = checkpoint
+        if self.ema is not None:
+            self.ema.resume_from = checkpoint
         if (before := TrainedOn.load(checkpoint)) is not None:
             now = self._images_in_use()
             before.warn_of_changes(now)

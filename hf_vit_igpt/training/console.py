@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 from .processes import is_first_process
 
 
-def say(text: str) -> None:
+def print_status(text: str) -> None:
     if is_first_process():
         tqdm.write(text, sys.stderr)
 
@@ -47,7 +47,7 @@ class Console(TrainerCallback):
         parts = [f"Step {state.global_step:,}" + f" of {state.max_steps:,}" * (not args.time_limit), self.loss]
         if f"eval_{name}" in metrics:
             parts.append(f"validation {score_text(name, metrics[f'eval_{name}'])}")
-        say(", ".join(filter(None, parts)))
+        print_status(", ".join(filter(None, parts)))
 
     def close(self) -> None:
         self.bar.close()

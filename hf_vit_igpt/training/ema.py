@@ -21,7 +21,7 @@ def _averaged_tensors(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-class WeightAverage(TrainerCallback):
+class EMACallback(TrainerCallback):
     def __init__(self, decay: float) -> None:
         self.decay = decay
         self.resume_from: Path | None = None

@@ -17,7 +17,7 @@ from ..data.rows import ImageRows
 from ..data.workers import worker_context
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
-from ..tasks.task import Learning, Task, Use
+from ..tasks.task import Task, TaskData, TaskInference
 from .batches import EpochSampler, StreamLoader, WeighingCollator
 from .callbacks import Previews
 
@@ -31,8 +31,8 @@ class FeedingMixin(Trainer):
     task: Task | None
     network: Any  # a property of CheckpointsMixin
     # The task's parts, where the batches are the trainer's to make.
-    learning: Learning | None = None
-    use: Use | None = None
+    task_data: TaskData | None = None
+    inference: TaskInference | None = None
 
     def _takes_raw_images(self) -> bool:
         evaluated = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
@@ -52,23 +52,23 @@ class FeedingMixin(Trainer):
             raise InputError(f"metric_for_best_model={chosen} is not among this task's scores: {', '.join(known)}")
         task.check_options(self.args._task_options(), task.training_options)
         augmentation = Augmentation(**{field.name: getattr(self.args, field.name) for field in fields(Augmentation)})
-        self.learning = task.learning(self.model.config, self.processing_class, augmentation)
-        self.use = task.use(self.model.config, self.processing_class)
-        self.data_collator: Any = WeighingCollator(self.learning.collate)
+        self.task_data = task.data(self.model.config, self.processing_class, augmentation)
+        self.inference = task.inference(self.model.config, self.processing_class)
+        self.data_collator: Any = WeighingCollator(self.task_data.collate)
         if isinstance(self.train_dataset, IterableDataset):
-            self.train_dataset: Any = self.learning.rows(
+            self.train_dataset: Any = self.task_data.rows(
                 load_images(self.train_dataset, validation_fraction=0)["train"]
             )
         self.train_dataset = self._as_rows(self.train_dataset)
         self.eval_dataset: Any = self._as_rows(self.eval_dataset)
         self.args.remove_unused_columns = False
         if self.args.num_preview_images:
-            self.add_callback(Previews(self.use))
+            self.add_callback(Previews(self.inference))
 
     def _class_frequencies(self) -> Tensor:
-        if self.learning is None or self.train_dataset is None or self.train_dataset.is_stream:
+        if self.task_data is None or self.train_dataset is None or self.train_dataset.is_stream:
             raise InputError("balanced class_weights need a stored train_dataset of raw images; or give the weights")
-        return self.learning.class_frequencies(self.train_dataset)
+        return self.task_data.class_frequencies(self.train_dataset)
 
     @property
     def _data_seed(self) -> int:
@@ -77,11 +77,11 @@ class FeedingMixin(Trainer):
     def _as_rows(self, dataset: Any) -> Any:
         if isinstance(dataset, dict):
             return {name: self._as_rows(split) for name, split in dataset.items()}
-        if self.learning is not None and isinstance(dataset, IterableDataset):
+        if self.task_data is not None and isinstance(dataset, IterableDataset):
             raise InputError("only the training split can be a stream; load_images(streaming=True) stores the others")
-        if self.learning is None or not isinstance(dataset, Dataset):
+        if self.task_data is None or not isinstance(dataset, Dataset):
             return dataset
-        return self.learning.rows(standardise({"only": dataset})["only"])
+        return self.task_data.rows(standardise({"only": dataset})["only"])
 
     def get_train_dataloader(self) -> torch.utils.data.DataLoader:
         rows = self.train_dataset = self._as_rows(self.train_dataset)
@@ -95,7 +95,7 @@ class FeedingMixin(Trainer):
         args = self.args
         given = args.dataloader_drop_last, args.per_device_eval_batch_size
         args.dataloader_drop_last = False
-        args.per_device_eval_batch_size = self.use.batch_size(given[1]) if self.use else given[1]
+        args.per_device_eval_batch_size = self.inference.batch_size(given[1]) if self.inference else given[1]
         try:
             yield
         finally:
@@ -117,10 +117,10 @@ class FeedingMixin(Trainer):
 
     def get_test_dataloader(self, test_dataset: Any) -> torch.utils.data.DataLoader:
         with self._scoring_batches():
-            if self.learning is not None and isinstance(test_dataset, Dataset):
+            if self.task_data is not None and isinstance(test_dataset, Dataset):
                 test_dataset = standardise({"only": test_dataset})["only"]
-                if not self.learning.can_score(test_dataset):
-                    rows, collate = ImageRows(test_dataset), self.learning.collate_inputs
+                if not self.task_data.can_score(test_dataset):
+                    rows, collate = ImageRows(test_dataset), self.task_data.collate_inputs
                     loader = torch.utils.data.DataLoader(rows, self.args.eval_batch_size, collate_fn=collate)
                     return self.accelerator.prepare(loader)
             return super().get_test_dataloader(self._as_rows(test_dataset))
@@ -131,8 +131,8 @@ class FeedingMixin(Trainer):
             return super()._get_train_sampler(train_dataset)
         total_batch_size = self._train_batch_size * (1 if self.accelerator.split_batches else args.world_size)
         batch_size = total_batch_size // args.world_size
-        if self.learning is not None and (
-            own := self.learning.sampler(rows, self._data_seed, batch_size, args.world_size)
+        if self.task_data is not None and (
+            own := self.task_data.sampler(rows, self._data_seed, batch_size, args.world_size)
         ):
             return own
         multiple = total_batch_size if args.world_size > 1 and not args.dataloader_drop_last else 1

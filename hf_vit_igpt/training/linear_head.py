@@ -11,7 +11,7 @@ from ..data.splits import folds_of
 
 _INVERSE_STRENGTHS = (0.003, 0.03, 0.3)
 _FOLDS = 5
-_MOST_VALIDATED = 5000  # images that the strength is chosen on
+_MAX_VALIDATED = 5000  # images that the strength is chosen on
 
 
 class Head(NamedTuple):
@@ -73,7 +73,7 @@ def cross_fit(
     features: Tensor, labels: Tensor, groups: np.ndarray, start: Head, inverse_strength: float | None = None
 ) -> CrossFit:
     """The strength under which held-out groups are predicted best, and those predictions."""
-    rows = sample_of(len(features), _MOST_VALIDATED)
+    rows = sample_of(len(features), _MAX_VALIDATED)
     features, labels = features[rows], labels[rows]
     groups = groups[rows] if len(np.unique(groups[rows])) >= _FOLDS else rows
     folds = folds_of(groups, labels.numpy() if labels.ndim == 1 else np.zeros(len(rows)), _FOLDS, 0)

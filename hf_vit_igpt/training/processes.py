@@ -14,7 +14,7 @@ from ..models.errors import InputError
 logger = logging.getLogger(__name__)
 
 
-def num_launched() -> int:
+def num_processes_launched() -> int:
     """The number of processes that torchrun or Accelerate started."""
     return int(os.environ.get("WORLD_SIZE", 1))
 
@@ -24,10 +24,10 @@ def is_first_process() -> bool:
 
 
 def check_launch(args: TrainingArguments) -> None:
-    if num_launched() > 1 and args.parallel_mode != ParallelMode.DISTRIBUTED:
+    if num_processes_launched() > 1 and args.parallel_mode != ParallelMode.DISTRIBUTED:
         raise InputError(
-            f"{num_launched()} processes were launched, but on {args.device.type} each would train a model of its own; "
-            "pass use_cpu, or launch one"
+            f"{num_processes_launched()} processes were launched, but on {args.device.type} each would train a "
+            "model of its own; pass use_cpu, or launch one"
         )
 
 
@@ -42,7 +42,7 @@ def keep_to_one_gpu(args: TrainingArguments) -> None:
 
 
 def of_first_process(value: Any, use_cpu: bool) -> Any:
-    if num_launched() == 1:
+    if num_processes_launched() == 1:
         return value
     PartialState(cpu=use_cpu)  # joins the others
     return broadcast_object_list([value])[0]

@@ -10,10 +10,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save
 
 from ..data.census import image_keys
-from ..data.labels import are_same_classes, some
+from ..data.labels import are_same_classes, format_list
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError, as_input_error
-from ..models.remote_code import read_record
+from ..models.remote_code import read_json
 from ..outputs.files import replacing_file
 from ..outputs.ownership import TRAINED_ON_NAME
 
@@ -73,7 +73,7 @@ def refuse_change(checkpoint: Path, difference: str) -> InputError:
 
 
 def check_task(checkpoint: Path, task: str | None, model_class: type) -> None:
-    saved = read_record(checkpoint / "config.json")
+    saved = read_json(checkpoint / "config.json")
     if task and saved.get("task") not in (None, task):
         raise refuse_change(checkpoint, f"it was trained for the {saved['task']} task, not {task}")
     if (names := saved.get("architectures")) and not {each.__name__ for each in model_class.__mro__} & set(names):
@@ -83,7 +83,7 @@ def check_task(checkpoint: Path, task: str | None, model_class: type) -> None:
 
 
 def check_classes(checkpoint: Path, names: list[str], any_order: bool = False) -> None:
-    labels = read_record(checkpoint / "config.json").get("id2label") or {}
+    labels = read_json(checkpoint / "config.json").get("id2label") or {}
     saved = [str(labels[index]) for index in sorted(labels, key=int)]
     if (
         not saved
@@ -92,9 +92,9 @@ def check_classes(checkpoint: Path, names: list[str], any_order: bool = False) -
     ):
         return
     gone, new = [name for name in saved if name not in names], [name for name in names if name not in saved]
-    differences = [f"the data {verb} {some(each)}" for verb, each in (("lacks", gone), ("adds", new)) if each]
+    differences = [f"the data {verb} {format_list(each)}" for verb, each in (("lacks", gone), ("adds", new)) if each]
     if differences or not (any_order or saved == names):
-        reason = " and ".join(differences) or f"their order was {some(saved)}"
+        reason = " and ".join(differences) or f"their order was {format_list(saved)}"
         raise refuse_change(checkpoint, f"it was trained on other classes: {reason}")
 
 
@@ -105,7 +105,7 @@ def _differs(first: Any, second: Any) -> bool:
 
 
 def check_preprocessing(checkpoint: Path, processor: VisionImageProcessor) -> None:
-    saved, current = read_record(checkpoint / "preprocessor_config.json"), processor.to_dict()
+    saved, current = read_json(checkpoint / "preprocessor_config.json"), processor.to_dict()
     for name in processor._settings():
         if name in saved and _differs(saved[name], current.get(name)):
             values = "" if name == "palette" else f" was {saved[name]}, and is now {current.get(name)}"

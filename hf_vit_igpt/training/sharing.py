@@ -13,7 +13,7 @@ from transformers.utils import PushInProgress
 
 from ..hub.loading import is_adapter
 from ..hub.model_card import PLOTS, card_text
-from ..hub.uploading import Repository, saying_how_to_retry, shared_files
+from ..hub.uploading import Repository, shared_files, suggest_retry_command
 from ..models.remote_code import LOCAL_PATHS_FILE
 from ..outputs.files import write
 from ..outputs.folders import OutputFolder
@@ -119,7 +119,7 @@ class SharingMixin(Trainer):
             revision or self.args.hub_revision,
             self.args.hub_private_repo if private is None else private,
         )
-        with saying_how_to_retry(self.args.output_dir, self._repository_name, revision, private=private):
+        with suggest_retry_command(self.args.output_dir, self._repository_name, revision, private=private):
             self._prepare_repository(token, private, revision)
         arguments = Path(self.args.output_dir), commit_message or "End of training"
         if blocking:

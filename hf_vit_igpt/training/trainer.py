@@ -18,8 +18,8 @@ from ..models.base_model import VisionPreTrainedModel
 from ..models.errors import InputError, NotFoundError
 from ..models.losses import IGNORED
 from ..models.vit_classification import PatchViTForImageClassification
-from ..outputs.ownership import newest_whole_checkpoint
-from ..tasks import task_named, task_of
+from ..outputs.ownership import latest_complete_checkpoint
+from ..tasks import get_task, task_of
 from ..tasks.task import REFERENCES
 from .arguments import VisionTrainingArguments
 from .batches import LOSS_SCALE, StreamLoader
@@ -27,7 +27,7 @@ from .callbacks import SaveOnSignal, StepSeeds, StopOnDivergence
 from .checkpoints import CheckpointsMixin
 from .class_weights import resolve_class_weights
 from .clock import TICKS, Clock, on_time
-from .ema import WeightAverage
+from .ema import EMACallback
 from .feeding import FeedingMixin
 from .lora import unwrapped, with_lora
 from .optimizer import MuonAndAdamW, block_matrices, layered_groups
@@ -63,7 +63,7 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
         check_launch(args)
         self.args = copy.copy(args)
         keep_to_one_gpu(self.args)
-        self.task = None if task is None else task_named(task)
+        self.task = None if task is None else get_task(task)
         model = None if model is None else self._with_recipe(model)
         super().__init__(model, self.args, data_collator, train_dataset, eval_dataset, processing_class, **kwargs)
         if self.is_fsdp_enabled and (args.ema_decay or args.lora_rank or args.num_preview_images or args.muon):
@@ -86,9 +86,9 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
         if args.class_weights is not None:
             weights = resolve_class_weights(args.class_weights, self.model.config, self._class_frequencies)
             self.loss_options["class_weights"] = weights.to(args.device)
-        self.weight_average = WeightAverage(args.ema_decay) if args.ema_decay else None
-        if self.weight_average is not None:
-            self.add_callback(self.weight_average)
+        self.ema = EMACallback(args.ema_decay) if args.ema_decay else None
+        if self.ema is not None:
+            self.add_callback(self.ema)
         if args.early_stopping_patience is not None:
             self.add_callback(EarlyStoppingCallback(args.early_stopping_patience))
         self._signals = SaveOnSignal(self.accelerator)
@@ -97,7 +97,7 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
         self._clock = None if args.time_limit is None else Clock(args.time_limit, self.accelerator)
         if self._clock is not None:
             self.callback_handler.callbacks.insert(1, self._clock)  # the others must see what it decides
-        self.add_callback(StopOnDivergence(self.learning is not None and self.compute_loss_func is None))
+        self.add_callback(StopOnDivergence(self.task_data is not None and self.compute_loss_func is None))
         self.scores_since_training: dict[str, dict[str, Any]] = {}
         self._scorer: Scorer | None = None
         self._keeps_logits = False
@@ -141,7 +141,7 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         self.scores_since_training = {}
         if resume_from_checkpoint is True:  # Trainer would take the newest, whole or not
-            resume_from_checkpoint = newest_whole_checkpoint(Path(self.args.output_dir))
+            resume_from_checkpoint = latest_complete_checkpoint(Path(self.args.output_dir))
             if resume_from_checkpoint is None:
                 raise NotFoundError(f"there is no checkpoint to resume in {self.args.output_dir}")
         self._trained_on = self.network.config.familiarity = None  # the features are about to change
@@ -204,8 +204,8 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         # Evaluation reports the plain loss, which is comparable between recipes.
         inputs = {**inputs, **(self.loss_options if model.training else {})}
-        if self.learning is not None:
-            inputs |= self.learning.step_inputs(self.state.global_step)
+        if self.task_data is not None:
+            inputs |= self.task_data.step_inputs(self.state.global_step)
         if model.training and self.args.progressive_resizing < 1:
             inputs["pixel_values"] = self._resized(inputs["pixel_values"])
         scale = inputs.pop(LOSS_SCALE, None)
@@ -215,8 +215,8 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
     # Evaluation
 
     def prediction_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> tuple:
-        if self.use is not None and REFERENCES in inputs and "labels" not in inputs:  # so there is no loss
-            summary = (self._scorer or Scorer(self.use)).add(self.network, self._prepare_inputs(inputs))
+        if self.inference is not None and REFERENCES in inputs and "labels" not in inputs:  # so there is no loss
+            summary = (self._scorer or Scorer(self.inference)).add(self.network, self._prepare_inputs(inputs))
             return (None, *summary) if self._keeps_logits or self.compute_metrics else (None, None, None)
         model_inputs = {name: value for name, value in inputs.items() if name != REFERENCES}
         loss, logits, labels = super().prediction_step(model, model_inputs, *args, **kwargs)
@@ -232,12 +232,12 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
     def evaluation_loop(self, dataloader: Any, description: str, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
         self._scorer, self._keeps_logits = None, description == "Prediction"
         if (
-            self.learning
-            and self.use
+            self.task_data
+            and self.inference
             and not self.compute_metrics
-            and self.learning.can_score(dataloader.dataset.source)
+            and self.task_data.can_score(dataloader.dataset.source)
         ):
-            self._scorer = None if self.args.prediction_loss_only else Scorer(self.use, self._gathered)
+            self._scorer = None if self.args.prediction_loss_only else Scorer(self.inference, self._gathered)
             kwargs["prediction_loss_only"] = None
         with self._averaged():
             output = super().evaluation_loop(dataloader, description, metric_key_prefix=metric_key_prefix, **kwargs)

@@ -9,7 +9,7 @@ from trees import bands, each, scene, write
 
 from hf_vit_igpt import inspect_data
 from hf_vit_igpt.data.census import HASHES
-from hf_vit_igpt.data.duplicates import COARSE_BITS, copy_groups
+from hf_vit_igpt.data.duplicates import COARSE_BITS, duplicate_groups
 
 HOSTILE = "<script>&"
 SMALL = ("--model", "vit-nano", "--hidden_size", 16, "--num_hidden_layers", 1, "--max_steps", 1)
@@ -68,7 +68,7 @@ def test_the_search_finds_what_comparing_every_pair_does():
     hashes["exact"], hashes["coarse"][:, 0] = np.arange(1, 601), np.tile(random.integers(1, 2**64, 300, "u8"), 2)
     for row in range(300):
         hashes["coarse"][row, 0] ^= np.uint64(sum(1 << int(bit) for bit in random.permutation(64)[: row % 10]))
-    coarse, groups = hashes["coarse"][:, 0].tolist(), copy_groups(hashes)
+    coarse, groups = hashes["coarse"][:, 0].tolist(), duplicate_groups(hashes)
     pairs = list(combinations(range(600), 2))
     near = [pair for pair in pairs if (coarse[pair[0]] ^ coarse[pair[1]]).bit_count() <= COARSE_BITS]
     assert [pair for pair in pairs if groups[pair[0]] == groups[pair[1]]] == near

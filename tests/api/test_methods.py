@@ -18,7 +18,7 @@ from trees import lines, scene, write
 
 from hf_vit_igpt import InputError, Predictor, evaluate, explain, load_images, train
 from hf_vit_igpt.api.splitting import SplitRecord
-from hf_vit_igpt.data.groups import alike_groups
+from hf_vit_igpt.data.groups import lookalike_groups
 from hf_vit_igpt.metrics.calibration import calibration_error, fit_temperature, interval
 from hf_vit_igpt.training.linear_head import Head, fit_head
 
@@ -164,10 +164,10 @@ def test_copies_stay_on_one_side_and_evaluate_finds_the_split_after_the_data_cha
 def test_exposures_are_grouped_by_their_features_but_a_class_is_not():
     random, objects = np.random.default_rng(0), np.arange(120) // 4
     features = random.normal(size=(30, 64))[objects] + 0.4 * random.normal(size=(120, 64))
-    groups = alike_groups(features, objects % 2)
+    groups = lookalike_groups(features, objects % 2)
     assert len(set(zip(groups, objects, strict=True))) == len(set(groups)) == 30
     tight = np.eye(2)[objects % 2] + 0.01 * random.normal(size=(120, 2))
-    assert np.bincount(alike_groups(tight, objects % 2)).max() <= 30
+    assert np.bincount(lookalike_groups(tight, objects % 2)).max() <= 30
 
 
 def test_folds_score_every_image_once_and_the_model_trains_on_all(backbone, capsys):
@@ -201,7 +201,7 @@ def ticking(monkeypatch):
     """Each look at the trainer's clock takes a second, whatever the machine."""
     clock = type("Time", (), {"monotonic": staticmethod(count().__next__)})
     monkeypatch.setattr("hf_vit_igpt.training.clock.time", clock)
-    monkeypatch.setattr("hf_vit_igpt.api.training.training_seconds", lambda *_: 60)
+    monkeypatch.setattr("hf_vit_igpt.api.train.training_seconds", lambda *_: 60)
 
 
 @pytest.mark.parametrize(("task", "model"), [("classification", "vit-nano"), ("masked-pixel", "igpt-nano")])
@@ -255,6 +255,6 @@ def test_the_evidence_for_each_class_lies_where_that_class_is(cli):
 
 @pytest.mark.parametrize(("options", "warns"), [({}, True), ({"group_by": r"(\d+)\.png"}, False)])
 def test_a_time_limit_that_leaves_bursts_unsought_says_so(backbone, caplog, monkeypatch, options, warns):
-    monkeypatch.setattr("hf_vit_igpt.api.methods._LEAST_IMAGES_TUNED", 10)
+    monkeypatch.setattr("hf_vit_igpt.api.methods._MIN_IMAGES_TUNED", 10)
     train("classification", write_tints(count=10), model=backbone, method="head", time_limit=0.01, **options)
     assert ("too short to look for bursts" in caplog.text) == warns

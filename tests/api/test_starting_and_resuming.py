@@ -27,7 +27,7 @@ from hf_vit_igpt import (
     tasks,
     train,
 )
-from hf_vit_igpt.tasks.classification import ClassificationLearning
+from hf_vit_igpt.tasks.classification import ClassificationData
 from hf_vit_igpt.tasks.gan import FeatureReader
 
 SMALL = {"model": "vit-nano", "hidden_size": 16, "num_hidden_layers": 1}
@@ -160,13 +160,13 @@ def test_the_trainer_refuses_other_classes_and_preprocessing(shades):
 
 
 def test_added_removed_and_renamed_images_never_move_a_trained_one_into_validation(monkeypatch, caplog):
-    seen, collate = {True: set(), False: set()}, ClassificationLearning.collate
+    seen, collate = {True: set(), False: set()}, ClassificationData.collate
 
     def watched(self, examples):
         seen[examples[0].training].update(Path(example.image["path"]).read_bytes() for example in examples)
         return collate(self, examples)
 
-    monkeypatch.setattr(ClassificationLearning, "collate", watched)
+    monkeypatch.setattr(ClassificationData, "collate", watched)
     monkeypatch.setattr("hf_vit_igpt.api.saving.finish_classifier", lambda *_: 1)  # it reads training images too
     data = write_class_folders(Path("data"), 20)
     train("classification", data, "run", **CUT, validation_fraction=0.3)

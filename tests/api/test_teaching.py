@@ -14,7 +14,7 @@ from tiny import BLOCKS, assert_same_weights, noise_image, save_image
 from hf_vit_igpt import InputError, PatchViTModel, Predictor, evaluate, load_images, sample, train
 from hf_vit_igpt.api.teaching import Teacher, with_unlabelled
 from hf_vit_igpt.data.augmentation import Augmentation
-from hf_vit_igpt.data.rows import TEACHER, TrainingRow, packed, unpacked
+from hf_vit_igpt.data.rows import TEACHER, TrainingRow, pack_probabilities, unpack_probabilities
 from hf_vit_igpt.tasks import CLASSIFICATION, SEGMENTATION
 
 STUDENT = {"model": "vit-nano", **BLOCKS, "learning_rate": 5e-3, "max_steps": 40, "eval_steps": 20}
@@ -40,10 +40,12 @@ def saved_resnet(names):
 def test_a_stock_teacher_has_its_own_preprocessing_and_order_of_classes(shades, classifier):
     (model, processor), data = saved_resnet(["dark", "bright"]), load_images(shades)["test"]
     student = Predictor(classifier).model.config
-    taught = Teacher.load("resnet", CLASSIFICATION, None).taught(data, student)
+    soft_labels = Teacher.load("resnet", CLASSIFICATION, None).soft_labels(data, student)
     expected = model(**processor(data["image"][:], return_tensors="pt")).logits.softmax(1).flip(1)
     assert student.class_names == ["bright", "dark"]
-    torch.testing.assert_close(torch.stack([*map(unpacked, taught[TEACHER])]), expected, atol=0.003, rtol=0)
+    torch.testing.assert_close(
+        torch.stack([*map(unpack_probabilities, soft_labels[TEACHER])]), expected, atol=0.003, rtol=0
+    )
 
 
 def test_the_student_learns_the_unlabelled_images_from_its_teacher(shades):
@@ -53,13 +55,13 @@ def test_the_student_learns_the_unlabelled_images_from_its_teacher(shades):
             save_image(Path("few", name, f"{index}.png"), Image.open(shades / "test" / name / f"{index}.png"))
     options = STUDENT | {"validation_fraction": 0}
     alone = train("classification", "few", **options)
-    taught = train("classification", "few", teacher="resnet", unlabelled_data=shades / "train", **options)
-    assert [evaluate(run, shades / "test")["accuracy"] for run in (alone, taught)] == [1, 0]
+    distilled = train("classification", "few", teacher="resnet", unlabelled_data=shades / "train", **options)
+    assert [evaluate(run, shades / "test")["accuracy"] for run in (alone, distilled)] == [1, 0]
 
 
 def test_a_time_limit_cuts_the_unlabelled_images_short_and_no_others(shades, classifier):
     teacher, images = Teacher.load(classifier, CLASSIFICATION, None), load_images(shades)["train"]
-    assert [len(teacher.taught(images, teacher.model.config, needed, 0)) for needed in (3, 20)] == [16, 32]
+    assert [len(teacher.soft_labels(images, teacher.model.config, needed, 0)) for needed in (3, 20)] == [16, 32]
 
 
 def test_unlabelled_copies_of_the_datas_own_images_are_left_out(shades):
@@ -89,9 +91,9 @@ def test_a_distilled_run_resumes_exactly(shades, classifier, student):
 def test_a_teachers_map_follows_the_crop_and_the_flip(boxes, segmenter):
     predictor, data = Predictor(segmenter), load_images(boxes)["train"]
     masks = torch.tensor(np.stack(data["mask"][:])).long()
-    data = data.add_column(TEACHER, [packed(torch.stack([mask == 0, mask == 1]).float()) for mask in masks])
+    data = data.add_column(TEACHER, [pack_probabilities(torch.stack([mask == 0, mask == 1]).float()) for mask in masks])
     augmentation = Augmentation(min_crop_area=0.3, horizontal_flip=0.5, vertical_flip=0.5, random_shift=2)
-    learning = SEGMENTATION.learning(predictor.model.config, predictor.processor, augmentation)
+    learning = SEGMENTATION.data(predictor.model.config, predictor.processor, augmentation)
     batch = learning.collate([learning.rows(data)[TrainingRow(0, 0, row, 1)] for row in range(8)])
     assert torch.equal(batch[TEACHER][:, 1] == 1, batch["labels"] == 1)
 

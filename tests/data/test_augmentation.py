@@ -28,7 +28,7 @@ def test_each_setting_varies_the_image_and_none_does_by_default(settings):
     assert frames.shape == (12, 3, 16, 16)
     assert len(frames.unique(dim=0)) > 1
     assert torch.equal(pixels, original)
-    assert torch.equal(Augmenter(Augmentation(), PROCESSOR)(pixels)[0], PROCESSOR.frame(pixels))
+    assert torch.equal(Augmenter(Augmentation(), PROCESSOR)(pixels)[0], PROCESSOR.resize_and_crop(pixels))
 
 
 def test_a_mask_moves_with_its_image():

@@ -15,8 +15,8 @@ from trees import PHOTO, SIDE, advised, bands, each, lines, read, write
 from hf_vit_igpt import InputError, Predictor, evaluate, inspect_data, load_images, train
 from hf_vit_igpt.data.loading import find_data
 from hf_vit_igpt.data.mask_values import class_ids
-from hf_vit_igpt.data.rows import undecoded
-from hf_vit_igpt.tasks.segmentation import mask_coding
+from hf_vit_igpt.data.rows import without_decoding
+from hf_vit_igpt.tasks.segmentation import find_mask_encoding
 
 SMALL = {"model": "vit-nano", "hidden_size": 16, "num_hidden_layers": 1, "max_steps": 1}
 MASK = bands(0, 1)
@@ -33,8 +33,8 @@ def with_masks(mask, suffix="png", **others):
 
 def classes_and_ids(source="data"):
     found = find_data(source, target="masks", validation_fraction=0)
-    coding = mask_coding(found.splits, found.legend)
-    return coding.names, class_ids(undecoded(found.splits["train"])[0]["mask"], coding.values, 255).numpy()
+    coding = find_mask_encoding(found.splits, found.label_map)
+    return coding.names, class_ids(without_decoding(found.splits["train"])[0]["mask"], coding.values, 255).numpy()
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,10 @@ def test_any_shape_however_thin_is_framed_and_augmented(long, short, upright):
     image = Image.new("RGB", (short, long) if upright else (long, short), (60, 60, 60))
     for processor in (CROPPING, PatchViTImageProcessor(8), igpt_processor()):
         pixels = processor.read(image)
-        for frame in (processor.frame(pixels), Augmenter(Augmentation(min_crop_area=0.1), processor)(pixels)[0]):
+        for frame in (
+            processor.resize_and_crop(pixels),
+            Augmenter(Augmentation(min_crop_area=0.1), processor)(pixels)[0],
+        ):
             assert frame.shape[1:] == processor.output_size
             assert frame.unique().tolist() == [60]
 

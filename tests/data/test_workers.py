@@ -18,7 +18,7 @@ from hf_vit_igpt.data import workers
 from hf_vit_igpt.data.augmentation import Augmentation
 from hf_vit_igpt.data.rows import Example, ImageRows
 from hf_vit_igpt.models.images import read_image
-from hf_vit_igpt.tasks.task import Learning
+from hf_vit_igpt.tasks.task import TaskData
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 
@@ -26,7 +26,7 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda")
 def test_the_hardware_decides_how_many(monkeypatch):
     def counts(cores, num_images=10_000):
         monkeypatch.setattr(workers, "cpu_count", lambda: cores)
-        return [workers.suited_workers(device, num_images) for device in (CPU, GPU)]
+        return [workers.default_num_workers(device, num_images) for device in (CPU, GPU)]
 
     monkeypatch.setattr(workers, "_start_method", lambda: "fork")
     assert [counts(1), counts(2), counts(16), counts(16, num_images=50)] == [[0, 0], [0, 1], [2, 8], [0, 0]]
@@ -41,14 +41,14 @@ def test_a_spawned_worker_reads_arrays_keeps_the_pixel_limit_and_outlives_signal
     arrays = Dataset.from_dict({"image": [np.full((8, 8), 9)]}, Features(image=Array2D((8, 8), "uint8")))
     Image.new("L", (20, 20)).save("large.png")
     rows = torch.utils.data.ConcatDataset([ImageRows(arrays), [Example("large.png", None, None, 0, False, 1)]])
-    collate = (learning := Learning(vit_config(), vit_processor())).collate_inputs
+    collate = (task_data := TaskData(vit_config(), vit_processor())).collate_inputs
     batches = iter(
         DataLoader(rows, collate_fn=collate, num_workers=1, multiprocessing_context=workers.worker_context(1, "spawn"))
     )
     (worker,) = batches._workers
     for number in (signal.SIGINT, signal.SIGTERM):  # while it is still importing
         os.kill(worker.pid, number)
-    torch.testing.assert_close(next(batches), learning.collate_inputs([rows[0]]))
+    torch.testing.assert_close(next(batches), task_data.collate_inputs([rows[0]]))
     with (
         pytest.raises(InputError, match=r"^cannot read large.png: it has more than 246 pixels$"),
         workers.plain_errors(),
@@ -72,10 +72,10 @@ def test_scores_do_not_depend_on_workers(classifier, shades, function):
 def test_training_decodes_a_large_jpeg_at_a_reduced_size():
     smooth_image(0).convert("RGB").resize((400, 320), Image.Resampling.BICUBIC).save("large.jpg")
     image, processor = {"bytes": Path("large.jpg").read_bytes(), "path": None}, vit_processor().replace(size=32)
-    whole, cropping = (Learning(vit_config(), processor, Augmentation(min_crop_area=area)) for area in (1, 0.3))
+    whole, cropping = (TaskData(vit_config(), processor, Augmentation(min_crop_area=area)) for area in (1, 0.3))
     assert [each.augmenter.read(image).shape[1:] for each in (whole, cropping)] == [(40, 50), (80, 100)]
-    trained, scored = (whole.frame(Example(image, None, None, 0, training, 1)) for training in (True, False))
-    assert torch.equal(scored, processor.frame(read_image("large.jpg")))
+    trained, scored = (whole.resize_and_crop(Example(image, None, None, 0, training, 1)) for training in (True, False))
+    assert torch.equal(scored, processor.resize_and_crop(read_image("large.jpg")))
     assert (trained.float() - scored).abs().mean() < 2
 
 
@@ -87,9 +87,9 @@ def test_a_subclass_that_reads_its_own_images_is_asked(classifier):
     plain, image = Predictor(classifier), smooth_image(0).convert("RGB")
     own = Inverting.from_dict(plain.processor.to_dict())
     assert Predictor(plain.model, processor=own)(image).score == pytest.approx(plain(ImageOps.invert(image)).score)
-    assert torch.equal(Learning(plain.model.config, own).augmenter.read(image), own.read(image))
+    assert torch.equal(TaskData(plain.model.config, own).augmenter.read(image), own.read(image))
 
 
 def test_no_pass_of_a_run_starts_workers_against_the_flag(monkeypatch, classifier, shades):
-    monkeypatch.setattr(workers, "suited_workers", lambda *_: pytest.fail("the hardware was asked"))
+    monkeypatch.setattr(workers, "default_num_workers", lambda *_: pytest.fail("the hardware was asked"))
     train("classification", shades, model=classifier, teacher=classifier, time_limit=1, dataloader_num_workers=0)

@@ -21,7 +21,7 @@ from hf_vit_igpt import (
     load_images,
     train,
 )
-from hf_vit_igpt.api import exporting
+from hf_vit_igpt.api import export as exporting
 from hf_vit_igpt.outputs.ownership import MANIFEST
 from hf_vit_igpt.plots import text
 from hf_vit_igpt.training.console import Console

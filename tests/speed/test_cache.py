@@ -68,7 +68,7 @@ def test_an_unwritable_cache_changes_nothing(model, folder, monkeypatch):
 
 
 def test_the_least_recently_used_entries_make_room(folder, monkeypatch):
-    monkeypatch.setattr(cache, "_MOST_BYTES", 25_000)
+    monkeypatch.setattr(cache, "_MAX_BYTES", 25_000)
     made = []
     for key in "abacab":
         cache.cached(lambda key=key: made.append(key) or {"weights": np.zeros(10_000, np.uint8)}, (), key)
@@ -78,7 +78,7 @@ def test_the_least_recently_used_entries_make_room(folder, monkeypatch):
 
 
 def test_weights_in_a_file_outlive_their_release(model, monkeypatch):
-    monkeypatch.setattr(memory, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(memory, "_MIN_BYTES", 0)
     before, optimized = set(memory._MAPS), optimize(model)
     assert len(set(memory._MAPS) - before) == 1
     memory.release_memory()

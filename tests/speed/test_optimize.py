@@ -310,11 +310,13 @@ def test_the_commands_take_a_mode(cli, shades, classifier, next_pixel_model):
 
 
 def test_fast_prediction_decodes_less_of_a_jpeg_unless_it_answers_in_pixels(cli, classifier, segmenter, monkeypatch):
-    turned, shapes, frame = Image.Exif(), [], PatchViTImageProcessor.frame
+    turned, shapes, frame = Image.Exif(), [], PatchViTImageProcessor.resize_and_crop
     turned[ExifTags.Base.Orientation] = 6
     noise_image(40, 320, low=170).save("photo.jpg", exif=turned)
     monkeypatch.setattr(
-        PatchViTImageProcessor, "frame", lambda self, pixels: shapes.append(pixels.shape[1:]) or frame(self, pixels)
+        PatchViTImageProcessor,
+        "resize_and_crop",
+        lambda self, pixels: shapes.append(pixels.shape[1:]) or frame(self, pixels),
     )
     for mode in ("exact", "fast"):
         assert cli("predict", classifier, "photo.jpg", "--optimize", mode).result["label"] == "bright"

@@ -18,7 +18,7 @@ from hf_vit_igpt.cli.launching import processes_to_launch
 from hf_vit_igpt.models.images import read_image
 from hf_vit_igpt.models.layers import attend
 from hf_vit_igpt.speed.autocast import run_in_bf16
-from hf_vit_igpt.tasks import task_named
+from hf_vit_igpt.tasks import get_task
 
 CAN_PRETEND = hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend")
 
@@ -78,7 +78,7 @@ def test_the_command_takes_every_gpu_that_it_can_use(monkeypatch):
 def test_a_gpu_decides_the_precision_unless_told(monkeypatch, has_bf16, task, given, expected):
     monkeypatch.delenv("ACCELERATE_MIXED_PRECISION", raising=False)
     monkeypatch.setattr("hf_vit_igpt.api.defaults.has_fast_bf16", lambda on_cpu: has_bf16)
-    assert for_hardware(given, task_named(task), torch.device("cuda"), 0) == expected
+    assert for_hardware(given, get_task(task), torch.device("cuda"), 0) == expected
 
 
 def test_no_fused_attention_gets_more_sequences_than_a_gpu_takes(monkeypatch):

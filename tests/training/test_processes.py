@@ -68,7 +68,7 @@ def test_the_command_line_launches_processes_and_has_one_writer(hub, shades, mon
 
 def test_processes_that_would_not_cooperate_are_refused(cli, monkeypatch):
     args = TrainingArguments("run")
-    monkeypatch.setattr("hf_vit_igpt.training.processes.num_launched", lambda: 2)
+    monkeypatch.setattr("hf_vit_igpt.training.processes.num_processes_launched", lambda: 2)
     with pytest.raises(ValueError, match="each would train a model of its own"):
         VisionTrainer(PatchViTForImageClassification(vit_config()), args)
     monkeypatch.setenv("WORLD_SIZE", "2")

@@ -16,7 +16,7 @@ from .words import CLEAN, DEGRADED, IMAGE, LOW_RESOLUTION, MASK, PART, has_digit
 
 _CUT = re.compile(r"[_\-. ]+(?=\d?[^\W\d_]{2}|[^\W\d_])|(?<=\d)(?=[^\W\d_]+\d?$)")
 _ROLE_WORDS = MASK | DEGRADED | CLEAN | IMAGE
-_MOST_JPEG_SERIES = 200  # past this, only a name marks JPEG files as masks
+_MAX_JPEG_SERIES = 200  # past this, only a name marks JPEG files as masks
 
 
 @dataclass(eq=False)
@@ -152,7 +152,7 @@ def _masks(matcher: _Matcher, series: list[Series], likely: list[Series]) -> dic
         for each in likely
         if each not in named
         and not each.words & (IMAGE - {"png"} | (CLEAN | DEGRADED if target == "pairs" else set()))
-        and (len(likely) <= _MOST_JPEG_SERIES or each.files[0].suffix.lower() not in (".jpg", ".jpeg"))
+        and (len(likely) <= _MAX_JPEG_SERIES or each.files[0].suffix.lower() not in (".jpg", ".jpeg"))
         and each.look in (looks.MASK, looks.BLANK)
     }
     photos, masks = set(series) - named - flat, {}
@@ -188,7 +188,7 @@ def _twins(folder: Folder, images: list[Path]) -> Twins:
     masks = _masks(matcher, series, likely)
     photos = set(series) - masks.keys()
     degraded, mirrors = {}, []
-    is_restored = folder.options.target == "pairs" and len(series) <= _MOST_JPEG_SERIES
+    is_restored = folder.options.target == "pairs" and len(series) <= _MAX_JPEG_SERIES
     better = {level: {each for each in photos if each.quality > level} for level in (-1, 0, 1)}
     for each in (each for each in likely if each in photos):
         if found := better[each.quality] and matcher.sample(each, better[each.quality]):

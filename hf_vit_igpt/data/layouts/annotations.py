@@ -9,8 +9,8 @@ from ...models.errors import InputError
 from ..evidence.folder import Folder, once
 from ..evidence.split_lists import split_lists, yaml_splits
 from ..evidence.tables import SPLIT_OF_ROLE, lists_in
+from ..label_maps import LabelMap
 from ..labels import natural_order
-from ..legends import Legend
 from ..objects import Annotation
 from ..shapes import painted
 from .layout import BOXES, LABELS, MASKS, Fit, Layout, Reading, Rows, warn_of_left_out
@@ -61,7 +61,7 @@ def _as_masks(annotations: Annotations, splits: dict[str, dict[Path, Entry]]) ->
         for split, entries in splits.items()
     }
     place = annotations.entries[0].annotation.place.split(", image ")[0]
-    return Reading(rows, Legend(place, {str(index): name for name, index in ids.items()}, is_sure=True))
+    return Reading(rows, LabelMap(place, {str(index): name for name, index in ids.items()}, is_sure=True))
 
 
 def annotation_layout(name: str, parse: Callable[[Folder], Annotations | None]) -> Layout:

@@ -10,7 +10,7 @@ from ...models.errors import InputError, NotFoundError
 from ..evidence.folder import Folder
 from ..evidence.twins import twins_in
 from ..files import composed
-from ..legends import check_one_id_each
+from ..label_maps import check_one_id_each
 from ..objects import Annotation
 from ..shapes import enclosing, rectangle, turned
 from .annotations import Annotations, Entry, annotation_layout

@@ -9,7 +9,7 @@ from ..evidence.folder import Folder, once
 from ..evidence.twins import twins_in
 from ..evidence.words import CONTAINER, has_digit, words
 from ..files import composed
-from ..labels import some
+from ..labels import format_list
 from ..splits import split_name
 from .folders import class_names_in
 from .layout import LABELS, Fit, Layout, Reading, by_split
@@ -55,7 +55,7 @@ def fit(folder: Folder) -> Fit | None:
     if not is_asked and (folder.options.target in ("images", "pairs") or len(class_names_in(folder)) > 1):
         return None
     names = sorted(set(filter(None, name_classes(folder).values())))
-    return Fit(f"the files are named after {some(names)}", (LABELS,)) if names else None
+    return Fit(f"the files are named after {format_list(names)}", (LABELS,)) if names else None
 
 
 def read(folder: Folder, target: str) -> Reading:

@@ -8,7 +8,7 @@ from ..evidence.trees import find_splits
 from ..evidence.twins import twins_in
 from ..evidence.words import is_container
 from ..files import composed, is_image, is_visible, visible_files
-from ..labels import some
+from ..labels import format_list
 from .layout import LABELS, Fit, Layout, Reading, by_split
 
 logger = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ def fit(folder: Folder) -> Fit | None:
     names = class_names_in(folder)
     if folder.options.layout is not None:
         names = sorted(set(filter(None, _classes(folder, _images(folder), strict=False).values())))
-    return Fit(f"the images lie in the folders {some(names)}", (LABELS,)) if names else None
+    return Fit(f"the images lie in the folders {format_list(names)}", (LABELS,)) if names else None
 
 
 def _warn_of_empty_folders(classes: dict[Path, str | None], folder: Folder) -> None:

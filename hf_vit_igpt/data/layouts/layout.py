@@ -10,7 +10,7 @@ from ..evidence.folder import Folder
 from ..evidence.split_lists import split_lists, yaml_splits
 from ..evidence.tables import SPLIT_OF_ROLE, Table, lists_in, tables_in
 from ..evidence.trees import find_splits
-from ..legends import Legend
+from ..label_maps import LabelMap
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class Fit(NamedTuple):
 
 class Reading(NamedTuple):
     splits: dict[str, Rows]
-    legend: Legend | None = None  # of the masks
+    label_map: LabelMap | None = None  # of the masks
     box_format: str | None = None  # where `objects` holds annotations
     classes: Sequence[str] = ()  # of the boxes, in their declared order
 

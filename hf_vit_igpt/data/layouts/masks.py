@@ -8,13 +8,13 @@ from ...models.errors import InputError
 from ..evidence.folder import Folder, exclude_flag
 from ..evidence.twins import Kind, twins_in
 from ..evidence.words import OTHER_MASK
-from ..labels import some
-from ..legends import legend_in
+from ..label_maps import legend_in
+from ..labels import format_list
 from .layout import MASKS, Fit, Layout, Reading, by_split, warn_of_left_out
 
 logger = logging.getLogger(__name__)
 
-_MOST_SPLITS = 3
+_MAX_SPLITS = 3
 
 
 def paired(folder: Folder, kinds: list[Kind], column: str, twin_name: str) -> Reading:
@@ -33,8 +33,10 @@ def paired(folder: Folder, kinds: list[Kind], column: str, twin_name: str) -> Re
     warn_of_left_out(f"Images in folders that have no {twin_name}s", sorted(set(photos).difference(inside)))
     splits = by_split(folder, {file: {column: twins[file]} if file in twins else {} for file in inside}, list(twins))
     tops = {folder.parts(image)[0] for image in twins if folder.parts(image)[2:]}
-    if list(splits) == ["train"] and 1 < len(tops) <= _MOST_SPLITS:
-        logger.warning(f"The folders {some(sorted(tops))} are all read as training data; name one test to hold it out.")
+    if list(splits) == ["train"] and 1 < len(tops) <= _MAX_SPLITS:
+        logger.warning(
+            f"The folders {format_list(sorted(tops))} are all read as training data; name one test to hold it out."
+        )
     lone = [file for rows in splits.values() if any(rows.values()) for file, row in rows.items() if not row]
     excluded = [file for file in folder.unexcluded if file not in folder.kept] or folder.options.exclude
     orphans = [] if excluded else [file for kind in kinds for file in kind.orphans]
@@ -67,7 +69,7 @@ def fit(folder: Folder) -> Fit | None:
 
 
 def read(folder: Folder, target: str) -> Reading:
-    return paired(folder, _kinds(folder), "mask", "mask")._replace(legend=legend_in(folder))
+    return paired(folder, _kinds(folder), "mask", "mask")._replace(label_map=legend_in(folder))
 
 
 MASK_FILES = Layout("masks", fit, read)

@@ -15,7 +15,7 @@ from ..evidence.split_lists import marks_one_class, split_column, split_lists
 from ..evidence.tables import Table, role_in, tables_in
 from ..evidence.twins import twins_in
 from ..identities import camera_in
-from ..legends import legend_in
+from ..label_maps import legend_in
 from .file_names import name_classes
 from .folders import class_names_in, folder_classes
 from .layout import BOXES, LABELS, MASKS, Fit, Layout, Reading, Rows, by_split, warn_of_left_out
@@ -111,9 +111,9 @@ def _named_numbers(folder: Folder, labels: dict[Path, Any]) -> dict[Path, Any]:
         pairs = {(number, classes[image]) for image, number in numbers.items() if classes.get(image)}
         if len(pairs) == len(names := dict(pairs)) == len(set(names.values())) == len(set(numbers.values())):
             return {image: names.get(label) for image, label in labels.items()}
-    legend = legend_in(folder)
-    is_whole = legend is not None and legend.names.keys() == set(numbers.values())
-    return {image: legend.names.get(label) for image, label in labels.items()} if legend and is_whole else labels
+    label_map = legend_in(folder)
+    is_whole = label_map is not None and label_map.names.keys() == set(numbers.values())
+    return {image: label_map.names.get(label) for image, label in labels.items()} if label_map and is_whole else labels
 
 
 def _add_labels(folder: Folder, merged: _Merged, rows: Rows, needed: bool) -> None:

@@ -8,7 +8,7 @@ from ..evidence.folder import Folder, shared_start
 from ..evidence.split_lists import yaml_splits
 from ..evidence.twins import twins_in
 from ..files import composed, read_text, read_yaml
-from ..legends import check_one_id_each
+from ..label_maps import check_one_id_each
 from ..objects import Annotation
 from ..shapes import enclosing
 from .annotations import Annotations, Entry, annotation_layout

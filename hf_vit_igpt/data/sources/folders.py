@@ -15,7 +15,7 @@ from ..evidence.twins import twins_in
 from ..layouts import choose_and_read
 from ..layouts.layout import IMAGES, LABELS, Rows, warn_of_left_out
 from ..objects import with_objects
-from .found import Found
+from .found import LoadedData
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def _dataset(rows: Rows, skipped: str | None) -> Dataset:
     return dataset
 
 
-def read_folder(folder: Folder) -> Found:
+def read_folder(folder: Folder) -> LoadedData:
     if any(file.suffix.lower() in (".heic", ".heif") for file in folder.images):
         allow_heif()  # for `datasets`, which opens files itself
     choice, reading = choose_and_read(folder)
@@ -54,4 +54,4 @@ def read_folder(folder: Folder) -> Found:
     if reading.box_format:
         annotated = {name: (datasets[name], [row["objects"] for row in rows.values()]) for name, rows in splits.items()}
         datasets = with_objects(annotated, reading.box_format, reading.classes)
-    return Found(datasets, choice.layout.name, choice.fit.why, reading.legend, folder)
+    return LoadedData(datasets, choice.layout.name, choice.fit.why, reading.label_map, folder)

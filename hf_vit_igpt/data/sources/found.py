@@ -3,12 +3,12 @@
 from typing import Any, NamedTuple
 
 from ..evidence.folder import Folder
-from ..legends import Legend
+from ..label_maps import LabelMap
 
 
-class Found(NamedTuple):
+class LoadedData(NamedTuple):
     splits: Any  # datasets or streams, by name
     layout: str
     why: str
-    legend: Legend | None = None  # of the masks
+    label_map: LabelMap | None = None  # of the masks
     folder: Folder | None = None  # if its layout has given the columns their standard names

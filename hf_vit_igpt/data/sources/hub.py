@@ -8,8 +8,8 @@ from datasets import load_dataset
 from huggingface_hub import hf_hub_download
 
 from ...models.errors import InputError, NotFoundError
-from ..legends import Legend, read_legend
-from .found import Found
+from ..label_maps import LabelMap, read_label_map
+from .found import LoadedData
 
 # The Hub once took these without an owner, and tutorials still do.
 _OWNERS = {
@@ -34,14 +34,14 @@ def unknown_source(source: object) -> InputError:
     return NotFoundError(f"{source} does not exist; data is a folder, shards, a Hub id (owner/name) or digits")
 
 
-def _legend(name: str) -> Legend | None:
+def _legend(name: str) -> LabelMap | None:
     with suppress(OSError):  # most have none
-        legend = read_legend(Path(hf_hub_download(name, "id2label.json", repo_type="dataset")))
-        return legend and legend._replace(place=f"id2label.json of {name}")
+        label_map = read_label_map(Path(hf_hub_download(name, "id2label.json", repo_type="dataset")))
+        return label_map and label_map._replace(place=f"id2label.json of {name}")
     return None
 
 
-def read_hub(name: str, subset: str | None, streaming: bool, with_legend: bool) -> Found:
+def read_hub(name: str, subset: str | None, streaming: bool, with_legend: bool) -> LoadedData:
     try:
         splits = load_dataset(name, subset, streaming=streaming)
     except (OSError, ValueError) as error:
@@ -52,4 +52,4 @@ def read_hub(name: str, subset: str | None, streaming: bool, with_legend: bool) 
         raise InputError(
             f"{name} needs a loading script, which `datasets` no longer runs; use a copy of it in Parquet"
         ) from error
-    return Found(splits, "hub", f"{name} is a dataset on the Hub", _legend(name) if with_legend else None)
+    return LoadedData(splits, "hub", f"{name} is a dataset on the Hub", _legend(name) if with_legend else None)

@@ -13,21 +13,21 @@ from torch import Tensor
 
 from ..data.decoding import Decoded, path_of
 from ..data.files import expand_path
-from ..data.labels import some
+from ..data.labels import format_list
+from ..global_state import restore_global_state
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
-from ..models.igpt_sampling import inference
+from ..models.igpt_sampling import evaluation_mode
 from ..models.images import to_pil
 from ..models.vit import PatchViTModel
 from ..models.vit_classification import PatchViTForImageClassification
 from ..outputs.files import output_file
 from ..outputs.folders import OutputFolder, save
 from ..plots.attention import plot_attention, plot_surprise
-from ..tasks.next_pixel import NextPixelUse
+from ..tasks.next_pixel import NextPixelInference
 from ..tasks.results import Plotted
 from ..tasks.task import Model
 from .loading import Device, ModelSource, load_model
-from .process_state import leaving_no_trace
 
 _LAYERS_READ = 4
 _LARGEST_SIDE = 1024
@@ -97,18 +97,18 @@ def class_evidence(model: Model, pixel_values: Tensor, index: int | None) -> tup
     return torch.stack(parts).sum(0).clamp(min=0).detach(), logits.detach()
 
 
-def _surprise(network: Model, use: NextPixelUse, image: Any) -> Explanation:
-    tokens = use.inputs(network, [Decoded(None, use.processor.read(image))])["input_ids"]
-    with inference(network):
-        heat = use.surprise(network, tokens).view(use.processor.output_size or ()).cpu().numpy()
-    return Explanation(use.processor.decode(tokens)[0], heat, None, path_of(image), None, None, True)
+def _surprise(network: Model, inference: NextPixelInference, image: Any) -> Explanation:
+    tokens = inference.inputs(network, [Decoded(None, inference.processor.read(image))])["input_ids"]
+    with evaluation_mode(network):
+        heat = inference.surprise(network, tokens).view(inference.processor.output_size or ()).cpu().numpy()
+    return Explanation(inference.processor.decode(tokens)[0], heat, None, path_of(image), None, None, True)
 
 
 def _explain(network: Model, processor: VisionImageProcessor, image: Any, label: str | None) -> Explanation:
     pixels, names, predicted = processor.read(image), network.config.class_names, None
-    frame = network.config._fitted(processor.frame(pixels))
+    frame = network.config.resize_to_patches(processor.resize_and_crop(pixels))
     pixel_values = processor.encode([frame])["pixel_values"].to(network.device)
-    with inference(network):
+    with evaluation_mode(network):
         if isinstance(network, PatchViTForImageClassification) and network.config.num_hidden_layers:
             values, logits = class_evidence(network, pixel_values, None if label is None else names.index(label))
             predicted = names[int(logits.argmax())]
@@ -121,7 +121,7 @@ def _explain(network: Model, processor: VisionImageProcessor, image: Any, label:
     return Explanation(seen, heat, predicted, path_of(image), None, label)
 
 
-@leaving_no_trace()
+@restore_global_state()
 def explain(
     model: ModelSource,
     image: Any,
@@ -146,19 +146,21 @@ def explain(
         folder.check(names)
     path = not is_folder and output and output_file(output, images)
     network, processor, task = load_model(model, processor, device)
-    use = task and task.use(network.config, processor)
-    if not isinstance(network.base_model, PatchViTModel) and not isinstance(use, NextPixelUse):
+    inference = task and task.inference(network.config, processor)
+    if not isinstance(network.base_model, PatchViTModel) and not isinstance(inference, NextPixelInference):
         raise InputError(
             f"explain shows a ViT's attention or a pixel model's surprise, but this is a {type(network).__name__}"
         )
     classes = network.config.class_names if isinstance(network, PatchViTForImageClassification) else []
     if label is not None and label not in classes:
-        raise InputError(f"label={label!r} is not among the model's classes: {some(classes) or 'it is no classifier'}")
+        raise InputError(
+            f"label={label!r} is not among the model's classes: {format_list(classes) or 'it is no classifier'}"
+        )
     explanations = []
     for index, each in enumerate(images):
         explanation = (
-            _surprise(network, use, each)
-            if isinstance(use, NextPixelUse)
+            _surprise(network, inference, each)
+            if isinstance(inference, NextPixelInference)
             else _explain(network, processor, each, label)
         )
         explanations.append(explanation)

@@ -15,11 +15,11 @@ from ..models.errors import InputError
 from ..outputs.files import check_not_inputs, output_file, replacing_file
 from ..outputs.folders import OutputFolder
 from ..outputs.ownership import MANIFEST
-from ..outputs.tables import TABLE_SUFFIXES, tabulated
+from ..outputs.tables import TABLE_SUFFIXES, write_table
 from ..outputs.vectors import VECTOR_WRITERS
 from ..tasks.results import Failure
 from .loading import files_of, load_model
-from .predicting import Predictor
+from .predictor import Predictor
 
 _RESULT_NAME = re.compile(r"(\.mask|\.overlay|\.boxes|_matches|_sr\d|_denoise\d+)\.png$")
 
@@ -57,7 +57,7 @@ def predict(
     files = list(dict.fromkeys(expand_images(paths)))
     table = output and output_file(output, [*files, *files_of(model)], TABLE_SUFFIXES)
     predictor = Predictor(model, **options)
-    suffixes, stems = predictor._use.suffixes(**predictor._options), {}
+    suffixes, stems = predictor._inference.suffixes(**predictor._options), {}
     if suffixes:
         folder, stems = OutputFolder(output_dir), _output_stems(files)
         names = [stem + suffix for stem in stems.values() for suffix in suffixes.values()]
@@ -75,7 +75,7 @@ def predict(
                 folder.add({name: result._render(key) for key, name in written.items()})
             yield result.to_dict() | {key: str(folder.path / name) for key, name in written.items()}
 
-    return tabulated(records(), table) if table else records()
+    return write_table(records(), table) if table else records()
 
 
 def embed(

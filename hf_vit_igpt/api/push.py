@@ -6,9 +6,10 @@ from typing import Any
 
 from huggingface_hub import ModelCard
 
+from ..global_state import restore_global_state
 from ..hub.model_card import card_text, published_card
 from ..hub.space import space_files
-from ..hub.uploading import Repository, is_users_card, saying_how_to_retry
+from ..hub.uploading import Repository, is_users_card, suggest_retry_command
 from ..models.base_model import VisionPreTrainedModel
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import NotFoundError
@@ -16,11 +17,10 @@ from ..outputs.files import write
 from ..outputs.ownership import CARD_NAME, holds_own_model, is_blank_card
 from ..tasks import task_of
 from ..tasks.task import card_facts
-from .loading import ModelSource, is_named, load_model, saved_somewhere
-from .process_state import leaving_no_trace
+from .loading import ModelSource, as_saved_model, is_named, load_model
 
 
-@leaving_no_trace()
+@restore_global_state()
 def push(
     model: ModelSource,
     repo_id: str,
@@ -43,13 +43,13 @@ def push(
         token: By default that of `hf auth login` or `HF_TOKEN`.
         space: Also create a Gradio Space of the same name, which runs the page of `hf-vit-igpt serve`.
     """
-    with saved_somewhere(saved := getattr(model, "output_dir", None) or model, processor) as source:
+    with as_saved_model(saved := getattr(model, "output_dir", None) or model, processor) as source:
         if not Path(source).is_dir():
             raise NotFoundError(f"{model} is not a folder; push takes a saved model")
         network, processor, task = loaded = load_model(source, device="cpu")  # what does not load is not shared
         if space:
             loaded.trained_task()
-        retry = saying_how_to_retry(source, repo_id, revision, license=license, private=private, space=space)
+        retry = suggest_retry_command(source, repo_id, revision, license=license, private=private, space=space)
         with retry if is_named(saved) else nullcontext():  # any other folder is temporary
             repository = Repository.prepare(repo_id, private, revision, token, license)
             demo = repository.space() if space else None

@@ -13,22 +13,22 @@ from transformers import PrinterCallback
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 
 from ..data.loading import DATA_OPTIONS, Source
+from ..global_state import restore_global_state
 from ..hub.loading import preset_family
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError, as_input_error
-from ..outputs.files import explained_write
-from ..tasks import task_named
+from ..outputs.files import explain_write_errors
+from ..tasks import get_task
 from ..tasks.task import Task, card_facts
 from ..training.checkpoints import RoomForCheckpoints
-from ..training.console import Console, say
-from ..training.processes import num_launched
+from ..training.console import Console, print_status
+from ..training.processes import num_processes_launched
 from ..training.trainer import VisionTrainer
 from .finishing import finish_classifier
 from .folds import cross_validate
-from .loading import Device, ModelSource, saved_somewhere
+from .loading import Device, ModelSource, as_saved_model
 from .methods import HEAD
 from .planning import Plan, Request, plan_run
-from .process_state import leaving_no_trace
 from .run import Run
 from .run_command import public_command
 from .run_folder import RunFolder, recipe_text
@@ -38,7 +38,7 @@ from .time_limit import deadline_for, training_seconds
 _OF_THE_LAST_RUN = ("push_to_hub", "report_to")
 
 
-@leaving_no_trace()
+@restore_global_state()
 def train(
     task: str,
     data: Source,
@@ -75,7 +75,7 @@ def train(
         **options: Any other flag of `hf-vit-igpt train`, such as `time_limit` or `group_by`: a field of
             `VisionTrainingArguments` or of the model's config, or an argument of `load_images`.
     """
-    chosen, deadline = task_named(task), deadline_for(options.get("time_limit"))
+    chosen, deadline = get_task(task), deadline_for(options.get("time_limit"))
     if folds is not None:
         _check_folds(folds, chosen, options)
     with ExitStack() as stack:
@@ -84,17 +84,17 @@ def train(
         folder = RunFolder(place, resume, overwrite_output_dir)
         if model is None:
             model = (resume and folder.saved_option("model")) or folder.checkpoint or chosen.default_model
-            say(f"No model was named, so this run starts from {model}.")
+            print_status(f"No model was named, so this run starts from {model}.")
         name = _name_of(model)
         teaching = {"teacher": _recorded(teacher), "unlabelled_data": _recorded(unlabelled_data)}
         folder.check_same(teaching)
-        source = stack.enter_context(saved_somewhere(model, processor))
+        source = stack.enter_context(as_saved_model(model, processor))
         request = Request(device, class_names, method, deadline, not folds, teacher, unlabelled_data)
         started = time.monotonic()
         plan = plan_run(
             chosen, data, folder, source, request._replace(deadline=_part_of(deadline, 1 + (folds or 0))), options
         )
-        outcome = Outcome(time.monotonic() - started if plan.study or plan.taught else 0.0)
+        outcome = Outcome(time.monotonic() - started if plan.study or plan.soft_labels else 0.0)
         if folds:
             run_fold = partial(_run_fold, plan, source, request, options)
             scores, outcome.temperature = cross_validate(plan.train, folds, options.get("split_seed", 0), run_fold)
@@ -118,7 +118,7 @@ def train(
         if run.scores:
             if output_dir is None:
                 run.output_dir = run.scores["output_dir"] = None
-            say("\n".join(run._summary()))
+            print_status("\n".join(run._summary()))
             if trainer.args.push_to_hub:
                 run.scores["url"] = trainer.repository.upload(folder.path, "End of training").commit_url
         return run
@@ -129,7 +129,7 @@ def _part_of(deadline: float | None, num_runs: int) -> float | None:
 
 
 def _check_folds(folds: int, task: Task, options: dict[str, Any]) -> None:
-    if not task.is_classifier or folds < 2 or options.get("streaming") or num_launched() > 1:
+    if not task.is_classifier or folds < 2 or options.get("streaming") or num_processes_launched() > 1:
         raise InputError(f"folds={folds} must be at least 2, and is for classification of stored data in one process")
 
 
@@ -144,8 +144,8 @@ def _run_fold(
         plan = plan_run(whole.task, splits, folder, source, request, own)
         trainer = _fit(plan, folder, recipe_text({}), request.deadline)
         model = saved_model(plan, trainer, Path(place, "model"))
-    assert trainer.learning is not None
-    temperature = finish_classifier(plan, model, trainer.learning, None)
+    assert trainer.task_data is not None
+    temperature = finish_classifier(plan, model, trainer.task_data, None)
     return scored(plan, trainer, model, splits["validation"])[0], temperature
 
 
@@ -159,12 +159,12 @@ def _recorded(source: Any) -> str | None:
 
 def _fit(plan: Plan, folder: RunFolder, recipe: str, deadline: float | None) -> VisionTrainer:
     args, validation = plan.args, plan.held_out.get("validation")
-    with explained_write(folder.path), as_input_error("a training argument is wrong", ValueError):
+    with explain_write_errors(folder.path), as_input_error("a training argument is wrong", ValueError):
         trainer = VisionTrainer(
-            plan.model, args, None, plan.taught or plan.train, validation, plan.processor, task=plan.task.name
+            plan.model, args, None, plan.soft_labels or plan.train, validation, plan.processor, task=plan.task.name
         )
-    if trainer.use is not None and plan.held_out:
-        trainer.use.metric()  # what scoring needs should stop the run now, not at its end
+    if trainer.inference is not None and plan.held_out:
+        trainer.inference.metric()  # what scoring needs should stop the run now, not at its end
     trainer.remove_callback(PrinterCallback if args.disable_tqdm else DEFAULT_PROGRESS_CALLBACK)
     trainer.add_callback(RoomForCheckpoints(folder.path))
     if trainer.is_world_process_zero():
@@ -174,7 +174,7 @@ def _fit(plan: Plan, folder: RunFolder, recipe: str, deadline: float | None) -> 
         return trainer
     if deadline is not None and trainer._clock is not None:
         trainer._clock.seconds = training_seconds(plan, trainer, deadline)
-    say(f"Training {plan.model.num_parameters(only_trainable=True):,} parameters on {args.device}.")
+    print_status(f"Training {plan.model.num_parameters(only_trainable=True):,} parameters on {args.device}.")
     with closing(Console(plan.task.main_metric)) as console:
         trainer.add_callback(console)
         trainer.train(resume_from_checkpoint=folder.checkpoint)

@@ -19,25 +19,25 @@ from ..data.groups import group_numbers
 from ..data.loading import DATA_OPTIONS, Source, find_data
 from ..data.splits import SPLITS, split_name, with_validation
 from ..data.workers import read_batches
+from ..global_state import restore_global_state
 from ..metrics.calibration import interval
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
-from ..models.igpt_sampling import inference
+from ..models.igpt_sampling import evaluation_mode
 from ..outputs.files import write
 from ..outputs.folders import OutputFolder
 from ..outputs.ownership import PAGE_NAME, REPORT, REPORT_FILES, SPLIT_NAME
 from ..plots.page import Report
-from ..tasks.task import Learning, Model, Task, Use
+from ..tasks.task import Model, Task, TaskData, TaskInference
 from ..training.scoring import Scorer
 from .loading import Device, ModelSource, load_model
-from .process_state import leaving_no_trace
 from .report_page import report_page, too_few
 from .splitting import SplitRecord, split_settings, with_copies_grouped
 
 logger = logging.getLogger(__name__)
 
 
-@leaving_no_trace()
+@restore_global_state()
 def evaluate(
     model: ModelSource,
     data: Source,
@@ -73,18 +73,18 @@ def evaluate(
         raise InputError(f"the {task.name} task has no report")
     if folder := report_dir and OutputFolder(report_dir):
         folder.check(REPORT_FILES)
-    learning = task.learning(config, loaded.processor)
-    reading, wants_validation = learning.data_options | data_options, split_name(split or "") == "validation"
+    task_data = task.data(config, loaded.processor)
+    reading, wants_validation = task_data.data_options | data_options, split_name(split or "") == "validation"
     found = find_data(data, holds_out=split is not None and not wants_validation, **reading)
     splits = found.splits
     if wants_validation and "validation" not in splits and isinstance(splits.get("train"), Dataset):
         record = _split_record(model, loaded.model)
         taken = record.taken_from(splits["train"]) if record else None
         splits = with_validation(splits, *split_settings(reading)) if taken is None else {**splits, "validation": taken}
-    if found.legend is not None:
-        learning.check_legend(found.legend)
+    if found.label_map is not None:
+        task_data.check_label_map(found.label_map)
     if split is None:
-        usable = [name for name in reversed(SPLITS) if name in splits and learning.can_score(splits[name])]
+        usable = [name for name in reversed(SPLITS) if name in splits and task_data.can_score(splits[name])]
         name = usable[0] if usable else next(iter(splits))
         if name == "train":
             logger.warning(
@@ -97,11 +97,11 @@ def evaluate(
         raise InputError(
             "with streaming, evaluate scores only held-out splits: name the shards so, or pass --split validation"
         )
-    use = task.use(config, loaded.processor)
+    inference = task.inference(config, loaded.processor)
     dataset = with_copies_grouped(splits[name]) if task.is_classifier else splits[name]
     seconds: list[float] | None = None if optimize is None else []
     scores, report = score(
-        loaded.model, task, learning, use, dataset, batch_size, bool(folder), dataloader_num_workers, seconds
+        loaded.model, task, task_data, inference, dataset, batch_size, bool(folder), dataloader_num_workers, seconds
     )
     name = "all" if split is None and name == "train" else name
     if note := too_few("scored" if name == "all" else name, scores):
@@ -113,7 +113,9 @@ def evaluate(
                 write(staging / file, content)
     if seconds:
         plain, plain_seconds = load_model(model, processor, device, **options).model, list[float]()
-        before, _ = score(plain, task, learning, use, dataset, batch_size, False, dataloader_num_workers, plain_seconds)
+        before, _ = score(
+            plain, task, task_data, inference, dataset, batch_size, False, dataloader_num_workers, plain_seconds
+        )
         scores["speedup"] = median(map(truediv, plain_seconds, seconds))
         scores["score_change"] = {key: scores[key] - before[key] for key in before if isinstance(before[key], float)}
     return {"task": task.name, "split": name, **scores}
@@ -134,8 +136,8 @@ def _split_record(source: ModelSource, model: Model) -> SplitRecord | None:
 def score(
     model: Model,
     task: Task,
-    learning: Learning,
-    use: Use,
+    task_data: TaskData,
+    inference: TaskInference,
     dataset: Dataset,
     batch_size: int,
     with_report: bool,
@@ -143,13 +145,15 @@ def score(
     seconds: list[float] | None = None,
 ) -> tuple[dict[str, Any], Report]:
     """`seconds` gets each batch's time in the model and the metric."""
-    rows, scorer, summaries = learning.rows(dataset), Scorer(use), []
-    batches = read_batches(rows, use.batch_size(batch_size), learning.collate, "Scoring", model.device, num_workers)
-    with inference(model):
+    rows, scorer, summaries = task_data.rows(dataset), Scorer(inference), []
+    batches = read_batches(
+        rows, inference.batch_size(batch_size), task_data.collate, "Scoring", model.device, num_workers
+    )
+    with evaluation_mode(model):
         for batch in batches:
             batch = send_to_device(batch, model.device)
             if seconds == []:
-                use.assess(model, batch)  # engines are built in the first call
+                inference.assess(model, batch)  # engines are built in the first call
             started = time.perf_counter()
             summary = scorer.add(model, batch)
             if seconds is not None:
@@ -162,4 +166,6 @@ def score(
     }
     if task.is_classifier:
         scores["accuracy_interval"] = interval(scores["accuracy"], group_numbers(dataset))
-    return scores, use.report(rows, *map(torch.cat, zip(*summaries, strict=True))) if with_report else Report({}, [])
+    return scores, inference.report(rows, *map(torch.cat, zip(*summaries, strict=True))) if with_report else Report(
+        {}, []
+    )

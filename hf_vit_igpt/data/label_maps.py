@@ -17,15 +17,15 @@ _CALLED_SO = re.compile(r"class|label|colou?r|legend|palette|names|categor|objec
 _HEX = re.compile(r"#[0-9a-fA-F]{6}")
 _HEADINGS = {"name", "names", "class", "classes", "label", "labels", "category", "title"}
 _ID_HEADINGS = {"id", "idx", "index", "value", "pixel"}
-_MOST_BYTES = 1 << 20
+_MAX_BYTES = 1 << 20
 
 
-class Legend(NamedTuple):
+class LabelMap(NamedTuple):
     place: str
     names: dict[str, str]  # by a value such as "3", or a colour such as "#804080"
     is_sure: bool = False  # or else a file that may be about something else
 
-    def from_zero(self, highest: int) -> "Legend":
+    def from_zero(self, highest: int) -> "LabelMap":
         """A list of classes often leaves out the background, whose id is 0."""
         ids = {int(key): name for key, name in self.names.items() if key.isdecimal()}
         if self.is_sure or not ids:
@@ -94,12 +94,12 @@ def _text_rows(text: str, is_table: bool) -> list[list[str]]:
     return [re.split(r"[\s,;:()\[\]\"]+", line) for line in lines if line != "__ignore__"]
 
 
-def read_legend(file: Path) -> Legend | None:
+def read_label_map(file: Path) -> LabelMap | None:
     if file.name == "id2label.json":
         content = read_json(file)
         if not isinstance(content, dict) or not all(re.fullmatch(r"-?\d+", key.strip()) for key in content):
             raise InputError(f'{file} must map ids to names, as in {{"0": "sky", "1": "road"}}')
-        return Legend(str(file), {str(int(key)): str(name) for key, name in content.items()}, is_sure=True)
+        return LabelMap(str(file), {str(int(key)): str(name) for key, name in content.items()}, is_sure=True)
     suffix = file.suffix.lower()
     rows = _json_rows(read_json(file)) if suffix == ".json" else _text_rows(read_text(file), suffix != ".txt")
     entries = [_entries(cells, position) for position, cells in enumerate(rows)]
@@ -109,21 +109,23 @@ def read_legend(file: Path) -> Legend | None:
     for key, name in (entry for row in entries for entry in row):
         if names.setdefault(key, name) != name:
             raise InputError(f"{file} calls {key} both {names[key]!r} and {name!r}")
-    return Legend(str(file), names)
+    return LabelMap(str(file), names)
 
 
 @once
-def legend_in(folder: Folder) -> Legend | None:
+def legend_in(folder: Folder) -> LabelMap | None:
     """id2label.json, or else the class list that lies highest. Those beside it, as in other splits, must agree."""
     tables = {table.file for table in tables_in(folder)}
     files = [file for file in folder.others if file.name == "id2label.json"] or [
         file
         for file in folder.with_suffix(".csv", ".tsv", ".txt", ".json")
         if _CALLED_SO.search(file.stem.lower()) and file not in tables and not is_sidecar(folder, file)
-        if file.stat().st_size < _MOST_BYTES
+        if file.stat().st_size < _MAX_BYTES
     ]
     legends = {
-        file: legend for file in sorted(files, key=lambda file: len(file.parts)) if (legend := read_legend(file))
+        file: label_map
+        for file in sorted(files, key=lambda file: len(file.parts))
+        if (label_map := read_label_map(file))
     }
     if not legends:
         return None

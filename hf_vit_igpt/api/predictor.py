@@ -8,15 +8,15 @@ import numpy as np
 
 from ..data.decoding import Decoded, decode_in_batches
 from ..data.files import expand_images
+from ..global_state import restore_global_state
 from ..models.backbone import BackboneMixin
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
-from ..models.igpt_sampling import inference
+from ..models.igpt_sampling import evaluation_mode
 from ..models.images import as_list
 from ..tasks.results import Failure, Result, Results
-from ..tasks.task import Use
+from ..tasks.task import TaskInference
 from .loading import Device, ModelSource, load_model
-from .process_state import leaving_no_trace
 
 
 def _is_one(images: Any) -> bool:
@@ -52,12 +52,16 @@ class Predictor:
         batch_size: int = 16,
         **options: Any,
     ) -> None:
-        with leaving_no_trace():
+        with restore_global_state():
             self._loaded = load_model(model, processor, device, optimize, calibration_data)
         self.model, self.processor, task = self._loaded
         self.task = task and task.name
-        self._use = (task.use if task else Use)(self.model.config, self.processor)
-        self._batch_size, self._is_fast, self._options = self._use.batch_size(batch_size), optimize == "fast", options
+        self._inference = (task.inference if task else TaskInference)(self.model.config, self.processor)
+        self._batch_size, self._is_fast, self._options = (
+            self._inference.batch_size(batch_size),
+            optimize == "fast",
+            options,
+        )
         if options:
             self._check(options)
 
@@ -97,19 +101,19 @@ class Predictor:
 
     def _results(self, images: list[Any], options: dict[str, Any], keeps_files: bool) -> Iterator[Result]:
         self._check(options := self._options | {name: value for name, value in options.items() if value is not None})
-        with inference(self.model):
-            options = self._use.prepare(self.model, **options)
+        with evaluation_mode(self.model):
+            options = self._inference.prepare(self.model, **options)
         is_reduced = self._is_fast and not self._loaded.trained_task().predicts_places
         batches = decode_in_batches(
-            self.processor, images, self._batch_size, self.processor.least_side if is_reduced else None
+            self.processor, images, self._batch_size, self.processor.min_side if is_reduced else None
         )
         return (result for batch in batches for result in self._predict(batch, options, keeps_files))
 
     def _predict(self, batch: list[Decoded], options: dict[str, Any], keeps_files: bool) -> Iterator[Result]:
         good = [image for image in batch if image.error is None]
         try:
-            with inference(self.model):
-                found = iter(self._use.predict(self.model, good, **options) if good else ())
+            with evaluation_mode(self.model):
+                found = iter(self._inference.predict(self.model, good, **options) if good else ())
         except InputError as error:  # a size that the model refuses
             if self.processor.output_size:
                 raise
@@ -120,8 +124,8 @@ class Predictor:
             yield result
 
     def _features(self, images: Sequence[Decoded], layer: int) -> np.ndarray:
-        backbone, inputs = self.model.base_model, self._use.inputs(self.model, images)
-        with inference(self.model):
+        backbone, inputs = self.model.base_model, self._inference.inputs(self.model, images)
+        with evaluation_mode(self.model):
             if layer == -1:
                 pooled = backbone(**inputs, pooled_only=True).pooler_output
             elif isinstance(backbone, BackboneMixin):

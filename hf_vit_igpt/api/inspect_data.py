@@ -12,21 +12,21 @@ from typing import Any
 
 from datasets import DatasetDict
 
-from ..data.census import take_census
+from ..data.census import collect_statistics
 from ..data.classes import warn_of_untrained_classes
-from ..data.duplicates import copies_in, copy_groups, warn_of_copies
+from ..data.duplicates import duplicate_groups, list_duplicates, warn_of_duplicates
 from ..data.labels import UNLABELLED, class_names
 from ..data.layouts import other_tasks
 from ..data.loading import DATA_OPTIONS, Source, find_data
-from ..data.mask_values import UNUSED, Coding, class_ids
+from ..data.mask_values import UNUSED, MaskEncoding, class_ids
 from ..data.objects import object_classes, upright_size
-from ..data.rows import fetched, undecoded
-from ..data.sources.found import Found
+from ..data.rows import download_if_remote, without_decoding
+from ..data.sources.found import LoadedData
 from ..data.summary import describe, label_counts
 from ..models.errors import InputError
 from ..outputs.folders import OutputFolder
-from ..tasks import task_named
-from ..tasks.segmentation import UNLABELLED_ID, check_mask_size, mask_coding
+from ..tasks import get_task
+from ..tasks.segmentation import UNLABELLED_ID, check_mask_size, find_mask_encoding
 from .inspection_page import inspection_page
 from .run_command import flag_words
 
@@ -107,25 +107,25 @@ def _collected_warnings() -> Iterator[list[str]]:
         found += dict.fromkeys(record.getMessage() for record in handler.buffer)
 
 
-def _mask_classes(splits: DatasetDict, coding: Coding, errors: list[str]) -> Counter[int]:
+def _mask_classes(splits: DatasetDict, encoding: MaskEncoding, errors: list[str]) -> Counter[int]:
     """In how many masks each class occurs."""
     counts: Counter[int] = Counter()
-    for row in (row for split in splits.values() if "mask" in split.features for row in undecoded(split)):
+    for row in (row for split in splits.values() if "mask" in split.features for row in without_decoding(split)):
         try:
-            ids = class_ids(fetched(row["mask"]), coding.values, UNLABELLED_ID)
+            ids = class_ids(download_if_remote(row["mask"]), encoding.values, UNLABELLED_ID)
             counts.update(ids.unique().tolist())
-            if isinstance(row["image"], dict) and (size := upright_size(fetched(row["image"]))):
+            if isinstance(row["image"], dict) and (size := upright_size(download_if_remote(row["image"]))):
                 check_mask_size(row["mask"], ids, size[::-1])
         except InputError as error:
             errors.append(str(error))
     return counts
 
 
-def _classes(found: Found, task: str, errors: list[str]) -> tuple[dict[str, int], Coding | None]:
+def _classes(found: LoadedData, task: str, errors: list[str]) -> tuple[dict[str, int], MaskEncoding | None]:
     if task == "segmentation":
-        coding = mask_coding(found.splits, found.legend, skips_bad=True)
-        counts, values = _mask_classes(found.splits, coding, errors), coding.values or coding.names
-        return {name: counts[index] for index, name in enumerate(coding.names) if values[index] != UNUSED}, coding
+        encoding = find_mask_encoding(found.splits, found.label_map, skips_bad=True)
+        counts, values = _mask_classes(found.splits, encoding, errors), encoding.values or encoding.names
+        return {name: counts[index] for index, name in enumerate(encoding.names) if values[index] != UNUSED}, encoding
     names = next(filter(None, (object_classes(split) or class_names(split) for split in found.splits.values())), [])
     counts = sum(map(label_counts, found.splits.values()), Counter())
     if counts[UNLABELLED]:
@@ -155,7 +155,7 @@ def inspect_data(
         raise InputError(f"{unknown[0]} does not apply to inspecting data")
     if folder := report_dir and OutputFolder(report_dir):
         folder.check([PAGE_NAME])
-    wanted = task_named(task).learning.data_options if task else {}
+    wanted = get_task(task).data.data_options if task else {}
     with _collected_warnings() as warnings:
         found = find_data(data, **{**wanted, "validation_fraction": 0, **options})
         splits = found.splits
@@ -167,11 +167,11 @@ def inspect_data(
             or "restoration" * (found.layout == "pairs")
             or next(each for column, each in _TASK_OF_COLUMN.items() if column in columns)
         )
-        census = take_census(list(splits.values()))
-        copies = copies_in(splits, census.hashes, copy_groups(census.hashes))
-        warn_of_copies(copies)
+        census = collect_statistics(list(splits.values()))
+        copies = list_duplicates(splits, census.hashes, duplicate_groups(census.hashes))
+        warn_of_duplicates(copies)
         has_bad_files = bool(census.errors)
-        classes, coding = _classes(found, task, census.errors)
+        classes, encoding = _classes(found, task, census.errors)
         if census.errors:
             logger.warning(f"{len(census.errors):,} files cannot be used; {census.errors[0]}")
     others = other_tasks(found.folder) if found.folder else {}
@@ -185,7 +185,7 @@ def inspect_data(
         other_tasks=[name for name in others if name != task and (name, task) != ("classification", "reid")],
         splits={name: len(split) for name, split in splits.items()},
         classes=classes,
-        mask_values=coding and coding.meanings(),
+        mask_values=encoding and encoding.meanings(),
         sizes={f"{width}x{height}": count for (width, height), count in census.sizes.most_common(_SIZES_SHOWN)},
         modes=dict(census.modes.most_common()),
         unreadable=census.errors,
@@ -198,6 +198,6 @@ def inspect_data(
     )
     if folder:
         folder.add(
-            {PAGE_NAME: inspection_page(place, inspection._summary(), inspection.to_dict(), splits, coding, copies)}
+            {PAGE_NAME: inspection_page(place, inspection._summary(), inspection.to_dict(), splits, encoding, copies)}
         )
     return inspection

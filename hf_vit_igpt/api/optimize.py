@@ -13,7 +13,7 @@ from torchvision.transforms.v2.functional import center_crop
 
 from ..data.files import expand_images
 from ..data.loading import find_data
-from ..data.rows import undecoded
+from ..data.rows import without_decoding
 from ..hub.loading import load_processor, saved_class
 from ..models.base_config import height_and_width
 from ..models.base_processor import VisionImageProcessor
@@ -68,7 +68,7 @@ def _images(data: Any) -> list[Any]:
         images = expand_images(data)
         return [images[index] for index in _some(len(images))]
     splits = find_data(data, holds_out=False, target="images").splits
-    rows = undecoded(splits["train"] if "train" in splits else next(iter(splits.values())))
+    rows = without_decoding(splits["train"] if "train" in splits else next(iter(splits.values())))
     return [
         row["image"] for row in (rows.select(_some(len(rows))) if isinstance(rows, Dataset) else rows.take(_NUM_IMAGES))
     ]
@@ -87,8 +87,8 @@ def calibration_images(model: Any, data: Any, processor: VisionImageProcessor | 
         processor = load_processor(saved_class(model.name_or_path)[0], model.name_or_path)
     values, tile = [], torch.tensor(height_and_width(model.config.image_size))
     for image in _images(data):
-        frame = model.config._fitted(processor.frame(processor.read(image)))
-        if processor.least_side is None:  # the model reads tiles, at the image's own scale
+        frame = model.config.resize_to_patches(processor.resize_and_crop(processor.read(image)))
+        if processor.min_side is None:  # the model reads tiles, at the image's own scale
             frame = center_crop(frame, tile.minimum(torch.tensor(frame.shape[-2:])).tolist())
         values.append(processor.encode([frame])["pixel_values"])
     return values

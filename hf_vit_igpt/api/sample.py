@@ -7,19 +7,19 @@ from typing import Any
 from tqdm import tqdm
 
 from ..data.files import expand_images
+from ..global_state import restore_global_state
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
-from ..models.igpt_sampling import inference
+from ..models.igpt_sampling import evaluation_mode
 from ..outputs.files import output_file
 from ..outputs.folders import save
-from ..plots.sheets import animated
+from ..plots.sheets import make_gif
 from ..tasks.results import Samples
 from ..tasks.task import SampleRequest
 from .loading import Device, ModelSource, load_model
-from .process_state import leaving_no_trace
 
 
-@leaving_no_trace()
+@restore_global_state()
 def sample(
     model: ModelSource,
     output: str | os.PathLike | None = None,
@@ -51,10 +51,10 @@ def sample(
         raise InputError(f"a {task.name} model does not generate images")
     task.check_options(options, ("num_images", "seed", "batch_size", *task.sample_options))
     request = SampleRequest(**options, progress=partial(tqdm, desc="Sampling", leave=False, delay=2))
-    with inference(loaded.model):
-        samples = task.use(loaded.model.config, loaded.processor).generate(loaded.model, request)
+    with evaluation_mode(loaded.model):
+        samples = task.inference(loaded.model.config, loaded.processor).generate(loaded.model, request)
     if animation:
-        save(animation, animated(samples._frames))
+        save(animation, make_gif(samples._frames))
     if path:
         save(path, samples.plot())
         samples.output = str(path)

@@ -23,7 +23,8 @@ from ..data.rows import Example
 from ..data.splits import SPLITS, with_validation
 from ..data.summary import describe
 from ..data.workers import read_batches
-from ..hardware import device_named
+from ..global_state import restore_global_state
+from ..hardware import resolve_device
 from ..hub.loading import ModelClass, load_processor, load_weights, saved_family
 from ..models.backbone import BackboneMixin
 from ..models.base_config import height_and_width
@@ -35,11 +36,10 @@ from ..outputs.folders import OutputFolder, save
 from ..outputs.ownership import DESCRIPTION, MODEL
 from ..plots.probes import plot_probes
 from ..tasks.results import Plotted
-from ..tasks.task import Learning, Model, Use
-from ..training.console import say
+from ..tasks.task import Model, TaskData, TaskInference
+from ..training.console import print_status
 from ..training.linear_probe import Labelled, LinearProbe, fit_probe
-from .loading import Device, ModelSource, saved_somewhere
-from .process_state import leaving_no_trace
+from .loading import Device, ModelSource, as_saved_model
 
 _RAW_SIDE = 32  # larger images shrink to this for the raw-pixel probe
 
@@ -54,7 +54,7 @@ class ProbeScores(Plotted, dict):
         return plot_probes(self)
 
 
-@leaving_no_trace()
+@restore_global_state()
 def probe(
     model: ModelSource,
     data: Source,
@@ -81,9 +81,9 @@ def probe(
         max_train_images: Fit on a random subset of this size.
         **options: Arguments of `load_images`, or config fields such as `pooling`.
     """
-    place, plot_file = device_named(device), plot and output_file(plot)
+    place, plot_file = resolve_device(device), plot and output_file(plot)
     loading = {name: options.pop(name) for name in DATA_OPTIONS if name in options}
-    with saved_somewhere(model, processor) as source:
+    with as_saved_model(model, processor) as source:
         family = saved_family(source)
         if not issubclass(family.models[AutoModel], BackboneMixin):
             raise InputError(f"probe does not apply to {family.name}; train with --freeze_backbone to fit a head alone")
@@ -97,7 +97,7 @@ def probe(
         splits, scored_split = _three_splits(
             load_images(data, **{"target": "labels", **loading}), max_train_images, seed
         )
-        say(describe(splits))
+        print_status(describe(splits))
         processor, matching = load_processor(family, source).for_fine_tuning(options)
         classes = {"id2label": classes_of(splits["train"], {}), "problem_type": "single_label_classification"}
         overrides = {**family.config_class.from_pretrained(source).probe_fields, **matching, **options, **classes}
@@ -149,11 +149,11 @@ def _three_splits(splits: DatasetDict, max_train_images: int | None, seed: int) 
     return splits, scored_split
 
 
-def _collate(learning: Learning, examples: Sequence[Example]) -> tuple[Tensor, Tensor, list[Any]]:
+def _collate(task_data: TaskData, examples: Sequence[Example]) -> tuple[Tensor, Tensor, list[Any]]:
     """The model's input, the raw pixels and the labels."""
-    frames = [learning.frame(example) for example in examples]
-    (inputs,) = learning.processor.encode(frames).values()
-    size = height_and_width([min(_RAW_SIDE, side) for side in learning.processor.output_size or (_RAW_SIDE,) * 2])
+    frames = [task_data.resize_and_crop(example) for example in examples]
+    (inputs,) = task_data.processor.encode(frames).values()
+    size = height_and_width([min(_RAW_SIDE, side) for side in task_data.processor.output_size or (_RAW_SIDE,) * 2])
     raw = torch.stack([to_bytes(resize(frame, size)).flatten() for frame in frames])
     return inputs, raw, [example.label for example in examples]
 
@@ -169,8 +169,8 @@ def _extract(
 ) -> Features:
     """Every layer's pooled features, in one pass over the images."""
     config, device = backbones["trained"].config, backbones["trained"].device
-    parts, labels, size = defaultdict(list), [], Use(config, processor).batch_size(batch_size)
-    rows, collate = labelled_rows(dataset, config), partial(_collate, Learning(config, processor))
+    parts, labels, size = defaultdict(list), [], TaskInference(config, processor).batch_size(batch_size)
+    rows, collate = labelled_rows(dataset, config), partial(_collate, TaskData(config, processor))
     for inputs, raw, classes in read_batches(rows, size, collate, f"Features of {split}", device, workers):
         for name, backbone in backbones.items():
             layers = backbone.features(inputs.to(device), range(config.num_hidden_layers + 1), form="pooled")

@@ -17,6 +17,7 @@ from ..convert.to_onnx import to_onnx
 from ..convert.to_openvino import to_openvino
 from ..convert.to_stock import to_stock
 from ..convert.torchvision_vit import from_torchvision
+from ..global_state import restore_global_state
 from ..hub.loading import is_adapter, load_processor, saved_class
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError, as_input_error
@@ -25,11 +26,10 @@ from ..models.vit_processor import PatchViTImageProcessor
 from ..outputs.folders import OutputFolder
 from ..outputs.ownership import DESCRIPTION, MODEL
 from ..tasks import task_of
-from ..tasks.task import Model, Use
+from ..tasks.task import Model, TaskInference
 from ..training.lora import merge_adapter
-from .loading import ModelSource, load_model, saved_somewhere
-from .optimizing import calibration_images
-from .process_state import leaving_no_trace
+from .loading import ModelSource, as_saved_model, load_model
+from .optimize import calibration_images
 
 logger = logging.getLogger(__name__)
 
@@ -50,8 +50,10 @@ def _to_graph(model: Model, processor: VisionImageProcessor, folder: Path, to: s
         raise InputError(f"the graph of a {type(model).__name__} reads no pixel values, so it has no static int8")
     exported = Exported(model, processor, [] if data is None else calibration_images(model, data, processor)).eval()
     result, task = exported.compared(_GRAPH_WRITERS[to](exported, folder)), task_of(model)
-    use = (task.use if task else Use)(model.config, processor)
-    exported.write_settings(folder, to, task.name if task else None, {"suffixes": use.suffixes(), **use.export_facts()})
+    inference = (task.inference if task else TaskInference)(model.config, processor)
+    exported.write_settings(
+        folder, to, task.name if task else None, {"suffixes": inference.suffixes(), **inference.export_facts()}
+    )
     return result
 
 
@@ -79,7 +81,7 @@ def _read(source: str, num_attention_heads: int | None, fields: dict[str, Any]) 
     return load_model(source, device="cpu", **fields)[:2]
 
 
-@leaving_no_trace()
+@restore_global_state()
 def export(
     model: ModelSource,
     output_dir: str | os.PathLike,
@@ -108,7 +110,7 @@ def export(
         raise InputError(f"calibration_data is for {' and '.join(_GRAPH_WRITERS)}, not for {to}")
     folder = OutputFolder(output_dir)
     folder.check_free(overwrite_output_dir)
-    with saved_somewhere(model, processor) as source:
+    with as_saved_model(model, processor) as source:
         network, processor = _read(source, num_attention_heads, {"restorations": [restoration]} if restoration else {})
         folder.check_not_source(source)
     # A graph may stand beside the model that it came from, but beside no other.

@@ -15,7 +15,7 @@ def _without_bar(factory: Callable[..., Any], args: tuple, kwargs: dict[str, Any
 
 
 @contextmanager
-def leaving_no_trace() -> Iterator[None]:
+def restore_global_state() -> Iterator[None]:
     """Trainer seeds every generator, sets transformers' verbosity and picks a GPU, all for the whole process."""
     states, verbosity = (random.getstate(), np.random.get_state()), transformers.logging.get_verbosity()
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
