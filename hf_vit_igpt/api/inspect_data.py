@@ -23,12 +23,12 @@ from ..data.objects import object_classes, upright_size
 from ..data.rows import download_if_remote, without_decoding
 from ..data.sources.found import LoadedData
 from ..data.summary import describe, label_counts
+from ..hub.public_command import flag_words
 from ..models.errors import InputError
 from ..outputs.folders import OutputFolder
 from ..tasks import get_task
 from ..tasks.segmentation import UNLABELLED_ID, check_mask_size, find_mask_encoding
 from .inspection_page import inspection_page
-from .run_command import flag_words
 
 logger = logging.getLogger(__name__)
 

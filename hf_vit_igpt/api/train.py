@@ -15,6 +15,7 @@ from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 from ..data.loading import DATA_OPTIONS, Source
 from ..global_state import restore_global_state
 from ..hub.loading import preset_family
+from ..hub.public_command import public_command
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError, as_input_error
 from ..outputs.files import explain_write_errors
@@ -30,7 +31,6 @@ from .loading import Device, ModelSource, as_saved_model
 from .methods import HEAD
 from .planning import Plan, Request, plan_run
 from .run import Run
-from .run_command import public_command
 from .run_folder import RunFolder, recipe_text
 from .saving import Outcome, finish_run, saved_model, scored
 from .time_limit import deadline_for, training_seconds
