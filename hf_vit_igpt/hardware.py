@@ -1,11 +1,17 @@
 """What this machine can do."""
 
-import os
+import atexit
 import platform
+import shutil
+import tempfile
 from contextvars import ContextVar
+from functools import cache
+from pathlib import Path
 
 import torch
+from huggingface_hub import constants
 
+from .distributed import is_launched, local_rank
 from .models.errors import InputError
 
 # When the process began, by `time.monotonic`, if it is one of this package's commands and not a user's program.
@@ -34,10 +40,10 @@ def resolve_device(name: str | torch.device | None) -> torch.device:
 
 def process_device(name: str | torch.device | None) -> torch.device:
     """`resolve_device`, or under a launcher this process's own accelerator."""
-    place, rank = resolve_device(name), os.environ.get("LOCAL_RANK")
-    return (
-        place if place.type == "cpu" or place.index is not None or rank is None else torch.device(place.type, int(rank))
-    )
+    device = resolve_device(name)
+    if device.type == "cpu" or device.index is not None or not is_launched():
+        return device
+    return torch.device(device.type, local_rank())
 
 
 def has_fast_bf16(on_cpu: bool) -> bool:
@@ -50,3 +56,29 @@ def has_fast_bf16(on_cpu: bool) -> bool:
 def int8_overflows() -> bool:
     """Without VNNI, x86 adds two products of bytes in 16 bits, which overflow unless weights keep to 7 bits."""
     return platform.machine().lower() in ("x86_64", "amd64") and not torch.cpu._is_vnni_supported()
+
+
+def cache_folder(name: str) -> Path:
+    """Return a writable folder for one of this package's caches, in the Hugging Face home if possible."""
+    return writable_folder(Path(constants.HF_ASSETS_CACHE, "hf_vit_igpt", name))
+
+
+def writable_folder(preferred: str | Path) -> Path:
+    """Create and return `preferred`. If it cannot be written to, return a private temporary folder in its place.
+
+    The home folder is read-only in many containers. The temporary folder is removed when the process ends.
+    """
+    folder = Path(preferred).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return _temporary_replacement(folder)
+    return folder
+
+
+@cache
+def _temporary_replacement(folder: Path) -> Path:
+    replacement = tempfile.mkdtemp(prefix=f"hf-vit-igpt-{folder.name}-")
+    atexit.register(shutil.rmtree, replacement, ignore_errors=True)
+    return Path(replacement)
