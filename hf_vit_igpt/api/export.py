@@ -25,11 +25,11 @@ from ..models.remote_code import LOCAL_PATHS_FILE, is_hub_id, saved_code
 from ..models.vit_processor import PatchViTImageProcessor
 from ..outputs.folders import OutputFolder
 from ..outputs.ownership import DESCRIPTION, MODEL
+from ..speed.calibration import calibration_images
 from ..tasks import task_of
 from ..tasks.task import Model, TaskInference
 from ..training.lora import merge_adapter
 from .loading import ModelSource, as_saved_model, load_model
-from .optimize import calibration_images
 
 logger = logging.getLogger(__name__)
 

@@ -14,6 +14,7 @@ from ..hardware import has_fast_bf16
 from ..models.backbone import BackboneMixin
 from ..models.base_config import VisionConfig
 from ..models.base_model import VisionPreTrainedModel
+from ..models.base_processor import VisionImageProcessor
 from ..models.detr import QueryDETRModel
 from ..models.errors import InputError
 from ..models.igpt_config import IGPTConfig
@@ -21,6 +22,7 @@ from ..models.igpt_sampling import SamplingMixin
 from ..models.layers import run_blocks
 from ..models.vit_classification import PatchViTForImageClassification
 from .autocast import run_in_bf16
+from .calibration import calibration_images
 from .graph_layers import has_activation
 from .guarding import UnlessHooked, disagreement, has_hooks, unknown_part
 from .memory import paged, release_memory
@@ -132,6 +134,21 @@ def inference_copy(model: Model) -> Model:
         for name in ("engine", "sampler"):
             vars(part).pop(name, None)
     return twin.float().eval() if model.device.type == "cpu" else twin.eval()
+
+
+def optimize_in_place(
+    model: VisionPreTrainedModel, mode: str, calibration_data: Any, processor: VisionImageProcessor | None
+) -> None:
+    """Give an `inference_copy` the engines of a mode. The processor prepares the calibration data."""
+    calibration = []
+    if calibration_data is not None:
+        if mode != "fast" and "int8" not in str(mode):
+            raise InputError(f"calibration_data is for the modes fast and int8, not for {mode}")
+        if reason := calibration_obstacle(model):
+            logger.warning(f"The calibration data is not used: {reason}.")
+        else:
+            calibration = calibration_images(model, calibration_data, processor)
+    speed_up(model, mode, calibration)
 
 
 def speed_up(model: VisionPreTrainedModel, mode: str, calibration: Sequence[Tensor] = ()) -> None:
