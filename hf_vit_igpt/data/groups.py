@@ -1,5 +1,6 @@
 """Groups of images that must stay on one side of a split: a patient's, a burst's, or copies of one another."""
 
+import posixpath
 import re
 
 import numpy as np
@@ -8,7 +9,6 @@ from scipy.cluster.hierarchy import fcluster, linkage
 
 from ..models.errors import InputError, as_input_error
 from .duplicates import joined
-from .evidence.cells import key_of
 from .rows import image_names
 from .splits import GROUP
 
@@ -16,35 +16,66 @@ from .splits import GROUP
 _DISTANCES = (0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0.0)
 
 
+def _normalize_name(column: str) -> str:
+    return re.sub(r"[\s-]+", "_", column.lower())
+
+
 def group_column(dataset: Dataset, group_by: str) -> str | None:
-    return next((name for name in dataset.features if key_of(name) == key_of(group_by) != "image"), None)
+    """The column that `group_by` names, in any letter case: `patient_id` finds `Patient ID`."""
+    wanted = _normalize_name(group_by)
+    if wanted == "image":
+        return None
+    return next((name for name in dataset.features if _normalize_name(name) == wanted), None)
 
 
 def with_groups(dataset: Dataset, groups: list | np.ndarray) -> Dataset:
-    bare = dataset.remove_columns([GROUP] if GROUP in dataset.features else [])
-    return bare.add_column(GROUP, list(map(str, groups)))
+    """The dataset with each row's group in the column GROUP."""
+    if GROUP in dataset.features:
+        dataset = dataset.remove_columns(GROUP)
+    return dataset.add_column(GROUP, [str(group) for group in groups])
+
+
+def _path_below(root: str | None, path: str) -> str:
+    """The path from the data's folder, with forward slashes, so that one pattern serves on every system."""
+    path = path.replace("\\", "/")
+    if root is None:
+        return path
+    return posixpath.relpath(path, root.replace("\\", "/"))
+
+
+def _match_group(pattern: re.Pattern[str], path: str) -> str | None:
+    """What the pattern captures in the path. The file's name is tried too, so that `^` can mean its start."""
+    match = pattern.search(path) or pattern.search(posixpath.basename(path))
+    if match is None:
+        return None
+    return "/".join(str(part) for part in match.groups() or [match[0]])
 
 
 def grouped_by(dataset: Dataset, group_by: str, root: str | None, is_needed: bool) -> Dataset:
-    """By a column, or by what a regular expression finds in each path. A held-out split may lack both."""
-    if column := group_column(dataset, group_by):
-        found = [None if value is None else str(value) for value in dataset[column][:]]
-    elif "image" not in dataset.features:
-        return dataset  # a held-out split that lacks the column
-    else:
+    """Group the rows by a column, or by what a regular expression finds in each path below the folder `root`.
+
+    A held-out split, for which groups are not `is_needed`, stays as it is if none of its rows has a group.
+    """
+    column = group_column(dataset, group_by)
+    if column is not None:
+        groups = dataset[column][:]
+        problem = "is empty for"
+    elif "image" in dataset.features:
         with as_input_error(f"group_by={group_by!r} is neither a column nor a regular expression", re.error):
             pattern = re.compile(group_by)
-        paths = [name.removeprefix(f"{root}/") for name in image_names(dataset, range(len(dataset)))]
-        matches = (pattern.search(path) or pattern.search(path.rpartition("/")[2]) for path in paths)
-        found = [match and "/".join(map(str, match.groups() or [match[0]])) for match in matches]
-    if None not in found:
-        return with_groups(dataset, found)
-    if not is_needed and not any(found):
+        paths = image_names(dataset, range(len(dataset)))
+        groups = [_match_group(pattern, _path_below(root, path)) for path in paths]
+        problem = f"is no column (of {', '.join(dataset.features)}), and does not match"
+    else:
+        return dataset  # a held-out split that lacks the column
+
+    if None not in groups:
+        return with_groups(dataset, groups)
+    if not is_needed and all(group is None for group in groups):
         return dataset
-    row = found.index(None)
+    row = groups.index(None)
     name = image_names(dataset, [row])[0] if "image" in dataset.features else f"row {row}"
-    reason = "is empty for" if column else f"is no column (of {', '.join(dataset.features)}), and does not match"
-    raise InputError(f"group_by={group_by!r} {reason} {name}")
+    raise InputError(f"group_by={group_by!r} {problem} {name}")
 
 
 def group_numbers(dataset: Dataset) -> np.ndarray:
