@@ -1,6 +1,7 @@
 """What this machine can do."""
 
 import atexit
+import os
 import platform
 import shutil
 import tempfile
@@ -16,6 +17,9 @@ from .models.errors import InputError
 
 # When the process began, by `time.monotonic`, if it is one of this package's commands and not a user's program.
 COMMAND_STARTED: ContextVar[float | None] = ContextVar("COMMAND_STARTED", default=None)
+
+_CAPS_WITHOUT_VNNI = ("SSE41", "AVX", "AVX2", "AVX512_CORE")
+_CAPS_WITHOUT_BF16 = (*_CAPS_WITHOUT_VNNI, "AVX2_VNNI", "AVX2_VNNI_2", "AVX512_CORE_VNNI")
 
 
 def has_accelerator() -> bool:
@@ -49,13 +53,20 @@ def process_device(name: str | torch.device | None) -> torch.device:
 def has_fast_bf16(on_cpu: bool) -> bool:
     """Emulated bf16 runs, but far slower than float32."""
     if on_cpu:
-        return torch.cpu._is_avx512_bf16_supported()
+        return torch.cpu._is_avx512_bf16_supported() and _instruction_set_cap() not in _CAPS_WITHOUT_BF16
     return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def int8_overflows() -> bool:
     """Without VNNI, x86 adds two products of bytes in 16 bits, which overflow unless weights keep to 7 bits."""
-    return platform.machine().lower() in ("x86_64", "amd64") and not torch.cpu._is_vnni_supported()
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    has_vnni = torch.cpu._is_vnni_supported() and _instruction_set_cap() not in _CAPS_WITHOUT_VNNI
+    return is_x86 and not has_vnni
+
+
+def _instruction_set_cap() -> str:
+    """The user's limit on oneDNN, which computes PyTorch's bf16 and OpenVINO's int8. `torch.cpu` ignores it."""
+    return os.environ.get("ONEDNN_MAX_CPU_ISA", os.environ.get("DNNL_MAX_CPU_ISA", "")).upper()
 
 
 def cache_folder(name: str) -> Path:
