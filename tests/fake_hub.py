@@ -12,13 +12,16 @@ from urllib.parse import parse_qs, unquote, urlsplit
 import yaml
 
 OWNER, WRITE_TOKEN, READ_TOKEN = "owner", "hf_write_secret", "hf_read_secret"
-LICENSES = (None, "mit", "apache-2.0")
+LICENSES = (None, "other", "mit", "apache-2.0")
+NEW_SPACE_CARD = b"---\ntitle: New\nsdk: gradio\napp_file: app.py\n---\n\nSee the configuration reference.\n"
 _REPO = r"(?P<repo>[\w.-]+/[\w.-]+)"
 
 
 @dataclass
 class Repo:
     private: bool = False
+    gated: bool = False
+    sdk: str | None = None  # of a Space
     branches: dict = field(default_factory=dict)  # name: commit
     commits: dict = field(default_factory=dict)  # hash: {path: bytes}
     messages: list = field(default_factory=list)
@@ -27,7 +30,9 @@ class Repo:
         return self.commits[self.branches.get(revision, revision)]
 
     def commit(self, files, branch="main", message=""):
+        """A file whose content is None is deleted."""
         content = {**(self.files(branch) if branch in self.branches else {}), **files}
+        content = {path: data for path, data in content.items() if data is not None}
         name = hashlib.sha1(repr((len(self.commits), content)).encode()).hexdigest()
         self.commits[name], self.branches[branch] = content, name
         self.messages.append(message)
@@ -43,13 +48,16 @@ class FakeHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.spaces, self.outages = {}, {}  # by route: the statuses of its next replies
-        self.repos, self.large_files, self.storage_is_full = {}, {}, False
+        self.repos, self.spaces, self.large_files = {}, {}, {}
+        self.outages = {}  # by route: the statuses of its next replies
+        self.storage_is_full = False
+        self.is_free_account = False
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
-    def add(self, repo_id, files, private=False):
-        self.repos[repo_id] = Repo(private)
-        self.repos[repo_id].commit(files)
+    def add(self, repo_id, files, **settings):
+        repos = self.spaces if "sdk" in settings else self.repos
+        repos[repo_id] = Repo(**settings)
+        repos[repo_id].commit(files)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -102,6 +110,8 @@ class _Handler(BaseHTTPRequestHandler):
     do_GET = do_HEAD = do_POST = do_PUT = respond
 
     def readable(self, repo, revision="main"):
+        if self.token not in ("", WRITE_TOKEN, READ_TOKEN):
+            raise Refusal(401, "Invalid credentials in Authorization header")
         found = self.repos.get(repo)
         if found is None or (found.private and self.token not in (WRITE_TOKEN, READ_TOKEN)):
             raise Refusal(404, "Repository not found", "RepoNotFound")
@@ -119,8 +129,12 @@ class _Handler(BaseHTTPRequestHandler):
         repo = f"{request['organization'] or OWNER}/{request['name']}"
         self.check_write(repo)
         repos, prefix = (self.server.spaces, "spaces/") if request.get("type") == "space" else (self.repos, "")
-        if not (existed := repo in repos):
-            repos.setdefault(repo, Repo(request.get("visibility") == "private")).commit({})
+        if request.get("sdk") and self.server.is_free_account:
+            raise Refusal(402, "Payment required")
+        existed = repo in repos
+        if not existed:
+            repos[repo] = Repo(private=request.get("visibility") == "private", sdk=request.get("sdk"))
+            repos[repo].commit({"README.md": NEW_SPACE_CARD} if request.get("sdk") else {})
         return 409 if existed else 200, {"url": f"{self.server.url}/{prefix}{repo}"}, {}
 
     def validate(self):
@@ -160,10 +174,14 @@ class _Handler(BaseHTTPRequestHandler):
     def commit(self, repo, revision):
         self.check_write(repo)
         header, *changes = (json.loads(line)["value"] for line in self.body.splitlines())
-        large = self.server.large_files
-        files = {
-            new["path"]: large[new["oid"]] if "oid" in new else base64.b64decode(new["content"]) for new in changes
-        }
+        files = {}
+        for change in changes:
+            if "oid" in change:
+                files[change["path"]] = self.server.large_files[change["oid"]]
+            elif "content" in change:
+                files[change["path"]] = base64.b64decode(change["content"])
+            else:
+                files[change["path"]] = None
         name = self.readable(repo, revision).commit(files, revision, header["summary"])
         return {"commitOid": name, "commitUrl": f"{self.server.url}/{repo}/commit/{name}"}
 
@@ -174,6 +192,8 @@ class _Handler(BaseHTTPRequestHandler):
             "id": repo,
             "sha": found.branches.get(revision, revision),
             "private": found.private,
+            "gated": "manual" if found.gated else False,
+            "sdk": found.sdk,
             "siblings": siblings,
         }
 
@@ -196,6 +216,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def download(self, repo, revision, path):
         found = self.readable(repo, revision)
+        if found.gated and self.token != WRITE_TOKEN and path != "README.md":
+            raise Refusal(403, "Access is restricted", "GatedRepo")
         if (content := found.files(revision).get(path)) is None:
             raise Refusal(404, "Entry not found", "EntryNotFound")
         headers = {"ETag": hashlib.sha1(content).hexdigest(), "X-Repo-Commit": found.branches.get(revision, revision)}

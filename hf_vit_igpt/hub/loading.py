@@ -11,28 +11,37 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 from transformers import AutoModel, PreTrainedConfig
-from transformers.utils import ADAPTER_CONFIG_NAME
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
+from ..hub_errors import explain_hub_errors
 from ..models.auto import FAMILIES, Family
 from ..models.base_model import VisionPreTrainedModel
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError, NotFoundError, as_input_error
-from ..models.remote_code import is_hub_id
+from ..models.remote_code import WEIGHT_FILES, is_hub_id
 from ..outputs.folders import is_half_replaced
 
 ModelClass = type[VisionPreTrainedModel]
 
 
 def resolve_model_path(source: str | os.PathLike) -> str:
-    """A name as typed, with ~ expanded and `owner/name@revision` downloaded."""
-    name, _, revision = os.fspath(source).partition("@")
-    with as_input_error(f"cannot load {source}", OSError):
-        if not Path(source).exists() and revision and is_hub_id(name):
-            folder = snapshot_download(name, revision=revision, allow_patterns=["*.json", "*.safetensors"])
-            if not any(Path(folder).glob("*.safetensors")):  # transformers unpickles nothing but tensors
-                snapshot_download(name, revision=Path(folder).name, allow_patterns="pytorch_model*.bin")
-            return folder
-    return os.path.expanduser(source)
+    """Expand `~`, and download `owner/name@revision` to a folder. Any other name comes back as it is."""
+    repo_id, _, revision = os.fspath(source).partition("@")
+    if not revision or not is_hub_id(repo_id) or os.path.exists(source):
+        return os.path.expanduser(source)
+    with as_input_error(f"cannot load {source}", OSError), explain_hub_errors(os.fspath(source)):
+        folder = snapshot_download(repo_id, revision=revision, allow_patterns=["*.json", "*.safetensors"])
+        if not any(Path(folder).glob("*.safetensors")):
+            # These are pickles, but transformers reads them with `weights_only`, which runs no code.
+            snapshot_download(repo_id, revision=Path(folder).name, allow_patterns="pytorch_model*.bin")
+    return folder
+
+
+def read_config(source: str) -> dict[str, Any]:
+    """The `config.json` of a folder or a Hub id, whichever library wrote it. It is empty if there is no such file."""
+    with as_input_error(f"cannot load {source}", OSError, TypeError), explain_hub_errors(source):
+        config, _ = PreTrainedConfig.get_config_dict(source)
+    return config
 
 
 def is_adapter(folder: str | os.PathLike) -> bool:
@@ -41,61 +50,82 @@ def is_adapter(folder: str | os.PathLike) -> bool:
 
 def preset_family(source: str) -> Family | None:
     """The family whose preset `source` names, unless a saved model has that path."""
-    if Path(source, "config.json").exists():
+    if Path(source, CONFIG_NAME).exists():
         return None
-    return next((family for family in FAMILIES if source in family.config_class.presets), None)
+    for family in FAMILIES:
+        if source in family.config_class.presets:
+            return family
+    return None
 
 
 def saved_family(source: str, wanted: Collection[ModelClass] = ()) -> Family:
-    """Of the families that load a saved model, the first that has a `wanted` class, or else the first."""
+    """The family that loads a saved model. Where several do, one that has a `wanted` class is preferred."""
+    _check_names_saved_model(source)
+    config = read_config(source)
+    if not config:
+        raise NotFoundError(f"{source} has no config.json; for a model on a branch, write {source}@BRANCH")
+    model_type = config.get("model_type")
+    families = [
+        family
+        for family in FAMILIES
+        if model_type == family.config_class.model_type or model_type in family.config_class.foreign_types
+    ]
+    if not families:
+        if "pretrained_cfg" in config:
+            raise InputError(f"{source} is a timm model; run `hf-vit-igpt convert {source} --to native` first")
+        raise InputError(f"{source} holds a {model_type!r} model, which this package cannot load")
+    for family in families:
+        if any(model_class in wanted for model_class in family.models.values()):
+            return family
+    return families[0]
+
+
+def _check_names_saved_model(source: str) -> None:
     if preset_family(source):
         raise InputError(f"{source} is an untrained preset; give a model's folder or Hub id")
     if not Path(source).is_dir():
         if not is_hub_id(source):
             presets = ", ".join(name for family in FAMILIES for name in family.config_class.presets)
             raise NotFoundError(f"{source} is no model folder, Hub id (owner/name) or preset ({presets})")
-    elif not Path(source, "config.json").exists():
+    elif not Path(source, CONFIG_NAME).exists():
         if is_half_replaced(Path(source)):
             raise NotFoundError(f"{source} is incomplete: the command that wrote it was stopped. Run that again")
         raise NotFoundError(f"{source} holds no model: it has no config.json")
-    with as_input_error(f"cannot load {source}", OSError, TypeError):
-        try:
-            saved, _ = PreTrainedConfig.get_config_dict(source)
-        except OSError as error:
-            if Path(source).is_dir():
-                raise
-            raise NotFoundError(
-                f"{source} is no local folder, and the Hub did not give a model of that name"
-            ) from error
-    for family in sorted(FAMILIES, key=lambda family: not set(wanted) & set(family.models.values())):
-        if saved.get("model_type") in (family.config_class.model_type, *family.config_class.foreign_types):
-            return family
-    if not saved:
-        raise NotFoundError(f"{source} has no config.json; for a model on a branch, write {source}@BRANCH")
-    if "pretrained_cfg" in saved:
-        raise InputError(f"{source} is a timm model; run `hf-vit-igpt convert {source} --to native` first")
-    raise InputError(f"{source} holds a {saved.get('model_type')!r} model, which this package cannot load")
 
 
 def saved_class(source: str) -> tuple[Family, ModelClass]:
+    """The class that a model was saved from or, if its family has none of that name, the bare backbone."""
     family = saved_family(source)
-    names = family.config_class.from_pretrained(source).architectures or []
-    return family, next((kind for kind in family.models.values() if kind.__name__ in names), family.models[AutoModel])
+    architectures = family.config_class.from_pretrained(source).architectures or []
+    for model_class in family.models.values():
+        if model_class.__name__ in architectures:
+            return family, model_class
+    return family, family.models[AutoModel]
 
 
 def load_processor(family: Family, source: str) -> VisionImageProcessor:
-    with as_input_error(f"cannot load the image processor of {source}", OSError):
+    with as_input_error(f"cannot load the image processor of {source}", OSError), explain_hub_errors(source):
         return family.processor_class.from_pretrained(source)
 
 
 def load_weights(model_class: ModelClass, source: str, **overrides: Any) -> VisionPreTrainedModel:
-    """In float32, whatever precision the file has: training needs it, and CPUs compute it fastest."""
+    """Load in float32, whatever precision the file has: training needs it, and CPUs compute it fastest."""
     if is_adapter(source):
         raise InputError(f"{source} is a LoRA adapter; merge it with `hf-vit-igpt convert --to native`")
+    _check_weights_are_readable(Path(source))
     damaged = f"the weights of {source} are damaged or incomplete"
-    with as_input_error(damaged, SafetensorError, OSError, JSONDecodeError, pickle.UnpicklingError):
+    damage_errors = (SafetensorError, OSError, JSONDecodeError, pickle.UnpicklingError)
+    with as_input_error(damaged, *damage_errors), explain_hub_errors(source):
         model = model_class.from_pretrained(source, dtype="float32", **overrides)
-    # Tensors that are mapped from a file may be unaligned, and some CPUs then round otherwise than in training.
+    # Tensors that are mapped from a file may be unaligned, and some CPUs then round differently than in training.
     for tensor in chain(model.parameters(), model.buffers()):
         tensor.data = tensor.data.clone()
     return model
+
+
+def _check_weights_are_readable(folder: Path) -> None:
+    """safetensors reports a file that this user may not read as a missing one."""
+    for file in folder.glob("model*"):
+        if WEIGHT_FILES.fullmatch(file.name) and file.is_file():
+            with as_input_error(f"cannot read the weights of {folder}", PermissionError):
+                file.open("rb").close()

@@ -10,6 +10,7 @@ from enum import Enum
 from numbers import Real
 from typing import Any
 
+from ..distributed import world_size
 from ..models.auto import SOURCE_FIELDS
 from ..models.remote_code import is_hub_id
 from .loading import preset_family
@@ -94,7 +95,6 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _program() -> str:
-    num_processes = int(os.environ.get("WORLD_SIZE", 1))
-    if num_processes == 1:
+    if world_size() == 1:
         return "hf-vit-igpt"
-    return f"torchrun --nproc_per_node {num_processes} -m hf_vit_igpt"
+    return f"torchrun --nproc_per_node {world_size()} -m hf_vit_igpt"

@@ -1,10 +1,11 @@
 import io
+import socket
 import tarfile
-import threading
 from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 
+import datasets
 import huggingface_hub
 import numpy as np
 import pytest
@@ -170,17 +171,28 @@ def test_a_launchers_processes_share_their_held_out_splits(monkeypatch):
     assert files[0] == files[1] != []
 
 
-def test_a_half_read_shard_may_be_collected_in_the_middle_of_a_request(hub):
-    hub.add("owner/shades", {"train.tar": bytes(1_000_000)})
-    shard = huggingface_hub.HfFileSystem().open("datasets/owner/shades/train.tar", block_size=0)
-    shard.read(1)
-    pool = huggingface_hub.get_session()._transport._pool
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("kind", ["plain", "tar"])
+def test_local_shards_are_read_without_the_network(kind, streaming, monkeypatch):
+    attempts = []
 
-    def request():
-        with pool._optional_thread_lock:
-            shard.__del__()
+    def refuse(*address):
+        attempts.append(address)  # `datasets` would swallow the error
+        raise OSError("this test has no network")
 
-    (thread := threading.Thread(target=request, daemon=True)).start()
-    thread.join(20)
-    assert not thread.is_alive()
-    assert not pool._requests
+    monkeypatch.delenv("HF_HUB_OFFLINE")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", True)
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    monkeypatch.setattr(socket.socket, "connect", refuse)
+    splits = load_images(write_shards("shards", kind, shades=range(100, 140), num_shards=2), streaming=streaming)
+    assert sum(1 for split in splits.values() for _ in split) == 40
+    assert attempts == []
+
+
+@pytest.mark.parametrize("kind", ["plain", "tar"])
+def test_a_shard_that_changed_is_read_again(kind):
+    for count in (4, 6):
+        write_shards("shards", kind, shades=range(118, 118 + count), num_shards=1)
+        assert len(load_images("shards", validation_fraction=0)["train"]) == count

@@ -4,13 +4,18 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from datasets import load_dataset
-from huggingface_hub import hf_hub_download
+import datasets
+from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+from huggingface_hub.errors import RemoteEntryNotFoundError
+from huggingface_hub.utils import httpx
 
+from ...hardware import writable_folder
+from ...hub_errors import explain_hub_errors
 from ...models.errors import InputError, NotFoundError
 from ..label_maps import LabelMap, read_label_map
 from .found import LoadedData
 
+_LABEL_MAP_NAME = "id2label.json"
 # The Hub once took these without an owner, and tutorials still do.
 _OWNERS = {
     **dict.fromkeys(("cifar10", "cifar100"), "uoft-cs"),
@@ -27,24 +32,24 @@ _OWNERS = {
 
 
 def unknown_source(source: object) -> InputError:
-    name = str(source).lower()
-    known = next((each for each in _OWNERS if re.sub("[-_]", "", each) == re.sub("[-_]", "", name)), None)
-    if known is not None:
-        return NotFoundError(f"{source} is no local path; on the Hub its full name is {_OWNERS[known]}/{known}")
+    """The error for data that is neither a path nor a Hub id."""
+    for name, owner in _OWNERS.items():
+        if _normalise_name(name) == _normalise_name(str(source)):
+            return NotFoundError(f"{source} is no local path; on the Hub its full name is {owner}/{name}")
     return NotFoundError(f"{source} does not exist; data is a folder, shards, a Hub id (owner/name) or digits")
 
 
-def _legend(name: str) -> LabelMap | None:
-    with suppress(OSError):  # most have none
-        label_map = read_label_map(Path(hf_hub_download(name, "id2label.json", repo_type="dataset")))
-        return label_map and label_map._replace(place=f"id2label.json of {name}")
-    return None
+def _normalise_name(name: str) -> str:
+    return re.sub("[-_]", "", name.lower())
 
 
 def read_hub(name: str, subset: str | None, streaming: bool, with_legend: bool) -> LoadedData:
+    """`with_legend` also reads the repository's `id2label.json`, the label map of its masks."""
+    cache_dir = str(writable_folder(datasets.config.HF_DATASETS_CACHE))
     try:
-        splits = load_dataset(name, subset, streaming=streaming)
-    except (OSError, ValueError) as error:
+        splits = datasets.load_dataset(name, subset, streaming=streaming, cache_dir=cache_dir)
+    except (OSError, ValueError, httpx.HTTPError) as error:
+        _check_access(name)
         raise NotFoundError(f"{name} is no local path, and the Hub did not give it: {error}") from error
     except RuntimeError as error:
         if "scripts are no longer supported" not in str(error):
@@ -52,4 +57,25 @@ def read_hub(name: str, subset: str | None, streaming: bool, with_legend: bool) 
         raise InputError(
             f"{name} needs a loading script, which `datasets` no longer runs; use a copy of it in Parquet"
         ) from error
-    return LoadedData(splits, "hub", f"{name} is a dataset on the Hub", _legend(name) if with_legend else None)
+    label_map = _download_label_map(name) if with_legend else None
+    return LoadedData(splits, "hub", f"{name} is a dataset on the Hub", label_map)
+
+
+def _check_access(name: str) -> None:
+    """Raise the Hub's own reason for refusing a dataset, if it has one. `datasets` drops that from its errors.
+
+    The file that is asked for need not exist. It is not the card, which anyone may read even in a gated repository.
+    """
+    with explain_hub_errors(name, "dataset"), suppress(RemoteEntryNotFoundError):
+        get_hf_file_metadata(hf_hub_url(name, _LABEL_MAP_NAME, repo_type="dataset"))
+
+
+def _download_label_map(name: str) -> LabelMap | None:
+    try:
+        file = hf_hub_download(name, _LABEL_MAP_NAME, repo_type="dataset")
+    except OSError:  # most datasets have none
+        return None
+    label_map = read_label_map(Path(file))
+    if label_map is None:
+        return None
+    return label_map._replace(place=f"{_LABEL_MAP_NAME} of {name}")
