@@ -23,7 +23,7 @@ RECIPE = {"ema_decay": 0.9, "layer_decay": 0.8, "learning_rate": 1e-2, "use_cpu"
 
 def folder_of(case):
     """One model of each class in format 1, and every model that needs a later format."""
-    version = case.model().config.to_dict()["format_version"]
+    version = 2 if getattr(case.model().config, "fields_beyond_stock", None) else 1
     return FIXTURES / f"format-{version}" / "models" / (case.model_class.__name__ if version == 1 else str(case))
 
 

@@ -12,8 +12,9 @@ from ..data.summary import image_shape, shuffled_images
 from ..hub.loading import ModelClass, load_processor, load_weights
 from ..models.auto import Family
 from ..models.base_config import height_and_width
-from ..models.base_model import VisionPreTrainedModel, suppress_logs
+from ..models.base_model import VisionPreTrainedModel
 from ..models.base_processor import VisionImageProcessor
+from ..models.logs import suppress_logs
 from ..tasks.task import Task
 from ..training.console import print_status
 from ..training.resuming import refuse_change

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..extras import import_extra
-from ..models.base_model import suppress_logs
+from ..models.logs import suppress_logs
 from .standalone import Exported, Runner
 
 

@@ -57,8 +57,8 @@ def _refuse(stock: str, features: dict[str, Any]) -> None:
         raise InputError(f"transformers' {stock} cannot represent {present[0]}; share the model as it is, or as ONNX")
 
 
-def _later_fields(config: Any) -> dict[str, bool]:
-    return {f"{name}={getattr(config, name)}": True for name in config._set_format_2_fields()}
+def _fields_beyond_stock(config: Any) -> dict[str, bool]:
+    return {f"{name}={getattr(config, name)}": True for name in config.fields_beyond_stock}
 
 
 def _with_split_qkv(tensors: StateDict) -> StateDict:
@@ -75,7 +75,7 @@ def _vit(model: VisionPreTrainedModel) -> tuple[Any, StateDict]:
     _refuse(
         "ViT",
         {
-            **_later_fields(config),
+            **_fields_beyond_stock(config),
             "attention pooling": has_head and config.pooling == "attention",
             "norm_after_pooling": has_head and config.norm_after_pooling and config.pooling != "cls",
         },
@@ -136,7 +136,7 @@ def _image_gpt(model: VisionPreTrainedModel) -> tuple[Any, StateDict]:
     _refuse(
         "ImageGPT",
         {"the masked objective": not model.base_model.is_causal, "class_conditional": config.class_conditional}
-        | _later_fields(config),
+        | _fields_beyond_stock(config),
     )
     tensors = renamed(model.state_dict(), _IMAGE_GPT_NAMES)
     for name in [name for name in tensors if ".c_" in name and name.endswith(".weight")]:
@@ -179,6 +179,7 @@ def to_stock(model: VisionPreTrainedModel, processor: VisionImageProcessor, fold
     _refuse("ViT or ImageGPT", {obstacle: type(model) not in _EXPORTS})
     stock_class, translate, translate_processor = _EXPORTS[type(model)]
     config, tensors = translate(model)
+    tensors = {name: value for name, value in tensors.items() if not name.startswith("ood_detector.")}
     save_file({name: value.contiguous().clone() for name, value in tensors.items()}, folder / "model.safetensors")
     config.save_pretrained(folder)
     translate_processor(processor).save_pretrained(folder)

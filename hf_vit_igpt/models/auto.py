@@ -2,14 +2,10 @@
 
 from dataclasses import dataclass
 
+import transformers
 from transformers import (
     AutoConfig,
     AutoImageProcessor,
-    AutoModel,
-    AutoModelForCausalLM,
-    AutoModelForImageClassification,
-    AutoModelForImageToImage,
-    AutoModelForMaskedImageModeling,
     AutoModelForObjectDetection,
     AutoModelForSemanticSegmentation,
 )
@@ -25,32 +21,21 @@ from transformers.pipelines import (
 from .base_config import VisionConfig
 from .base_model import VisionPreTrainedModel
 from .base_processor import VisionImageProcessor
-from .cvt import StagedCvTForImageClassification, StagedCvTModel
 from .cvt_config import StagedCvTConfig
-from .detr import QueryDETRForObjectDetection, QueryDETRModel
 from .detr_config import QueryDETRConfig
 from .detr_processor import QueryDETRImageProcessor
-from .igpt import IGPTModel
 from .igpt_config import IGPTConfig
-from .igpt_heads import IGPTForCausalImageModeling, IGPTForImageClassification, IGPTForMaskedImageModeling
+from .igpt_heads import IGPTForCausalImageModeling, IGPTForMaskedImageModeling
 from .igpt_pipeline import ImageCompletionPipeline
 from .igpt_processor import IGPTImageProcessor
-from .ipt import IPTForImageRestoration, IPTModel
 from .ipt_config import IPTConfig
 from .ipt_processor import IPTImageProcessor
-from .tnt import TNTForImageClassification, TNTModel
 from .tnt_config import TNTConfig
-from .transgan import TransGANModel
 from .transgan_config import TransGANConfig
 from .transgan_processor import TransGANImageProcessor
-from .transreid import TransReIDForReidentification, TransReIDModel
 from .transreid_config import TransReIDConfig
-from .vit import PatchViTModel
-from .vit_classification import PatchViTForImageClassification
 from .vit_config import PatchViTConfig
-from .vit_masked import PatchViTForMaskedImageModeling
 from .vit_processor import PatchViTImageProcessor
-from .vit_segmentation import PatchViTForSemanticSegmentation
 
 
 @dataclass(frozen=True)
@@ -58,60 +43,22 @@ class Family:
     name: str
     config_class: type[VisionConfig]
     processor_class: type[VisionImageProcessor]
-    models: dict[type, type[VisionPreTrainedModel]]  # by Auto class
+
+    @property
+    def models(self) -> dict[type, type[VisionPreTrainedModel]]:
+        """The model classes, by their Auto class."""
+        return {getattr(transformers, model._auto_class): model for model in self.config_class.model_classes()}
 
 
 FAMILIES = (
-    Family(
-        "ViT",
-        PatchViTConfig,
-        PatchViTImageProcessor,
-        {
-            AutoModel: PatchViTModel,
-            AutoModelForImageClassification: PatchViTForImageClassification,
-            AutoModelForSemanticSegmentation: PatchViTForSemanticSegmentation,
-            AutoModelForMaskedImageModeling: PatchViTForMaskedImageModeling,
-        },
-    ),
-    Family(
-        "iGPT",
-        IGPTConfig,
-        IGPTImageProcessor,
-        {
-            AutoModel: IGPTModel,
-            AutoModelForCausalLM: IGPTForCausalImageModeling,  # transformers has no Auto class for causal images
-            AutoModelForMaskedImageModeling: IGPTForMaskedImageModeling,
-            AutoModelForImageClassification: IGPTForImageClassification,
-        },
-    ),
-    Family(
-        "CvT",
-        StagedCvTConfig,
-        PatchViTImageProcessor,
-        {AutoModel: StagedCvTModel, AutoModelForImageClassification: StagedCvTForImageClassification},
-    ),
-    Family(
-        "TNT",
-        TNTConfig,
-        PatchViTImageProcessor,
-        {AutoModel: TNTModel, AutoModelForImageClassification: TNTForImageClassification},
-    ),
-    Family(
-        "DETR",
-        QueryDETRConfig,
-        QueryDETRImageProcessor,
-        {AutoModel: QueryDETRModel, AutoModelForObjectDetection: QueryDETRForObjectDetection},
-    ),
-    Family(
-        "IPT", IPTConfig, IPTImageProcessor, {AutoModel: IPTModel, AutoModelForImageToImage: IPTForImageRestoration}
-    ),
-    Family(
-        "TransReID",
-        TransReIDConfig,
-        PatchViTImageProcessor,
-        {AutoModel: TransReIDModel, AutoModelForImageClassification: TransReIDForReidentification},
-    ),
-    Family("TransGAN", TransGANConfig, TransGANImageProcessor, {AutoModel: TransGANModel}),
+    Family(name="ViT", config_class=PatchViTConfig, processor_class=PatchViTImageProcessor),
+    Family(name="iGPT", config_class=IGPTConfig, processor_class=IGPTImageProcessor),
+    Family(name="CvT", config_class=StagedCvTConfig, processor_class=PatchViTImageProcessor),
+    Family(name="TNT", config_class=TNTConfig, processor_class=PatchViTImageProcessor),
+    Family(name="DETR", config_class=QueryDETRConfig, processor_class=QueryDETRImageProcessor),
+    Family(name="IPT", config_class=IPTConfig, processor_class=IPTImageProcessor),
+    Family(name="TransReID", config_class=TransReIDConfig, processor_class=PatchViTImageProcessor),
+    Family(name="TransGAN", config_class=TransGANConfig, processor_class=TransGANImageProcessor),
 )
 SOURCE_FIELDS = tuple(name for family in FAMILIES for name in family.config_class.source_fields)
 

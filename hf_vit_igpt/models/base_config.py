@@ -12,17 +12,12 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import PreTrainedConfig
 
+from .adapters import register_default_target_modules
 from .errors import InputError
-from .remote_code import LOCAL_PATHS_FILE, CarriesCode, is_hub_id, read_json
+from .migrations import FORMAT_VERSION, migrate
+from .remote_code import LOCAL_PATH, LOCAL_PATHS_FILE, CarriesCode, is_local_path, read_json
 
-FORMAT_VERSION = 2  # the highest that loads. What needs nothing of format 2 is saved as 1
 MAX_PATCHES = 256 * 256
-LOCAL_PATH = "LOCAL_PATH"
-
-
-def check_format(version: int) -> None:
-    if version > FORMAT_VERSION:
-        raise InputError(f"this model has format version {version}: upgrade hf-vit-igpt to load it")
 
 
 def height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
@@ -36,8 +31,14 @@ def require_foreign(foreign: dict[str, Any], family: str, **supported: Any) -> N
     """Refuse another library's config where a setting, or any stage's entry of it, has a value that we lack."""
     for name, value in supported.items():
         given = foreign.get(name)
-        if given is not None and any(each != value for each in (given if isinstance(given, list) else [given])):
+        per_stage = given if isinstance(given, list) else [given]
+        if given is not None and any(each != value for each in per_stage):
             raise InputError(f"this checkpoint has {name}={given}, which {family} lacks")
+
+
+def check_num_patches(num_patches: int, height: int, width: int) -> None:
+    if num_patches > MAX_PATCHES:
+        raise InputError(f"an image of {height}x{width} pixels makes {num_patches} patches; the limit is {MAX_PATCHES}")
 
 
 class PatchGrid:
@@ -51,59 +52,67 @@ class PatchGrid:
 
     def patch_grid(self, height: int, width: int) -> tuple[int, int]:
         """Rows and columns of patches in an image."""
-        if min(height, width) < self.patch_size or (
-            self._has_whole_patches and (height % self.patch_size or width % self.patch_size)
-        ):
+        has_remainder = height % self.patch_size > 0 or width % self.patch_size > 0
+        if min(height, width) < self.patch_size or (has_remainder and self._has_whole_patches):
             raise InputError(f"patch_size={self.patch_size} does not divide an image of {height}x{width} pixels")
-        return self._limited(height, width, height // self.patch_size, width // self.patch_size)
-
-    def resize_to_patches(self, frame: Tensor) -> Tensor:
-        """A processor that keeps an image's shape may leave a part of a patch."""
-        height, width = (max(1, round(side / self.patch_size)) * self.patch_size for side in frame.shape[-2:])
-        if frame.shape[-2:] == (height, width) or not self._has_whole_patches:
-            return frame
-        return F.interpolate(frame[None], (height, width), mode="bilinear", antialias=True)[0]
-
-    @staticmethod
-    def _limited(height: int, width: int, rows: int, columns: int) -> tuple[int, int]:
-        if rows * columns > MAX_PATCHES:
-            raise InputError(
-                f"an image of {height}x{width} pixels makes {rows * columns} patches; the limit is {MAX_PATCHES}"
-            )
+        rows = height // self.patch_size
+        columns = width // self.patch_size
+        check_num_patches(rows * columns, height, width)
         return rows, columns
+
+    def resize_to_patches(self, image: Tensor) -> Tensor:
+        """Resize (channels, height, width) to whole patches. A processor that keeps the aspect ratio may not."""
+        height, width = (max(1, round(side / self.patch_size)) * self.patch_size for side in image.shape[-2:])
+        if image.shape[-2:] == (height, width) or not self._has_whole_patches:
+            return image
+        return F.interpolate(image[None], (height, width), mode="bilinear", antialias=True)[0]
 
 
 class VisionConfig(CarriesCode, PreTrainedConfig):
     presets: ClassVar[dict[str, dict[str, Any]]] = {}
     # Model types of transformers whose checkpoints this family loads.
     foreign_types: ClassVar[tuple[str, ...]] = ()
-
     # Fields that name another model. A local folder is saved as LOCAL_PATH, and its path in a file that stays local.
     source_fields: ClassVar[tuple[str, ...]] = ()
 
-    # Fields that a release of format 1 does not know, and that change the outputs. It must refuse what sets one.
-    _format_2_fields: ClassVar[tuple[str, ...]] = ()
-
-    format_version: int = 1
-    task: str | None = None  # the one that the model was trained for
-    familiarity: dict | None = None  # a classifier's summary of its training images' features
-    needs_split_record: bool = False  # only its run's record tells which images it was validated on
+    format_version: int = FORMAT_VERSION
+    task: str | None = None  # the task that the model was trained for
+    num_ood_directions: int = 0  # of a classifier's out-of-distribution detector; 0 if it has none
+    familiarity: dict | None = None
+    needs_split_record: bool = False
 
     def __post_init__(self, **kwargs: Any) -> None:
-        check_format(self.format_version)
-        for field in self.own_fields():  # so that a config equals the one that JSON gives back
-            if isinstance(value := getattr(self, field.name), tuple | list):
+        if self.format_version != FORMAT_VERSION:  # a composite model builds its parts' configs without `from_dict`
+            kwargs = self._migrate_in_place(kwargs)
+        for field in self.own_fields():
+            value = getattr(self, field.name)
+            if isinstance(value, tuple | list):  # so that a config equals the one that JSON gives back
                 setattr(self, field.name, list(value))
         super().__post_init__(**kwargs)
         self.label2id = {name: index for index, name in self.id2label.items()}
 
-    def _set_format_2_fields(self) -> list[str]:
-        return [
-            name for name in self._format_2_fields if getattr(self, name) != self.__dataclass_fields__[name].default
-        ]
+    def _migrate_in_place(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Update the fields, and return the migrated settings that are no fields."""
+        names = [field.name for field in fields(self)]
+        values = {name: getattr(self, name) for name in names}
+        settings = _migrated_settings(values | kwargs | {"model_type": self.model_type})
+        for name in names:
+            setattr(self, name, settings.pop(name))
+        return settings
+
+    @classmethod
+    def model_classes(cls) -> tuple[Any, ...]:
+        """The family's models, each with its own Auto class.
+
+        A family imports them inside this method, because their modules import the config. transformers follows those
+        imports too, so every saved model carries the code of all its family's heads.
+        """
+        return ()
 
     def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"format_version": 2 if self._set_format_2_fields() else 1}
+        # PEFT calls this just before it looks up the model type, and has no other hook for an outside model.
+        register_default_target_modules(self.model_type)
+        return super().to_dict()
 
     @classmethod
     def own_fields(cls) -> list[Field]:
@@ -117,7 +126,8 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
         if name not in cls.presets:
             raise InputError(f"unknown preset {name!r}; {cls.__name__} has {', '.join(cls.presets)}")
         known = {field.name for field in fields(cls)} | {"num_labels", "attn_implementation"}
-        if unknown := sorted(set(overrides) - known):
+        unknown = sorted(set(overrides) - known)
+        if unknown:
             raise InputError(f"{cls.__name__} has no field {', '.join(unknown)}")
         return cls(**{**cls.presets[name], **overrides})
 
@@ -132,8 +142,14 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
         raise NotImplementedError
 
     @classmethod
+    def import_rules(cls) -> list[Any]:
+        """transformers' `WeightRenaming` and `WeightConverter` rules for a checkpoint of one of `foreign_types`."""
+        raise NotImplementedError
+
+    @classmethod
     def get_config_dict(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> tuple[dict, dict]:
         saved, kwargs = super().get_config_dict(pretrained_model_name_or_path, **kwargs)
+        saved = _migrated_settings(saved)
         model_type = saved.get("model_type")
         if model_type in cls.foreign_types:
             kept = {key: saved[key] for key in ("id2label", "problem_type", "dtype", "torch_dtype") if key in saved}
@@ -146,14 +162,14 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
         hidden = [name for name in cls.source_fields if saved.get(name) == LOCAL_PATH]
         return saved | {name: paths.get(name, LOCAL_PATH) for name in hidden}, kwargs
 
-    def _local_paths(self) -> dict[str, str]:
-        sources = {name: str(getattr(self, name) or LOCAL_PATH) for name in self.source_fields}
-        return {
-            name: path for name, path in sources.items() if path != LOCAL_PATH and not is_hub_id(path.split("@")[0])
-        }
-
     def save_pretrained(self, save_directory: str | os.PathLike, *args: Any, **kwargs: Any) -> None:
-        public, paths = copy.copy(self), self._local_paths()
+        """Save the config with its family's code, and without the paths of local folders."""
+        self._check_room_for_code(save_directory)
+        public = copy.copy(self)
+        if self._auto_class is not None:
+            auto_map = {model._auto_class: model._code_reference() for model in self.model_classes()}
+            public.auto_map = auto_map | getattr(self, "auto_map", {})
+        paths = {name: getattr(self, name) for name in self.source_fields if is_local_path(getattr(self, name))}
         public.update(dict.fromkeys(paths, LOCAL_PATH))
         super(VisionConfig, public).save_pretrained(save_directory, *args, **kwargs)
         if paths:
@@ -165,7 +181,7 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
         # transformers sets overrides after construction, where they would escape the checks.
         names = [field.name for field in cls.own_fields()] + ["id2label"]
         overrides = {name: kwargs.pop(name) for name in names if name in kwargs}
-        merged = {**config_dict, **overrides}
+        merged = _migrated_settings(config_dict) | overrides
         num_labels = kwargs.get("num_labels")
         if num_labels is not None and merged.get("id2label") and len(merged["id2label"]) != num_labels:
             if "id2label" in overrides:
@@ -175,16 +191,16 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
 
     @property
     def probe_fields(self) -> dict[str, Any]:
-        """Those under which this family's classifier is a plain linear layer, with a bias, on pooled features."""
+        """The fields that make this family's classifier a linear probe: one layer with a bias, on pooled features."""
         return {}
 
     @property
     def class_names(self) -> list[str]:
         return [str(self.id2label[index]) for index in range(self.num_labels)]
 
-    def resize_to_patches(self, frame: Tensor) -> Tensor:
-        """A processor's frame, (channels, height, width), at a size that the model reads."""
-        return frame
+    def resize_to_patches(self, image: Tensor) -> Tensor:
+        """Bring a processor's (channels, height, width) image to a size that the model reads."""
+        return image
 
     def _require_at_least(self, minimum: int, *names: str) -> None:
         for name in names:
@@ -217,5 +233,18 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
         self._require_at_least(1, "intermediate_size")
 
     def _check_rotary(self) -> None:
-        if self.rotary_base is not None and (self.rotary_base <= 0 or self.hidden_size // self.num_attention_heads % 4):
+        if self.rotary_base is None:
+            return
+        head_width = self.hidden_size // self.num_attention_heads
+        if self.rotary_base <= 0 or head_width % 4:
             raise InputError(f"rotary_base={self.rotary_base} must be over 0, and needs heads a multiple of 4 wide")
+
+    def _changed_fields(self, *names: str) -> list[str]:
+        """Those of these fields that differ from their defaults."""
+        return [name for name in names if getattr(self, name) != self.__dataclass_fields__[name].default]
+
+
+def _migrated_settings(saved: dict[str, Any]) -> dict[str, Any]:
+    """In memory a config holds its local paths. `save_pretrained` hides them again."""
+    migrated = migrate(saved)
+    return migrated.settings | migrated.local_paths

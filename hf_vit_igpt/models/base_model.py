@@ -1,25 +1,30 @@
-"""What every model shares: initialisation, strict loading, and the structure that training needs."""
+"""What every model shares: initialisation, saving, strict loading, and the structure that training needs."""
 
 import copy
 import logging
 import os
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, initialization
+from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 
-from .errors import InputError
-from .remote_code import WEIGHT_FILES, CarriesCode
+from .adapters import find_adapter_base
+from .base_config import VisionConfig
+from .errors import InputError, summarize_keys
+from .logs import suppress_logs
+from .migrations import migrate
+from .ood import OODDetector
+from .remote_code import CarriesCode
+from .saving import apply_umask_to_weights, move_saved_model
 
 logger = logging.getLogger(__name__)
 
-_HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
-# Another value loads cleanly, and changes what the weights mean.
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+# With another value for one of these fields the weights still load, but they mean something else.
 _SILENT_FIELDS = (
     "num_attention_heads",
     "stage_heads",
@@ -31,26 +36,8 @@ _SILENT_FIELDS = (
 )
 
 
-@contextmanager
-def suppress_logs(logger_name: str, pattern: str) -> Iterator[None]:
-    def keep(record: logging.LogRecord) -> bool:
-        return not re.search(pattern, record.getMessage(), re.DOTALL)
-
-    source = logging.getLogger(logger_name)
-    source.addFilter(keep)
-    try:
-        yield
-    finally:
-        source.removeFilter(keep)
-
-
-def listed(keys: set[str]) -> str:
-    names = sorted(keys)
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-
-
 class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
-    """A backbone under `base_model_prefix`; whatever lies beside it is the head."""
+    """A backbone under `base_model_prefix`. The modules beside it are the head."""
 
     input_modalities = ("image",)
     supports_gradient_checkpointing = True
@@ -64,23 +51,31 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
     _classifier_fields: ClassVar[tuple[str, ...]] = ()
     # Fields whose tensors `_adapt` reshapes after loading.
     _adaptable_fields: ClassVar[tuple[str, ...]] = ()
-    # Parts of the backbone that, as a head does, may start afresh when the class or the config changes.
+    # Children of the backbone that, like a head, may be newly initialised when the class or the config changes.
     _added_parts: ClassVar[tuple[str, ...]] = ()
-    # What a head's output is scored and exported by.
+    # The outputs of a head that are scored and exported.
     main_outputs: ClassVar[tuple[str, ...]] = ("logits",)
     # The methods through which inference runs.
     _inference_methods: ClassVar[tuple[str, ...]] = ("forward",)
     # Whether a training step may leave some parameters without a gradient.
     skips_parameters: bool = False
-    # Head tensors that `from_pretrained` had to start afresh.
+    # The tensors that `from_pretrained` found no weights for.
     untrained_keys: frozenset[str] = frozenset()
 
+    def post_init(self) -> None:
+        self.ood_detector: OODDetector | None = None
+        if self.config.num_ood_directions and self._num_classifier_features:
+            directions = torch.zeros(self.config.num_ood_directions, self._num_classifier_features)
+            self.ood_detector = OODDetector(directions, threshold=0.0)
+        super().post_init()
+
     def _init_weights(self, module: nn.Module) -> None:
-        # Rules sit on leaf layers, since transformers skips modules that own no tensor.
+        # Each rule belongs to a leaf layer, because transformers skips modules that own no tensor.
         if hasattr(module, "initialize"):
             module.initialize()  # type: ignore[operator]
         elif isinstance(module, nn.Linear | nn.Conv2d | nn.ConvTranspose2d | nn.Embedding):
-            if (std := getattr(module, "init_std", None)) is None:
+            std = getattr(module, "init_std", None)
+            if std is None:
                 initialization.xavier_uniform_(module.weight)
             else:
                 initialization.normal_(module.weight, std=std)
@@ -89,16 +84,18 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
         else:
             super()._init_weights(module)
 
+    # The structure that training needs
+
     def depth_groups(self) -> list[nn.Module]:
         """The backbone's parts from the input up, for layer-wise learning-rate decay."""
         return [self.base_model.embeddings, *self.base_model.blocks]
 
     def pretrained_part(self) -> nn.Module:
-        """What `backbone_learning_rate` applies to."""
+        """The module that `backbone_learning_rate` applies to."""
         return self.base_model
 
     def load_pretrained_part(self) -> None:
-        """Fetch the weights that a preset starts from, if it has any."""
+        """Load the weights that a preset starts from, if it has any."""
 
     def no_decay_parameters(self) -> set[str]:
         """Tokens, positions, scales and biases: everything but the matrices of linear and convolution layers."""
@@ -107,16 +104,18 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
         return {name for name, _ in self.named_parameters()} - decayed
 
     def head_modules(self) -> list[nn.Module]:
-        return [] if self.base_model is self else [child for child in self.children() if child is not self.base_model]
+        if self.base_model is self:
+            return []
+        return [child for child in self.children() if child not in (self.base_model, self.ood_detector)]
 
     def freeze_backbone(self) -> None:
-        """All of it but the parts that may be untrained."""
+        """Freeze the backbone, except for the parts of it that may be untrained."""
         for name, parameter in self.base_model.named_parameters():
             if name.split(".")[0] not in self._added_parts:
                 parameter.requires_grad_(False)
 
     def _class_layers(self) -> list[nn.Module]:
-        """The layers that hold something for each class."""
+        """The layers that have weights for each class."""
         return [self.classifier] if hasattr(self, "classifier") else []
 
     def _class_weight_names(self) -> set[str]:
@@ -124,19 +123,46 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
         return {name for name, parameter in self.named_parameters() if parameter in weights}
 
     def reset_classifier(self) -> None:
-        """Start the classifier afresh, for classes that are new though their number is not."""
+        """Initialise the classifier again, for the same number of different classes."""
         for layer in self._class_layers():
             for parameter in layer.parameters():
                 parameter._is_hf_initialized = False  # type: ignore[attr-defined]
             layer.apply(self._init_weights)
         self.untrained_keys |= self._class_weight_names()
+        self.remove_ood_detector()
+
+    # Out-of-distribution detection
+
+    @property
+    def _num_classifier_features(self) -> int | None:
+        """The width of what a linear `classifier` reads, or None if the model has no such layer."""
+        return getattr(getattr(self, "classifier", None), "in_features", None)
+
+    def set_ood_detector(self, directions: Tensor, threshold: float | Tensor) -> None:
+        """Attach a fitted detector of the classifier's input features. It is saved with the weights."""
+        width = self._num_classifier_features
+        if width is None:
+            raise InputError(f"{type(self).__name__} has no linear classifier, whose features the detector reads")
+        if directions.shape[1:] != (width,) or len(directions) == 0:
+            raise InputError(f"directions must have shape (directions, {width}), not {tuple(directions.shape)}")
+        device = "cpu" if self.device.type == "meta" else self.device  # offloaded weights are on the meta device
+        self.ood_detector = OODDetector(directions, float(threshold)).to(device)
+        self.config.num_ood_directions = len(directions)
+
+    def remove_ood_detector(self) -> None:
+        """Call this when the features change, as they do in further training."""
+        self.ood_detector = None
+        self.config.num_ood_directions = 0
+        self.config.familiarity = None
+
+    # What the inference engines and the exports need
 
     def _traced_parts(self) -> list[nn.Module]:
         """Where inference spends its time: modules that take a batch of floats, and branch on nothing but shapes."""
         return [self.base_model] if self.main_input_name == "pixel_values" else []
 
     def _calibration_ids(self, index: int) -> dict[str, int]:
-        """The ids that go with the calibration image of this number, so that int8 meets each of them."""
+        """The id inputs to pass with calibration image number `index`, so that int8 calibration sees every id."""
         return {}
 
     def _export_inputs(self, encoded: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -148,107 +174,194 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
         names = ("last_hidden_state", "pooler_output") if self.base_model is self else self.main_outputs
         return {name: outputs[name] for name in names}
 
-    def _adapt(self, wanted: PreTrainedConfig) -> None:
-        """Reshape loaded tensors to the values that `wanted` has for `_adaptable_fields`."""
-        for name in self._adaptable_fields:
-            getattr(self.base_model.embeddings, f"set_{name}")(getattr(wanted, name))
+    # Saving
 
-    def _compare_with_saved(self, saved: PreTrainedConfig) -> None:
-        """Warn of overrides that load cleanly and still change what the weights mean."""
-
-    def save_pretrained(self, save_directory: str | os.PathLike, *args: Any, **kwargs: Any) -> None:
-        self._check_room_for_code(save_directory)
-        if self._auto_class is not None:  # anew, as an earlier head's entry would name code that is not saved
-            self.config.auto_map = {"AutoModel": self.base_model._code_reference()}
-        # The default writes the names of the foreign layout, which Trainer then fails to restore without an error.
-        kwargs["save_original_format"] = False
-        config = Path(save_directory, "config.json")
-        if args or kwargs.get("push_to_hub") or not kwargs.get("is_main_process", True) or not config.exists():
-            super().save_pretrained(save_directory, *args, **kwargs)
+    def save_pretrained(
+        self, save_directory: str | os.PathLike, is_main_process: bool = True, *args: Any, **kwargs: Any
+    ) -> None:
+        """Save as transformers does, but keep an earlier model in the folder until the new one is whole."""
+        folder = Path(save_directory)
+        if not self.should_save_on_this_rank(is_main_process):
+            super().save_pretrained(save_directory, is_main_process, *args, **kwargs)
             return
-        # In place, a failure would leave the new classes beside the old weights.
-        with TemporaryDirectory(prefix=".", dir=save_directory) as staging:
-            super().save_pretrained(staging, **kwargs)
-            config.unlink()
-            for file in Path(save_directory).iterdir():
-                if WEIGHT_FILES.fullmatch(file.name) and not kwargs.get("variant"):
-                    file.unlink()
-            for file in sorted(Path(staging).iterdir(), key=lambda file: file.name == config.name):
-                file.replace(config.with_name(file.name))
+        self._check_room_for_code(folder)
+        self.config._check_room_for_code(folder)
+        self.config.auto_map = {}  # the entries of the model that this one was loaded from may name other code
+        can_stage = not args and not kwargs.get("push_to_hub")
+        if can_stage and (folder / "config.json").exists():
+            with TemporaryDirectory(prefix=".", dir=folder) as staging:
+                super().save_pretrained(staging, **kwargs)
+                apply_umask_to_weights(Path(staging))
+                move_saved_model(Path(staging), folder)
+        else:
+            folder.mkdir(parents=True, exist_ok=True)  # transformers would only log that this is a file
+            super().save_pretrained(save_directory, is_main_process, *args, **kwargs)
+            apply_umask_to_weights(folder)
 
-    @classmethod
-    def _foreign_tensors(cls, source: Any, config: Any, **hub: Any) -> dict[str, Tensor] | None:
-        """Those of another library's checkpoint, where they must change in more than their names."""
-        return None
+    # Loading
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         """Load as transformers does, but refuse a backbone that does not match, and replace a head on request."""
-        source = pretrained_model_name_or_path
         # transformers would fetch kernels from the Hub and run them, wherever it has some for the device.
         kwargs.setdefault("use_kernels", "kernel_config" in kwargs)
-        if source is None:
-            return super().from_pretrained(source, *args, **kwargs)
-        hub = {name: kwargs[name] for name in _HUB_ARGUMENTS if kwargs.get(name) is not None}
-        wanted = kwargs.pop("config", None)
-        saved = cls.config_class.from_pretrained(source, **hub)
-        if not isinstance(wanted, PreTrainedConfig):
-            names = [name for name in kwargs if hasattr(saved, name) and name not in ("dtype", "torch_dtype")]
-            overrides = {name: kwargs.pop(name) for name in names}
-            wanted = cls.config_class.from_pretrained(wanted or source, **hub, **overrides)
-        as_saved = copy.deepcopy(wanted)
-        as_saved.update({name: getattr(saved, name) for name in cls._adaptable_fields})
-
+        if pretrained_model_name_or_path is None:
+            return super().from_pretrained(None, *args, **kwargs)
+        source = os.fspath(pretrained_model_name_or_path)
         return_info = kwargs.pop("output_loading_info", False)
+        hub_options = _hub_options(kwargs)
+        stored, _ = PreTrainedConfig.get_config_dict(source, **hub_options)
+
+        adapter_options = dict(kwargs.pop("adapter_kwargs", None) or {})
+        adapter = adapter_options.pop("_adapter_model_path", None)  # an Auto class has already found the base model
+        base = find_adapter_base(source, **hub_options)
+        if base is not None:
+            if stored and kwargs.get("config") is None:  # a config beside the adapter describes its head
+                kwargs["config"] = cls._config_with_overrides(source, kwargs)
+            adapter = source
+            adapter_options = hub_options | adapter_options
+            source = base
+            kwargs.pop("revision", None)
+            kwargs.pop("subfolder", None)
+            stored, _ = PreTrainedConfig.get_config_dict(source, **_hub_options(kwargs))
+        adapter_name = kwargs.get("adapter_name", "default")
+
+        model, info = cls._load_checkpoint(source, stored, *args, **kwargs)
+        if adapter is not None and not model._hf_peft_config_loaded:
+            model._load_saved_adapter(os.fspath(adapter), adapter_name, adapter_options)
+        if model.untrained_keys:
+            untrained = summarize_keys(model.untrained_keys)
+            logger.warning(f"Untrained, as {source} has nothing that fits: {untrained}. Train before you predict.")
+        return (model, info) if return_info else model
+
+    @classmethod
+    def _config_with_overrides(cls, source: Any, kwargs: dict[str, Any]) -> VisionConfig:
+        """Load a config, and move the keyword arguments that name one of its fields out of `kwargs` into it."""
+        hub_options = _hub_options(kwargs)
+        config = cls.config_class.from_pretrained(source, **hub_options)
+        names = [name for name in kwargs if hasattr(config, name) and name not in ("dtype", "torch_dtype")]
+        if not names:
+            return config
+        overrides = {name: kwargs.pop(name) for name in names}
+        return cls.config_class.from_pretrained(source, **hub_options, **overrides)
+
+    @classmethod
+    def _load_checkpoint(cls, source: str, stored: dict[str, Any], *args: Any, **kwargs: Any) -> tuple[Any, dict]:
+        """The model and transformers' loading info. `stored` is the checkpoint's config.json."""
+        hub_options = _hub_options(kwargs)
+        saved = cls.config_class.from_pretrained(source, **hub_options)
+        wanted = kwargs.pop("config", None)
+        if not isinstance(wanted, PreTrainedConfig):
+            wanted = cls._config_with_overrides(wanted or source, kwargs)
         allow_mismatch = kwargs.pop("ignore_mismatched_sizes", False)
-        # transformers' table of key problems: each becomes an error or one sentence below.
+        migrated_tensors = migrate(stored).tensors
+        is_same_class = cls.__name__ in (saved.architectures or [])
+        keeps_detector = is_same_class and saved.num_ood_directions > 0 and wanted.num_ood_directions > 0
+
+        # Build the model with the shapes of the saved tensors. `_adapt` reshapes them afterwards.
+        config = copy.deepcopy(wanted)
+        config.update({name: getattr(saved, name) for name in cls._adaptable_fields})
+        config.num_ood_directions = saved.num_ood_directions if keeps_detector and not migrated_tensors else 0
+        if stored["model_type"] in cls.config_class.foreign_types:
+            # transformers finds conversion rules by model type, and reverses them whenever a model of that type is
+            # saved, even inside another model. The rules therefore get a type that is used only during this call.
+            config.model_type = f"{cls.config_class.model_type}_import"
+            register_checkpoint_conversion_mapping(config.model_type, saved.import_rules(), overwrite=True)
+
+        # Each problem in transformers' load report becomes an error or one sentence of ours.
         with suppress_logs("transformers.modeling_utils", "^(?!.*CONVERSION).*LOAD REPORT"):
-            if (tensors := cls._foreign_tensors(source, saved, **hub)) is not None:
+            tensors = cls._foreign_tensors(source, stored, saved, **hub_options)
+            if tensors is not None:
                 kwargs["state_dict"] = tensors
             model, info = super().from_pretrained(
                 source if tensors is None else None,
                 *args,
-                config=as_saved,
+                config=config,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
                 **kwargs,
             )
-        model.name_or_path = model.config.name_or_path = str(source)
+        model._weight_conversions = []  # always save our own names: Trainer restores a checkpoint without renaming
+        model.config.model_type = type(wanted).model_type
+        model.config.name_or_path = source
+        model.name_or_path = source
+
         model._check_loaded(info, saved, allow_mismatch)
         model._adapt(wanted)
-        if cls.__name__ not in (saved.architectures or []):
+        if not is_same_class:
             model.config.task = None
-        if model.untrained_keys or cls.__name__ not in (saved.architectures or []):
-            model.config.familiarity = None
-        return (model, info) if return_info else model
+        if model.untrained_keys or not is_same_class:
+            model.remove_ood_detector()
+        elif keeps_detector and migrated_tensors:
+            directions = migrated_tensors["ood_detector.directions"]
+            model.set_ood_detector(directions, migrated_tensors["ood_detector.threshold"])
+        return model, info
 
-    def _check_loaded(self, info: dict[str, Any], saved: PreTrainedConfig, allow_mismatch: bool) -> None:
-        backbone_parts = {name for name, _ in self.base_model.named_children()} - set(self._added_parts)
+    @classmethod
+    def _foreign_tensors(
+        cls, source: str, stored: dict[str, Any], config: Any, **hub_options: Any
+    ) -> dict[str, Tensor] | None:
+        """The tensors of another library's checkpoint, if they must be reshaped and not only renamed."""
+        return None
 
-        def in_backbone(key: str) -> bool:
-            return key.removeprefix(f"{self.base_model_prefix}.").split(".")[0] in backbone_parts
+    def _load_saved_adapter(self, adapter: str, name: str, hub_options: dict[str, Any]) -> None:
+        with suppress_logs("transformers.integrations.peft", "LOAD REPORT"):
+            info = self.load_adapter(adapter, adapter_name=name, adapter_kwargs=hub_options)
+        misfits = {*info.missing_keys, *info.unexpected_keys}
+        if misfits:
+            raise InputError(f"the adapter {adapter} does not fit {self.name_or_path}, in {summarize_keys(misfits)}")
+        replaced_modules = getattr(self.peft_config[name], "modules_to_save", None) or []
+        self.untrained_keys = frozenset(key for key in self.untrained_keys if key.split(".")[0] not in replaced_modules)
+        self.remove_ood_detector()  # it was fitted to the features without the adapter
 
-        def changed(*names: str) -> bool:
-            return any(getattr(self.config, name, None) != getattr(saved, name, None) for name in names)
+    def _is_backbone_key(self, key: str) -> bool:
+        """Whether a tensor belongs to the part of the backbone that every checkpoint must fill."""
+        key = key.removeprefix(f"{self.base_model_prefix}.")
+        if any(key == part or key.startswith(f"{part}.") for part in self._added_parts):
+            return False
+        return key.split(".")[0] in dict(self.base_model.named_children())
 
+    def _differs_from(self, saved: VisionConfig, *names: str) -> bool:
+        return any(getattr(self.config, name, None) != getattr(saved, name, None) for name in names)
+
+    def _check_loaded(self, info: dict[str, Any], saved: VisionConfig, allow_mismatch: bool) -> None:
+        """Refuse weights that do not match the config, and record which tensors are untrained."""
         mismatched = {key for key, *_ in info["mismatched_keys"]}
-        fresh = set(info["missing_keys"]) | mismatched
-        head_may_be_new = type(self).__name__ not in (saved.architectures or []) or changed(
-            "num_labels", *(field.name for field in self.config.own_fields())
-        )
-        refused = {key for key in fresh if in_backbone(key) or not head_may_be_new}
-        if refused := refused - (mismatched if allow_mismatch else set()):
-            raise InputError(f"{self.name_or_path} does not match its config: no weights that fit {listed(refused)}")
-        unused = set(filter(in_backbone, info["unexpected_keys"]))
-        if unused and not changed("num_hidden_layers"):
-            raise InputError(f"{self.name_or_path} has weights that its config has no place for: {listed(unused)}")
+        untrained = set(info["missing_keys"]) | mismatched
+        field_names = [field.name for field in self.config.own_fields()]
+        is_same_class = type(self).__name__ in (saved.architectures or [])
+        if is_same_class and not self._differs_from(saved, "num_labels", *field_names):
+            refused = set(untrained)
+        else:  # the head may be new
+            refused = set(filter(self._is_backbone_key, untrained))
+        if allow_mismatch:
+            refused -= mismatched
+        if refused:
+            names = summarize_keys(refused)
+            raise InputError(f"{self.name_or_path} does not match its config: no weights that fit {names}")
+        unused = set(filter(self._is_backbone_key, info["unexpected_keys"]))
+        if unused and not self._differs_from(saved, "num_hidden_layers"):
+            names = summarize_keys(unused)
+            raise InputError(f"{self.name_or_path} has weights that its config has no place for: {names}")
 
-        self.untrained_keys = frozenset(fresh)
-        if changed(*self._classifier_fields):
+        self.untrained_keys = frozenset(key for key in untrained if not key.startswith("ood_detector."))
+        if self._differs_from(saved, *self._classifier_fields):
             self.reset_classifier()
-        if self.untrained_keys:
-            new = listed(set(self.untrained_keys))
-            logger.warning(f"Untrained, as {self.name_or_path} has nothing that fits: {new}. Train before you predict.")
-        for name in filter(changed, _SILENT_FIELDS):
-            logger.warning(f"{self.name_or_path} was trained with another {name}. Train it again before you predict.")
-        self._compare_with_saved(saved)
+        self._warn_of_changed_meaning(saved)
+
+    def _warn_of_changed_meaning(self, saved: Any) -> None:
+        """Warn of config overrides under which the weights load and mean something else."""
+        for name in _SILENT_FIELDS:
+            if self._differs_from(saved, name):
+                logger.warning(
+                    f"{self.name_or_path} was trained with another {name}. Train it again before you predict."
+                )
+
+    def _adapt(self, wanted: Any) -> None:
+        """Reshape loaded tensors to the values that the config `wanted` has for `_adaptable_fields`."""
+        for name in self._adaptable_fields:
+            getattr(self.base_model.embeddings, f"set_{name}")(getattr(wanted, name))
+
+
+def _hub_options(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {name: kwargs[name] for name in _HUB_OPTIONS if kwargs.get(name) is not None}

@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import BaseImageProcessor, BatchFeature
 
-from .base_config import VisionConfig, check_format, height_and_width
+from .base_config import VisionConfig, height_and_width
 from .errors import InputError
 from .images import as_list, read_image
+from .migrations import FORMAT_VERSION, migrate
 from .remote_code import CarriesCode
 
 _MODES = {
@@ -59,8 +60,8 @@ class VisionImageProcessor(CarriesCode, BaseImageProcessor):
         if resample not in _MODES:
             raise InputError(f"resample={resample} must be nearest (0), Lanczos (1), bilinear (2) or bicubic (3)")
         super().__init__()  # other processors' files carry settings that mean nothing here, and are not saved again
-        check_format(kwargs.get("format_version", 1))
-        self.resample, self.format_version = int(resample), 1
+        self.resample = int(resample)
+        self.format_version = FORMAT_VERSION
 
     @classmethod
     def _settings(cls) -> list[str]:
@@ -74,7 +75,7 @@ class VisionImageProcessor(CarriesCode, BaseImageProcessor):
     @classmethod
     def from_dict(cls, image_processor_dict: dict[str, Any], **kwargs: Any) -> Any:
         overrides = {name: kwargs.pop(name) for name in cls._settings() if name in kwargs}
-        processor = cls(**cls._overridden(image_processor_dict, overrides))
+        processor = cls(**cls._overridden(migrate(image_processor_dict).settings, overrides))
         return (processor, kwargs) if kwargs.pop("return_unused_kwargs", False) else processor
 
     def to_dict(self) -> dict[str, Any]:

@@ -4,7 +4,6 @@ from typing import Any
 
 from transformers import AutoConfig
 from transformers.activations import ACT2FN
-from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
 from .base_config import MAX_PATCHES, VisionConfig, height_and_width, require_foreign
@@ -102,6 +101,12 @@ class StagedCvTConfig(VisionConfig):
         return self.hidden_sizes[-1]
 
     @classmethod
+    def model_classes(cls) -> tuple[Any, ...]:
+        from .cvt import StagedCvTForImageClassification, StagedCvTModel
+
+        return (StagedCvTForImageClassification, StagedCvTModel)
+
+    @classmethod
     def fields_for_data(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
         keeps_size = preset == "cvt-nano" and image_size and max(image_size) <= 64
         return {"num_channels": num_channels} | ({"image_size": image_size} if keeps_size else {})
@@ -138,7 +143,6 @@ class StagedCvTConfig(VisionConfig):
             "architectures": ["StagedCvTForImageClassification" if is_classifier else "StagedCvTModel"],
         }
 
-
-register_checkpoint_conversion_mapping(
-    StagedCvTConfig.model_type, [WeightRenaming(source, target) for source, target in _RENAMINGS], overwrite=True
-)
+    @classmethod
+    def import_rules(cls) -> list[Any]:
+        return [WeightRenaming(source, target) for source, target in _RENAMINGS]

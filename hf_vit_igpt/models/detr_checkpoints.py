@@ -3,7 +3,6 @@
 from typing import Any
 
 from transformers import ResNetConfig
-from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
 from .base_config import require_foreign
@@ -105,6 +104,5 @@ def translate_config(foreign: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def register_weight_names(model_type: str) -> None:
-    renamings = [WeightRenaming(source, target) for source, target in _RENAMINGS]
-    register_checkpoint_conversion_mapping(model_type, renamings, overwrite=True)
+def import_rules() -> list[Any]:
+    return [WeightRenaming(source, target) for source, target in _RENAMINGS]

@@ -5,7 +5,7 @@ from typing import Any
 from transformers.activations import ACT2FN
 
 from .base_config import VisionConfig, height_and_width
-from .detr_checkpoints import register_weight_names, translate_config
+from .detr_checkpoints import import_rules, translate_config
 from .errors import InputError
 
 
@@ -78,6 +78,12 @@ class QueryDETRConfig(VisionConfig):
         super().__post_init__(**kwargs)
 
     @classmethod
+    def model_classes(cls) -> tuple[Any, ...]:
+        from .detr import QueryDETRForObjectDetection, QueryDETRModel
+
+        return (QueryDETRForObjectDetection, QueryDETRModel)
+
+    @classmethod
     def fields_for_data(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
         return {"image_size": image_size} if preset == "detr-nano" and image_size and max(image_size) <= 256 else {}
 
@@ -85,5 +91,6 @@ class QueryDETRConfig(VisionConfig):
     def translate(cls, foreign: dict[str, Any]) -> dict[str, Any]:
         return translate_config(foreign)
 
-
-register_weight_names(QueryDETRConfig.model_type)
+    @classmethod
+    def import_rules(cls) -> list[Any]:
+        return import_rules()

@@ -54,7 +54,6 @@ class QueryDETRImageProcessor(PatchViTImageProcessor):
             do_normalize=do_normalize,
             image_mean=image_mean,
             image_std=image_std,
-            **{name: kwargs[name] for name in {"format_version"} & kwargs.keys()},
         )
         self.size = _sides(size, kwargs.get("max_size"))  # its name in older files
 

@@ -1,6 +1,6 @@
-"""The user's mistakes. Any other exception is a bug of ours."""
+"""Errors for input that cannot be used. Any other exception is a bug of ours."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 
@@ -20,6 +20,13 @@ class ExistsError(FileExistsError, FileError):
     pass
 
 
+def summarize_keys(keys: Collection[str]) -> str:
+    """The first three names of tensors, and how many others there are, for a message."""
+    names = sorted(keys)
+    summary = ", ".join(names[:3])
+    return f"{summary} and {len(names) - 3} more" if len(names) > 3 else summary
+
+
 @contextmanager
 def as_input_error(context: str, *kinds: type[Exception]) -> Iterator[None]:
     """Around a library call whose errors of these `kinds` can only come from what the user gave."""
@@ -28,4 +35,5 @@ def as_input_error(context: str, *kinds: type[Exception]) -> Iterator[None]:
     except InputError:
         raise
     except kinds as error:
-        raise (FileError if isinstance(error, OSError) else InputError)(f"{context}: {error}") from error
+        error_class = FileError if isinstance(error, OSError) else InputError
+        raise error_class(f"{context}: {error}") from error

@@ -16,13 +16,11 @@ from .backbone import BackboneMixin, check_form
 from .base_config import height_and_width
 from .base_model import VisionPreTrainedModel
 from .errors import InputError
-from .igpt_checkpoints import register_weight_names
 from .igpt_config import CAUSAL, MASKED, WAVEFRONT, IGPTConfig
 from .igpt_embeddings import PixelEmbeddings, rotary_angles, turns
 from .layers import MLP, Block, BlockRunner, RMSNorm, SelfAttention
 
 logger = logging.getLogger(__name__)
-register_weight_names(IGPTConfig.model_type)
 
 
 @dataclass
@@ -40,8 +38,10 @@ class IGPTPreTrainedModel(VisionPreTrainedModel):
     main_input_name = "input_ids"
     _keys_to_ignore_on_load_unexpected = [r"\.attn\.bias$", r"\.attn\.masked_bias$"]  # ImageGPT's stored causal masks
 
-    def _compare_with_saved(self, saved: IGPTConfig) -> None:
-        trained, wanted = saved.objective or CAUSAL, self.config.objective or CAUSAL
+    def _warn_of_changed_meaning(self, saved: IGPTConfig) -> None:
+        super()._warn_of_changed_meaning(saved)
+        trained = saved.objective or CAUSAL
+        wanted = self.config.objective or CAUSAL
         if trained != wanted:
             logger.warning(
                 f"{self.name_or_path} was trained with the {trained} objective and is now used with the {wanted} one. "

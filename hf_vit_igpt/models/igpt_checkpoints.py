@@ -4,7 +4,6 @@ from math import isqrt
 from typing import Any
 
 from transformers import AutoConfig, WeightConverter
-from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 from transformers.core_model_loading import Transpose, WeightRenaming
 
 from .errors import InputError
@@ -56,9 +55,9 @@ def translate_config(foreign: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def register_weight_names(model_type: str) -> None:
+def import_rules() -> list[Any]:
     rules = [WeightRenaming(source, target) for source, target in _RENAMINGS]
     for source, target in _TRANSPOSED.items():
         rules.append(WeightRenaming(f"{source}.bias", f"{target}.bias"))
         rules.append(WeightConverter(f"{source}.weight", f"{target}.weight", [Transpose(0, 1)]))
-    register_checkpoint_conversion_mapping(model_type, rules, overwrite=True)
+    return rules

@@ -7,7 +7,7 @@ from transformers.activations import ACT2FN
 
 from .base_config import VisionConfig, height_and_width
 from .errors import InputError
-from .igpt_checkpoints import translate_config
+from .igpt_checkpoints import import_rules, translate_config
 
 CAUSAL, MASKED = "causal", "masked"
 RASTER, WAVEFRONT = "raster", "wavefront"
@@ -36,7 +36,6 @@ class IGPTConfig(VisionConfig):
         "igpt-wave-tiny": _size(256, 8, 4, **_WAVE),
         "igpt-wave-small": _size(512, 24, 8, **_WAVE),
     }
-    _format_2_fields = tuple(_WAVE)
 
     hidden_size: int = 512
     num_hidden_layers: int = 24
@@ -95,9 +94,14 @@ class IGPTConfig(VisionConfig):
         return self.neighbour_embeddings or self.pixel_order == WAVEFRONT
 
     @property
+    def fields_beyond_stock(self) -> list[str]:
+        """The fields whose values make the network differ from the paper's, which is transformers' ImageGPT."""
+        return self._changed_fields("pixel_order", "neighbour_embeddings", "rotary_base")
+
+    @property
     def is_original(self) -> bool:
-        """Whether it is the paper's model."""
-        return not self._set_format_2_fields()
+        """Whether this is the paper's network: raster order, learned positions, and no neighbour embeddings."""
+        return not self.fields_beyond_stock
 
     @property
     def start_token_id(self) -> int:
@@ -109,6 +113,13 @@ class IGPTConfig(VisionConfig):
         return self.num_colors
 
     @classmethod
+    def model_classes(cls) -> tuple[Any, ...]:
+        from .igpt import IGPTModel
+        from .igpt_heads import IGPTForCausalImageModeling, IGPTForImageClassification, IGPTForMaskedImageModeling
+
+        return (IGPTModel, IGPTForCausalImageModeling, IGPTForImageClassification, IGPTForMaskedImageModeling)
+
+    @classmethod
     def fields_for_data(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
         # Enlarging small images would add tokens and no information.
         fits = image_size is not None and prod(image_size) <= cls.from_preset(preset).num_pixels
@@ -117,3 +128,7 @@ class IGPTConfig(VisionConfig):
     @classmethod
     def translate(cls, foreign: dict[str, Any]) -> dict[str, Any]:
         return translate_config(foreign)
+
+    @classmethod
+    def import_rules(cls) -> list[Any]:
+        return import_rules()

@@ -50,7 +50,7 @@ def _with_objective(config: IGPTConfig, objective: str, other_class: str) -> IGP
 class IGPTForCausalImageModeling(PixelGenerationMixin, SamplingMixin, IGPTPreTrainedModel, GenerationMixin):
     """Predicts each pixel from those before it. `labels` are the pixels themselves, unshifted."""
 
-    _auto_class = "AutoModelForCausalLM"
+    _auto_class = "AutoModelForCausalLM"  # transformers has no Auto class for causal image models
 
     def __init__(self, config: IGPTConfig) -> None:
         config = _with_objective(config, CAUSAL, "IGPTForMaskedImageModeling")

@@ -101,5 +101,11 @@ class IPTConfig(VisionConfig):
         return Restoration.named(name)
 
     @classmethod
+    def model_classes(cls) -> tuple[Any, ...]:
+        from .ipt import IPTForImageRestoration, IPTModel
+
+        return (IPTForImageRestoration, IPTModel)
+
+    @classmethod
     def fields_for_data(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
         return {"num_channels": num_channels}

@@ -14,18 +14,28 @@ from transformers.dynamic_module_utils import get_relative_imports
 from .errors import ExistsError
 
 CONFIG_FILES = ("config.json", "preprocessor_config.json", "generation_config.json")
+# A config names a local folder as LOCAL_PATH. The path is in LOCAL_PATHS_FILE, which is never uploaded.
+LOCAL_PATH = "LOCAL_PATH"
 LOCAL_PATHS_FILE = "local_paths.json"
 WEIGHT_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 def is_hub_id(source: object) -> bool:
-    """A name of the form owner/name that is no local path."""
-    is_named = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)
-    return bool(is_named) and not os.path.exists(str(source))
+    """Whether `source` has the form owner/name, and no local file has that path."""
+    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
+        return False
+    return not os.path.exists(source)
+
+
+def is_local_path(source: object) -> bool:
+    """Whether a config's reference to another model is a path, and not a Hub id with any @revision."""
+    if not source or source == LOCAL_PATH:
+        return False
+    return not is_hub_id(str(source).partition("@")[0])
 
 
 def read_json(file: Path) -> dict[str, Any]:
-    """A JSON object; an empty one where the file is missing or holds anything else."""
+    """The JSON object in a file, or an empty one if the file is missing or holds anything else."""
     try:
         record = json.loads(file.read_bytes())
     except (OSError, ValueError):
@@ -34,6 +44,7 @@ def read_json(file: Path) -> dict[str, Any]:
 
 
 def with_imports(modules: list[Path]) -> list[Path]:
+    """These source files, and the sibling files that they import, directly or not."""
     found = list(filter(Path.is_file, dict.fromkeys(modules)))
     for module in found:
         imported = (module.with_name(f"{name}.py") for name in sorted(get_relative_imports(module)))
@@ -69,15 +80,21 @@ class CarriesCode:
 
     @classmethod
     def _check_room_for_code(cls, folder: str | os.PathLike) -> None:
-        """A file such as layers.py is the user's own, unless a model in the folder runs on it."""
-        present = {source: file for source in cls._code_files() if (file := Path(folder, source.name)).exists()}
-        different = {file for source, file in present.items() if not filecmp.cmp(source, file, shallow=False)}
-        if theirs := different and different - set(saved_code(Path(folder))):
-            raise ExistsError(f"saving the model's code would replace {min(theirs)}; choose another folder")
+        """Refuse to overwrite a user's own file, such as a layers.py that no model in the folder runs on."""
+        overwritten = set()
+        for source in cls._code_files():
+            file = Path(folder, source.name)
+            if file.exists() and not filecmp.cmp(source, file, shallow=False):
+                overwritten.add(file)
+        if not overwritten:
+            return
+        users_files = overwritten - set(saved_code(Path(folder)))
+        if users_files:
+            raise ExistsError(f"saving the model's code would replace {min(users_files)}; choose another folder")
 
     def _upload_modified_files(self, working_dir: str, repo_id: str, files_timestamps: dict, **options: Any) -> Any:
         if CarriesCode._prepare_upload is not None:
             CarriesCode._prepare_upload(self, Path(working_dir), repo_id, options.get("revision"))
-        # Files that count as unchanged are not uploaded.
+        # transformers uploads only the files that are newer than their timestamp here.
         unchanged = files_timestamps | {LOCAL_PATHS_FILE: float("inf")}
         return super()._upload_modified_files(working_dir, repo_id, unchanged, **options)  # type: ignore[misc]

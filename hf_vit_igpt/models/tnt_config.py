@@ -69,6 +69,12 @@ class TNTConfig(PatchGrid, VisionConfig):
         return -(-self.patch_size // self.word_stride)
 
     @classmethod
+    def model_classes(cls) -> tuple[Any, ...]:
+        from .tnt import TNTForImageClassification, TNTModel
+
+        return (TNTForImageClassification, TNTModel)
+
+    @classmethod
     def fields_for_data(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
         suited: dict[str, Any] = {"num_channels": num_channels}
         if preset == "tnt-nano" and image_size and max(image_size) <= 64:

@@ -102,5 +102,11 @@ class TransGANConfig(VisionConfig):
         ]
 
     @classmethod
+    def model_classes(cls) -> tuple[Any, ...]:
+        from .transgan import TransGANModel
+
+        return (TransGANModel,)
+
+    @classmethod
     def fields_for_data(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
         return {"num_channels": num_channels}

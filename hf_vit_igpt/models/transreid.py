@@ -14,10 +14,7 @@ from .base_config import height_and_width
 from .layers import BlockRunner, LayerScale, with_std
 from .transreid_config import TransReIDConfig
 from .vit import ReadsViTCheckpoints, vit_block
-from .vit_checkpoints import register_weight_names
 from .vit_embeddings import PatchEmbeddings
-
-register_weight_names(TransReIDConfig.model_type)
 
 UNKNOWN = -1  # a camera or a view
 
@@ -148,11 +145,17 @@ class TransReIDModel(TransReIDPreTrainedModel):
 
 
 def batch_hard_triplet_loss(features: Tensor, identities: Tensor) -> Tensor:
-    """Each image's farthest match should be nearer than its nearest stranger."""
-    distances = torch.cdist(features.float(), features.float(), compute_mode="donot_use_mm_for_euclid_dist")
-    same = identities[:, None] == identities
-    farthest, nearest = (distances * same).amax(1), distances.masked_fill(same, torch.inf).amin(1)
-    return F.softplus(farthest - nearest).mean()
+    """Each image's hardest positive should be nearer than its hardest negative, with a soft margin."""
+    features = features.float()
+    same_identity = identities[:, None] == identities
+    with torch.no_grad():  # `cdist` only chooses the pairs, because some devices lack its backward pass
+        distances = torch.cdist(features, features, compute_mode="donot_use_mm_for_euclid_dist")
+        positives = distances.masked_fill(~same_identity, -torch.inf).argmax(1)
+        negatives = distances.masked_fill(same_identity, torch.inf).argmin(1)
+    positive_distances = torch.linalg.vector_norm(features - features[positives], dim=1)
+    negative_distances = torch.linalg.vector_norm(features - features[negatives], dim=1)
+    has_negative = ~same_identity.all(1)
+    return (F.softplus(positive_distances - negative_distances) * has_negative).mean()
 
 
 def _neck(config: TransReIDConfig) -> nn.Sequential:

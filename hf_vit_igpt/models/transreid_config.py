@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from .base_config import check_num_patches
 from .errors import InputError
 from .vit_config import PatchViTConfig, ViTLayersConfig
 from .vit_sources import SOURCES, translate_config
@@ -41,15 +42,22 @@ class TransReIDConfig(ViTLayersConfig):
 
     def patch_grid(self, height: int, width: int) -> tuple[int, int]:
         """Patches may overlap, and pixels past the last whole one are not read."""
-        rows, columns = (
-            (side - self.patch_size) // (self.patch_stride or self.patch_size) + 1 for side in (height, width)
-        )
+        stride = self.patch_stride or self.patch_size
+        rows = (height - self.patch_size) // stride + 1
+        columns = (width - self.patch_size) // stride + 1
         if min(rows, columns) < 1 or rows * columns < self.num_jigsaw_groups:
             raise InputError(f"an image of {height}x{width} pixels has too few patches of {self.patch_size} pixels")
-        return self._limited(height, width, rows, columns)
+        check_num_patches(rows * columns, height, width)
+        return rows, columns
 
-    def resize_to_patches(self, frame: Tensor) -> Tensor:
-        return frame
+    def resize_to_patches(self, image: Tensor) -> Tensor:
+        return image
+
+    @classmethod
+    def model_classes(cls) -> tuple[Any, ...]:
+        from .transreid import TransReIDForReidentification, TransReIDModel
+
+        return (TransReIDForReidentification, TransReIDModel)
 
     @classmethod
     def fields_for_data(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
@@ -58,5 +66,5 @@ class TransReIDConfig(ViTLayersConfig):
     @classmethod
     def translate(cls, foreign: dict[str, Any]) -> dict[str, Any]:
         vit = foreign if foreign["model_type"] == PatchViTConfig.model_type else translate_config(foreign)
-        shared = [field.name for field in ViTLayersConfig.own_fields()] + ["format_version"]
+        shared = [field.name for field in ViTLayersConfig.own_fields()]
         return {name: vit[name] for name in shared if name in vit}

@@ -14,18 +14,16 @@ from transformers.utils import can_return_tuple
 from .backbone import BackboneMixin, check_form
 from .base_model import VisionPreTrainedModel
 from .layers import MLP, Attention, Block, BlockRunner, GatedMLP, SelfAttention
-from .vit_checkpoints import register_weight_names, reshaped_tensors
+from .vit_checkpoints import load_reshaped_tensors
 from .vit_config import PatchViTConfig, ViTLayersConfig
 from .vit_embeddings import PatchEmbeddings
-
-register_weight_names(PatchViTConfig.model_type)
 
 
 class ReadsViTCheckpoints(VisionPreTrainedModel):
     base_model_prefix = "vit"
     main_input_name = "pixel_values"
     _keys_to_ignore_on_load_unexpected = [r"embeddings\.mask_token"]  # used only in DINO's pre-training
-    _foreign_tensors = staticmethod(reshaped_tensors)  # type: ignore[assignment]
+    _foreign_tensors = staticmethod(load_reshaped_tensors)  # type: ignore[assignment]
 
 
 class PatchViTPreTrainedModel(ReadsViTCheckpoints):

@@ -4,16 +4,14 @@ import re
 from typing import Any
 
 import transformers
-from transformers import Concatenate, PreTrainedConfig, WeightConverter
-from transformers.conversion_mapping import register_checkpoint_conversion_mapping
+from transformers import Concatenate, WeightConverter
 from transformers.core_model_loading import WeightRenaming
 
-from .base_model import listed
-from .errors import InputError
-from .vit_sources import SOURCES, Tensors, classifier_name
+from .errors import InputError, summarize_keys
+from .vit_sources import SOURCES, Tensors, find_classifier_name
 
-# What a checkpoint may have or lack: the other tower, and heads that are not ours.
-_LEFT_OUT = re.compile(r"text_|visual_projection|logit_|pooler\.|mask_token|position_ids|^decoder\.|^classifier\.")
+# Tensors that a checkpoint may have or lack: the text tower, and heads that we do not load.
+_OPTIONAL_KEYS = re.compile(r"text_|visual_projection|logit_|pooler\.|mask_token|position_ids|^decoder\.|^classifier\.")
 
 # Applied in order. They cover the names on the Hub and those that transformers 5 uses in memory.
 _RENAMINGS = (
@@ -57,31 +55,31 @@ _RENAMINGS = (
 )
 
 
-def reshaped_tensors(source: Any, config: Any, **hub: Any) -> Tensors | None:
-    """None for a checkpoint that needs only new names."""
-    foreign, _ = PreTrainedConfig.get_config_dict(source, **hub)
+def load_reshaped_tensors(source: str, foreign: dict[str, Any], config: Any, **hub_options: Any) -> Tensors | None:
+    """Read a checkpoint through transformers' own class, and reshape its tensors. None if renaming is enough."""
     kind = SOURCES.get(foreign["model_type"])
-    if kind is None or kind.reader is None or kind.reshaped is None:
+    if kind is None or kind.reader is None or kind.reshape is None:
         return None
-    name = classifier_name(foreign) or kind.reader
-    if not hasattr(transformers, name):
-        raise InputError(f"{source} holds a {name}, which is none of transformers' own classes")
-    stock, info = getattr(transformers, name).from_pretrained(
-        source, output_loading_info=True, ignore_mismatched_sizes=True, **hub
+    class_name = find_classifier_name(foreign) or kind.reader
+    if not hasattr(transformers, class_name):
+        raise InputError(f"{source} holds a {class_name}, which is none of transformers' own classes")
+    stock, info = getattr(transformers, class_name).from_pretrained(
+        source, output_loading_info=True, ignore_mismatched_sizes=True, **hub_options
     )
-    lacking = {*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}
-    odd = {key for key in {*lacking, *info["unexpected_keys"]} if not _LEFT_OUT.search(key)}
-    if odd := odd | {key for key in lacking if "classifier." in key}:
-        raise InputError(f"{source} does not match its config, in {listed(odd)}")
+    missing = set(info["missing_keys"]) | {key for key, *_ in info["mismatched_keys"]}
+    wrong = {key for key in missing | set(info["unexpected_keys"]) if not _OPTIONAL_KEYS.search(key)}
+    wrong |= {key for key in missing if "classifier." in key}
+    if wrong:
+        raise InputError(f"{source} does not match its config, in {summarize_keys(wrong)}")
     tensors = {re.sub(r"^(vision_model|deit)\.", "", key): value for key, value in stock.state_dict().items()}
-    return kind.reshaped(tensors, config)
+    return kind.reshape(tensors, config)
 
 
-def register_weight_names(model_type: str) -> None:
-    fusions = [
-        WeightConverter([f"{layer}.{part}_proj.{kind}" for part in parts], f"{layer}.{fused}.{kind}", [Concatenate(0)])
-        for layer, parts, fused in (("attention", "qkv", "qkv"), ("mlp", ("gate", "up"), "fc1"))
-        for kind in ("weight", "bias")
-    ]
-    renamings = [WeightRenaming(source, target) for source, target in _RENAMINGS]
-    register_checkpoint_conversion_mapping(model_type, renamings + fusions, overwrite=True)
+def import_rules() -> list[Any]:
+    rules = [WeightRenaming(source, target) for source, target in _RENAMINGS]
+    for kind in ("weight", "bias"):
+        projections = [f"attention.{part}_proj.{kind}" for part in ("q", "k", "v")]
+        rules.append(WeightConverter(projections, f"attention.qkv.{kind}", [Concatenate(0)]))
+        gate_and_value = [f"mlp.gate_proj.{kind}", f"mlp.up_proj.{kind}"]
+        rules.append(WeightConverter(gate_and_value, f"mlp.fc1.{kind}", [Concatenate(0)]))
+    return rules

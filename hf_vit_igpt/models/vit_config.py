@@ -2,12 +2,13 @@
 
 import re
 from math import gcd
-from typing import Any, ClassVar
+from typing import Any
 
 from transformers.activations import ACT2FN
 
 from .base_config import PatchGrid, VisionConfig, height_and_width
 from .errors import InputError
+from .vit_checkpoints import import_rules
 from .vit_sources import SOURCES, translate_config
 
 POOLINGS = ("cls", "mean", "cls_mean", "attention", "map", "distilled")
@@ -20,11 +21,6 @@ def _size(width: int, depth: int, heads: int, **others: Any) -> dict[str, Any]:
 
 class ViTLayersConfig(PatchGrid, VisionConfig):
     """The ViT's embeddings and blocks, which TransReID has too."""
-
-    _format_2_fields: ClassVar[tuple[str, ...]] = (
-        *("gated_mlp", "qk_norm", "rotary_base", "class_token", "patch_bias", "embedding_norm"),
-        *("position_interpolation", "drop_partial_patches"),
-    )
 
     hidden_size: int = 768
     num_hidden_layers: int = 12
@@ -72,6 +68,10 @@ class ViTLayersConfig(PatchGrid, VisionConfig):
     def _has_whole_patches(self) -> bool:
         return not self.drop_partial_patches
 
+    @classmethod
+    def import_rules(cls) -> list[Any]:
+        return import_rules()
+
 
 class PatchViTConfig(ViTLayersConfig):
     """A vision transformer. The defaults are ViT-B/16; docs/vit.md explains each field."""
@@ -79,7 +79,6 @@ class PatchViTConfig(ViTLayersConfig):
     _auto_class = "AutoConfig"
     model_type = "patch_vit"
     foreign_types = tuple(SOURCES)
-    _format_2_fields = (*ViTLayersConfig._format_2_fields, "norm_class_token_only")
     presets = {
         "vit-nano": _size(96, 4, 4, image_size=32, patch_size=4),
         "vit-tiny": _size(192, 12, 3),
@@ -136,8 +135,37 @@ class PatchViTConfig(ViTLayersConfig):
     def probe_fields(self) -> dict[str, Any]:
         return {"pooling": "cls_mean" if self.class_token else "map" if self.pooling == "map" else "mean"}
 
-    def _set_format_2_fields(self) -> list[str]:
-        return super()._set_format_2_fields() + ["pooling"] * (self.pooling in ("map", "distilled"))
+    @property
+    def fields_beyond_stock(self) -> list[str]:
+        """The fields whose values neither transformers' ViT nor its DINOv2 can represent."""
+        names = self._changed_fields(
+            "gated_mlp",
+            "qk_norm",
+            "rotary_base",
+            "class_token",
+            "patch_bias",
+            "embedding_norm",
+            "position_interpolation",
+            "drop_partial_patches",
+            "norm_class_token_only",
+        )
+        if self.pooling in ("map", "distilled"):
+            names.append("pooling")
+        return names
+
+    @classmethod
+    def model_classes(cls) -> tuple[Any, ...]:
+        from .vit import PatchViTModel
+        from .vit_classification import PatchViTForImageClassification
+        from .vit_masked import PatchViTForMaskedImageModeling
+        from .vit_segmentation import PatchViTForSemanticSegmentation
+
+        return (
+            PatchViTModel,
+            PatchViTForImageClassification,
+            PatchViTForMaskedImageModeling,
+            PatchViTForSemanticSegmentation,
+        )
 
     @classmethod
     def fields_for_data(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:

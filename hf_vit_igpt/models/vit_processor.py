@@ -103,7 +103,6 @@ class PatchViTImageProcessor(VisionImageProcessor):
         self.crop_size = size_dict(crop_size) if crop_size else {}
         self.do_rescale, self.rescale_factor = do_rescale, rescale_factor
         self.do_normalize, self.rescale_first = do_normalize, rescale_first
-        self.format_version = 2 if rescale_first else 1
         self.image_mean = _per_channel("image_mean", image_mean, self.num_channels)
         self.image_std = _per_channel("image_std", image_std, self.num_channels)
 

@@ -119,7 +119,7 @@ class Source(NamedTuple):
     fields: Callable[[Any, bool], Fields]  # from its config, and whether it has a classifier
     # Where new names alone will not do: transformers' class that reads the files, and what reshapes its tensors.
     reader: str | None = None
-    reshaped: Callable[[Tensors, Any], Tensors] | None = None
+    reshape: Callable[[Tensors, Any], Tensors] | None = None
 
 
 _CLIP = Source(_clip, "CLIPVisionModel", _clip_tensors)
@@ -142,13 +142,13 @@ SOURCES = {
 }
 
 
-def classifier_name(foreign: Fields) -> str | None:
+def find_classifier_name(foreign: Fields) -> str | None:
     return next((name for name in foreign.get("architectures") or () if "ForImageClassification" in name), None)
 
 
 def translate_config(foreign: Fields) -> Fields:
     whole = transformers.AutoConfig.for_model(**foreign)  # fills in the defaults that older files leave out
-    stock, has_head = getattr(whole, "vision_config", whole), classifier_name(foreign) is not None
+    stock, has_head = getattr(whole, "vision_config", whole), find_classifier_name(foreign) is not None
     same = (*SAME_FIELDS, "intermediate_size", "drop_path_rate", "num_register_tokens")
     fields = {name: getattr(stock, name) for name in same if hasattr(stock, name)}
     fields.setdefault("attention_probs_dropout_prob", getattr(stock, "attention_dropout", 0.0))

@@ -15,8 +15,8 @@ from ..hub.loading import load_processor, load_weights, resolve_model_path, save
 from ..hub.model_card import auto_class_usage
 from ..metrics.base import LocalMetric
 from ..metrics.frechet import FrechetDistance
-from ..models.base_config import LOCAL_PATH
 from ..models.errors import InputError
+from ..models.remote_code import LOCAL_PATH
 from ..models.transgan import TransGANModel
 from ..plots.sheets import contact_sheet
 from .results import Realism, Samples

@@ -1,4 +1,3 @@
-import json
 import logging
 import subprocess
 import sys
@@ -13,7 +12,7 @@ from safetensors.torch import load_file
 from tiny import noise_image, save_image, scrambled, vit_config, vit_processor
 from transformers import AutoImageProcessor, AutoModel, AutoModelForCausalLM, pipeline
 
-from hf_vit_igpt import PatchViTForImageClassification, PatchViTForSemanticSegmentation
+from hf_vit_igpt import PatchViTForImageClassification
 
 
 def test_every_class_loads_without_the_package(hub, monkeypatch):
@@ -30,13 +29,6 @@ def test_every_class_loads_without_the_package(hub, monkeypatch):
         jobs.append(f"{source}:{case.auto_class.__name__}")
     subprocess.run([sys.executable, Path(__file__).parents[1] / "without_package.py", *jobs], check=True)
     torch.testing.assert_close([load_file(f"outputs{index}.safetensors") for index in range(len(CASES))], expected)
-
-
-def test_a_new_head_leaves_no_reference_to_code_that_is_not_saved():
-    PatchViTForSemanticSegmentation(vit_config()).save_pretrained("first")
-    PatchViTForImageClassification.from_pretrained("first").save_pretrained("second")
-    references = json.loads(Path("second/config.json").read_text())["auto_map"]
-    assert set(references) == {"AutoConfig", "AutoModel", "AutoModelForImageClassification"}
 
 
 def test_a_users_files_are_neither_replaced_nor_copied():

@@ -59,8 +59,6 @@ def test_hidden_states_and_pooled_output(kind, original_names):
         assert_near(model.features(pixels, form="pooled")[0], found.pooler_output)
         assert_near(PatchViTModel.from_pretrained("ours")(pixels).pooler_output, found.pooler_output)
         assert_near(optimize(model)(pixels).pooler_output, found.pooler_output)
-    is_plain = kind in ("mae", "deit")
-    assert json.loads(Path("ours/config.json").read_text())["format_version"] == (1 if is_plain else 2)
 
 
 @pytest.mark.parametrize("kind", CLASSIFIERS)

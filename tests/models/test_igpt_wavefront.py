@@ -1,7 +1,6 @@
 """Neighbour embeddings, rotary positions, the wavefront order, guidance and Muon."""
 
 import copy
-import json
 from pathlib import Path
 
 import numpy as np
@@ -171,7 +170,6 @@ def test_a_run_with_muon_resumes_exactly_and_serves_as_a_backbone(task, shades):
     resumed = train(task, shades, "resumed", **SMALL, layer_decay=0.9, resume_from_checkpoint="whole/checkpoint-10")
     assert_same_weights(resumed.model, whole.model)
     assert "momentum_buffer" in str(torch.load("whole/checkpoint-10/optimizer.pt")["state"])
-    assert json.loads(Path("whole/config.json").read_text())["format_version"] == 2
     assert probe(whole, shades)["accuracy"] == 1
     assert train("classification", shades, model=whole, max_steps=20).scores["test"]["accuracy"] == 1
 

@@ -1,0 +1,72 @@
+"""What a release saved is brought to the newest format on loading."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from saved_formats import FIXTURES
+from transformers import AutoConfig, AutoImageProcessor, AutoModel, AutoModelForImageClassification
+
+from hf_vit_igpt import TransGANConfig, TransReIDConfig, TransReIDForReidentification
+from hf_vit_igpt.models.migrations import FORMAT_VERSION, migrate
+
+FINISHED = FIXTURES / "format-2" / "finished"
+
+
+def copy_with_fields(name, **fields):
+    shutil.copytree(FIXTURES / "format-1" / "models" / name, "old")
+    config = json.loads(Path("old/config.json").read_text()) | fields
+    Path("old/config.json").write_text(json.dumps(config))
+    return config
+
+
+def test_a_released_classifier_flags_the_images_that_it_flagged():
+    expected = [result["unfamiliar"] for result in json.loads((FINISHED / "expected.json").read_text())]
+    processor = AutoImageProcessor.from_pretrained(FINISHED)
+    inputs = processor(sorted(FINISHED.glob("input*.png")), return_tensors="pt")
+    released = AutoModelForImageClassification.from_pretrained(FINISHED)
+    released.save_pretrained("again")
+    processor.save_pretrained("again")
+    for model in (released, AutoModelForImageClassification.from_pretrained("again")):
+        assert model.ood_detector(model.vit(**inputs).pooler_output).tolist() == expected
+    for name in ("config.json", "preprocessor_config.json"):
+        assert json.loads(Path("again", name).read_text())["format_version"] == FORMAT_VERSION
+    assert AutoModel.from_pretrained(FINISHED).ood_detector is None
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        TransReIDForReidentification.from_pretrained,
+        AutoModel.from_pretrained,
+        AutoConfig.from_pretrained,
+        lambda folder: TransReIDConfig.from_json_file(f"{folder}/config.json"),
+    ],
+)
+def test_a_released_reid_model_loses_its_identities_names(load):
+    names = ["Ada_Private", "Bo_Private", "Cy_Private"]
+    labels = {"id2label": dict(enumerate(names)), "label2id": {name: index for index, name in enumerate(names)}}
+    copy_with_fields("TransReIDForReidentification", **labels)
+    load("old").save_pretrained("again")
+    assert "Private" not in Path("again/config.json").read_text()
+    config = AutoConfig.from_pretrained("again")
+    assert (config.num_labels, config.cameras) == (3, ["1", "2"])
+
+
+@pytest.mark.parametrize("config_class", [TransGANConfig, AutoConfig])
+def test_a_local_path_in_an_old_config_still_works_and_is_not_published(config_class):
+    path = str(Path("private/encoder").absolute())
+    stored = copy_with_fields("TransGANModel", feature_model=path)
+    assert "private" not in json.dumps(migrate(stored).settings)
+    config_class.from_pretrained("old").save_pretrained("again")
+    assert "private" not in Path("again/config.json").read_text()
+    assert TransGANConfig.from_pretrained("again").feature_model == path
+
+
+def test_the_newest_format_passes_unchanged():
+    settings = TransReIDConfig(id2label={0: "chosen", 1: "names"}).to_dict()
+    migrated = migrate(settings)
+    assert migrated.settings == settings
+    torch.testing.assert_close(migrated.tensors, {})
