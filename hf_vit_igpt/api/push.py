@@ -1,23 +1,28 @@
 """`push`: a model to the Hub."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from huggingface_hub import ModelCard
+from huggingface_hub import RepoCard
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from ..global_state import restore_global_state
-from ..hub.model_card import card_text, published_card
-from ..hub.space import space_files
-from ..hub.uploading import Repository, is_users_card, suggest_retry_command
+from ..hub.card_publishing import is_users_card, publish_card, read_shareable_card, regenerate_card, set_title
+from ..hub.loading import read_config
+from ..hub.model_card import card_text
+from ..hub.shared_files import Files, model_files, validation_record
+from ..hub.space import upload_space
+from ..hub.uploading import Repository, suggest_retry_command
 from ..models.base_model import VisionPreTrainedModel
 from ..models.base_processor import VisionImageProcessor
-from ..models.errors import NotFoundError
-from ..outputs.files import write
+from ..models.errors import InputError, NotFoundError
+from ..outputs.files import explain_write_errors, write
 from ..outputs.ownership import CARD_NAME, holds_own_model, is_blank_card
 from ..tasks import task_of
 from ..tasks.task import card_facts
-from .loading import ModelSource, as_saved_model, is_named, load_model
+from .loading import Loaded, ModelSource, as_saved_model, is_named, load_model
 
 
 @restore_global_state()
@@ -41,37 +46,85 @@ def push(
         revision: The branch.
         license: For the card, such as `"apache-2.0"`.
         token: By default that of `hf auth login` or `HF_TOKEN`.
-        space: Also create a Gradio Space of the same name, which runs the page of `hf-vit-igpt serve`.
+        space: Then create a Gradio Space of the same name, which runs the page of `hf-vit-igpt serve`.
     """
-    with as_saved_model(saved := getattr(model, "output_dir", None) or model, processor) as source:
-        if not Path(source).is_dir():
+    source = getattr(model, "output_dir", None) or model
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(as_saved_model(source, processor)))
+        if not folder.is_dir():
             raise NotFoundError(f"{model} is not a folder; push takes a saved model")
-        network, processor, task = loaded = load_model(source, device="cpu")  # what does not load is not shared
+        loaded = load_model(folder, device="cpu")  # a model that does not load is not shared
         if space:
-            loaded.trained_task()
-        retry = suggest_retry_command(source, repo_id, revision, license=license, private=private, space=space)
-        with retry if is_named(saved) else nullcontext():  # any other folder is temporary
+            loaded.trained_task()  # the page has nothing to show for a backbone
+        staging = Path(stack.enter_context(TemporaryDirectory()))
+        files = _save_again(loaded, folder, staging) | validation_record(folder)
+
+        with ExitStack() as retry:
+            if is_named(source):  # any other folder is temporary
+                flags: dict[str, Any] = {"license": license, "private": private, "space": space}
+                retry.enter_context(suggest_retry_command(folder, repo_id, revision, **flags))
             repository = Repository.prepare(repo_id, private, revision, token, license)
-            demo = repository.space() if space else None
-            facts = card_facts(task, repository.repo_id.split("/")[-1])
-            card = card_text(network, processor, facts) if holds_own_model(Path(source)) else ""
-            commit = repository.commit(contents := repository.contents(Path(source), license, card), commit_message)
-            if demo:
-                demo.commit(space_files(repository.repo_id, contents), commit_message)
-    return {
-        "repo_id": repository.repo_id,
-        "revision": revision or "main",
-        "commit": commit.oid,
-        "url": commit.commit_url,
-    } | ({"space_url": f"{repository.api.endpoint}/spaces/{repository.repo_id}"} if space else {})
+            card = _card_to_push(loaded, folder, repository.name)
+            files |= repository.card_files(card, folder, license)
+            commit = repository.commit_model(files, commit_message)
+
+        result = {
+            "repo_id": repository.repo_id,
+            "revision": revision or "main",
+            "commit": commit.oid,
+            "url": commit.commit_url,
+        }
+        if space:
+            try:
+                result["space_url"] = upload_space(repository, files, commit_message)
+            except InputError as error:
+                raise type(error)(
+                    f"the model was uploaded ({commit.commit_url}), but not its Space: {error}"
+                ) from error
+    return result
+
+
+def _save_again(loaded: Loaded, folder: Path, staging: Path) -> Files:
+    """The model's files as they are saved today, since loading drops what an older config should not have held.
+
+    A stock model of transformers, or one of a user's subclass, would become another model, so it goes as it is.
+    """
+    model_class = type(loaded.model)
+    architectures = read_config(str(folder)).get("architectures") or ()
+    if model_class.__name__ not in architectures:
+        files = model_files(folder)
+        if SAFE_WEIGHTS_NAME not in files and SAFE_WEIGHTS_INDEX_NAME not in files:
+            raise InputError(f"{folder} has only pickled weights; run `hf-vit-igpt convert --to native` on it first")
+        return files
+    model = model_class.from_pretrained(folder)  # in the file's own precision, unlike `loaded.model`
+    with explain_write_errors(staging):
+        model.save_pretrained(staging)
+        loaded.processor.save_pretrained(staging)
+    return model_files(staging)
+
+
+def _card_to_push(loaded: Loaded, folder: Path, title: str) -> RepoCard | None:
+    card = read_shareable_card(folder)
+    if card is not None:
+        set_title(card, title)
+    elif holds_own_model(folder):
+        card = regenerate_card(folder, loaded.model, loaded.processor, card_facts(loaded.task, title))
+    return card
 
 
 def prepare_upload(part: object, folder: Path, repo_id: str, revision: str | None) -> None:
-    """A model's own `push_to_hub` gets a real card in place of transformers' blank one; a processor's leaves it be."""
+    """Called by the `push_to_hub` of a model, config or processor, before it uploads `folder`.
+
+    transformers has put the repository's card there, or else a blank one. A model gets a real card in place of a blank
+    or generated one, and the others upload no blank one.
+    """
     file = folder / CARD_NAME
     if not isinstance(part, VisionPreTrainedModel):
         if is_blank_card(file):
             file.unlink()
     elif file.exists() and not is_users_card(file):
-        facts = card_facts(task_of(part), repo_id.split("/")[-1], tags=ModelCard.load(file).data.get("tags") or ())
-        write(file, published_card(card_text(part, None, facts), repo_id, revision, None, file))
+        facts = card_facts(task_of(part), repo_id.rpartition("/")[2])
+        card = RepoCard(card_text(part, None, facts))
+        text = publish_card(card, file, repo_id, revision, license=None)
+        assert text is not None
+        write(file, text)

@@ -110,7 +110,8 @@ def train(
             chosen,
             Path(trainer.args.hub_model_id or folder.path).absolute().name,
             base_model=None if preset_family(source) else name or "a model in memory",
-            dataset=trainer.args.dataset_name or _name_of(data),
+            dataset=_name_of(data),
+            dataset_name=trainer.args.dataset_name,
             license=trainer.args.license,
             command=public_command(task, name, data, {**given, "method": method, **options}),
         )

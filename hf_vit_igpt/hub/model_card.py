@@ -1,13 +1,11 @@
-"""A model card, written offline from what a run measured."""
+"""A model card, written offline from what a run measured. It is made to be published, so it shows nothing local."""
 
-import json
 import os
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
@@ -17,33 +15,44 @@ from .. import __version__
 from ..models.base_config import height_and_width
 from ..models.base_model import VisionPreTrainedModel
 from ..models.base_processor import VisionImageProcessor
-from ..models.remote_code import is_hub_id
 from ..outputs.ownership import CARD_NAME, CARD_SIGNATURE
+from .public_command import names_hub_repo
 
+# The plots that a card may show, with their titles. Those of mistakes and label issues hold images from the data.
 PLOTS = {
     "curves.png": "Learning curves",
     "samples.png": "Samples",
     "report/confusion_matrix.png": "Confusion matrix",
 }
+# A generated card without this line is written anew when it is pushed. Raise the number if cards must show less.
+CARD_VERSION = "<!-- Card version 2 -->"
+# The line of the example that says where the model is. A push replaces it.
+LOCAL_SOURCE = 'name, revision = ".", None  # this folder'
 
-_LOCAL_SOURCE = 'name, revision = ".", None  # this folder'
-_CLASSES_SHOWN = 100
+_MAX_CLASSES_SHOWN = 100
+_GENERATION_TAG = "unconditional-image-generation"
 
 
-class Usage(NamedTuple):
+@dataclass(frozen=True)
+class Usage:
+    """How a task's models are used from transformers."""
+
     pipeline_tag: str  # the Hub's name for the task
-    example: str  # SOURCE stands for the line that sets `name` and `revision`
+    example: str  # Python code, in which SOURCE stands for the line that sets `name` and `revision`
 
 
 def pipeline_usage(tag: str, lines: str) -> Usage:
+    """`lines` may use `pipe`."""
     load = f'pipe = pipeline("{tag}", name, revision=revision, trust_remote_code=True)'
-    return Usage(tag, f"from transformers import pipeline\n\nSOURCE\n{load}\n{lines}")
+    return Usage(pipeline_tag=tag, example=f"from transformers import pipeline\n\nSOURCE\n{load}\n{lines}")
 
 
 def auto_class_usage(tag: str, auto_class: str, lines: str) -> Usage:
-    load = "from_pretrained(name, revision=revision, trust_remote_code=True)"
-    loads = f"processor = AutoImageProcessor.{load}\nmodel = {auto_class}.{load}"
-    return Usage(tag, f"from transformers import AutoImageProcessor, {auto_class}\n\nSOURCE\n{loads}\n{lines}")
+    """`lines` may use `model` and `processor`."""
+    call = "from_pretrained(name, revision=revision, trust_remote_code=True)"
+    imports = f"from transformers import AutoImageProcessor, {auto_class}"
+    load = f"processor = AutoImageProcessor.{call}\nmodel = {auto_class}.{call}"
+    return Usage(pipeline_tag=tag, example=f"{imports}\n\nSOURCE\n{load}\n{lines}")
 
 
 BACKBONE_USAGE = auto_class_usage(
@@ -53,129 +62,193 @@ BACKBONE_USAGE = auto_class_usage(
 
 @dataclass
 class CardFacts:
-    """`base_model` and `dataset` may be local paths; the card gives no more of them than the data's last name."""
+    """What a card says that the model itself does not record."""
 
     name: str
     task: str | None = None
     usage: Usage = BACKBONE_USAGE
-    remark: str | None = None
+    remark: str | None = None  # on how to read the scores
     scores: dict[str, dict[str, Any]] = field(default_factory=dict)  # by split
-    base_model: str | None = None
-    dataset: str | None = None
+    base_model: str | None = None  # as the user gave it; only a Hub id is shown
+    dataset: str | None = None  # as the user gave it; only a Hub id or "digits" is shown
+    dataset_name: str | None = None  # a name that the user chose for the card, in place of `dataset`
     license: str | None = None
     command: str | None = None
     tags: Sequence[str] = ()
-    plots: Sequence[str] = ()
+    plots: Sequence[str] = ()  # the files that exist
 
     @property
     def base_model_id(self) -> str | None:
-        name = (self.base_model or "").partition("@")[0]
-        return name if is_hub_id(name) and not os.path.exists(self.base_model or "") else None
+        if self.base_model is None or not names_hub_repo(self.base_model):
+            return None
+        return self.base_model.partition("@")[0]
+
+    @property
+    def public_dataset(self) -> str | None:
+        """Not even the last name of a local folder is public: it is often that of a patient, a client or a site."""
+        if self.dataset_name:
+            return self.dataset_name
+        if names_hub_repo(self.dataset) or self.dataset == "digits":
+            return self.dataset
+        return None
 
 
-def _text(words: Any) -> str:
-    """Users' words on one line, with nothing that Markdown or HTML would act on."""
-    return re.sub(r"([!-+.:-@\[-`{-~])", r"\\\1", " ".join(str(words).split()))
+def card_text(model: VisionPreTrainedModel, processor: VisionImageProcessor | None, facts: CardFacts) -> str:
+    parts = [
+        f"{CARD_SIGNATURE}\n{CARD_VERSION}",
+        f"# {escape_markdown(facts.name)}",
+        _summary(model, processor, facts),
+        "## Use",
+        _code_block("python", facts.usage.example.replace("SOURCE", LOCAL_SOURCE)),
+        "The model's code is saved with it. After `import hf_vit_igpt`, `trust_remote_code` is not needed.",
+    ]
+    if facts.scores:
+        parts += ["## Scores", _score_table(facts.scores)]
+        if facts.remark:
+            parts.append(facts.remark)
+    parts += [f"![{PLOTS[name]}]({name})" for name in _public_plots(facts)]
+    parts += ["## Training", f"Saved with hf-vit-igpt {__version__}."]
+    if facts.command:
+        parts.append(_code_block("sh", facts.command))
+    body = "\n\n".join(parts)
+    return f"---\n{_metadata(facts).to_yaml()}\n---\n\n{body}\n"
 
 
-def _code(language: str, code: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+def escape_markdown(text: object) -> str:
+    """Put a user's text on one line, with nothing that Markdown or HTML would act on."""
+    line = " ".join(str(text).split())
+    return re.sub(r"([!-+.:-@\[-`{-~])", r"\\\1", line)  # ASCII punctuation, but for the comma, hyphen and slash
+
+
+def _code_block(language: str, code: str) -> str:
+    longest_run = max(map(len, re.findall("`+", code)), default=0)
+    fence = "`" * max(3, longest_run + 1)
     return f"{fence}{language}\n{code.strip()}\n{fence}"
 
 
-def _dataset_name(dataset: str) -> str:
-    path = os.path.expanduser(dataset)
-    return Path(path).resolve().name if os.path.exists(path) else dataset
+def _public_plots(facts: CardFacts) -> list[str]:
+    names = [name for name in PLOTS if name in facts.plots]
+    # The samples of any other task are reconstructions, shown beside the images from the data.
+    if facts.usage.pipeline_tag != _GENERATION_TAG and "samples.png" in names:
+        names.remove("samples.png")
+    return names
 
 
-def _metrics(scores: dict[str, Any]) -> dict[str, float]:
+def _rounded_metrics(scores: dict[str, Any]) -> dict[str, float]:
     return {name: round(value, 4) for name, value in scores.items() if isinstance(value, float)}
 
 
 def _metadata(facts: CardFacts) -> ModelCardData:
-    dataset_id = facts.dataset if is_hub_id(facts.dataset) else None
-    dataset = dataset_id or "imagefolder", _dataset_name(facts.dataset or "unnamed")
-    results = [
-        EvalResult(facts.usage.pipeline_tag, *dataset, name, value, dataset_split=split)
-        for split, scores in facts.scores.items()
-        for name, value in _metrics(scores).items()
-        if "/" not in name  # per-class scores stay in the table
-    ]
+    dataset = facts.public_dataset
+    dataset_id = dataset if names_hub_repo(dataset) else None
+    results = []
+    for split, scores in facts.scores.items():
+        for metric, value in _rounded_metrics(scores).items():
+            if "/" in metric:  # the score of one class, which only the table shows
+                continue
+            results.append(
+                EvalResult(
+                    task_type=facts.usage.pipeline_tag,
+                    dataset_type=dataset_id or "imagefolder",
+                    dataset_name=dataset or "unnamed",
+                    dataset_split=split,
+                    metric_type=metric,
+                    metric_value=value,
+                )
+            )
+    tags = ["hf-vit-igpt", facts.task, *facts.tags]
     return ModelCardData(
         library_name="transformers",
         pipeline_tag=facts.usage.pipeline_tag,
         license=facts.license,
         base_model=facts.base_model_id,
-        datasets=dataset_id and [dataset_id],
-        tags=[*dict.fromkeys(filter(None, ["hf-vit-igpt", facts.task, *facts.tags]))],
+        datasets=[dataset_id] if dataset_id else None,
+        tags=[tag for tag in tags if tag],
         model_name=facts.name if results else None,
         eval_results=results or None,
     )
 
 
 def _summary(model: VisionPreTrainedModel, processor: VisionImageProcessor | None, facts: CardFacts) -> str:
-    height, width = height_and_width(model.config.image_size)
-    size = "of any shape" if processor and not processor.output_size else f"{height} pixels high and {width} wide"
     purpose = f"for the {facts.task} task" if facts.task else "with no head"
-    sentences = [
-        f"`{type(model).__name__}` with {model.num_parameters():,} parameters, {purpose}"
-        + (f", on images {size}." if processor else ".")
-    ]
-    if facts.base_model:
-        sentences.append(f"It starts from {_text(facts.base_model) if facts.base_model_id else 'a local model'}.")
-    if facts.dataset:
-        sentences.append(f"The training data is {_text(_dataset_name(facts.dataset))}.")
-    if (names := model.config.class_names)[0] != "LABEL_0":
-        more = f" and {len(names) - _CLASSES_SHOWN} more" * (len(names) > _CLASSES_SHOWN)
-        sentences.append(f"Its classes are: {', '.join(map(_text, names[:_CLASSES_SHOWN]))}{more}.")
+    opening = f"`{type(model).__name__}` with {model.num_parameters():,} parameters, {purpose}"
+    if processor is None:
+        sentences = [f"{opening}."]
+    elif processor.output_size:
+        height, width = height_and_width(model.config.image_size)
+        sentences = [f"{opening}, on images {height} pixels high and {width} wide."]
+    else:
+        sentences = [f"{opening}, on images of any shape."]
+
+    if facts.base_model_id:
+        sentences.append(f"It starts from {escape_markdown(facts.base_model)}.")
+    elif facts.base_model:
+        sentences.append("It starts from a local model.")
+
+    if facts.public_dataset:
+        sentences.append(f"The training data is {escape_markdown(facts.public_dataset)}.")
+    elif facts.dataset:
+        sentences.append("The training data is local.")
+
+    class_names = model.config.class_names
+    if class_names and class_names[0] != "LABEL_0":
+        sentences.append(f"Its classes are: {_list_classes(class_names)}.")
     return " ".join(sentences)
 
 
-def _score_table(scores: dict[str, dict[str, Any]]) -> str:
-    columns = [{"images": split.get("num_images", ""), **_metrics(split)} for split in scores.values()]
-    for column, split in zip(columns, scores.values(), strict=True):
-        if bounds := split.get("accuracy_interval"):
-            column["accuracy, 95% interval"] = "{:.3f} to {:.3f}".format(*bounds)
-    names = dict.fromkeys(name for column in columns for name, value in column.items() if value != "")
-    rows = [["", *map(_text, scores)], ["---"] * (1 + len(scores))]
-    rows += [[_text(name), *(str(column.get(name, "")) for column in columns)] for name in names]
+def _list_classes(names: list[str]) -> str:
+    shown = ", ".join(map(escape_markdown, names[:_MAX_CLASSES_SHOWN]))
+    if len(names) <= _MAX_CLASSES_SHOWN:
+        return shown
+    return f"{shown} and {len(names) - _MAX_CLASSES_SHOWN} more"
+
+
+def _score_table(scores_by_split: dict[str, dict[str, Any]]) -> str:
+    """A column for each split, and a row for each metric that any of them has."""
+    columns = [_score_column(scores) for scores in scores_by_split.values()]
+    rows = [["", *map(escape_markdown, scores_by_split)], ["---"] * (1 + len(columns))]
+    for metric in dict.fromkeys(metric for column in columns for metric in column):
+        cells = [str(column.get(metric, "")) for column in columns]
+        rows.append([escape_markdown(metric), *cells])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def card_text(model: VisionPreTrainedModel, processor: VisionImageProcessor | None, facts: CardFacts) -> str:
-    parts: list[str | None] = [CARD_SIGNATURE, f"# {_text(facts.name)}", _summary(model, processor, facts)]
-    parts += ["## Use", _code("python", facts.usage.example.replace("SOURCE", _LOCAL_SOURCE))]
-    parts.append("The model's code is saved with it. After `import hf_vit_igpt`, `trust_remote_code` is not needed.")
-    if facts.scores:
-        parts += ["## Scores", _score_table(facts.scores), facts.remark]
-    parts += [f"![{title}]({name})" for name, title in PLOTS.items() if name in facts.plots]
-    parts += ["## Training", f"Saved with hf-vit-igpt {__version__}.", facts.command and _code("sh", facts.command)]
-    body = "\n\n".join(filter(None, parts))
-    return f"---\n{_metadata(facts).to_yaml()}\n---\n\n{body}\n"
+def _score_column(scores: dict[str, Any]) -> dict[str, Any]:
+    column = {}
+    if "num_images" in scores:
+        column["images"] = scores["num_images"]
+    column |= _rounded_metrics(scores)
+    if scores.get("accuracy_interval"):
+        low, high = scores["accuracy_interval"]
+        column["accuracy, 95% interval"] = f"{low:.3f} to {high:.3f}"
+    return column
 
 
-def published_card(text: str, repo_id: str, revision: str | None, license: str | None, earlier: Path | None) -> str:
-    """The card with its example pointing at the repository. It keeps the licence of the `earlier` card there."""
-    source = f"name, revision = {json.dumps(repo_id)}, {json.dumps(revision or 'main')}"
-    card = ModelCard(text.replace(_LOCAL_SOURCE, source))
-    card.data["license"] = (
-        license or card.data.get("license") or (earlier and ModelCard.load(earlier).data.get("license"))
-    )
-    return str(card)
-
-
-def saved_card(model: str) -> str | None:
-    """The file, of a folder or a Hub id."""
-    name, _, revision = (model, "", "") if os.path.isdir(model := os.path.expanduser(model)) else model.partition("@")
-    with suppress(OSError):
-        return cached_file(name, CARD_NAME, revision=revision or None)
-    return None
+def read_card_scores(text: str) -> dict[str, dict[str, Any]]:
+    """The scores in a card's metadata, by split."""
+    scores: dict[str, dict[str, Any]] = {}
+    for result in ModelCard(text, ignore_metadata_errors=True).data.get("eval_results") or ():
+        scores.setdefault(result.dataset_split, {})[result.metric_type] = result.metric_value
+    return scores
 
 
 def measured_score(model: str, metric: str) -> str | None:
-    """In words, from the card: the test split's or else the validation split's."""
-    with suppress(OSError, ValueError, yaml.YAMLError):
-        results = ModelCard(Path(saved_card(model) or "").read_text("utf-8-sig")).data.get("eval_results") or []
-        for best in sorted(results, key=lambda each: (each.dataset_split != "test", each.metric_type != metric)):
-            return f"{best.dataset_split} {best.metric_type.replace('_', ' ')} {best.metric_value}"
-    return None
+    """A score from the card of a folder or a Hub id, such as "test accuracy 0.97", or None if there is none.
+
+    The test split is preferred to any other, and `metric` to any other metric.
+    """
+    source = os.path.expanduser(model)
+    revision = None
+    if not os.path.isdir(source) and "@" in source:
+        source, _, revision = source.partition("@")
+    try:
+        card = Path(cached_file(source, CARD_NAME, revision=revision))
+        scores = read_card_scores(card.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, yaml.YAMLError):
+        return None
+    if not scores:
+        return None
+    split = "test" if "test" in scores else next(iter(scores))
+    if metric not in scores[split]:
+        metric = next(iter(scores[split]))
+    return f"{split} {metric.replace('_', ' ')} {scores[split][metric]}"

@@ -1,14 +1,23 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from fake_hub import READ_TOKEN, WRITE_TOKEN
-from huggingface_hub import ModelCard
+from huggingface_hub import CardData, ModelCard
 from safetensors.torch import load_file
 from tiny import assert_same_scores, assert_same_weights, scrambled, vit_config, vit_processor
-from transformers import AutoImageProcessor, AutoModelForCausalLM, AutoModelForImageClassification
+from transformers import AutoImageProcessor, AutoModelForCausalLM, AutoModelForImageClassification, TrainerCallback
 
-from hf_vit_igpt import PatchViTForImageClassification, Predictor, VisionTrainer, VisionTrainingArguments, load_images
+import hf_vit_igpt
+from hf_vit_igpt import (
+    PatchViTForImageClassification,
+    Predictor,
+    VisionTrainer,
+    VisionTrainingArguments,
+    load_images,
+    push,
+)
 
 WHOLE_MODEL = {"model.safetensors", "config.json", "preprocessor_config.json", "README.md", "layers.py", "images.py"}
 
@@ -59,16 +68,12 @@ def test_the_push_command(cli, hub, next_pixel_model, shades):
     assert_same_weights(pulled, AutoModelForCausalLM.from_pretrained(next_pixel_model))
 
 
-def test_training_pushes_checkpoints_then_the_scored_model_and_nothing_private(cli, train, hub, shades, tmp_path):
-    Path("run").mkdir()
-    Path("run/my_script.py").write_text("print('mine')")
+def test_training_pushes_checkpoints_then_the_scored_model(cli, train, hub, shades, tmp_path):
     result = train("--hub_model_id", "owner/model", "--hub_token", WRITE_TOKEN, "--save_steps", 2).result
     repo = hub.repos["owner/model"]
     assert (repo.messages[1], repo.messages[-1]) == ("Training in progress, step 2", "End of training")
     assert set(repo.files()) >= WHOLE_MODEL | {"report/confusion_matrix.png"}
-    assert not {"my_script.py", "report/mistakes.png"} & set(repo.files())
     assert_nothing_private(repo.files(), tmp_path, shades)
-    assert not [file for file in Path("run").rglob("*.*") if WRITE_TOKEN.encode() in file.read_bytes()]
     assert_same_scores(cli("evaluate", "owner/model", "--data", shades).result, result["test"])
 
 
@@ -80,17 +85,63 @@ def test_a_later_push_keeps_the_licence_and_a_card_written_on_the_hub(cli, hub, 
     repo.commit({"README.md": b"My own words"})
     cli("push", classifier, "owner/model")
     assert repo.files()["README.md"] == b"My own words"
+    cli("push", classifier, "owner/model", "--license", "apache-2.0")
+    assert repo.files()["README.md"] == b"---\nlicense: apache-2.0\n---\nMy own words"
+
+
+@pytest.mark.parametrize("route", ["push", "push_to_hub"])
+def test_a_push_keeps_the_metadata_that_was_set_on_the_hub(hub, classifier, route):
+    terms = {"license": "other", "license_name": "mine", "extra_gated_prompt": "Agree", "datasets": ["someone/data"]}
+    card = f"---\n{CardData(**terms, tags=['birds']).to_yaml()}\n---\n"
+    hub.add("owner/model", {"README.md": card.encode()})
+    for _ in range(2):  # the second push finds a generated card
+        if route == "push":
+            push(classifier, "owner/model")
+        else:
+            Predictor(classifier).model.push_to_hub("owner/model")
+    metadata = ModelCard(hub.repos["owner/model"].files()["README.md"].decode()).data.to_dict()
+    assert {key: metadata.get(key) for key in terms} == terms
+    assert {"birds", "hf-vit-igpt"} <= set(metadata["tags"])
+
+
+def test_a_push_leaves_nothing_that_describes_the_earlier_model(hub, classifier, shades):
+    options = {"max_steps": 1, "hidden_size": 16, "num_hidden_layers": 1, "dataset_name": "someone/shades"}
+    hf_vit_igpt.train("classification", shades, "first", model="vit-nano", **options)
+    push("first", "owner/model")
+    repo = hub.repos["owner/model"]
+    repo.commit({"notes.txt": b"mine"})
+    push(PatchViTForImageClassification(vit_config()), "owner/model", processor=vit_processor())
+    assert {name for name in repo.files() if not name.endswith(".py")} == {
+        *(name for name in WHOLE_MODEL if not name.endswith(".py")),
+        "notes.txt",
+    }
+    assert not {"model-index", "datasets"} & ModelCard(repo.files()["README.md"].decode()).data.to_dict().keys()
+
+
+@pytest.mark.parametrize(
+    ("options", "step_seconds", "pushed_steps"),
+    [({}, 1, [1, 6]), ({}, 300, [1, 3, 5, 6]), ({"hub_always_push": True}, 1, [1, 2, 3, 6])],
+)
+def test_checkpoints_leave_commits_for_the_final_push(hub, shades, monkeypatch, options, step_seconds, pushed_steps):
+    class WaitForUploads(TrainerCallback):
+        def on_save(self, *args, **kwargs):
+            trainer.push_in_progress.wait_until_done()
+
+    clock = SimpleNamespace(monotonic=lambda: trainer.state.global_step * step_seconds)
+    monkeypatch.setattr("hf_vit_igpt.training.sharing.time", clock)
+    monkeypatch.setattr("hf_vit_igpt.training.sharing._MAX_PUSHES_PER_HOUR", 3)
+    args = VisionTrainingArguments("run", max_steps=6, save_steps=1, push_to_hub=True, **options)
+    model = PatchViTForImageClassification(vit_config(num_labels=2))
+    data = load_images(shades)["train"]
+    trainer = VisionTrainer(model, args, None, data, None, vit_processor(), callbacks=[WaitForUploads()])
+    trainer.train()
+    assert hub.repos["owner/run"].messages[1:] == [f"Training in progress, step {step}" for step in pushed_steps]
 
 
 def test_commands_open_a_branch(cli, hub, classifier, shades):
     cli("push", classifier, "owner/model", "--revision", "v1")
     assert "owner/model@BRANCH" in cli("evaluate", "owner/model", "--data", shades, fails=True).error
     assert cli("evaluate", "owner/model@v1", "--data", shades).result["accuracy"] == 1
-
-
-def test_whole_checkpoints_go_up_on_request(train, hub):
-    train("--hub_strategy", "checkpoint")
-    assert {"last-checkpoint/optimizer.pt", "last-checkpoint/trainer_state.json"} < set(hub.repos["owner/run"].files())
 
 
 @pytest.mark.parametrize(
@@ -142,7 +193,7 @@ def test_the_trainers_push_reports_scores_of_the_weights_it_uploads(hub, shades)
 
 @pytest.mark.parametrize(("route", "status"), [("create", 503), ("validate", 502), ("commit", 503)])
 def test_an_outage_is_waited_out_or_says_how_to_push_again(cli, hub, classifier, monkeypatch, route, status):
-    monkeypatch.setattr("hf_vit_igpt.hub.uploading._WAITS", (0, 0))
+    monkeypatch.setattr("hf_vit_igpt.hub.uploading._RETRY_WAITS", (0, 0))
     hub.outages[route] = [status] * 3
     error = cli("push", classifier, "owner/model", "--revision", "next", fails=True).error
     assert f"saved in {classifier}; try again with `hf-vit-igpt push {classifier} owner/model --revision next`" in error

@@ -85,7 +85,7 @@ def test_hub_sources_are_credited_and_local_ones_are_not_shown(cli, hub, classif
     shutil.copytree(classifier, "private/base")
     shutil.copytree(shades, "private/shades")
     train("classification", "private/shades", "local", model="private/base", max_steps=1)
-    assert "private" not in Path("local/README.md").read_text()
+    assert not re.search("private|shades", Path("local/README.md").read_text())
 
 
 def test_users_names_stay_text(shades, tmp_path):

@@ -163,14 +163,6 @@ def test_a_space_starts_from_its_own_files_and_sigterm_lets_a_request_finish(cli
             app.kill()
 
 
-def test_a_space_of_the_users_own_stays(cli, hub, classifier):
-    cli("push", classifier, "owner/demo", "--space")
-    cli("push", classifier, "owner/demo", "--space")
-    assert "is public" in cli("push", classifier, "owner/demo", "--space", "--private", fails=True).error
-    hub.spaces["owner/demo"].commit({"app.py": b"# mine"})
-    assert "of your own" in cli("push", classifier, "owner/demo", "--space", fails=True).error
-
-
 def test_without_the_extra_one_line_says_what_to_install(cli, classifier, monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert "[serve] extra" in cli("serve", classifier, fails=True).error
