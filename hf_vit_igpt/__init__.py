@@ -131,6 +131,6 @@ def _prepare_upload(*arguments: Any) -> None:
     import_module(".api.push", __name__).prepare_upload(*arguments)
 
 
-threads.keep_to_quota()
+threads.limit_to_cpu_quota()
 register_auto_classes()
 CarriesCode._prepare_upload = _prepare_upload

@@ -15,7 +15,7 @@ from huggingface_hub import constants
 from .distributed import is_launched, local_rank
 from .models.errors import InputError
 
-# When the process began, by `time.monotonic`, if it is one of this package's commands and not a user's program.
+# The `time.monotonic` at which this process started, if it is one of our commands. None inside a user's program.
 COMMAND_STARTED: ContextVar[float | None] = ContextVar("COMMAND_STARTED", default=None)
 
 _CAPS_WITHOUT_VNNI = ("SSE41", "AVX", "AVX2", "AVX512_CORE")
@@ -26,32 +26,50 @@ def has_accelerator() -> bool:
     return torch.accelerator.is_available()
 
 
-def resolve_device(name: str | torch.device | None) -> torch.device:
-    """`cpu`, `cuda:1`, `mps` and the like. Without a name, the accelerator if there is one."""
+def count_usable_gpus() -> int:
+    """`torch.cuda.device_count` alone also counts GPUs whose driver is too old for this build of PyTorch."""
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def has_nccl() -> bool:
+    """NCCL is the default backend between CUDA processes. PyTorch for Windows lacks it."""
+    return torch.distributed.is_available() and torch.distributed.is_nccl_available()
+
+
+def resolve_device(name: str | int | torch.device | None) -> torch.device:
+    """Check a name such as `cpu`, `cuda`, `cuda:1` or `mps`. Without one, take the accelerator if there is one.
+
+    As in transformers' pipelines, a number is an accelerator's index, and -1 is the CPU.
+    """
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if name is None:
         return accelerator or torch.device("cpu")
-    known = ["cpu"]
+    if str(name) in ("cpu", "cpu:0", "-1"):
+        return torch.device("cpu")
+    available = ["cpu"]
     if accelerator is not None:
-        known += [
-            accelerator.type,
-            *(f"{accelerator.type}:{index}" for index in range(torch.accelerator.device_count())),
-        ]
-    if str(name) not in known:
-        raise InputError(f"there is no device {name} on this machine, only {', '.join(known)}")
+        available.append(accelerator.type)
+        available += [f"{accelerator.type}:{index}" for index in range(torch.accelerator.device_count())]
+        if str(name).isdigit():
+            name = f"{accelerator.type}:{name}"
+    if str(name) not in available:
+        raise InputError(f"there is no device {name} on this machine, only {', '.join(available)}")
     return torch.device(name)
 
 
-def process_device(name: str | torch.device | None) -> torch.device:
-    """`resolve_device`, or under a launcher this process's own accelerator."""
+def process_device(name: str | int | torch.device | None) -> torch.device:
+    """Like `resolve_device`, but an accelerator always gets an index: under a launcher, this process's own."""
     device = resolve_device(name)
-    if device.type == "cpu" or device.index is not None or not is_launched():
+    if device.type == "cpu" or device.index is not None:
         return device
-    return torch.device(device.type, local_rank())
+    if is_launched():
+        # A scheduler may show each process only its own GPU.
+        return torch.device(device.type, local_rank() % torch.accelerator.device_count())
+    return torch.device(device.type, torch.accelerator.current_device_index())
 
 
 def has_fast_bf16(on_cpu: bool) -> bool:
-    """Emulated bf16 runs, but far slower than float32."""
+    """Whether the hardware computes in bf16 natively. Emulated bf16 is far slower than float32."""
     if on_cpu:
         return torch.cpu._is_avx512_bf16_supported() and _instruction_set_cap() not in _CAPS_WITHOUT_BF16
     return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)

@@ -1,23 +1,25 @@
-"""PyTorch's threads on a machine that is shared. Importing this loads PyTorch."""
+"""Settings for PyTorch's CPU threads on a shared machine. Importing this module loads PyTorch."""
 
 import os
 
-# An idle OpenMP thread spins for milliseconds by default, on a core that another process's work is waiting for.
-# The library reads this once, as it loads.
-_SPINS = 1000
-_is_ours = not {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & set(os.environ)
-if _is_ours:
-    os.environ["GOMP_SPINCOUNT"] = str(_SPINS)
+# By default an idle OpenMP thread spins for milliseconds, on a core that another process may be waiting for.
+# OpenMP reads this variable once, when PyTorch loads, so it is set for that moment only. A user's own setting wins.
+_SPIN_COUNT = 1000
+_user_set_wait_policy = "GOMP_SPINCOUNT" in os.environ or "OMP_WAIT_POLICY" in os.environ
+if not _user_set_wait_policy:
+    os.environ["GOMP_SPINCOUNT"] = str(_SPIN_COUNT)
 import torch  # noqa: E402
 
-if _is_ours:
+if not _user_set_wait_policy:
     del os.environ["GOMP_SPINCOUNT"]
 
 
-def keep_to_quota() -> None:
-    """PyTorch counts the host's cores, though a container may use only a few."""
-    if not {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & set(os.environ):
-        from joblib import cpu_count
+def limit_to_cpu_quota() -> None:
+    """PyTorch starts a thread for each of the host's cores, even in a container that may use only a few."""
+    if "OMP_NUM_THREADS" in os.environ or "MKL_NUM_THREADS" in os.environ:
+        return
+    from joblib import cpu_count
 
-        if (allowed := cpu_count()) < torch.get_num_threads():
-            torch.set_num_threads(allowed)
+    num_cores = cpu_count()
+    if num_cores < torch.get_num_threads():
+        torch.set_num_threads(num_cores)

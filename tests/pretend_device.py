@@ -2,7 +2,8 @@
 
 python pretend_device.py CASES_AS_JSON
 
-Its tensors compute on the CPU but, as on a GPU, neither mix with CPU tensors nor turn into NumPy arrays.
+There are two such devices. Their tensors compute on the CPU but, as on a GPU, neither mix with those of another device
+nor turn into NumPy arrays. Only what a back end implements in C++ is replaced, so PyTorch's Python checks still run.
 """
 
 import json
@@ -11,6 +12,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map
@@ -18,25 +20,66 @@ from transformers import PreTrainedModel
 
 aten = torch.ops.aten
 NAME = "pretend"
+CPU = torch.device("cpu")
+QUICK = {"per_device_train_batch_size": 4, "optim": "adamw_torch", "save_strategy": "no"}
 INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+
+
+class Backend:
+    """What `torch.cuda` is for a GPU."""
+
+    index = 0
+
+    def is_available(self):
+        return True
+
+    is_initialized = is_available
+
+    def device_count(self):
+        return 2
+
+    def current_device(self):
+        return self.index
+
+    def set_index(self, index):
+        assert 0 <= index < self.device_count()
+        self.index = index
+
+    def get_amp_supported_dtype(self):
+        return [torch.bfloat16]
+
+    def get_rng_state(self, device=None):
+        return torch.get_rng_state()
+
+    def set_rng_state(self, state, device=None):
+        pass
+
+    def manual_seed_all(self, seed):
+        pass
+
+    def _is_in_bad_fork(self):
+        return False
+
+
+BACKEND = Backend()
 
 
 class Elsewhere(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
-    def __new__(cls, values):
+    def __new__(cls, values, index):
         layout = {"strides": values.stride(), "storage_offset": values.storage_offset(), "dtype": values.dtype}
         with torch.inference_mode(values.is_inference()):
-            tensor = torch.Tensor._make_wrapper_subclass(cls, values.shape, **layout, device=f"{NAME}:0")
+            tensor = torch.Tensor._make_wrapper_subclass(cls, values.shape, **layout, device=f"{NAME}:{index}")
         tensor.values_ = values
         return tensor
 
     def __tensor_flatten__(self):
-        return ["values_"], None
+        return ["values_"], self.device.index
 
     @staticmethod
-    def __tensor_unflatten__(inner, *_):
-        return Elsewhere(inner["values_"])
+    def __tensor_unflatten__(inner, index, *_):
+        return Elsewhere(inner["values_"], index)
 
     def __reduce_ex__(self, protocol):
         return self.detach().cpu().__reduce_ex__(protocol)
@@ -49,28 +92,34 @@ class Elsewhere(torch.Tensor):
         return run(operator, args, kwargs or {})
 
 
+def check_same_device(operator, args, tensors):
+    """As with CUDA, a copy may cross devices, a CPU tensor may index, and a CPU scalar goes with anything."""
+    if operator is aten.copy_.default:
+        return
+    if operator.overloadpacket in INDEXING and isinstance(args[0], Elsewhere):
+        tensors = [args[0], *args[2:3]]
+    if len({each.device for each in tensors if each.ndim or isinstance(each, Elsewhere)}) > 1:
+        raise RuntimeError(f"{operator} got tensors on two devices")
+
+
 def run(operator, args, kwargs):
     tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
-    is_there, target = any(isinstance(each, Elsewhere) for each in tensors), kwargs.get("device")
-    if not is_there and (target is None or target.type != NAME):
+    sources = [each.device for each in tensors if isinstance(each, Elsewhere)]
+    target = kwargs.get("device")
+    if not sources and (target is None or target.type != NAME):
         return operator(*args, **kwargs)
-    # As with CUDA, a copy may cross, a CPU tensor may index, and a CPU scalar goes with anything.
-    is_indexed = operator.overloadpacket in INDEXING and isinstance(args[0], Elsewhere)
-    checked = [args[0], *args[2:3]] if is_indexed else [] if operator is aten.copy_.default else tensors
-    if is_there and any(each.ndim and not isinstance(each, Elsewhere) for each in checked):
-        raise RuntimeError(f"{operator} got tensors on two devices")
-    if (
-        is_there
-        and getattr(kwargs.get("generator"), "device", None) == torch.device("cpu")
-        and target != torch.device("cpu")
-    ):
-        raise RuntimeError(f"{operator} got a generator on the CPU")
+    if sources:
+        check_same_device(operator, args, tensors)
+        if kwargs.get("generator") is not None and kwargs["generator"].device == CPU and target != CPU:
+            raise RuntimeError(f"{operator} got a generator on the CPU")
     own, named = tree_map(lambda each: each.values_ if isinstance(each, Elsewhere) else each, (args, kwargs))
-    result = operator(*own, **named | ({"device": torch.device("cpu")} if target else {}))
-    if (target and target.type == "cpu") or (operator is aten.copy_.default and not isinstance(args[0], Elsewhere)):
+    result = operator(*own, **named | ({"device": CPU} if target else {}))
+    destination = args[0].device if operator is aten.copy_.default else target or sources[0]
+    if destination.type == "cpu":
         return result
-    result = tree_map(lambda each: Elsewhere(each) if isinstance(each, torch.Tensor) else each, result)
-    return return_and_correct_aliasing(operator, args, kwargs, result) if is_there else result
+    index = BACKEND.index if destination.index is None else destination.index
+    result = tree_map(lambda each: Elsewhere(each, index) if isinstance(each, torch.Tensor) else each, result)
+    return return_and_correct_aliasing(operator, args, kwargs, result) if sources else result
 
 
 class Pretending(TorchDispatchMode):
@@ -96,16 +145,13 @@ class FromLists(torch.overrides.TorchFunctionMode):
 
 
 def pretend():
-    """Returns the device. What a back end written in C++ would bring is filled in here."""
     from torch.utils import backend_registration
 
-    backend_registration._setup_privateuseone_for_python_backend(NAME)
-    module = getattr(torch, NAME)
-    module.get_amp_supported_dtype = lambda: [torch.bfloat16]
-    module.get_rng_state, module.set_rng_state = (lambda *_: torch.get_rng_state()), (lambda *_: None)
-    torch.accelerator.set_device_index = lambda _: None
-    torch.accelerator.device_count = lambda: 1
-    torch.accelerator.empty_cache = lambda: None
+    backend_registration._setup_privateuseone_for_python_backend(NAME, BACKEND)
+    torch._C._accelerator_setDeviceIndex = BACKEND.set_index
+    torch._C._accelerator_getDeviceIndex = BACKEND.current_device
+    torch._C._accelerator_isAllocatorInitialized = lambda: False
+    torch.autograd.set_multithreading_enabled(False)  # autograd would look for a thread of the second device
     # Fused kernels are a back end's own.
     torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH).__enter__()
     save = PreTrainedModel.save_pretrained  # it reads the tensors' addresses
@@ -117,7 +163,6 @@ def pretend():
     PreTrainedModel.save_pretrained = save_from_the_cpu
     Pretending().__enter__()
     FromLists().__enter__()
-    return torch.device(NAME, 0)
 
 
 def check_strictness(device):
@@ -130,14 +175,33 @@ def check_strictness(device):
         raise AssertionError("the device let a misplaced tensor through")
 
 
+def check_names(kind, data, folder):
+    """Each way of naming a device, for training and for prediction."""
+    from hf_vit_igpt import InputError, Predictor, train
+
+    last = torch.accelerator.device_count() - 1
+    names = [(kind, 0), (torch.device(kind), 0), (f"{kind}:0", 0), (f"{kind}:{last}", last), (last, last)]
+    for name, index in names:
+        torch.accelerator.set_device_index(0)
+        run = train("next-pixel", data, model=folder, device=name, **QUICK, max_steps=1, validation_fraction=0)
+        assert run.model.device == torch.device(kind, index), name
+    torch.accelerator.set_device_index(0)
+    for name, index in [*names, (None, 0), (str(last), last)]:
+        assert Predictor(folder, device=name).model.device == torch.device(kind, index), name
+    for name in ("cpu", "cpu:0", CPU, -1):
+        assert Predictor(folder, device=name).model.device == CPU, name
+    for name in (f"{kind}:{last + 1}", last + 1, "gpu"):
+        with pytest.raises(InputError, match="there is no device"):
+            train("next-pixel", data, model=folder, device=name)
+
+
 def check_task(device, task, data, folder, **options):
     """Train on from a saved model, then use it there and on the CPU."""
     from hf_vit_igpt import Predictor, evaluate, explain, sample, train
     from hf_vit_igpt.tasks import get_task
 
-    quick = {"max_steps": 2, "per_device_train_batch_size": 4, "optim": "adamw_torch", "save_strategy": "no"}
-    run = train(task, data, model=folder, device=device, **quick | options)
-    assert run.model.device.type == device.type
+    run = train(task, data, model=folder, device=device, max_steps=2, **QUICK | options)
+    assert run.model.device == device
     here, there = Predictor(run, device="cpu"), Predictor(run, device=device)
     images = sorted(Path(data).rglob("*.[pj][np]g"))[:2]
     asked = {"reid": {"gallery": images}, "restoration": {"restoration": "sr2"}}.get(task, {})
@@ -154,8 +218,15 @@ def check_task(device, task, data, folder, **options):
 
 if __name__ == "__main__":
     os.environ["OMP_NUM_THREADS"] = "1"
-    device = torch.device("cuda", 0) if torch.cuda.is_available() else pretend()
+    if not torch.cuda.is_available():
+        pretend()
+    kind = torch.accelerator.current_accelerator().type
+    # The last device, so that a tensor which is left on the default one shows.
+    device = torch.device(kind, torch.accelerator.device_count() - 1)
     check_strictness(device)
-    for case in json.loads(sys.argv[1]):
+    cases = json.loads(sys.argv[1])
+    for case in cases:
         print(case["task"], case["folder"], flush=True)
         check_task(device, **case)
+    quickest = next(case for case in cases if case["task"] == "next-pixel")
+    check_names(kind, quickest["data"], quickest["folder"])

@@ -1,6 +1,7 @@
-"""DataLoader workers: how many suit the hardware, and processes that leave signals to their parent."""
+"""DataLoader workers: how many to start, how they hand over batches, and how they leave signals to their parent."""
 
 import copy
+import mmap
 import multiprocessing
 import os
 import re
@@ -9,44 +10,89 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from multiprocessing import resource_tracker
+from multiprocessing import reduction, resource_tracker
+from multiprocessing.context import BaseContext
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+import numpy as np
 import torch
 from joblib import cpu_count
 from PIL import Image
+from torch.multiprocessing.reductions import reduce_storage
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
+from ..distributed import local_world_size
 from ..hardware import COMMAND_STARTED
 from ..models.errors import InputError
 
-_MAX_WORKERS, _CORES_PER_WORKER = 8, 8
-_MIN_IMAGES = {"fork": 256, "spawn": 4096}  # fewer are read sooner than workers start
+_MAX_WORKERS = 8
+_CPU_CORES_PER_WORKER = 8
+# Fewer images than these are read in less time than it takes to start the workers.
+_MIN_IMAGES_TO_FORK = 256
+_MIN_IMAGES_TO_SPAWN = 4096
+_MAX_BYTES_THROUGH_PIPE = 4096  # labels and boxes are not worth a file descriptor each
 _HAS_SIGNAL_MASKS = os.name == "posix"
 
 
-def _start_method() -> str:
+def _default_start_method() -> str:
     return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
 
 
 def default_num_workers(device: torch.device, num_images: float) -> int:
-    """Beside an accelerator, the spare cores. Beside a model on the CPU, which needs the cores itself, few."""
-    forks, cores = _start_method() == "fork", cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    # Without `fork`, a worker runs the user's script again, which may have no `if __name__ == "__main__"`.
-    may_start = (forks or COMMAND_STARTED.get()) and not multiprocessing.current_process().daemon
-    if not may_start or num_images < _MIN_IMAGES["fork" if forks else "spawn"]:
+    """A model on an accelerator leaves the cores to the workers. One on the CPU needs most of them itself."""
+    if multiprocessing.current_process().daemon:  # may have no children
         return 0
-    return max(0, min(_MAX_WORKERS, cores // _CORES_PER_WORKER if device.type == "cpu" else cores - 1))
+    if _default_start_method() == "fork":
+        min_images = _MIN_IMAGES_TO_FORK
+    elif COMMAND_STARTED.get():
+        min_images = _MIN_IMAGES_TO_SPAWN
+    else:  # a spawned worker runs the user's script again, which may lack `if __name__ == "__main__"`
+        return 0
+    if num_images < min_images:
+        return 0
+    num_cores = cpu_count() // local_world_size()
+    num_workers = num_cores // _CPU_CORES_PER_WORKER if device.type == "cpu" else num_cores - 1
+    return max(0, min(_MAX_WORKERS, num_workers))
+
+
+def _send_storage(storage: torch.UntypedStorage) -> tuple:
+    """Pickle a tensor's memory as an anonymous in-memory file (a memfd).
+
+    PyTorch would put it in /dev/shm. Docker limits that to 64 MB, which a few prefetched batches exceed.
+    """
+    if storage.device.type != "cpu":
+        return reduce_storage(storage)
+    content = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
+    if content.nbytes <= _MAX_BYTES_THROUGH_PIPE:
+        return _storage_from_array, (content,)
+    with os.fdopen(os.memfd_create("batch"), "wb") as file:
+        file.write(content.data)
+        return _storage_from_file, (reduction.DupFd(file.fileno()), content.nbytes)
+
+
+def _storage_from_array(content: np.ndarray) -> torch.UntypedStorage:
+    return torch.from_numpy(content).untyped_storage()
+
+
+def _storage_from_file(handle: Any, num_bytes: int) -> torch.UntypedStorage:
+    with os.fdopen(handle.detach(), "r+b") as file:
+        memory = mmap.mmap(file.fileno(), num_bytes)
+    return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
 
 
 class _Worker(BaseProcess):
-    """Ctrl-C and a scheduler's SIGTERM reach every process of a job. Workers must outlive them, for the last step."""
+    """A worker that ignores Ctrl-C and SIGTERM.
 
-    def __init__(self, method: str, **arguments: Any) -> None:
+    Both signals reach every process of a job, and the trainer needs its workers to finish the step that it saves.
+    The parent ends a worker with SIGUSR1 instead.
+    """
+
+    def __init__(self, start_method: str, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._start_method, self.most_pixels = method, Image.MAX_IMAGE_PIXELS
+        self._start_method = start_method
+        self.max_image_pixels = Image.MAX_IMAGE_PIXELS  # a spawned process would fall back to Pillow's default
 
     @staticmethod
     def _Popen(worker: "_Worker") -> Any:
@@ -54,52 +100,58 @@ class _Worker(BaseProcess):
         if not _HAS_SIGNAL_MASKS:
             return start(worker)
         if worker._start_method != "fork":
-            resource_tracker.ensure_running()  # its own start would lift the mask
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))  # inherited, also by `spawn`
+            resource_tracker.ensure_running()  # starting it later would unblock the signals
+        # The child inherits the blocked signals, so it is safe from its first moment, even while it imports.
+        original_mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
         try:
-            started = start(worker)
+            process = start(worker)
         finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
-        started.terminate = partial(started._send_signal, signal.SIGUSR1)
-        return started
+            signal.pthread_sigmask(signal.SIG_SETMASK, original_mask)
+        process.terminate = partial(process._send_signal, signal.SIGUSR1)
+        return process
 
     def run(self) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         if _HAS_SIGNAL_MASKS:
             signal.signal(signal.SIGUSR1, lambda *_: os._exit(0))
-        Image.MAX_IMAGE_PIXELS = self.most_pixels
+        if hasattr(os, "memfd_create"):  # Linux
+            reduction.ForkingPickler.register(torch.UntypedStorage, _send_storage)
+        Image.MAX_IMAGE_PIXELS = self.max_image_pixels
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)
         super().run()
 
 
-def worker_context(num_workers: int, method: str | None = None) -> Any:
-    """For a DataLoader's `multiprocessing_context`."""
+def worker_context(num_workers: int, start_method: str | None = None) -> BaseContext | None:
+    """Return the `multiprocessing_context` that makes a DataLoader start our workers."""
     if not num_workers:
         return None
-    context: Any = copy.copy(multiprocessing.get_context(method := method or _start_method()))
-    context.Process = partial(_Worker, method)
+    start_method = start_method or _default_start_method()
+    context: Any = copy.copy(multiprocessing.get_context(start_method))
+    context.Process = partial(_Worker, start_method)
     return context
 
 
 @contextmanager
-def plain_errors() -> Iterator[None]:
-    """A DataLoader puts its worker's whole traceback into the message."""
+def unwrap_worker_errors() -> Iterator[None]:
+    """A DataLoader replaces the message of a worker's error with its whole traceback. Restore an InputError's."""
     try:
         yield
     except InputError as error:
-        if found := re.match(r"Caught (\w+) in DataLoader worker.*\n[\w.]*\1: (.*)", str(error), re.DOTALL):
-            raise type(error)(found[2].strip()) from error
-        raise
+        match = re.match(r"Caught (\w+) in DataLoader worker.*\n[\w.]*\1: (.*)", str(error), re.DOTALL)
+        if match is None:
+            raise
+        raise type(error)(match[2].strip()) from error
 
 
 def read_batches(
     rows: Any, size: int, collate: Callable[..., Any], title: str, device: torch.device, num_workers: int | None = None
 ) -> Iterator[Any]:
-    """One pass in order, with a progress bar, for a model on `device`."""
-    if (count := default_num_workers(device, len(rows)) if num_workers is None else num_workers) < 0:
-        raise InputError(f"dataloader_num_workers={count} must not be negative")
-    loader = DataLoader(
-        rows, size, collate_fn=collate, num_workers=count, multiprocessing_context=worker_context(count)
-    )
-    with plain_errors():
+    """Yield the batches of one pass over `rows`, in order and with a progress bar, for a model on `device`."""
+    if num_workers is None:
+        num_workers = default_num_workers(device, len(rows))
+    if num_workers < 0:
+        raise InputError(f"dataloader_num_workers={num_workers} must not be negative")
+    context = worker_context(num_workers)
+    loader = DataLoader(rows, size, collate_fn=collate, num_workers=num_workers, multiprocessing_context=context)
+    with unwrap_worker_errors():
         yield from tqdm(loader, title, unit="batch", leave=False, delay=2, disable=None)

@@ -6,6 +6,8 @@ import evaluate
 import numpy as np
 from datasets import Features, Value
 
+from ..hardware import cache_folder
+
 
 class LocalMetric(evaluate.Metric):
     """Stays in memory: Trainer has gathered the batches of all processes already."""
@@ -13,7 +15,8 @@ class LocalMetric(evaluate.Metric):
     inputs: dict[str, Any]
 
     def __init__(self) -> None:
-        super().__init__(keep_in_memory=True, seed=0)
+        # `evaluate` creates a folder in its cache even for a metric that stays in memory.
+        super().__init__(keep_in_memory=True, seed=0, cache_dir=str(cache_folder("metrics")))
 
     def _info(self) -> evaluate.MetricInfo:
         return evaluate.MetricInfo(description=self.__doc__ or "", citation="", features=Features(self.inputs))

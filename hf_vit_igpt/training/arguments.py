@@ -1,5 +1,6 @@
 """`TrainingArguments` with timm's recipe added. Everything added is off by default."""
 
+import math
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
@@ -8,12 +9,34 @@ from transformers import TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 
 from ..data.augmentation import Augmentation, option
-from ..hardware import has_accelerator, has_fast_bf16
+from ..distributed import is_launched
+from ..hardware import has_accelerator, has_fast_bf16, has_nccl, process_device
 from ..models.errors import InputError, as_input_error
 from ..tasks import TASKS
 from ..tasks.task import LOWER, TASK_ARGUMENTS
 
-_LOWER_IS_BETTER = ("loss", *(name for task in TASKS for name, direction in task.metrics.items() if direction is LOWER))
+_FRACTIONS_UNDER_ONE = ("ema_decay", "patch_dropout", "label_smoothing_factor", "adam_beta1", "adam_beta2")
+_NOT_NEGATIVE = (
+    "learning_rate",
+    "head_learning_rate",
+    "backbone_learning_rate",
+    "weight_decay",
+    "adam_epsilon",
+    "frozen_blocks",
+)
+_AT_LEAST_ONE = (
+    "per_device_train_batch_size",
+    "per_device_eval_batch_size",
+    "early_stopping_patience",
+    "lora_rank",
+    "gradient_accumulation_steps",
+)
+
+
+def is_lower_better(metric: str) -> bool:
+    """`metric` may have a prefix, such as `eval_`."""
+    names = [name for task in TASKS for name, direction in task.metrics.items() if direction is LOWER]
+    return metric.endswith(("loss", *names))
 
 
 @dataclass
@@ -44,83 +67,91 @@ class VisionTrainingArguments(Augmentation, TrainingArguments):
     logging_nan_inf_filter: bool = option(False, "Off, so that a loss of NaN is not logged as a plausible number.")
 
     def __post_init__(self) -> None:
-        self._check_recipe()
-        if not has_accelerator():
-            # Without this, processes under torchrun would each train a model of their own.
-            self.use_cpu = True
-        if self.use_cpu or not torch.cuda.is_available():
-            self.dataloader_pin_memory = False
-        if self.auto_bf16 and not self.fp16 and has_fast_bf16(self.use_cpu):
-            self.bf16 = True
+        self.check_values()
+        self._adapt_to_hardware()
         if self.early_stopping_patience is not None:
-            if self.eval_strategy == "no":
-                raise InputError("early_stopping_patience needs evaluations: set eval_strategy to epoch or steps")
-            self.load_best_model_at_end = self.restore_callback_states_from_checkpoint = True
-        metric: str | None = self.metric_for_best_model
-        if metric and metric.endswith(_LOWER_IS_BETTER) and getattr(self, "greater_is_better") is None:  # noqa: B009
-            self.greater_is_better = False
+            self.load_best_model_at_end = True
+            self.restore_callback_states_from_checkpoint = True
+        if self.metric_for_best_model and self.greater_is_better is None:  # type: ignore[has-type]
+            self.greater_is_better = not is_lower_better(self.metric_for_best_model)
         with as_input_error("a training argument is wrong", ValueError):
             super().__post_init__()
         if self.device.type == "cpu":  # several processes may get cpu:0, onto which no checkpoint loads
             self._setup_devices = torch.device("cpu")
-        if missing := sorted(set(self.report_to or ()) - set(get_available_reporting_integrations())):
-            raise InputError(f"report_to={missing[0]} is unknown, or its library is not installed")
+        for name in self.report_to:
+            if name not in get_available_reporting_integrations():
+                raise InputError(f"report_to={name} is unknown, or its library is not installed")
 
-    def _check_recipe(self) -> None:
+    def _adapt_to_hardware(self) -> None:
+        if not has_accelerator():
+            # Without this, processes under torchrun would each train a model of their own.
+            self.use_cpu = True
+        uses_cuda = not self.use_cpu and torch.cuda.is_available()
+        if not uses_cuda:
+            self.dataloader_pin_memory = False
+        if uses_cuda and is_launched() and not has_nccl():
+            self.ddp_backend: str | None = self.ddp_backend or "gloo"
+        if self.auto_bf16 and not self.fp16 and has_fast_bf16(self.use_cpu):
+            self.bf16 = True
+
+    def check_values(self) -> None:
+        """Refuse a value that is out of range, or that contradicts another."""
         self.check_augmentation()
+        self._check_ranges()
         if self.lora_rank and self.freeze_backbone:
             raise InputError("lora_rank freezes the backbone's own weights already; leave freeze_backbone out")
         if self.lora_rank and self.frozen_blocks:
             raise InputError("lora_rank adapts every block; leave frozen_blocks out")
-        if not 0 < self.layer_decay <= 1:
-            raise InputError(f"layer_decay={self.layer_decay} must be over 0 and at most 1")
-        if not 0 < self.progressive_resizing <= 1:
-            raise InputError(f"progressive_resizing={self.progressive_resizing} must be over 0 and at most 1")
-        if self.time_limit is not None and not 0 < self.time_limit < float("inf"):
-            raise InputError(f"time_limit={self.time_limit} must be over 0")
         if self.time_limit is not None and self.warmup_steps >= 1:
             raise InputError("with time_limit, give warmup_steps as a fraction of the run, such as 0.1")
-        for name in ("ema_decay", "patch_dropout", "label_smoothing_factor", "adam_beta1", "adam_beta2"):
-            if not 0 <= (getattr(self, name) or 0) < 1:
-                raise InputError(f"{name}={getattr(self, name)} must be at least 0 and under 1")
-        for name in (
-            "learning_rate",
-            "head_learning_rate",
-            "backbone_learning_rate",
-            "weight_decay",
-            "adam_epsilon",
-            "frozen_blocks",
-        ):
-            if not (getattr(self, name) or 0) >= 0:
-                raise InputError(f"{name}={getattr(self, name)} must not be negative")
-        for name in (
-            "per_device_train_batch_size",
-            "per_device_eval_batch_size",
-            "early_stopping_patience",
-            "lora_rank",
-            "gradient_accumulation_steps",
-        ):
-            if getattr(self, name) is not None and getattr(self, name) < 1:
-                raise InputError(f"{name}={getattr(self, name)} must be at least 1")
+        if self.early_stopping_patience is not None and self.eval_strategy == "no":
+            raise InputError("early_stopping_patience needs evaluations: set eval_strategy to epoch or steps")
 
-    def _task_options(self) -> list[str]:
-        """Those of the arguments that only some tasks can use which are switched on."""
-        off = {field.name: field.default for field in fields(self)}
-        return [name for name in TASK_ARGUMENTS if getattr(self, name) != off[name]]
+    def _check_ranges(self) -> None:
+        # Each comparison is written so that NaN fails it.
+        for name, value in self._values_set("layer_decay", "progressive_resizing").items():
+            if not 0 < value <= 1:
+                raise InputError(f"{name}={value} must be over 0 and at most 1")
+        if self.time_limit is not None and not 0 < self.time_limit < math.inf:
+            raise InputError(f"time_limit={self.time_limit} must be over 0")
+        for name, value in self._values_set(*_FRACTIONS_UNDER_ONE).items():
+            if not 0 <= value < 1:
+                raise InputError(f"{name}={value} must be at least 0 and under 1")
+        for name, value in self._values_set(*_NOT_NEGATIVE).items():
+            if not value >= 0:
+                raise InputError(f"{name}={value} must not be negative")
+        for name, value in self._values_set(*_AT_LEAST_ONE).items():
+            if not value >= 1:
+                raise InputError(f"{name}={value} must be at least 1")
+
+    def _values_set(self, *names: str) -> dict[str, float]:
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+    def enabled_task_options(self) -> list[str]:
+        """Return the names of the arguments that are switched on, among those that only some tasks can use."""
+        defaults = {field.name: field.default for field in fields(self)}
+        return [name for name in TASK_ARGUMENTS if getattr(self, name) != defaults[name]]
+
+    def get_warmup_steps(self, num_training_steps: int) -> int:
+        # The first step of a warm-up has a learning rate of 0, so a run of one step would learn nothing.
+        return 0 if num_training_steps == 1 else super().get_warmup_steps(num_training_steps)
 
     def _place_on(self, device: torch.device) -> None:
-        """Trainer would take the first GPU, and spread each batch over all of them."""
+        """Train on this one accelerator. Trainer would take the first GPU, and spread each batch over all of them."""
+        device = process_device(device)
         torch.accelerator.set_device_index(device)
-        self._setup_devices = self.distributed_state.device = device
+        self._setup_devices = device
+        self.distributed_state.device = device
         self._n_gpu = 1
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "hub_token": None}  # Trainer pickles its arguments into every checkpoint
 
     def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        twin.__dict__.update(vars(self))
-        return twin
+        # The default would go through `__getstate__`, and lose the token.
+        copied = object.__new__(type(self))
+        copied.__dict__.update(vars(self))
+        return copied
 
     @classmethod
     def from_stock(cls, stock: TrainingArguments) -> Self:

@@ -24,50 +24,64 @@ Collate = Callable[[Sequence[Example]], dict[str, Any]]
 class EpochSampler(Sampler):
     """An order that depends on the seed and the epoch alone.
 
-    Several processes need whole batches. Accelerate would repeat images to fill the last one; here the fillers weigh
-    nothing, and the real images more.
+    Several processes need a full last batch. Accelerate would fill it by repeating images, which then count twice.
+    Here the padding has a weight of 0 in the loss, and the real images of that batch weigh more to make up for it.
     """
 
-    def __init__(self, rows: ImageRows, seed: int, shuffle: bool = True, multiple: int = 1) -> None:
-        self.rows, self.seed, self.shuffle = rows, seed, shuffle
-        self.multiple, self.num_fillers = multiple, -len(rows) % multiple
+    def __init__(self, rows: ImageRows, seed: int, shuffle: bool = True, pad_to_multiple_of: int = 1) -> None:
+        self.rows = rows
+        self.seed = seed
+        self.shuffle = shuffle
+        self.pad_to_multiple_of = pad_to_multiple_of
+        self.num_padding_rows = -len(rows) % pad_to_multiple_of
 
     def set_epoch(self, epoch: int) -> None:
-        # Accelerate tells the sampler or, when it resumes several processes, only the dataset.
+        # The epoch is kept in the dataset, because Accelerate tells only that when it resumes several processes.
         self.rows.set_epoch(epoch)
 
     def __len__(self) -> int:
-        return len(self.rows) + self.num_fillers
+        return len(self.rows) + self.num_padding_rows
 
     def __iter__(self) -> Iterator[TrainingRow]:
-        epoch, num_rows = self.rows.epoch, len(self.rows)
+        epoch = self.rows.epoch
+        num_rows = len(self.rows)
         order = np.random.default_rng((self.seed, epoch)).permutation(num_rows) if self.shuffle else range(num_rows)
-        num_last = num_rows % self.multiple
+        short_batch_size = num_rows % self.pad_to_multiple_of
         for position, index in enumerate(order):
-            yield TrainingRow(
-                self.seed, epoch, int(index), self.multiple / num_last if position >= num_rows - num_last else 1
-            )
-        yield from [TrainingRow(self.seed, epoch, 0, weight=0)] * self.num_fillers
+            is_in_short_batch = position >= num_rows - short_batch_size
+            weight = self.pad_to_multiple_of / short_batch_size if is_in_short_batch else 1
+            yield TrainingRow(seed=self.seed, epoch=epoch, row=int(index), weight=weight)
+        for _ in range(self.num_padding_rows):
+            yield TrainingRow(seed=self.seed, epoch=epoch, row=0, weight=0)
 
 
 @dataclass
-class WeighingCollator:
+class WeightedCollator:
+    """Drops the padding of `EpochSampler`, and passes the examples' mean weight on as `LOSS_SCALE`."""
+
     collate: Collate
 
     def __call__(self, examples: Sequence[Example]) -> dict[str, Any]:
-        # A process with only fillers still takes its step, or the others would wait for it.
-        batch = self.collate([example for example in examples if example.weight] or examples[:1])
+        real_examples = [example for example in examples if example.weight]
+        # A process that got only padding still takes its step, or the others would wait for it.
+        batch = self.collate(real_examples or examples[:1])
         scale = sum(example.weight for example in examples) / len(examples)
-        return batch if scale == 1 else {**batch, LOSS_SCALE: torch.tensor(scale)}
+        if scale == 1:
+            return batch
+        return {**batch, LOSS_SCALE: torch.tensor(scale)}
 
 
 class _EndlessBatches(IterableDataset):
     def __init__(
         self, rows: ImageRows, collate: Collate, batch_size: int, seed: int, rank: int, num_ranks: int
     ) -> None:
-        self.rows, self.collate, self.batch_size, self.seed, self.rank = rows, collate, batch_size, seed, rank
+        self.rows = rows
+        self.collate = collate
+        self.batch_size = batch_size
+        self.seed = seed
+        self.rank = rank
         self.stream = split_dataset_by_node(rows.rows, rank, num_ranks).shuffle(seed)
-        self.num_skipped = 0  # that Trainer is about to pass over
+        self.num_skipped = 0  # the batches that Trainer discards when it resumes, which need no decoding
 
     def _examples(self, worker: int) -> Iterator[Example]:
         for epoch in count():
@@ -80,11 +94,12 @@ class _EndlessBatches(IterableDataset):
 
     def __iter__(self) -> Iterator[dict[str, Any] | None]:
         info = get_worker_info()
-        worker, num_workers = (info.id, info.num_workers) if info else (0, 1)
+        worker = info.id if info else 0
+        num_workers = info.num_workers if info else 1
         examples = self._examples(worker)
-        for number in count(worker, num_workers):
+        for batch_index in count(worker, num_workers):  # the DataLoader asks its workers in turn
             batch = list(islice(examples, self.batch_size))
-            yield None if number < self.num_skipped else self.collate(batch)
+            yield None if batch_index < self.num_skipped else self.collate(batch)
 
 
 class StreamLoader(DataLoader):
@@ -96,7 +111,7 @@ class StreamLoader(DataLoader):
         context = worker_context(num_workers, args.dataloader_multiprocessing_context)
         super().__init__(
             self.batches,
-            None,
+            batch_size=None,
             num_workers=num_workers,
             pin_memory=args.dataloader_pin_memory,
             multiprocessing_context=context,

@@ -1,53 +1,75 @@
-"""A schedule that runs by the clock, for `time_limit`."""
+"""`time_limit`: a schedule that follows the clock instead of the steps."""
 
 import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from accelerate import Accelerator
-from transformers import TrainerCallback
+from accelerate.utils import reduce
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-NO_END = 10**9  # steps
-TICKS = 1000  # that the learning rate's schedule is laid out on
-_PROGRESS = "progress"
-_LOGS, _SAVES = 50, 3  # in a run
-
-
-def on_time(factor: Callable[..., float], clock: "Clock") -> Callable[[int], float]:
-    """A learning rate's factor that follows the clock, and not the steps."""
-    return lambda _: factor(max(1, clock.progress * TICKS))
+NO_END = 10**9  # a number of steps that no run reaches
+SCHEDULE_LENGTH = 1000  # the learning rate's schedule is built for this many steps, and stretched over the time
+_NUM_LOGS = 50
+_NUM_SAVES = 3
 
 
-class Clock(TrainerCallback):
-    """`progress` runs from 0 to 1 in `seconds`, or with the steps if those end sooner. The log keeps it, to resume."""
+class TimeLimitCallback(TrainerCallback):
+    """`progress` goes from 0 to 1 in `seconds`, or with the steps if those run out first.
 
-    def __init__(self, seconds: float, accelerator: Accelerator) -> None:
-        self.seconds, self.accelerator = seconds, accelerator
-        self.progress = self.first = self.started = self.closing_seconds = self.step_ended = 0.0
+    A resumed run fits the rest of its schedule into the same fraction of `seconds`.
+    """
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        logged = [entry[_PROGRESS] for entry in state.log_history if _PROGRESS in entry]
-        self.progress = self.first = logged[-1] if logged else state.global_step / state.max_steps
-        self.started = self.step_ended = time.monotonic()
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.progress = 0.0
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        # The evaluation and the save after the last step take as long as the earlier ones did.
-        self.closing_seconds = max(self.closing_seconds, time.monotonic() - self.step_ended)
+    def drive(self, schedule: Callable[..., float]) -> Callable[[int], float]:
+        """Wrap a `LambdaLR` function so that it is called with the progress, whatever the step."""
+        return lambda _step: schedule(max(1, self.progress * SCHEDULE_LENGTH))
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        now, before = time.monotonic(), self.progress
-        elapsed = now - self.started + (now - self.step_ended) / 2  # so that it ends at the nearest step
-        timed = self.first + elapsed / max(1e-9, self.seconds - self.closing_seconds / max(1e-9, 1 - self.first))
-        if args.world_size > 1:  # all must stop at the same step
-            timed = float(self.accelerator.reduce(torch.tensor(min(timed, 1.5), device=args.device), "mean"))
-        self.progress, self.step_ended = min(1.0, max(before, timed, state.global_step / state.max_steps)), now
-        is_due = int(self.progress * _SAVES) > int(before * _SAVES)
-        control.should_evaluate |= is_due and args.eval_strategy != "no"
-        control.should_save |= is_due and args.save_strategy != "no"
-        control.should_log |= int(self.progress * _LOGS) > int(before * _LOGS) and args.logging_strategy != "no"
-        control.should_training_stop |= self.progress == 1
-        entries = state.log_history  # the newest entry alone holds it, unless something else was logged since
-        if entries and entries[-1].keys() == {_PROGRESS, "step"}:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        logged = [entry["progress"] for entry in state.log_history if "progress" in entry]
+        self.progress = logged[-1] if logged else state.global_step / state.max_steps
+        self._initial_progress = self.progress
+        self._start_time = time.monotonic()
+        self._last_step_end = self._start_time
+        self._longest_pause = 0.0
+
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        # Steps pause for evaluations and saves. One more such pause follows the last step, and must fit in the limit.
+        self._longest_pause = max(self._longest_pause, time.monotonic() - self._last_step_end)
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        by_time = self._measure_progress()
+        if args.world_size > 1:  # all processes must stop at the same step
+            by_time = reduce(torch.tensor(min(by_time, 1.5), device=args.device), "mean").item()
+        by_steps = state.global_step / state.max_steps
+        previous = self.progress
+        self.progress = min(1.0, max(previous, by_time, by_steps))
+
+        if _enters_new_part(previous, self.progress, _NUM_SAVES):
+            control.should_evaluate |= args.eval_strategy != "no"
+            control.should_save |= args.save_strategy != "no"
+        if _enters_new_part(previous, self.progress, _NUM_LOGS):
+            control.should_log |= args.logging_strategy != "no"
+        if self.progress == 1:
+            control.should_training_stop = True
+        entries = state.log_history
+        if entries and entries[-1].keys() == {"progress", "step"}:
             entries.pop()
-        entries.append({_PROGRESS: self.progress, "step": state.global_step})
+        entries.append({"progress": self.progress, "step": state.global_step})
+
+    def _measure_progress(self) -> float:
+        now = time.monotonic()
+        step_seconds = now - self._last_step_end
+        self._last_step_end = now
+        # Half a step is added, so that the run ends at the step that is nearest to the limit.
+        elapsed = now - self._start_time + step_seconds / 2
+        remaining_fraction = 1 - self._initial_progress
+        available = self.seconds * remaining_fraction - self._longest_pause
+        return self._initial_progress + remaining_fraction * elapsed / max(1e-9, available)
+
+
+def _enters_new_part(previous: float, current: float, num_parts: int) -> bool:
+    return int(current * num_parts) > int(previous * num_parts)

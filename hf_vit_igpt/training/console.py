@@ -4,13 +4,13 @@ import sys
 from typing import Any
 
 from tqdm import tqdm
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from .processes import is_first_process
+from ..distributed import is_main_process
 
 
 def print_status(text: str) -> None:
-    if is_first_process():
+    if is_main_process():
         tqdm.write(text, sys.stderr)
 
 
@@ -19,11 +19,14 @@ def score_text(name: str, value: float) -> str:
 
 
 class Console(TrainerCallback):
+    """Replaces Trainer's progress bars and its printed dicts. `metric` is the score to show after an evaluation."""
+
     def __init__(self, metric: str) -> None:
-        self.metric, self.loss = metric, ""
+        self.metric = metric
+        self.loss_text = ""
         self.bar = tqdm(disable=True)
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self.bar = tqdm(
             desc="Training",
             total=None if args.time_limit else state.max_steps,
@@ -34,20 +37,26 @@ class Console(TrainerCallback):
             mininterval=0.2 if sys.stderr.isatty() else 15,  # a log file keeps every update
         )
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self.bar.update()
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        logs = kwargs["logs"]
         if "loss" in logs:
-            self.loss = score_text("loss", logs["loss"])
-            self.bar.set_postfix_str(self.loss, refresh=False)
+            self.loss_text = score_text("loss", logs["loss"])
+            self.bar.set_postfix_str(self.loss_text, refresh=False)
 
-    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any) -> None:
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        line = f"Step {state.global_step:,}"
+        if not args.time_limit:
+            line += f" of {state.max_steps:,}"
+        if self.loss_text:
+            line += f", {self.loss_text}"
+        metrics = kwargs["metrics"]
         name = self.metric if f"eval_{self.metric}" in metrics else "loss"
-        parts = [f"Step {state.global_step:,}" + f" of {state.max_steps:,}" * (not args.time_limit), self.loss]
         if f"eval_{name}" in metrics:
-            parts.append(f"validation {score_text(name, metrics[f'eval_{name}'])}")
-        print_status(", ".join(filter(None, parts)))
+            line += f", validation {score_text(name, metrics[f'eval_{name}'])}"
+        print_status(line)
 
     def close(self) -> None:
         self.bar.close()

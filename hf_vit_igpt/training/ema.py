@@ -1,4 +1,4 @@
-"""A moving average of the weights."""
+"""An exponential moving average (EMA) of the weights."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-# A checkpoint's model file holds the average, which is what was scored. This file holds what training goes on from.
+# A checkpoint's model file holds the average, since that is what was scored. This file holds the live weights.
 TRAINING_WEIGHTS_NAME = "training_weights.safetensors"
 
 
-def _averaged_tensors(model: nn.Module) -> dict[str, Tensor]:
+def _tensors_to_average(model: nn.Module) -> dict[str, Tensor]:
     frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
     return {
         name: value for name, value in model.state_dict().items() if value.is_floating_point() and name not in frozen
@@ -28,23 +28,27 @@ class EMACallback(TrainerCallback):
         self.live: dict[str, Tensor] = {}  # these share memory with the model
         self.average: dict[str, Tensor] = {}
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
-        self.live = _averaged_tensors(model)
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self.live = _tensors_to_average(kwargs["model"])
         self.average = {name: value.to(torch.float32, copy=True) for name, value in self.live.items()}
         if self.resume_from is not None and (self.resume_from / TRAINING_WEIGHTS_NAME).exists():
             self._load(load_file(self.resume_from / TRAINING_WEIGHTS_NAME))
         self.resume_from = None
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        # Early on the average follows closely, or the initial weights would linger in a short run.
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        # The decay warms up, or the initial weights would still dominate the average at the end of a short run.
         decay = min(self.decay, state.global_step / (state.global_step + 9))
         for name, value in self.live.items():
             self.average[name].lerp_(value.float(), 1 - decay)
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if not (args.load_best_model_at_end and state.best_model_checkpoint):  # that one is an average already
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        loaded_best_model = args.load_best_model_at_end and state.best_model_checkpoint
+        if not loaded_best_model:  # a checkpoint's model is an average already
             self._load(self.average)
-        self.live, self.average = {}, {}
+        self.live = {}
+        self.average = {}
 
     def _load(self, weights: dict[str, Tensor]) -> None:
         for name, value in self.live.items():
@@ -52,7 +56,7 @@ class EMACallback(TrainerCallback):
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Put the average into the model for a while. Outside training the model holds it anyway."""
+        """Swap the average into the model. After training, the model holds it already and this does nothing."""
         training_weights = {name: value.clone() for name, value in self.live.items()}
         self._load(self.average)
         try:

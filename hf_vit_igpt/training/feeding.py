@@ -1,13 +1,12 @@
 """How the trainer turns raw images into its task's batches."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import fields
 from typing import Any
 
-import torch
 from datasets import Dataset, IterableDataset
 from torch import Tensor
+from torch.utils.data import DataLoader, Sampler
 from transformers import Trainer
 
 from ..data.augmentation import Augmentation
@@ -15,55 +14,81 @@ from ..data.columns import standardise
 from ..data.loading import load_images
 from ..data.rows import ImageRows
 from ..data.workers import worker_context
+from ..models.base_model import VisionPreTrainedModel
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
 from ..tasks.task import Task, TaskData, TaskInference
-from .batches import EpochSampler, StreamLoader, WeighingCollator
-from .callbacks import Previews
+from .batches import EpochSampler, StreamLoader, WeightedCollator
+from .overrides import override_attributes
 
 
-def _holds_raw_images(dataset: Any, input_name: str) -> bool:
-    is_table = isinstance(dataset, Dataset | IterableDataset)
-    return is_table and not isinstance(next(iter(dataset)).get(input_name), list | Tensor)
+def _holds_raw_images(dataset: object, model_input_name: str) -> bool:
+    if not isinstance(dataset, Dataset | IterableDataset):
+        return False
+    first_row = next(iter(dataset))
+    return not isinstance(first_row.get(model_input_name), list | Tensor)
+
+
+def _standardise_columns(dataset: Dataset) -> Dataset:
+    return standardise({"only": dataset})["only"]
 
 
 class FeedingMixin(Trainer):
     task: Task | None
-    network: Any  # a property of CheckpointsMixin
-    # The task's parts, where the batches are the trainer's to make.
+    network: VisionPreTrainedModel  # a property of CheckpointsMixin
+    train_dataset: Any
+    eval_dataset: Any
+    data_collator: Any
+    # Both stay None if the user supplies the batches.
     task_data: TaskData | None = None
     inference: TaskInference | None = None
 
-    def _takes_raw_images(self) -> bool:
-        evaluated = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
-        given = [dataset for dataset in (self.train_dataset, *evaluated) if dataset is not None]
-        has_processor = isinstance(self.processing_class, VisionImageProcessor)
-        return _holds_raw_images(given[0], self.model.main_input_name) if given else has_processor
+    def _has_raw_images(self) -> bool:
+        eval_datasets = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
+        for dataset in (self.train_dataset, *eval_datasets):
+            if dataset is not None:
+                return _holds_raw_images(dataset, self.model.main_input_name)
+        return isinstance(self.processing_class, VisionImageProcessor)
 
-    def _adopt(self, task: Task | None) -> None:
+    def _set_up_task(self) -> None:
+        """Take the collator and the metric from the task, and wrap the datasets in `ImageRows`."""
+        task = self.task
         if task is None:
             raise InputError(f"{type(self.network).__name__} has no head to train; use a class that ends in its task")
         if not isinstance(self.processing_class, VisionImageProcessor):
             raise InputError("raw images need this package's image processor, passed as processing_class")
-        known = ("loss", *task.metrics)
-        chosen = (self.args.metric_for_best_model or "loss").removeprefix("eval_")
-        is_ours = self.compute_metrics is None and not isinstance(self.eval_dataset, dict)
-        if is_ours and "".join(chosen.partition("/")[:2]) not in known:
-            raise InputError(f"metric_for_best_model={chosen} is not among this task's scores: {', '.join(known)}")
-        task.check_options(self.args._task_options(), task.training_options)
+        self._check_metric_for_best_model(task)
+        task.check_options(self.args.enabled_task_options(), task.training_options)
+
         augmentation = Augmentation(**{field.name: getattr(self.args, field.name) for field in fields(Augmentation)})
         self.task_data = task.data(self.model.config, self.processing_class, augmentation)
         self.inference = task.inference(self.model.config, self.processing_class)
-        self.data_collator: Any = WeighingCollator(self.task_data.collate)
-        if isinstance(self.train_dataset, IterableDataset):
-            self.train_dataset: Any = self.task_data.rows(
-                load_images(self.train_dataset, validation_fraction=0)["train"]
-            )
-        self.train_dataset = self._as_rows(self.train_dataset)
-        self.eval_dataset: Any = self._as_rows(self.eval_dataset)
+        self.data_collator = WeightedCollator(self.task_data.collate)
+        if isinstance(self.train_dataset, ImageRows):  # those of an earlier model from `model_init`
+            self.train_dataset = self.task_data.rows(self.train_dataset.source)
+        elif isinstance(self.train_dataset, IterableDataset):
+            stream = load_images(self.train_dataset, validation_fraction=0)["train"]
+            self.train_dataset = self.task_data.rows(stream)
+        else:
+            self.train_dataset = self._as_rows(self.train_dataset)
+        self.eval_dataset = self._as_rows(self.eval_dataset)
         self.args.remove_unused_columns = False
-        if self.args.num_preview_images:
-            self.add_callback(Previews(self.inference))
+
+    def _check_metric_for_best_model(self, task: Task) -> None:
+        if self.compute_metrics is not None or isinstance(self.eval_dataset, dict):  # the scores have other names
+            return
+        known = ("loss", *task.metrics)
+        chosen = (self.args.metric_for_best_model or "loss").removeprefix("eval_")
+        name, slash, _class_name = chosen.partition("/")  # a task lists its per-class scores as "iou/"
+        if name + slash not in known:
+            raise InputError(f"metric_for_best_model={chosen} is not among this task's scores: {', '.join(known)}")
+
+    def _check_no_augmentation(self) -> None:
+        for field in fields(Augmentation):
+            if getattr(self.args, field.name) != field.default:
+                raise InputError(
+                    f"{field.name} needs raw images, an image processor as processing_class, and no collator"
+                )
 
     def _class_frequencies(self) -> Tensor:
         if self.task_data is None or self.train_dataset is None or self.train_dataset.is_stream:
@@ -75,65 +100,70 @@ class FeedingMixin(Trainer):
         return self.args.seed if self.args.data_seed is None else self.args.data_seed
 
     def _as_rows(self, dataset: Any) -> Any:
+        """Wrap a dataset of raw images, or a dict of them, in `ImageRows`. Anything else is returned as it is."""
         if isinstance(dataset, dict):
             return {name: self._as_rows(split) for name, split in dataset.items()}
-        if self.task_data is not None and isinstance(dataset, IterableDataset):
-            raise InputError("only the training split can be a stream; load_images(streaming=True) stores the others")
-        if self.task_data is None or not isinstance(dataset, Dataset):
+        if self.task_data is None:
             return dataset
-        return self.task_data.rows(standardise({"only": dataset})["only"])
+        if isinstance(dataset, IterableDataset):
+            raise InputError("only the training split can be a stream; load_images(streaming=True) stores the others")
+        if isinstance(dataset, Dataset):
+            return self.task_data.rows(_standardise_columns(dataset))
+        return dataset
 
-    def get_train_dataloader(self) -> torch.utils.data.DataLoader:
-        rows = self.train_dataset = self._as_rows(self.train_dataset)
+    def get_train_dataloader(self) -> DataLoader:
+        self.train_dataset = self._as_rows(self.train_dataset)
+        rows = self.train_dataset
         if isinstance(rows, ImageRows) and rows.is_stream:
             return StreamLoader(rows, self.data_collator, self._train_batch_size, self._data_seed, self.args)
         return super().get_train_dataloader()
 
-    @contextmanager
-    def _scoring_batches(self) -> Iterator[None]:
-        """A score covers every image, and does not depend on the batches."""
-        args = self.args
-        given = args.dataloader_drop_last, args.per_device_eval_batch_size
-        args.dataloader_drop_last = False
-        args.per_device_eval_batch_size = self.inference.batch_size(given[1]) if self.inference else given[1]
-        try:
-            yield
-        finally:
-            args.dataloader_drop_last, args.per_device_eval_batch_size = given
-
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> torch.utils.data.DataLoader:
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
         if eval_dataset is None:
             self.eval_dataset = self._as_rows(self.eval_dataset)
-        with self._scoring_batches():
+        with self._batching_for_scores():
             return super().get_eval_dataloader(self._as_rows(eval_dataset))
 
-    def _get_dataloader(self, *given: Any, **named: Any) -> torch.utils.data.DataLoader:
-        args, method = self.args, self.args.dataloader_multiprocessing_context
-        args.dataloader_multiprocessing_context = worker_context(args.dataloader_num_workers, method)
-        try:
-            return super()._get_dataloader(*given, **named)
-        finally:
-            args.dataloader_multiprocessing_context = method
-
-    def get_test_dataloader(self, test_dataset: Any) -> torch.utils.data.DataLoader:
-        with self._scoring_batches():
+    def get_test_dataloader(self, test_dataset: Any) -> DataLoader:
+        with self._batching_for_scores():
             if self.task_data is not None and isinstance(test_dataset, Dataset):
-                test_dataset = standardise({"only": test_dataset})["only"]
-                if not self.task_data.can_score(test_dataset):
-                    rows, collate = ImageRows(test_dataset), self.task_data.collate_inputs
-                    loader = torch.utils.data.DataLoader(rows, self.args.eval_batch_size, collate_fn=collate)
+                test_dataset = _standardise_columns(test_dataset)
+                if not self.task_data.can_score(test_dataset):  # no labels
+                    loader = DataLoader(
+                        ImageRows(test_dataset), self.args.eval_batch_size, collate_fn=self.task_data.collate_inputs
+                    )
                     return self.accelerator.prepare(loader)
             return super().get_test_dataloader(self._as_rows(test_dataset))
 
-    def _get_train_sampler(self, train_dataset: Any = None) -> torch.utils.data.Sampler | None:
-        args, rows = self.args, self.train_dataset if train_dataset is None else train_dataset
+    def _batching_for_scores(self) -> AbstractContextManager:
+        """A score must cover every image, and must not depend on which images share a batch."""
+        batch_size = self.args.per_device_eval_batch_size
+        if self.inference is not None:
+            batch_size = self.inference.batch_size(batch_size)
+        return override_attributes(self.args, dataloader_drop_last=False, per_device_eval_batch_size=batch_size)
+
+    def _get_dataloader(self, *args: Any, **kwargs: Any) -> DataLoader:
+        # The context cannot stay in the arguments, which Trainer pickles.
+        context = worker_context(self.args.dataloader_num_workers, self.args.dataloader_multiprocessing_context)
+        with override_attributes(self.args, dataloader_multiprocessing_context=context):
+            return super()._get_dataloader(*args, **kwargs)
+
+    def _get_train_sampler(self, train_dataset: Any = None) -> Sampler | None:
+        rows = self.train_dataset if train_dataset is None else train_dataset
         if not isinstance(rows, ImageRows):
             return super()._get_train_sampler(train_dataset)
-        total_batch_size = self._train_batch_size * (1 if self.accelerator.split_batches else args.world_size)
-        batch_size = total_batch_size // args.world_size
-        if self.task_data is not None and (
-            own := self.task_data.sampler(rows, self._data_seed, batch_size, args.world_size)
-        ):
-            return own
-        multiple = total_batch_size if args.world_size > 1 and not args.dataloader_drop_last else 1
-        return EpochSampler(rows, self._data_seed, args.train_sampling_strategy != "sequential", multiple)
+        num_processes = self.args.world_size
+        total_batch_size = self._train_batch_size
+        if not self.accelerator.split_batches:
+            total_batch_size *= num_processes
+        if self.task_data is not None:
+            sampler = self.task_data.sampler(rows, self._data_seed, total_batch_size // num_processes, num_processes)
+            if sampler is not None:
+                return sampler
+        pads_last_batch = num_processes > 1 and not self.args.dataloader_drop_last
+        return EpochSampler(
+            rows,
+            self._data_seed,
+            shuffle=self.args.train_sampling_strategy != "sequential",
+            pad_to_multiple_of=total_batch_size if pads_last_batch else 1,
+        )

@@ -17,14 +17,16 @@ from ..models.errors import InputError
 _ADAPTED_LAYERS = ["qkv", "query", "key", "value", "out", "fc1", "fc2"]
 
 
-def with_lora(model: VisionPreTrainedModel, rank: int, alpha: float | None) -> nn.Module:
-    """Adapters on every block's matrices. The head trains whole, and is saved with them."""
-    peft, heads = import_extra("peft", "lora"), model.head_modules()
+def add_lora(model: VisionPreTrainedModel, rank: int, alpha: float | None) -> nn.Module:
+    """Add an adapter to every linear layer of the blocks. The head is trained in full, and saved with the adapters."""
+    peft = import_extra("peft", "lora")
+    heads = model.head_modules()
     head_names = [name for name, child in model.named_children() if child in heads]
     config = peft.LoraConfig(
         r=rank, lora_alpha=alpha or rank, target_modules=_ADAPTED_LAYERS, modules_to_save=head_names
     )
-    if model.name_or_path and Path(model.name_or_path).exists():  # the adapter records it, to be merged from anywhere
+    # The adapter records its base model's path. An absolute one lets it be merged from any working directory.
+    if model.name_or_path and Path(model.name_or_path).exists():
         model.name_or_path = str(Path(model.name_or_path).resolve())
     return peft.get_peft_model(model, config)
 

@@ -1,37 +1,37 @@
 """Keeping several processes on one model and one dataset."""
 
 import logging
-import os
 from typing import Any
 
 from accelerate import PartialState
-from accelerate.utils import broadcast_object_list, gather_object
+from accelerate.utils import gather_object
 from transformers.training_args import ParallelMode, TrainingArguments
 
-from ..models.base_processor import VisionImageProcessor
+from ..distributed import broadcast_from_main, is_main_process, world_size
 from ..models.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-
-def num_processes_launched() -> int:
-    """The number of processes that torchrun or Accelerate started."""
-    return int(os.environ.get("WORLD_SIZE", 1))
+num_processes_launched = world_size
+is_first_process = is_main_process
 
 
-def is_first_process() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+def of_first_process(value: Any, use_cpu: bool) -> Any:
+    if world_size() > 1:
+        PartialState(cpu=use_cpu)  # joins the others
+    return broadcast_from_main(value)
 
 
 def check_launch(args: TrainingArguments) -> None:
-    if num_processes_launched() > 1 and args.parallel_mode != ParallelMode.DISTRIBUTED:
+    """Refuse launched processes that would not share their gradients."""
+    if world_size() > 1 and args.parallel_mode != ParallelMode.DISTRIBUTED:
         raise InputError(
-            f"{num_processes_launched()} processes were launched, but on {args.device.type} each would train a "
+            f"{world_size()} processes were launched, but on {args.device.type} each would train a "
             "model of its own; pass use_cpu, or launch one"
         )
 
 
-def keep_to_one_gpu(args: TrainingArguments) -> None:
+def limit_to_one_gpu(args: TrainingArguments) -> None:
     """Trainer would use `DataParallel`, which splits class weights like a batch and turns mixed precision off."""
     if args.n_gpu > 1:
         logger.warning(
@@ -41,17 +41,13 @@ def keep_to_one_gpu(args: TrainingArguments) -> None:
         args._n_gpu = 1
 
 
-def of_first_process(value: Any, use_cpu: bool) -> Any:
-    if num_processes_launched() == 1:
-        return value
-    PartialState(cpu=use_cpu)  # joins the others
-    return broadcast_object_list([value])[0]
-
-
-def agree(processor: VisionImageProcessor | None, **facts: Any) -> None:
-    """Give every process the first one's palette or statistics, and refuse `facts` that differ between them."""
-    for name, value in facts.items():
-        if (values := gather_object([value])).count(value) < len(values):
+def check_processes_agree(**facts: object) -> None:
+    for name, own_value in facts.items():
+        values = gather_object([own_value])
+        if any(value != own_value for value in values):
             raise InputError(f"{name} differs between the processes: {values}")
-    if processor is not None:
-        processor.__dict__.update(broadcast_object_list([vars(processor)])[0])
+
+
+def sync_processor(processor: object) -> None:
+    """Give every process the main one's palette or statistics, since each host may round differently in fitting."""
+    vars(processor).update(broadcast_from_main(vars(processor)))

@@ -6,37 +6,42 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.optim.lr_scheduler import LambdaLR
-from transformers import EarlyStoppingCallback, ProgressCallback, TrainingArguments
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
+from torch.utils.data import DataLoader
+from transformers import EarlyStoppingCallback, ProgressCallback, TrainerCallback, TrainingArguments, set_seed
+from transformers.trainer_utils import TrainOutput, has_length
 
-from ..data.augmentation import Augmentation
-from ..data.workers import plain_errors
-from ..models.backbone import BackboneMixin
+from ..data.workers import unwrap_worker_errors
 from ..models.base_model import VisionPreTrainedModel
 from ..models.errors import InputError, NotFoundError
-from ..models.losses import IGNORED
-from ..models.vit_classification import PatchViTForImageClassification
 from ..outputs.ownership import latest_complete_checkpoint
 from ..tasks import get_task, task_of
-from ..tasks.task import REFERENCES
+from ..tasks.task import Batch
 from .arguments import VisionTrainingArguments
 from .batches import LOSS_SCALE, StreamLoader
-from .callbacks import SaveOnSignal, StepSeeds, StopOnDivergence
+from .callbacks import SaveOnSignal, SavePreviews, SeedEachStep, StopOnDivergence
 from .checkpoints import CheckpointsMixin
 from .class_weights import resolve_class_weights
-from .clock import TICKS, Clock, on_time
+from .clock import SCHEDULE_LENGTH, TimeLimitCallback
 from .ema import EMACallback
+from .evaluating import EvaluationMixin
 from .feeding import FeedingMixin
-from .lora import unwrapped, with_lora
-from .optimizer import MuonAndAdamW, block_matrices, layered_groups
-from .processes import agree, check_launch, keep_to_one_gpu
-from .scoring import Scorer, Summary
-from .sharing import SharingMixin, split_scores
+from .lora import unwrapped
+from .model_setup import set_up_model
+from .optimizer import MuonAndAdamW, block_matrices, split_by_learning_rate
+from .overrides import override_attributes
+from .processes import check_launch, check_processes_agree, limit_to_one_gpu, sync_processor
+from .search import SearchMixin
+from .sharing import SharingMixin
+from .step_count import check_takes_steps, count_batches
+
+# Progressive resizing grows the images between these two fractions of the run.
+_RESIZING_STARTS, _RESIZING_ENDS = 0.5, 0.9
 
 
-class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
+class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin, EvaluationMixin, SearchMixin):
     """Takes the splits of `load_images` as they are, with the image processor as `processing_class`.
 
     Decoding, augmentation, batching and metrics then need no code. With a `data_collator` of your own, or data that
@@ -45,6 +50,10 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
     `task` is a name such as `"classification"`. Without it, the task is the one that the model records or, failing
     that, the first that serves its class.
     """
+
+    args: VisionTrainingArguments
+    optimizer: torch.optim.Optimizer | None
+    lr_scheduler: LRScheduler | None
 
     def __init__(
         self,
@@ -61,84 +70,105 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
         if not isinstance(args, VisionTrainingArguments):
             args = VisionTrainingArguments.from_stock(args) if args else VisionTrainingArguments()
         check_launch(args)
-        self.args = copy.copy(args)
-        keep_to_one_gpu(self.args)
+        self.args = copy.copy(args)  # the caller's stay as they are
+        limit_to_one_gpu(self.args)
+        num_images = len(train_dataset) if isinstance(train_dataset, Sized) else None
+        if train_dataset is not None:  # before Trainer creates the output folder and the Hub repository
+            check_takes_steps(self.args, None if num_images is None else count_batches(self.args, num_images))
         self.task = None if task is None else get_task(task)
-        model = None if model is None else self._with_recipe(model)
+        if model is not None:
+            model = self._set_up_model(model)
         super().__init__(model, self.args, data_collator, train_dataset, eval_dataset, processing_class, **kwargs)
+
+        if args.world_size > 1:
+            check_processes_agree(data_seed=self._data_seed, num_training_images=num_images)
+            if processing_class is not None:
+                sync_processor(processing_class)
+        self.scores_since_training = {}
+        self._makes_batches = data_collator is None and self._has_raw_images()
+        self._recipe_callbacks: list[TrainerCallback] = []
+        self._apply_recipe()
+
+    # Setting up
+
+    def _set_up_model(self, model: nn.Module) -> nn.Module:
+        network = unwrapped(model)
+        if not isinstance(network, VisionPreTrainedModel):
+            raise TypeError(f"VisionTrainer trains this package's models, not {type(network).__name__}")
+        self.task = self.task or task_of(network)
+        if network.skips_parameters:
+            self.args.ddp_find_unused_parameters = True
+        return set_up_model(model, self.args, self.task)
+
+    def call_model_init(self, trial: Any = None) -> nn.Module:
+        return self._set_up_model(super().call_model_init(trial))
+
+    def _apply_recipe(self) -> None:
+        """Build all that depends on the model and the arguments. It runs again for each model from `model_init`."""
+        args = self.args
         if self.is_fsdp_enabled and (args.ema_decay or args.lora_rank or args.num_preview_images or args.muon):
             raise InputError(
                 "ema_decay, lora_rank, muon and num_preview_images need whole weights, which FSDP splits up"
             )
-        if args.world_size > 1:
-            num_images = len(train_dataset) if isinstance(train_dataset, Sized) else None
-            agree(processing_class, data_seed=self._data_seed, num_training_images=num_images)
-        if data_collator is None and self._takes_raw_images():
-            self._adopt(self.task)
-        elif asked := [name for name, off in vars(Augmentation()).items() if getattr(args, name) != off]:
-            raise InputError(f"{asked[0]} needs raw images, an image processor as processing_class, and no collator")
+        if self._makes_batches:
+            self._set_up_task()
+        else:
+            self._check_no_augmentation()
+        self._set_up_loss()
+        self._set_up_callbacks()
 
+    def _set_up_loss(self) -> None:
         # The model smooths its own labels: Trainer's smoother knows nothing of mixed, masked or unlabelled targets.
         self.label_smoother = None
-        self.loss_options: dict[str, Any] = {}
-        if args.label_smoothing_factor:
-            self.loss_options["smoothing"] = args.label_smoothing_factor
-        if args.class_weights is not None:
-            weights = resolve_class_weights(args.class_weights, self.model.config, self._class_frequencies)
-            self.loss_options["class_weights"] = weights.to(args.device)
+        self.loss_options: dict[str, float | Tensor] = {}
+        if self.args.label_smoothing_factor:
+            self.loss_options["smoothing"] = self.args.label_smoothing_factor
+        if self.args.class_weights is not None:
+            weights = resolve_class_weights(self.args.class_weights, self.model.config, self._class_frequencies)
+            self.loss_options["class_weights"] = weights.to(self.args.device)
+
+    def _set_up_callbacks(self) -> None:
+        args = self.args
         self.ema = EMACallback(args.ema_decay) if args.ema_decay else None
+        self._clock = TimeLimitCallback(args.time_limit) if args.time_limit else None
+        self._signals = SaveOnSignal()
+
+        callbacks: list[TrainerCallback] = []
+        if args.num_preview_images and self.inference is not None:
+            callbacks.append(SavePreviews(self.inference))
         if self.ema is not None:
-            self.add_callback(self.ema)
+            callbacks.append(self.ema)
         if args.early_stopping_patience is not None:
-            self.add_callback(EarlyStoppingCallback(args.early_stopping_patience))
-        self._signals = SaveOnSignal(self.accelerator)
-        self.add_callback(self._signals)
-        self.add_callback(StepSeeds())
-        self._clock = None if args.time_limit is None else Clock(args.time_limit, self.accelerator)
+            callbacks.append(EarlyStoppingCallback(args.early_stopping_patience))
+        is_task_loss = self._makes_batches and self.compute_loss_func is None
+        callbacks += [self._signals, SeedEachStep(), StopOnDivergence(is_task_loss)]
+
+        active = [each for each in self.callback_handler.callbacks if each not in self._recipe_callbacks]
+        active += callbacks
         if self._clock is not None:
-            self.callback_handler.callbacks.insert(1, self._clock)  # the others must see what it decides
-        self.add_callback(StopOnDivergence(self.task_data is not None and self.compute_loss_func is None))
-        self.scores_since_training: dict[str, dict[str, Any]] = {}
-        self._scorer: Scorer | None = None
-        self._keeps_logits = False
+            active.insert(1, self._clock)  # right after Trainer's own flow, so that the others see what it decides
+            callbacks.append(self._clock)
+        self.callback_handler.callbacks = active
+        self._recipe_callbacks = callbacks
 
-    def _with_recipe(self, model: Any) -> Any:
-        args, network = self.args, unwrapped(model)
-        if not isinstance(network, VisionPreTrainedModel):
-            raise TypeError(f"VisionTrainer trains this package's models, not {type(network).__name__}")
-        self.task = self.task or task_of(network)
-        if self.task is not None:
-            if not isinstance(network, self.task.model_classes):
-                raise InputError(f"{type(network).__name__} does not fit the {self.task.name} task")
-            network.config.task = self.task.name
-        if network.skips_parameters:
-            args.ddp_find_unused_parameters = True
-        if args.freeze_backbone:
-            network.freeze_backbone()
-        if args.frozen_blocks:
-            if not isinstance(network.base_model, BackboneMixin) or args.frozen_blocks > len(network.base_model.blocks):
-                raise InputError(f"frozen_blocks={args.frozen_blocks} needs a ViT or an iGPT with that many blocks")
-            for part in network.depth_groups()[: 1 + args.frozen_blocks]:
-                part.requires_grad_(False)
-        if args.patch_dropout is not None:
-            if not hasattr(network.config, "patch_dropout"):
-                raise InputError(f"patch_dropout does not apply to {type(network).__name__}")
-            network.config.patch_dropout = args.patch_dropout
-        if args.progressive_resizing < 1 and not isinstance(network, PatchViTForImageClassification):
-            raise InputError(f"progressive_resizing does not apply to {type(network).__name__}")
-        if args.lora_rank is None:
-            return model
-        if self.task is not None:
-            self.task.check_options(["lora_rank"], self.task.training_options)
-        torch.manual_seed(args.seed)
-        return with_lora(model, args.lora_rank, args.lora_alpha)
+    def _start_from_new_model(self, trial: Any) -> None:
+        """Call `model_init`, as Trainer does before each run, but only after a trial has set its arguments."""
+        self._hp_search_setup(trial)
+        self.args.check_values()
+        set_seed(self.args.seed)
+        self.model: Any = self.call_model_init(trial)
+        if self.place_model_on_device:
+            self.model.to(self.args.device)
+        self.model_wrapped = self.model
+        self.optimizer = None
+        self.lr_scheduler = None
+        self._apply_recipe()
 
-    def call_model_init(self, trial: Any = None) -> nn.Module:
-        return self._with_recipe(super().call_model_init(trial))
+    # The training loop
 
-    # Optimisation
-
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
+        if self.model_init is not None:
+            self._start_from_new_model(trial)
         self.scores_since_training = {}
         if resume_from_checkpoint is True:  # Trainer would take the newest, whole or not
             resume_from_checkpoint = latest_complete_checkpoint(Path(self.args.output_dir))
@@ -148,104 +178,96 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin):
         self.network.config.needs_split_record = False
         if resume_from_checkpoint:
             self._prepare_to_resume(Path(resume_from_checkpoint))
+        checkpoint = str(resume_from_checkpoint) if resume_from_checkpoint else None
         try:
-            with self._signals.listening(), self._own_rotation(), plain_errors():
-                return super().train(resume_from_checkpoint and str(resume_from_checkpoint), *args, **kwargs)
+            with (
+                self._signals.listening(),
+                self._own_rotation(),
+                unwrap_worker_errors(),
+                override_attributes(self, model_init=None),  # it has been called above
+            ):
+                return super().train(checkpoint, trial, *args, **kwargs)
         finally:  # after a failure, an open bar would cover the error message
             for callback in self.callback_handler.callbacks:
                 if isinstance(callback, ProgressCallback) and callback.training_bar is not None:
                     callback.training_bar.close()
 
+    def set_initial_training_values(self, args: TrainingArguments, dataloader: DataLoader) -> tuple:
+        # A trial or the user may have changed the arguments or the data since `__init__` checked them.
+        check_takes_steps(args, len(dataloader) if has_length(dataloader) else None)
+        return super().set_initial_training_values(args, dataloader)
+
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         # Resumed from its last checkpoint, a run that had finished or stopped early would take one step more.
-        patience = self.args.early_stopping_patience
-        stoppers = [each for each in self.callback_handler.callbacks if isinstance(each, EarlyStoppingCallback)]
-        ran_out = patience is not None and any(each.early_stopping_patience_counter >= patience for each in stoppers)
-        if self._progress >= 1 or (ran_out and self.state.global_step):
+        if self._progress >= 1 or self._has_stopped_early():
             self.control.should_training_stop = True
             return
-        if isinstance(loader := kwargs["train_dataloader"], StreamLoader) and not self.args.ignore_data_skip:
+        loader = kwargs["train_dataloader"]
+        if isinstance(loader, StreamLoader) and not self.args.ignore_data_skip:
             loader.batches.num_skipped = kwargs["steps_trained_in_current_epoch"]
         super()._run_epoch(*args, **kwargs)
 
+    def _has_stopped_early(self) -> bool:
+        patience = self.args.early_stopping_patience
+        if patience is None or self.state.global_step == 0:
+            return False
+        stoppers = [each for each in self.callback_handler.callbacks if isinstance(each, EarlyStoppingCallback)]
+        return any(stopper.early_stopping_patience_counter >= patience for stopper in stoppers)
+
     @property
     def _progress(self) -> float:
-        return self._clock.progress if self._clock else self.state.global_step / max(1, self.state.max_steps)
+        """The fraction of the run that is done."""
+        if self._clock is not None:
+            return self._clock.progress
+        return self.state.global_step / max(1, self.state.max_steps)
 
-    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
-        if self._clock is None or self.lr_scheduler is not None:
-            return super().create_scheduler(num_training_steps, optimizer)
-        scheduler, clock = super().create_scheduler(TICKS, optimizer), self._clock
-        if isinstance(scheduler, LambdaLR):
-            scheduler.lr_lambdas = [on_time(factor, clock) for factor in scheduler.lr_lambdas]
-        return scheduler
-
-    def _resized(self, pixel_values: torch.Tensor) -> torch.Tensor:
-        """Small for the first half of the run, and whole for the last tenth."""
-        first, patch = self.args.progressive_resizing, self.network.config.patch_size
-        scale = first + (1 - first) * min(1, max(0, self._progress - 0.5) / 0.4)
-        size = [max(1, round(side * scale / patch)) * patch for side in pixel_values.shape[-2:]]
-        return F.interpolate(pixel_values, size, mode="bicubic", antialias=True) if scale < 1 else pixel_values
-
-    def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
-        spared = self.network.no_decay_parameters()
-        decayed = {parameter for name, parameter in self.network.named_parameters() if name not in spared}
-        return [name for name, parameter in model.named_parameters() if parameter in decayed]
-
-    def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
-        is_new = self.optimizer is None  # type: ignore[has-type]
-        optimizer, args = super().create_optimizer(model), self.args
-        if is_new and (args.layer_decay < 1 or {args.head_learning_rate, args.backbone_learning_rate} != {None}):
-            optimizer.param_groups[:] = layered_groups(self.network, optimizer.param_groups, args)
-        if is_new and args.muon and (matrices := block_matrices(self.network)):
-            optimizer = self.optimizer = MuonAndAdamW(optimizer, matrices)
-        return optimizer
-
-    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        # Evaluation reports the plain loss, which is comparable between recipes.
-        inputs = {**inputs, **(self.loss_options if model.training else {})}
+    def compute_loss(self, model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
+        inputs = dict(inputs)
+        if model.training:  # evaluation reports the plain loss, which is comparable between recipes
+            inputs |= self.loss_options
+            if self.args.progressive_resizing < 1:
+                inputs["pixel_values"] = self._resize_progressively(inputs["pixel_values"])
         if self.task_data is not None:
             inputs |= self.task_data.step_inputs(self.state.global_step)
-        if model.training and self.args.progressive_resizing < 1:
-            inputs["pixel_values"] = self._resized(inputs["pixel_values"])
         scale = inputs.pop(LOSS_SCALE, None)
         result = super().compute_loss(model, inputs, *args, **kwargs)
         return result if scale is None else result * scale
 
-    # Evaluation
+    def _resize_progressively(self, pixel_values: Tensor) -> Tensor:
+        growth = max(0, self._progress - _RESIZING_STARTS) / (_RESIZING_ENDS - _RESIZING_STARTS)
+        if growth >= 1:
+            return pixel_values
+        first_scale = self.args.progressive_resizing
+        scale = first_scale + (1 - first_scale) * growth
+        patch_size = self.network.config.patch_size
+        size = [max(1, round(side * scale / patch_size)) * patch_size for side in pixel_values.shape[-2:]]
+        return F.interpolate(pixel_values, size, mode="bicubic", antialias=True)
 
-    def prediction_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> tuple:
-        if self.inference is not None and REFERENCES in inputs and "labels" not in inputs:  # so there is no loss
-            summary = (self._scorer or Scorer(self.inference)).add(self.network, self._prepare_inputs(inputs))
-            return (None, *summary) if self._keeps_logits or self.compute_metrics else (None, None, None)
-        model_inputs = {name: value for name, value in inputs.items() if name != REFERENCES}
-        loss, logits, labels = super().prediction_step(model, model_inputs, *args, **kwargs)
-        if self._scorer is None or labels is None:
-            return loss, logits, labels
-        self._scorer.add(self.network, self._prepare_inputs(inputs), logits)
-        return (loss, logits, labels) if self._keeps_logits else (loss, None, None)
+    # The optimizer and its schedule
 
-    def _gathered(self, summary: Summary) -> Summary:
-        """Without the images that were repeated to give every process a whole batch."""
-        return self.gather_function(self.accelerator.pad_across_processes(summary, 1, IGNORED))
+    def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
+        # Parameters are matched by identity, because a LoRA or DDP wrapper changes their names.
+        exempt_names = self.network.no_decay_parameters()
+        decayed = {parameter for name, parameter in self.network.named_parameters() if name not in exempt_names}
+        return [name for name, parameter in model.named_parameters() if parameter in decayed]
 
-    def evaluation_loop(self, dataloader: Any, description: str, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
-        self._scorer, self._keeps_logits = None, description == "Prediction"
-        if (
-            self.task_data
-            and self.inference
-            and not self.compute_metrics
-            and self.task_data.can_score(dataloader.dataset.source)
-        ):
-            self._scorer = None if self.args.prediction_loss_only else Scorer(self.inference, self._gathered)
-            kwargs["prediction_loss_only"] = None
-        with self._averaged():
-            output = super().evaluation_loop(dataloader, description, metric_key_prefix=metric_key_prefix, **kwargs)
-        if self._scorer is not None:
-            scores = self._scorer.compute()
-            output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in scores.items()})
-        if not (self.is_in_train or self._keeps_logits) and (scores := split_scores(output.metrics, metric_key_prefix)):
-            is_validation = dataloader.dataset is self.eval_dataset
-            split = "validation" if is_validation else metric_key_prefix
-            self.scores_since_training[split] = {"num_images": output.num_samples, **scores}
-        return output
+    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
+        if self.optimizer is not None:  # the user's own, or that of an earlier call
+            return super().create_optimizer(model)
+        args = self.args
+        optimizer = super().create_optimizer(model)
+        if args.layer_decay < 1 or args.head_learning_rate is not None or args.backbone_learning_rate is not None:
+            optimizer.param_groups[:] = split_by_learning_rate(self.network, optimizer.param_groups, args)
+        matrices = block_matrices(self.network) if args.muon else set()
+        if matrices:
+            optimizer = MuonAndAdamW(optimizer, matrices)
+        self.optimizer = optimizer
+        return optimizer
+
+    def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> LRScheduler:
+        if self._clock is None or self.lr_scheduler is not None:
+            return super().create_scheduler(num_training_steps, optimizer)
+        scheduler = super().create_scheduler(SCHEDULE_LENGTH, optimizer)
+        if isinstance(scheduler, LambdaLR):
+            scheduler.lr_lambdas = [self._clock.drive(schedule) for schedule in scheduler.lr_lambdas]
+        return scheduler

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -28,11 +29,11 @@ def test_the_hardware_decides_how_many(monkeypatch):
         monkeypatch.setattr(workers, "cpu_count", lambda: cores)
         return [workers.default_num_workers(device, num_images) for device in (CPU, GPU)]
 
-    monkeypatch.setattr(workers, "_start_method", lambda: "fork")
+    monkeypatch.setattr(workers, "_default_start_method", lambda: "fork")
     assert [counts(1), counts(2), counts(16), counts(16, num_images=50)] == [[0, 0], [0, 1], [2, 8], [0, 0]]
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert counts(16) == [0, 3]
-    monkeypatch.setattr(workers, "_start_method", lambda: "spawn")
+    monkeypatch.setattr(workers, "_default_start_method", lambda: "spawn")
     assert counts(16) == [0, 0]  # this program is no command of ours
 
 
@@ -51,9 +52,26 @@ def test_a_spawned_worker_reads_arrays_keeps_the_pixel_limit_and_outlives_signal
     torch.testing.assert_close(next(batches), task_data.collate_inputs([rows[0]]))
     with (
         pytest.raises(InputError, match=r"^cannot read large.png: it has more than 246 pixels$"),
-        workers.plain_errors(),
+        workers.unwrap_worker_errors(),
     ):
         next(batches)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_batches_take_no_room_in_dev_shm():
+    """Docker gives it 64 MB."""
+
+    def collate(rows):
+        images = torch.arange(24_000.0).view(2, 3, 40, 100).add(rows[0]).to(memory_format=torch.channels_last)
+        return {"images": images, "view": images[1, 1:].bfloat16(), "label": torch.tensor(rows), "none": torch.ones(0)}
+
+    def count_mapped_files():
+        return Path("/proc/self/maps").read_text().count("/dev/shm/torch")
+
+    before = count_mapped_files()
+    batches = list(workers.read_batches(range(4), 1, collate, "Reading", CPU, num_workers=2))
+    assert count_mapped_files() <= before
+    torch.testing.assert_close(batches, [collate([row]) for row in range(4)], check_stride=True)
 
 
 def test_a_worker_can_still_be_terminated():

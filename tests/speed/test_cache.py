@@ -92,7 +92,7 @@ def test_threads_keep_to_a_quota_unless_the_user_chose(monkeypatch, asked, expec
     monkeypatch.setattr("joblib.cpu_count", lambda: 3)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
     monkeypatch.setattr(torch, "set_num_threads", (calls := []).append)
-    threads.keep_to_quota()
+    threads.limit_to_cpu_quota()
     assert calls == expected
 
 

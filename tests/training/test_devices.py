@@ -7,6 +7,7 @@ import sys
 import pretend_device
 import pytest
 import torch
+import transformers
 from cases import CASES
 from PIL import Image
 from tiny import vit_config
@@ -15,6 +16,7 @@ from torch.nn import functional as F
 from hf_vit_igpt import PatchViTForImageClassification, Predictor, VisionTrainer, VisionTrainingArguments, sample
 from hf_vit_igpt.api.defaults import for_hardware
 from hf_vit_igpt.cli.launching import processes_to_launch
+from hf_vit_igpt.global_state import restore_global_state
 from hf_vit_igpt.models.images import read_image
 from hf_vit_igpt.models.layers import attend
 from hf_vit_igpt.speed.autocast import run_in_bf16
@@ -54,8 +56,14 @@ def test_the_trainer_keeps_to_one_of_several_gpus(caplog):
     assert "accelerate launch" in caplog.text
 
 
-def test_the_command_takes_every_gpu_that_it_can_use(monkeypatch):
+@pytest.fixture
+def four_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
+
+
+def test_the_command_takes_every_gpu_that_it_can_use(four_gpus, monkeypatch):
     assert [processes_to_launch(wanted, {}) for wanted in (None, 1, 2)] == [4, 1, 2]
     for options in ({"device": "cuda:1"}, {"use_cpu": True}, {"method": "head"}, {"folds": 3}):
         assert processes_to_launch(None, options) == 1
@@ -63,6 +71,36 @@ def test_the_command_takes_every_gpu_that_it_can_use(monkeypatch):
         processes_to_launch(5, {})
     monkeypatch.setenv("WORLD_SIZE", "4")
     assert processes_to_launch(4, {}) == 1
+
+
+def test_gpus_without_a_usable_driver_get_no_processes(four_gpus, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert processes_to_launch(None, {}) == 1
+
+
+def test_without_nccl_several_gpus_are_used_on_request_and_through_gloo(four_gpus, monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: False)
+    assert [processes_to_launch(wanted, {}) for wanted in (None, 2)] == [1, 2]
+
+    def join(backend, **kwargs):
+        raise ConnectionError(f"joined through {backend}")
+
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(transformers.training_args, "PartialState", join)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ConnectionError, match="gloo"):
+        VisionTrainingArguments("run")
+
+
+@pytest.mark.parametrize(("is_launched", "expected"), [(False, [0]), (True, [])])
+def test_a_launched_process_stays_on_its_gpu_after_training(monkeypatch, is_launched, expected):
+    moves = []
+    if is_launched:
+        monkeypatch.setenv("WORLD_SIZE", "2")
+    with restore_global_state():
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+        monkeypatch.setattr(torch.cuda, "set_device", moves.append)
+    assert moves == expected
 
 
 @pytest.mark.parametrize(

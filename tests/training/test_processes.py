@@ -1,6 +1,7 @@
 """Two real processes on loopback."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -56,6 +57,10 @@ def test_gan_restoration_and_reid_resume_exactly(shades):
 
 def test_the_command_line_launches_processes_and_has_one_writer(hub, shades, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    # Accelerate's launcher would take its GPUs from this saved config, and refuse to start on only one.
+    saved_config = Path(os.environ["HF_HOME"], "accelerate", "default_config.yaml")
+    saved_config.parent.mkdir(parents=True)
+    saved_config.write_text("compute_environment: LOCAL_MACHINE\ndistributed_type: 'NO'\ngpu_ids: '3'\n")
     small = ("--model", "igpt-nano", "--hidden_size", 16, "--num_hidden_layers", 1, "--num_colors", 4, "--max_steps", 4)
     command = ("train", "next-pixel", *small, "--data", shades, "--output_dir", "run", "--use_cpu")
     pushing = ("--push_to_hub", "--hub_strategy", "end")
@@ -68,7 +73,7 @@ def test_the_command_line_launches_processes_and_has_one_writer(hub, shades, mon
 
 def test_processes_that_would_not_cooperate_are_refused(cli, monkeypatch):
     args = TrainingArguments("run")
-    monkeypatch.setattr("hf_vit_igpt.training.processes.num_processes_launched", lambda: 2)
+    monkeypatch.setattr("hf_vit_igpt.training.processes.world_size", lambda: 2)
     with pytest.raises(ValueError, match="each would train a model of its own"):
         VisionTrainer(PatchViTForImageClassification(vit_config()), args)
     monkeypatch.setenv("WORLD_SIZE", "2")
