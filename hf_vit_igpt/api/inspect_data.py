@@ -12,9 +12,8 @@ from typing import Any
 
 from datasets import DatasetDict
 
-from ..data.census import collect_statistics
 from ..data.classes import warn_of_untrained_classes
-from ..data.duplicates import duplicate_groups, list_duplicates, warn_of_duplicates
+from ..data.duplicates import list_duplicates, warn_of_duplicates
 from ..data.labels import UNLABELLED, class_names
 from ..data.layouts import other_tasks
 from ..data.loading import DATA_OPTIONS, Source, find_data
@@ -22,6 +21,7 @@ from ..data.mask_values import UNUSED, MaskEncoding, class_ids
 from ..data.objects import object_classes, upright_size
 from ..data.rows import download_if_remote, without_decoding
 from ..data.sources.found import LoadedData
+from ..data.statistics import collect_statistics
 from ..data.summary import describe, label_counts
 from ..hub.public_command import flag_words
 from ..models.errors import InputError
@@ -168,7 +168,7 @@ def inspect_data(
             or next(each for column, each in _TASK_OF_COLUMN.items() if column in columns)
         )
         census = collect_statistics(list(splits.values()))
-        copies = list_duplicates(splits, census.hashes, duplicate_groups(census.hashes))
+        copies = list_duplicates(splits, census.duplicates)
         warn_of_duplicates(copies)
         has_bad_files = bool(census.errors)
         classes, encoding = _classes(found, task, census.errors)

@@ -11,11 +11,14 @@ from datasets import Dataset, DatasetDict
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
-from ..data.census import hashes_of, image_keys
-from ..data.duplicates import duplicate_groups, list_duplicates, warn_of_duplicates
-from ..data.groups import group_numbers, lookalike_groups, merge_groups, with_groups
+from ..data.census import image_keys
+from ..data.duplicate_search import Duplicates, find_duplicates
+from ..data.duplicates import list_duplicates, warn_of_duplicates
+from ..data.groups import group_numbers, with_groups
 from ..data.labels import format_list
 from ..data.loading import load_images
+from ..data.lookalikes import cluster_features
+from ..data.partitions import merge_groups
 from ..data.splits import GROUP, split_off, strata, with_validation
 from ..models.errors import InputError, as_input_error
 from ..outputs.ownership import SPLIT_NAME, is_format_1
@@ -23,7 +26,6 @@ from ..training.resuming import TrainedOn, with_split_of
 
 logger = logging.getLogger(__name__)
 
-_HASHED_PER_SECOND = 50  # about a tenth of the time
 _ROW = "row_number"
 
 
@@ -60,7 +62,7 @@ class SplitRecord(NamedTuple):
 
 def with_copies_grouped(dataset: Dataset) -> Dataset:
     """For a score's interval, in which copies count once."""
-    return dataset if GROUP in dataset.features else with_groups(dataset, duplicate_groups(hashes_of([dataset])))
+    return dataset if GROUP in dataset.features else with_groups(dataset, find_duplicates([dataset]).groups)
 
 
 def _warn_of_shared_groups(splits: Mapping[str, Dataset]) -> None:
@@ -95,11 +97,11 @@ def run_splits(
     """
     how = split_settings(options)
     _warn_of_shared_groups(given)
-    hashes, train = hashes_of(list(given.values()), _HASHED_PER_SECOND * seconds), given["train"]
-    copies = duplicate_groups(hashes)
+    duplicates, train = find_duplicates(list(given.values())), given["train"]
+    copies = duplicates.groups
     groups = merge_groups(group_numbers(train), copies[: len(train)])
     if features is not None and GROUP not in train.features:
-        groups = merge_groups(groups, lookalike_groups(features, strata(train)))
+        groups = merge_groups(groups, cluster_features(features, strata(train)))
 
     numbered = {**given, "train": with_groups(train, groups).add_column(_ROW, np.arange(len(train)))}
     splits = with_validation(numbered, *how)
@@ -122,7 +124,7 @@ def run_splits(
         for name, split in splits.items()
     }
     order = np.concatenate(list(rows.values()))
-    warn_of_duplicates(list_duplicates(splits, hashes[order], copies[order]))
+    warn_of_duplicates(list_duplicates(splits, Duplicates(copies[order], duplicates.pixel_hashes[order])))
     for name, split in splits.items():
         split = split.remove_columns([_ROW] if _ROW in split.features else [])
         splits[name] = split if GROUP in split.features else with_groups(split, copies[rows[name]])

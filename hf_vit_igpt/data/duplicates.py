@@ -1,134 +1,105 @@
-"""Exact and near copies, found by their hashes without comparing every pair."""
+"""Duplicate groups by file name, split and label, for warnings and for `inspect`."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from itertools import chain, combinations
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from datasets import Dataset
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
+from .duplicate_search import Duplicates
 from .labels import UNLABELLED, class_names
 from .rows import image_names
 
 logger = logging.getLogger(__name__)
 
-# How many bits of each hash may differ. The coarse one finds candidates, and the fine one confirms them.
-COARSE_BITS, FINE_BITS = 6, (40, 14)
-_BLOCKS = np.array_split(np.random.default_rng(0).permutation(64), COARSE_BITS + 3)
-_MAX_NEIGHBOURS = 32  # among hashes that share their blocks; more would be joined through these
+Label = str | list[str] | None
 
 
-def _same_key(keys: np.ndarray, reach: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    order = keys.argsort(kind="stable")
-    keys, places = keys[order], np.arange(len(keys))
-    for step in range(1, reach + 1):
-        places = places[places + step < len(keys)]
-        if not len(places := places[keys[places] == keys[places + step]]):
-            return
-        yield order[places], order[places + step]
-
-
-def _near_pairs(hashes: np.ndarray, kind: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Hashes that differ in few bits agree in three whole blocks, so sorting by each three brings them together."""
-    _, firsts = np.unique(hashes["exact"], return_index=True)
-    rows = firsts[hashes["coarse"][firsts, kind] != 0]
-    coarse, fine = hashes["coarse"][rows, kind], hashes["fine"][rows, kind]
-    for blocks in combinations(_BLOCKS, 3):
-        mask = np.uint64(sum(1 << int(bit) for bit in np.concatenate(blocks)))
-        for one, other in _same_key(coarse & mask, _MAX_NEIGHBOURS):
-            is_near = np.bitwise_count(coarse[one] ^ coarse[other]) <= COARSE_BITS
-            one, other = one[is_near], other[is_near]
-            is_near = np.bitwise_count(fine[one] ^ fine[other]).sum(1) <= FINE_BITS[kind]
-            yield rows[one[is_near]], rows[other[is_near]]
-
-
-def joined(groups: np.ndarray, one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """Each row's group, once those of the rows `one` and `other` are joined pair by pair."""
-    if not (differ := groups[one] != groups[other]).any():
-        return groups
-    links = coo_array((np.ones(differ.sum(), bool), (groups[one[differ]], groups[other[differ]])), (len(groups),) * 2)
-    return connected_components(links, directed=False)[1][groups]
-
-
-def duplicate_groups(hashes: np.ndarray) -> np.ndarray:
-    """A number for each image, which its copies share."""
-    groups = np.arange(len(hashes))
-    for one, other in _same_key(hashes["exact"], 1):
-        is_read = hashes["exact"][one] != 0
-        groups = joined(groups, one[is_read], other[is_read])
-    for one, other in chain(_near_pairs(hashes, 0), _near_pairs(hashes, 1)):
-        groups = joined(groups, one, other)
-    return groups
-
-
-class Copy(NamedTuple):
+@dataclass(frozen=True)
+class DuplicateImage:
     split: str
     row: int
     name: str
-    label: Any
+    label: Label
+    pixel_hash: int
 
 
-class DuplicateGroup(NamedTuple):
-    """Images that show the same."""
+@dataclass(frozen=True)
+class DuplicateGroup:
+    """Images that are copies of one another."""
 
-    images: list[Copy]
-    is_exact: bool
+    images: list[DuplicateImage]
+
+    @property
+    def is_exact(self) -> bool:
+        return len({image.pixel_hash for image in self.images}) == 1
 
     @property
     def cross_splits(self) -> bool:
-        return len({copy.split for copy in self.images}) > 1
+        return len({image.split for image in self.images}) > 1
 
     @property
     def differ_in_label(self) -> bool:
-        return len({str(copy.label) for copy in self.images if copy.label is not None}) > 1
+        return len({str(image.label) for image in self.images if image.label is not None}) > 1
 
     def to_dict(self) -> dict[str, Any]:
-        splits, _, files, labels = map(list, zip(*self.images, strict=True))
-        return {"files": files, "splits": splits, "labels": labels, "exact": self.is_exact}
+        return {
+            "files": [image.name for image in self.images],
+            "splits": [image.split for image in self.images],
+            "labels": [image.label for image in self.images],
+            "exact": self.is_exact,
+        }
 
 
-def _labels(dataset: Dataset, rows: list[int]) -> list[Any]:
-    def name(label: Any) -> Any:
-        return (
-            sorted(map(name, label))
-            if isinstance(label, list)
-            else None
-            if label in (None, UNLABELLED)
-            else names[label]
-        )
+def _label_names(dataset: Dataset, rows: list[int]) -> list[Label]:
+    names = class_names(dataset)
+    if not names or not rows:
+        return [None] * len(rows)
+    labels: list[Label] = []
+    for label in dataset["label"][rows]:
+        if isinstance(label, list):
+            labels.append(sorted(names[index] for index in label))
+        elif label in (None, UNLABELLED):
+            labels.append(None)
+        else:
+            labels.append(names[label])
+    return labels
 
-    names = class_names(dataset) or []
-    return list(map(name, dataset["label"][rows])) if names and rows else [None] * len(rows)
 
-
-def list_duplicates(splits: Mapping[str, Dataset], hashes: np.ndarray, groups: np.ndarray) -> list[DuplicateGroup]:
-    shared, start = np.bincount(groups)[groups] > 1, 0
-    found: dict[int, list[tuple[Copy, int]]] = {}
+def list_duplicates(splits: Mapping[str, Dataset], duplicates: Duplicates) -> list[DuplicateGroup]:
+    """The groups of two or more images. `duplicates` is the result of searching these splits, in this order."""
+    has_copy = np.bincount(duplicates.groups)[duplicates.groups] > 1
+    members: dict[int, list[DuplicateImage]] = defaultdict(list)
+    start = 0
     for split, dataset in splits.items():
-        rows = np.flatnonzero(shared[start : start + len(dataset)]).tolist()
-        for row, name, label in zip(rows, image_names(dataset, rows), _labels(dataset, rows), strict=True):
-            found.setdefault(groups[start + row], []).append(
-                (Copy(split, row, name, label), hashes["exact"][start + row])
-            )
+        rows = np.flatnonzero(has_copy[start : start + len(dataset)]).tolist()
+        for row, name, label in zip(rows, image_names(dataset, rows), _label_names(dataset, rows), strict=True):
+            pixel_hash = int(duplicates.pixel_hashes[start + row])
+            image = DuplicateImage(split=split, row=row, name=name, label=label, pixel_hash=pixel_hash)
+            members[duplicates.groups[start + row]].append(image)
         start += len(dataset)
-    return [
-        DuplicateGroup([copy for copy, _ in each], len({exact for _, exact in each}) == 1) for each in found.values()
-    ]
+    return [DuplicateGroup(images) for images in members.values()]
 
 
-def warn_of_duplicates(copies: list[DuplicateGroup]) -> None:
-    if leaks := [each for each in copies if each.cross_splits]:
-        first = leaks[0].images[0]
-        second = next(copy for copy in leaks[0].images if copy.split != first.split)
-        count = sum(copy.split != each.images[0].split for each in leaks for copy in each.images)
+def warn_of_duplicates(groups: list[DuplicateGroup]) -> None:
+    """Warn of copies in different splits, and of copies with different labels."""
+    leaks = [(group.images[0], image) for group in groups for image in group.images]
+    leaks = [(original, copy) for original, copy in leaks if copy.split != original.split]
+    if leaks:
+        original, copy = leaks[0]
         logger.warning(
-            f"Duplicates leak across splits, which flatters the score: {count:,} held-out images have a copy in "
-            f"another split, such as {second.name} ({second.split}) of {first.name} ({first.split})."
+            f"Duplicates leak across splits, which inflates the score: {len(leaks):,} held-out images have a copy in "
+            f"another split, such as {copy.name} ({copy.split}) of {original.name} ({original.split})."
         )
-    if conflicts := [each for each in copies if each.differ_in_label]:
-        named = {str(copy.label): copy.name for copy in reversed(conflicts[0].images) if copy.label is not None}
-        examples = " and ".join(f"{name} ({label})" for label, name in list(named.items())[:2])
-        logger.warning(f"Duplicates carry different labels in {len(conflicts):,} groups, such as {examples}.")
+    conflicts = [group for group in groups if group.differ_in_label]
+    if conflicts:
+        labelled = [image for image in conflicts[0].images if image.label is not None]
+        first = labelled[0]
+        second = next(image for image in labelled if image.label != first.label)
+        logger.warning(
+            f"Duplicates carry different labels in {len(conflicts):,} groups, such as {first.name} ({first.label}) "
+            f"and {second.name} ({second.label})."
+        )

@@ -5,15 +5,18 @@ import re
 
 import numpy as np
 from datasets import Dataset
-from scipy.cluster.hierarchy import fcluster, linkage
 
 from ..models.errors import InputError, as_input_error
-from .duplicates import joined
+from .duplicate_search import find_duplicates
+from .lookalikes import find_lookalikes
+from .partitions import merge_groups
 from .rows import image_names
-from .splits import GROUP
+from .splits import GROUP, strata
 
-# Cosine distances of centred features. Under the first, the exposures of one object mostly fall together.
-_DISTANCES = (0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0.0)
+# Values of `group_by` that name no column and no pattern.
+DUPLICATES = "duplicates"
+LOOKALIKES = "lookalikes"
+AUTOMATIC_GROUPINGS = (DUPLICATES, LOOKALIKES)
 
 
 def _normalize_name(column: str) -> str:
@@ -23,7 +26,7 @@ def _normalize_name(column: str) -> str:
 def group_column(dataset: Dataset, group_by: str) -> str | None:
     """The column that `group_by` names, in any letter case: `patient_id` finds `Patient ID`."""
     wanted = _normalize_name(group_by)
-    if wanted == "image":
+    if wanted == "image" or group_by in AUTOMATIC_GROUPINGS:
         return None
     return next((name for name in dataset.features if _normalize_name(name) == wanted), None)
 
@@ -51,11 +54,20 @@ def _match_group(pattern: re.Pattern[str], path: str) -> str | None:
     return "/".join(str(part) for part in match.groups() or [match[0]])
 
 
-def grouped_by(dataset: Dataset, group_by: str, root: str | None, is_needed: bool) -> Dataset:
-    """Group the rows by a column, or by what a regular expression finds in each path below the folder `root`.
+def _find_groups(dataset: Dataset, group_by: str) -> np.ndarray:
+    groups = find_duplicates([dataset]).groups
+    if group_by == LOOKALIKES:
+        groups = merge_groups(groups, find_lookalikes(dataset, strata(dataset)))
+    return groups
 
-    A held-out split, for which groups are not `is_needed`, stays as it is if none of its rows has a group.
+
+def grouped_by(dataset: Dataset, group_by: str, root: str | None, is_needed: bool) -> Dataset:
+    """Group the rows by a column, by what a regular expression finds in each path below `root`, or automatically.
+
+    `is_needed` is false for a held-out split, which stays as it is unless the data gives its groups.
     """
+    if group_by in AUTOMATIC_GROUPINGS:
+        return with_groups(dataset, _find_groups(dataset, group_by)) if is_needed else dataset
     column = group_column(dataset, group_by)
     if column is not None:
         groups = dataset[column][:]
@@ -79,29 +91,7 @@ def grouped_by(dataset: Dataset, group_by: str, root: str | None, is_needed: boo
 
 
 def group_numbers(dataset: Dataset) -> np.ndarray:
+    """Each row's group as a number. Without groups, each row is its own."""
     if GROUP not in dataset.features:
         return np.arange(len(dataset))
     return np.unique(dataset[GROUP][:], return_inverse=True)[1]
-
-
-def merge_groups(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Rows are together if either grouping has them so."""
-    _, leaders, places = np.unique(second, return_index=True, return_inverse=True)
-    return joined(np.unique(first, return_inverse=True)[1], np.arange(len(first)), leaders[places])
-
-
-def lookalike_groups(features: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """Clusters within each class. Linking single pairs would chain most images together, so averages are linked."""
-    centred = features - features.mean(0)
-    centred += 1e-6 * ~centred.any(1, keepdims=True)
-    groups = np.arange(len(features))
-    for rows in (np.flatnonzero(classes == each) for each in np.unique(classes)):
-        if len(rows) < 2:
-            continue
-        tree = linkage(centred[rows], "average", "cosine")
-        for distance in _DISTANCES:
-            clusters = fcluster(tree, distance, "distance") - 1
-            if np.bincount(clusters).max() <= len(rows) / (3 if distance > 0.3 else 2):  # or it is the class itself
-                groups[rows] = rows[np.unique(clusters, return_index=True)[1]][clusters]
-                break
-    return groups

@@ -1,15 +1,11 @@
 import re
 import shlex
-from itertools import combinations
 from pathlib import Path
 
-import numpy as np
 from PIL import ImageEnhance
 from trees import bands, each, scene, write
 
 from hf_vit_igpt import inspect_data
-from hf_vit_igpt.data.census import HASHES
-from hf_vit_igpt.data.duplicates import COARSE_BITS, duplicate_groups
 
 HOSTILE = "<script>&"
 SMALL = ("--model", "vit-nano", "--hidden_size", 16, "--num_hidden_layers", 1, "--max_steps", 1)
@@ -60,16 +56,3 @@ def test_masks_are_counted_and_other_tasks_are_named():
     boxed, masked = inspect_data("data", report_dir="a"), inspect_data("data", task="segmentation", report_dir="b")
     assert (boxed.task, boxed.other_tasks, boxed.classes) == ("detection", ["segmentation"], {"0": 4})
     assert (masked.classes, masked.mask_values["foreground"]) == ({"background": 4, "foreground": 3}, "128-255")
-
-
-def test_the_search_finds_what_comparing_every_pair_does():
-    random = np.random.default_rng(0)
-    hashes = np.zeros(600, HASHES)
-    hashes["exact"], hashes["coarse"][:, 0] = np.arange(1, 601), np.tile(random.integers(1, 2**64, 300, "u8"), 2)
-    for row in range(300):
-        hashes["coarse"][row, 0] ^= np.uint64(sum(1 << int(bit) for bit in random.permutation(64)[: row % 10]))
-    coarse, groups = hashes["coarse"][:, 0].tolist(), duplicate_groups(hashes)
-    pairs = list(combinations(range(600), 2))
-    near = [pair for pair in pairs if (coarse[pair[0]] ^ coarse[pair[1]]).bit_count() <= COARSE_BITS]
-    assert [pair for pair in pairs if groups[pair[0]] == groups[pair[1]]] == near
-    assert len(near) == 210

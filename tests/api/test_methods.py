@@ -18,7 +18,6 @@ from trees import lines, scene, write
 
 from hf_vit_igpt import InputError, Predictor, evaluate, explain, load_images, train
 from hf_vit_igpt.api.splitting import SplitRecord
-from hf_vit_igpt.data.groups import lookalike_groups
 from hf_vit_igpt.metrics.calibration import calibration_error, fit_temperature, interval
 from hf_vit_igpt.training.linear_head import Head, fit_head
 
@@ -159,15 +158,6 @@ def test_copies_stay_on_one_side_and_evaluate_finds_the_split_after_the_data_cha
     assert evaluate("run/checkpoint-1", "data", split="validation")["log_loss"] == pytest.approx(scores["log_loss"])
     shutil.copytree("run", "bare", ignore=shutil.ignore_patterns("validation_split*"))
     assert "validation_split" in cli("evaluate", "bare", "--data", "data", "--split", "validation", fails=True).error
-
-
-def test_exposures_are_grouped_by_their_features_but_a_class_is_not():
-    random, objects = np.random.default_rng(0), np.arange(120) // 4
-    features = random.normal(size=(30, 64))[objects] + 0.4 * random.normal(size=(120, 64))
-    groups = lookalike_groups(features, objects % 2)
-    assert len(set(zip(groups, objects, strict=True))) == len(set(groups)) == 30
-    tight = np.eye(2)[objects % 2] + 0.01 * random.normal(size=(120, 2))
-    assert np.bincount(lookalike_groups(tight, objects % 2)).max() <= 30
 
 
 def test_folds_score_every_image_once_and_the_model_trains_on_all(backbone, capsys):
