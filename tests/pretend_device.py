@@ -15,7 +15,6 @@ import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map
 from transformers import PreTrainedModel
 
 aten = torch.ops.aten
@@ -102,8 +101,20 @@ def check_same_device(operator, args, tensors):
         raise RuntimeError(f"{operator} got tensors on two devices")
 
 
+def map_tensors(function, value):
+    """PyTorch's `tree_map` is too slow to be called for every operator."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if type(value) in (list, tuple):
+        return type(value)(map_tensors(function, each) for each in value)
+    if isinstance(value, dict):
+        return {name: map_tensors(function, each) for name, each in value.items()}
+    return value
+
+
 def run(operator, args, kwargs):
-    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+    tensors = []
+    map_tensors(tensors.append, (args, kwargs))
     sources = [each.device for each in tensors if isinstance(each, Elsewhere)]
     target = kwargs.get("device")
     if not sources and (target is None or target.type != NAME):
@@ -112,13 +123,13 @@ def run(operator, args, kwargs):
         check_same_device(operator, args, tensors)
         if kwargs.get("generator") is not None and kwargs["generator"].device == CPU and target != CPU:
             raise RuntimeError(f"{operator} got a generator on the CPU")
-    own, named = tree_map(lambda each: each.values_ if isinstance(each, Elsewhere) else each, (args, kwargs))
+    own, named = map_tensors(lambda each: each.values_ if isinstance(each, Elsewhere) else each, (args, kwargs))
     result = operator(*own, **named | ({"device": CPU} if target else {}))
     destination = args[0].device if operator is aten.copy_.default else target or sources[0]
     if destination.type == "cpu":
         return result
     index = BACKEND.index if destination.index is None else destination.index
-    result = tree_map(lambda each: Elsewhere(each, index) if isinstance(each, torch.Tensor) else each, result)
+    result = map_tensors(lambda each: Elsewhere(each, index), result)
     return return_and_correct_aliasing(operator, args, kwargs, result) if sources else result
 
 
@@ -183,7 +194,7 @@ def check_names(kind, data, folder):
     names = [(kind, 0), (torch.device(kind), 0), (f"{kind}:0", 0), (f"{kind}:{last}", last), (last, last)]
     for name, index in names:
         torch.accelerator.set_device_index(0)
-        run = train("next-pixel", data, model=folder, device=name, **QUICK, max_steps=1, validation_fraction=0)
+        run = train("segmentation", data, model=folder, device=name, **QUICK, max_steps=1)
         assert run.model.device == torch.device(kind, index), name
     torch.accelerator.set_device_index(0)
     for name, index in [*names, (None, 0), (str(last), last)]:
@@ -192,7 +203,7 @@ def check_names(kind, data, folder):
         assert Predictor(folder, device=name).model.device == CPU, name
     for name in (f"{kind}:{last + 1}", last + 1, "gpu"):
         with pytest.raises(InputError, match="there is no device"):
-            train("next-pixel", data, model=folder, device=name)
+            train("segmentation", data, model=folder, device=name)
 
 
 def check_task(device, task, data, folder, **options):
@@ -228,5 +239,5 @@ if __name__ == "__main__":
     for case in cases:
         print(case["task"], case["folder"], flush=True)
         check_task(device, **case)
-    quickest = next(case for case in cases if case["task"] == "next-pixel")
+    quickest = next(case for case in cases if case["task"] == "segmentation")
     check_names(kind, quickest["data"], quickest["folder"])

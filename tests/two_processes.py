@@ -1,7 +1,4 @@
-"""Run by test_processes.py, under torchrun and alone. Each rank saves what it saw, learned and scored."""
-
-import os
-import sys
+"""Run by test_processes.py, in two processes and alone. Each rank saves what it saw, learned and scored."""
 
 import torch
 from cases import CASES, as_rows
@@ -18,24 +15,22 @@ from hf_vit_igpt import (
     TransReIDForReidentification,
     VisionTrainer,
     VisionTrainingArguments,
-    load_images,
 )
-
-RANK, WORLD_SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+from hf_vit_igpt.distributed import local_rank, world_size
 
 
 def run(name, data, resume=None):
-    torch.manual_seed(RANK)  # so that the ranks start from different weights, and fit different palettes
+    torch.manual_seed(local_rank())  # so that the ranks start from different weights, and fit different palettes
     if name == "vit":
         model, processor = PatchViTForImageClassification(vit_config(num_labels=2)), vit_processor()
     else:
         model = IGPTForMaskedImageModeling(igpt_config(pixel_order="wavefront"))
-        processor = IGPTImageProcessor.fit(data["train"]["image"][RANK:], 5, 4, seed=RANK)
+        processor = IGPTImageProcessor.fit(data["train"]["image"][local_rank() :], 5, 4, seed=local_rank())
     # 36 images in steps of 10 or 8 leave a last step of 6 or 4: a short part for the second rank, or none.
     total_batch_size = 10 if name == "vit" else 8
     args = VisionTrainingArguments(
-        f"{name}-of-{WORLD_SIZE}",
-        per_device_train_batch_size=total_batch_size // WORLD_SIZE,
+        f"{name}-of-{world_size()}",
+        per_device_train_batch_size=total_batch_size // world_size(),
         per_device_eval_batch_size=3,
         num_train_epochs=2,
         optim="sgd",
@@ -43,7 +38,7 @@ def run(name, data, resume=None):
         random_shift=1,
         ema_decay=0.9,
         save_steps=6,
-        ddp_backend="gloo" if WORLD_SIZE > 1 else None,  # with stock arguments, this makes the ranks diverge
+        ddp_backend="gloo" if world_size() > 1 else None,  # with stock arguments, this makes the ranks diverge
         use_cpu=torch.accelerator.is_available(),
     )
     trainer, seen = VisionTrainer(model, args, None, data["train"], None, processor), []
@@ -55,7 +50,9 @@ def run(name, data, resume=None):
     scores = trainer.evaluate(data["test"].select(range(11)))
     found = {"seen": torch.tensor(seen), "palette": torch.tensor(getattr(processor, "palette", []))}
     found["score"] = torch.tensor(scores.get("eval_nats_per_pixel", scores.get("eval_macro_f1")))
-    save_file(found | model.state_dict(), f"{name}-{RANK}-of-{WORLD_SIZE}{'-resumed' * bool(resume)}.safetensors")
+    save_file(
+        found | model.state_dict(), f"{name}-{local_rank()}-of-{world_size()}{'-resumed' * bool(resume)}.safetensors"
+    )
 
 
 def step_every_head():
@@ -69,12 +66,12 @@ def step_every_head():
         )
         VisionTrainer(model, args, train_dataset=rows).train()
         weights[str(case)] = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
-    save_file(weights, f"heads-{RANK}.safetensors")
+    save_file(weights, f"heads-{local_rank()}.safetensors")
 
 
 def run_whole_and_resumed(data):
     """The tasks whose batches or steps differ from one to the next, cut in the middle of an epoch."""
-    if RANK == 0:
+    if local_rank() == 0:
         for part in (PatchViTForImageClassification(vit_config()), vit_processor()):
             part.save_pretrained("features")
     tasks = {
@@ -94,18 +91,18 @@ def run_whole_and_resumed(data):
         for name, (model_class, config, processor) in tasks.items():
             torch.manual_seed(resume)
             settings = {"max_steps": 11, "save_steps": 7, "ema_decay": 0.9, "horizontal_flip": 0.5, "use_cpu": True}
-            args = VisionTrainingArguments(f"{name}-of-{WORLD_SIZE}", per_device_train_batch_size=4, **settings)
+            args = VisionTrainingArguments(f"{name}-of-{world_size()}", per_device_train_batch_size=4, **settings)
             trainer = VisionTrainer(model_class(config), args, None, data["train"], None, processor)
             trainer.train(f"{args.output_dir}/checkpoint-7" if resume else None)
             found[name] = torch.nn.utils.parameters_to_vector(trainer.model.parameters()).detach()
             found[f"{name} score"] = torch.tensor(trainer.evaluate(scored)[f"eval_{trainer.task.main_metric}"])
-        save_file(found, f"tasks-{RANK}-of-{WORLD_SIZE}{'-resumed' * resume}.safetensors")
+        save_file(found, f"tasks-{local_rank()}-of-{world_size()}{'-resumed' * resume}.safetensors")
 
 
-if __name__ == "__main__":
+def run_all(data):
     step_every_head()
-    run_whole_and_resumed(load_images(sys.argv[1]))
+    run_whole_and_resumed(data)
     for name in ("vit", "igpt"):
-        run(name, load_images(sys.argv[1]))
-    run("vit", load_images(sys.argv[1]), resume=True)
+        run(name, data)
+    run("vit", data, resume=True)
     torch.distributed.destroy_process_group()

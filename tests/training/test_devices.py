@@ -29,6 +29,7 @@ CAN_PRETEND = hasattr(torch.utils.backend_registration, "_setup_privateuseone_fo
 def test_every_task_keeps_its_tensors_on_the_device(request, shades, boxes, squares, market, restorer):
     saved = request.getfixturevalue
     small = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    few_pixels = small | {"image_size": 4, "num_colors": 4}  # each is sampled in a pass of its own
     weighted = {"class_weights": ["balanced"], "ema_decay": 0.9}
     cases = [
         ("classification", shades, saved("classifier"), weighted | {"mixup_alpha": 0.5, "patch_dropout": 0.25}),
@@ -39,9 +40,9 @@ def test_every_task_keeps_its_tensors_on_the_device(request, shades, boxes, squa
         ("reid", market, saved("matcher"), {"per_device_train_batch_size": 8}),
         ("restoration", restorer.parent / "data", restorer, {}),
         ("gan", shades, saved("gan"), {"differentiable_augmentation": True}),
-        ("next-pixel", shades, saved("next_pixel_model"), {}),
-        ("next-pixel", shades, "igpt-wave-nano", small | {"num_colors": 4, "muon": True}),
-        ("masked-pixel", shades, saved("masked_pixel_model"), {}),
+        ("next-pixel", shades, "igpt-nano", few_pixels | {"class_conditional": True}),
+        ("next-pixel", shades, "igpt-wave-nano", few_pixels | {"muon": True}),
+        ("masked-pixel", shades, "igpt-nano", few_pixels),
         ("masked-patch", shades, saved("autoencoder"), {}),
     ]
     listed = [{"task": task, "data": str(data), "folder": str(model), **more} for task, data, model, more in cases]

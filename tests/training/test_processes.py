@@ -3,7 +3,6 @@
 import json
 import os
 import socket
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,10 +11,11 @@ import torch
 import two_processes
 from accelerate.commands.config.config_args import load_config_from_file
 from safetensors.torch import load_file
+from threadpoolctl import threadpool_limits
 from tiny import vit_config
-from transformers import TrainingArguments
 
-from hf_vit_igpt import PatchViTForImageClassification, VisionTrainer, load_images
+from hf_vit_igpt import PatchViTForImageClassification, VisionTrainer, VisionTrainingArguments, load_images
+from hf_vit_igpt.cli.main import main
 
 CONFIGS = Path(__file__).parents[2] / "training_scripts" / "accelerate"
 
@@ -25,14 +25,21 @@ def free_port():
         return server.getsockname()[1]
 
 
-def launch(*words):
-    finished = subprocess.run([sys.executable, "-m", *map(str, words)], stdout=subprocess.PIPE, check=True, timeout=300)
-    return finished.stdout
+def run_in_two_processes(function, *arguments):
+    """With the variables that a launcher sets. Forking saves each process the seconds that its imports take."""
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+
+    def run_rank(rank):
+        threadpool_limits(1)  # the parent's thread pools do not survive a fork
+        os.environ.update(address, RANK=str(rank), LOCAL_RANK=str(rank))
+        function(*arguments)
+
+    torch.multiprocessing.start_processes(run_rank, nprocs=2, start_method="fork")
 
 
-def test_two_processes_under_torchrun_do_what_one_does(shades):
-    address = ("--master_addr", "127.0.0.1", "--master_port", free_port())
-    launch("torch.distributed.run", "--nproc_per_node", 2, *address, two_processes.__file__, shades)
+@pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="forks a process that has PyTorch")
+def test_two_processes_do_what_one_does(shades):
+    run_in_two_processes(two_processes.run_all, load_images(shades))
     torch.testing.assert_close(load_file("heads-0.safetensors"), load_file("heads-1.safetensors"), atol=0, rtol=0)
     for name in ("vit", "igpt"):
         two_processes.run(name, load_images(shades))
@@ -55,7 +62,7 @@ def test_gan_restoration_and_reid_resume_exactly(shades):
     torch.testing.assert_close(resumed, whole, atol=0, rtol=0)
 
 
-def test_the_command_line_launches_processes_and_has_one_writer(hub, shades, monkeypatch):
+def test_the_command_line_launches_processes_and_has_one_writer(hub, shades, monkeypatch, capfd):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     # Accelerate's launcher would take its GPUs from this saved config, and refuse to start on only one.
     saved_config = Path(os.environ["HF_HOME"], "accelerate", "default_config.yaml")
@@ -64,19 +71,19 @@ def test_the_command_line_launches_processes_and_has_one_writer(hub, shades, mon
     small = ("--model", "igpt-nano", "--hidden_size", 16, "--num_hidden_layers", 1, "--num_colors", 4, "--max_steps", 4)
     command = ("train", "next-pixel", *small, "--data", shades, "--output_dir", "run", "--use_cpu")
     pushing = ("--push_to_hub", "--hub_strategy", "end")
-    output = launch("hf_vit_igpt", *command, *pushing, "--num_processes", 2)
-    assert json.loads(output)["test"]["num_images"] == 12
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main([*map(str, command), *pushing, "--num_processes", "2"])
+    assert json.loads(capfd.readouterr().out)["test"]["num_images"] == 12
     assert hub.repos["owner/run"].messages[1:] == ["End of training"]
     assert "torchrun --nproc_per_node 2" in Path("run/README.md").read_text()
     assert {file.name for file in Path("run/checkpoint-4").glob("rng_*")} == {"rng_state_0.pth", "rng_state_1.pth"}
 
 
 def test_processes_that_would_not_cooperate_are_refused(cli, monkeypatch):
-    args = TrainingArguments("run")
-    monkeypatch.setattr("hf_vit_igpt.training.processes.world_size", lambda: 2)
+    args = VisionTrainingArguments("run")
+    monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(ValueError, match="each would train a model of its own"):
         VisionTrainer(PatchViTForImageClassification(vit_config()), args)
-    monkeypatch.setenv("WORLD_SIZE", "2")
     assert "only train runs in several processes" in cli("quickstart", fails=True).error
 
 
