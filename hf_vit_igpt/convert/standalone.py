@@ -1,17 +1,19 @@
 """A folder that works alone: a checked graph, its settings, and `predict.py`."""
 
+import inspect
 import json
 import logging
-import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..metrics.familiarity import Familiarity
+from ..models import image_files
 from ..models.base_config import height_and_width
 from ..models.base_model import VisionPreTrainedModel
 from ..models.base_processor import VisionImageProcessor
@@ -22,19 +24,39 @@ from .checking import LOSSY_TOLERANCE, calibration_inputs, checked_difference, t
 
 logger = logging.getLogger(__name__)
 
-SCRIPT_NAME, SETTINGS_NAME = "predict.py", "export_config.json"
-Runner = Callable[[dict[str, Any]], Sequence[Any]]  # from named arrays to a graph's outputs
-_NUM_COMPARED = 8
+SCRIPT_NAME = "predict.py"
+Runner = Callable[[dict[str, np.ndarray]], Sequence[np.ndarray]]  # from named inputs to a graph's outputs
+
+_NUM_COMPARED = 8  # calibration images on which an int8 graph is checked
+_SCRIPT_INPUTS = {"pixel_values", "pixel_mask", "input_ids"}  # those that the script can make from an image
+_OUTPUT_KINDS = {
+    "classification": "class_scores",
+    "segmentation": "mask",
+    "detection": "boxes",
+    "restoration": "restored_image",
+    "reid": "embedding",
+}
+
+
+def script_source() -> str:
+    """`standalone_predict`, with the source of `image_files` in place of its import, so that it is one file."""
+    before, _, rest = inspect.getsource(standalone_predict).partition("from ..models.image_files import ")
+    _imported_names, _, after = rest.partition("\n")
+    return before + inspect.getsource(image_files) + "\n" + after
 
 
 class Exported(nn.Module):
-    """A model as its graph has it, with tensors in and out. `calibration` holds `pixel_values` of one image each."""
+    """A model with the interface of its graph: tensors in, tensors out.
+
+    `calibration` holds the `pixel_values` of one image each, for a graph in static int8.
+    """
 
     def __init__(
         self, model: VisionPreTrainedModel, processor: VisionImageProcessor, calibration: Sequence[Tensor]
     ) -> None:
         super().__init__()
-        self.model, self.processor = model, processor
+        self.model = model
+        self.processor = processor
         self.is_any_size = isinstance(processor, QueryDETRImageProcessor) and not processor.output_size
         self.example = model._export_inputs(trial_inputs(model, processor, 2))
         summary = getattr(model.config, "familiarity", None) if model.base_model is not model else None
@@ -53,48 +75,72 @@ class Exported(nn.Module):
         return outputs | {"unfamiliar": (similarity < self.familiarity.threshold).float()}
 
     def forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        return tuple(self.outputs(dict(zip(self.example, inputs, strict=True))).values())
+        named = dict(zip(self.example, inputs, strict=True))
+        return tuple(self.outputs(named).values())
 
-    def _pairs(self, run: Runner, inputs: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    def _run_both(self, run: Runner, inputs: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+        """Each output of the graph with the model's. `unfamiliar` is left out, as rounding can flip it."""
         found = run({name: value.numpy() for name, value in zip(self.example, inputs, strict=True)})
         outputs = zip(self.output_names, found, self(inputs), strict=True)
-        return [(torch.from_numpy(made), own) for name, made, own in outputs if name != "unfamiliar"]
+        return [(torch.from_numpy(graph), model) for name, graph, model in outputs if name != "unfamiliar"]
 
     def compared(self, run: Runner) -> dict[str, Any]:
-        """What `export` returns. A graph that is too far from the model is refused."""
-        names = {"inputs": list(self.example), "outputs": self.output_names}
-        if self.samples:
-            pairs = [pair for inputs in self.samples[:_NUM_COMPARED] for pair in self._pairs(run, inputs)]
-            found, expected = (torch.cat([each.flatten() for each in side]) for side in zip(*pairs, strict=True))
-            if not (error := float((found - expected).norm() / expected.norm())) <= LOSSY_TOLERANCE:
-                raise InputError(f"int8 changes the outputs by {error:.0%}, so nothing was written")
-            return names | {"largest_difference": float((found - expected).abs().max()), "relative_error": error}
+        """Compare the graph with the model, and refuse it if they differ too much. `export` returns the result."""
+        errors = self._compare_int8(run) if self.samples else self._compare_float(run)
+        return {"inputs": list(self.example), "outputs": self.output_names, **errors}
+
+    def _compare_int8(self, run: Runner) -> dict[str, float]:
+        pairs = [pair for inputs in self.samples[:_NUM_COMPARED] for pair in self._run_both(run, inputs)]
+        found = torch.cat([graph.flatten() for graph, _ in pairs])
+        expected = torch.cat([model.flatten() for _, model in pairs])
+        relative_error = float((found - expected).norm() / expected.norm())
+        if not relative_error <= LOSSY_TOLERANCE:  # also true for NaN
+            raise InputError(f"int8 changes the outputs by {relative_error:.0%}, so nothing was written")
+        return {"largest_difference": float((found - expected).abs().max()), "relative_error": relative_error}
+
+    def _compare_float(self, run: Runner) -> dict[str, float]:
+        """On shapes other than the traced one, which shows whether a size was frozen into the graph."""
+        other_size = (75, 130) if self.is_any_size else None
         differences = []
-        for batch_size, size in ((1, None), (3, (75, 130) if self.is_any_size else None)):  # none that was traced
-            trial = self.model._export_inputs(trial_inputs(self.model, self.processor, batch_size, size))
-            differences += [checked_difference(*pair) for pair in self._pairs(run, [*trial.values()])]
-        return names | {"largest_difference": max(differences)}
+        for batch_size, size in ((1, None), (3, other_size)):
+            inputs = self.model._export_inputs(trial_inputs(self.model, self.processor, batch_size, size))
+            for found, expected in self._run_both(run, list(inputs.values())):
+                differences.append(checked_difference(found, expected))
+        return {"largest_difference": max(differences)}
+
+    def _graph_size(self) -> tuple[int, int] | None:
+        if self.is_any_size:
+            return None
+        return self.processor.output_size or height_and_width(self.model.config.image_size)
 
     def write_settings(self, folder: Path, runtime: str, task: str | None, facts: dict[str, Any]) -> None:
-        """`facts` are what the task's part of the script reads."""
+        """Write the config and the processor and, if the graph needs nothing but an image, the script.
+
+        `facts` are for the script's postprocessor, which their `output_kind` chooses.
+        """
         self.model.config.save_pretrained(folder)
         self.processor.save_pretrained(folder)
-        if task not in standalone_predict.TASKS or not set(self.example) <= {"pixel_values", "pixel_mask", "input_ids"}:
+        if not self.example.keys() <= _SCRIPT_INPUTS:
             return
-        size = (
-            None if self.is_any_size else self.processor.output_size or height_and_width(self.model.config.image_size)
-        )
+        size = self._graph_size()
         if size and not self.processor.output_size and "tile_overlap" not in facts:
             logger.warning(
                 f"The model reads images of any shape, but {SCRIPT_NAME} resizes them to {size[0]}x{size[1]}."
             )
         settings = {
+            **self.processor.to_dict(),
+            "num_channels": self.processor.num_channels,
+            "deep_rescale_factor": self.processor.deep_rescale_factor,
             "task": task,
             "runtime": runtime,
             "inputs": list(self.example),
             "outputs": self.output_names,
             "graph_size": size,
-            "num_channels": self.processor.num_channels,
+            **facts,
         }
-        (folder / SETTINGS_NAME).write_text(json.dumps(settings | facts, indent=1))
-        shutil.copyfile(standalone_predict.__file__, folder / SCRIPT_NAME)
+        if task is None:  # a backbone
+            settings["output_kind"] = "embedding"
+        elif task in _OUTPUT_KINDS:
+            settings.setdefault("output_kind", _OUTPUT_KINDS[task])
+        (folder / standalone_predict.SETTINGS_NAME).write_text(json.dumps(settings, indent=1))
+        (folder / SCRIPT_NAME).write_text(script_source(), encoding="utf-8")

@@ -3,35 +3,43 @@
     python predict.py IMAGE_OR_FOLDER...
 
 Each image gets a line of JSON. In your own program: `from predict import predict`.
+HEIC files also need pillow-heif, and some TIFF files need tifffile and imagecodecs.
 """
 
 import argparse
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
+
+from ..models.image_files import check_finite, decode_file, to_model_pixels
 
 HERE = Path(__file__).parent
+SETTINGS_NAME = "export_config.json"
+# Lists the files of a folder that are results, one JSON string a line. `hf-vit-igpt predict` keeps the same list.
+MANIFEST = ".hf-vit-igpt-files"
+
 Record = dict[str, Any]
+Arrays = dict[str, np.ndarray]
 
 
 @cache
-def settings() -> Record:
-    parts = (json.loads((HERE / f"{name}_config.json").read_bytes()) for name in ("preprocessor", "export"))
-    return {name: value for part in parts for name, value in part.items()}
+def load_settings() -> Record:
+    """The processor's settings, the graph's inputs and outputs, and what the postprocessor needs."""
+    return json.loads((HERE / SETTINGS_NAME).read_bytes())
 
 
 @cache
-def engine() -> Callable[[Record], Any]:
+def load_graph() -> Callable[[Arrays], Sequence[np.ndarray]]:
     """Both runtimes start with their telemetry off."""
-    if settings()["runtime"] == "onnx":
+    if load_settings()["runtime"] == "onnx":
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnxruntime
 
@@ -44,209 +52,393 @@ def engine() -> Callable[[Record], Any]:
     return lambda inputs: compiled(inputs).to_tuple()
 
 
-def read(file: Any) -> np.ndarray:
-    """(channels, height, width), upright, on white: bytes, or floats from 0 to 1 for a deeper image."""
-    image, channels = ImageOps.exif_transpose(Image.open(file)), settings()["num_channels"]
-    if image.mode.startswith(("I", "F")):
-        deep = np.asarray(image, np.float32) / (1 if image.mode == "F" else 65535)
-        if not -1e-3 < deep.min() <= deep.max() < 1 + 1e-3:
-            raise ValueError("its values have no known range")
-        return np.stack([deep] * channels)
-    if channels not in (1, 3):
-        return np.broadcast_to(np.atleast_3d(np.asarray(image)).transpose(2, 0, 1), (channels, *image.size[::-1]))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.atleast_3d(np.asarray(image.convert("L" if channels == 1 else "RGB"))).transpose(2, 0, 1)
+# Preprocessing. Images are (channels, height, width): bytes, or floats from 0 to 1 if the file has more than 8 bits.
 
 
-def resampled(pixels: np.ndarray, length: int, is_cubic: bool) -> np.ndarray:
-    """Bytes along their last axis, with PyTorch's 16-bit weights. Pillow's finer ones can move a score by 0.02."""
+def read_image(file: Any) -> np.ndarray:
+    if isinstance(file, str | os.PathLike):
+        with Path(file).open("rb") as opened:
+            return read_image(opened)
+    settings = load_settings()
+    image = decode_file(file)
+    check_finite(image.pixels)
+    pixels = to_model_pixels(image, settings["num_channels"], settings["pixel_ranges"], settings["deep_rescale_factor"])
+    return pixels.transpose(2, 0, 1)
+
+
+def filter_weights(distances: np.ndarray, is_cubic: bool) -> np.ndarray:
+    """The triangle filter, or Keys' cubic one with a = -0.5, normalised to a sum of 1."""
+    x = np.abs(distances)
+    if is_cubic:
+        inner = (1.5 * x - 2.5) * x * x + 1
+        outer = (((x - 5) * x + 8) * x - 4) * -0.5
+        weights = np.select([x < 1, x < 2], [inner, outer])
+    else:
+        weights = np.maximum(1 - x, 0)
+    return weights / weights.sum()
+
+
+def resize_last_axis(pixels: np.ndarray, length: int, is_cubic: bool) -> np.ndarray:
+    """Resize bytes with PyTorch's 16-bit fixed-point weights. Pillow's finer ones can move a score by 0.02."""
     step = pixels.shape[-1] / length
-    spread, taps = max(step, 1), []
+    filter_scale = max(step, 1)  # a wider filter antialiases
+    radius = 2 * filter_scale if is_cubic else filter_scale
+    windows = []
     for centre in (np.arange(length) + 0.5) * step:
-        reach = spread * (1 + is_cubic)
-        first, end = max(int(centre - reach + 0.5), 0), min(int(centre + reach + 0.5), pixels.shape[-1])
-        x = np.abs(np.arange(first, end) + 0.5 - centre) / spread
-        cubic = np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, (((x - 5) * x + 8) * x - 4) * -0.5 * (x < 2))
-        weights = cubic if is_cubic else np.maximum(1 - x, 0)
-        taps.append((first, end, weights / weights.sum()))
-    largest = max(weights.max() for *_, weights in taps)
-    one = 2 ** next((bits for bits in range(22) if int(0.5 + largest * 2 ** (bits + 1)) >= 2**15), 22)
-    sums = [pixels[..., first:end] @ np.trunc(each * one + np.copysign(0.5, each)) for first, end, each in taps]
-    return np.floor(np.stack(sums, -1) / one + 0.5).clip(0, 255).astype(np.uint8)
+        start = max(int(centre - radius + 0.5), 0)
+        end = min(int(centre + radius + 0.5), pixels.shape[-1])
+        distances = (np.arange(start, end) + 0.5 - centre) / filter_scale
+        windows.append((start, end, filter_weights(distances, is_cubic)))
+
+    # Use as many fractional bits as leave the largest weight within an int16.
+    largest = max(weights.max() for _, _, weights in windows)
+    bits = 0
+    while bits < 22 and int(0.5 + largest * 2 ** (bits + 1)) < 2**15:
+        bits += 1
+    sums = []
+    for start, end, weights in windows:
+        fixed_point = np.trunc(weights * 2**bits + np.copysign(0.5, weights))
+        sums.append(pixels[..., start:end] @ fixed_point)
+    return np.floor(np.stack(sums, -1) / 2**bits + 0.5).clip(0, 255).astype(np.uint8)
 
 
-def resized(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+def resize(pixels: np.ndarray, height: int, width: int, resample: int) -> np.ndarray:
     if pixels.shape[1:] == (height, width):
         return pixels
-    if pixels.dtype == np.uint8 and settings()["resample"] in (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC):
-        is_cubic = settings()["resample"] == Image.Resampling.BICUBIC
-        return resampled(resampled(pixels, width, is_cubic).swapaxes(1, 2), height, is_cubic).swapaxes(1, 2)
-    return np.array([Image.fromarray(each).resize((width, height), settings()["resample"]) for each in pixels])
+    if pixels.dtype == np.uint8 and resample in (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC):
+        is_cubic = resample == Image.Resampling.BICUBIC
+        pixels = resize_last_axis(pixels, width, is_cubic)
+        return resize_last_axis(pixels.swapaxes(1, 2), height, is_cubic).swapaxes(1, 2)
+    return np.array([Image.fromarray(channel).resize((width, height), resample) for channel in pixels])
 
 
-def framed(pixels: np.ndarray) -> np.ndarray:
-    """Resized and cropped as in training."""
-    given, (height, width) = settings(), pixels.shape[1:]
-    size, short, long = given["size"] if given.get("do_resize", True) else {}, min(height, width), max(height, width)
-    if given.get("rescale_first") and pixels.dtype == np.uint8:
-        pixels = pixels / np.float32(255)
-    if "shortest_edge" in size:
-        edge = min(size["shortest_edge"], size.get("longest_edge", np.inf) * short / long)
-        sides = (short, long) if round(edge) == short else (max(1, round(edge)), int(edge * long / short))
-        pixels = resized(pixels, *(sides if height <= width else sides[::-1]))
-    elif size:
-        pixels = resized(pixels, size["height"], size["width"])
-    for axis, name in ((1, "height"), (2, "width")) if given.get("do_center_crop") else ():
-        side, kept = pixels.shape[axis], given["crop_size"][name]
-        start = kept + (round if given["round_crop"] else int)((side - kept) / 2)
-        padded = np.pad(pixels, [(kept * (each == axis),) * 2 for each in range(3)])
-        pixels = padded.take(range(start, start + kept), axis)
-    return resized(pixels, *given["graph_size"]) if given["graph_size"] else pixels
+def resized_shape(height: int, width: int, size: dict[str, int]) -> tuple[int, int]:
+    if "height" in size:
+        return size["height"], size["width"]
+    short, long = sorted((height, width))
+    edge = min(size["shortest_edge"], size.get("longest_edge", np.inf) * short / long)
+    if round(edge) == short:
+        return height, width
+    new_short = max(1, round(edge))
+    new_long = int(edge * long / short)
+    return (new_short, new_long) if height <= width else (new_long, new_short)
 
 
-def run(frame: np.ndarray) -> Record:
-    """The model's outputs for one framed image."""
-    given = settings()
-    if "palette" in given:
-        colors = frame.reshape(len(frame), -1).T * (1.0 if frame.dtype == np.uint8 else 255.0)
-        inputs = {"input_ids": np.square(colors[:, None] - given["palette"]).sum(-1).argmin(-1)}
-    else:
-        values = frame * given["rescale_factor"] if given["do_rescale"] and frame.dtype == np.uint8 else frame
-        if given["do_normalize"]:
-            values = ((values.T - given["image_mean"]) / given["image_std"]).T
-        inputs = {"pixel_values": values.astype(np.float32), "pixel_mask": np.ones(frame.shape[1:], bool)}
-    outputs = engine()({name: np.ascontiguousarray(inputs[name][None]) for name in given["inputs"]})
-    return {name: value[0] for name, value in zip(given["outputs"], outputs, strict=True)}
+def center_crop(pixels: np.ndarray, size: dict[str, int], round_crop: bool) -> np.ndarray:
+    """A side that is too short is padded with black."""
+    for axis, length in ((1, size["height"]), (2, size["width"])):
+        margin = (pixels.shape[axis] - length) / 2
+        start = round(margin) if round_crop else int(margin)
+        padding = [(0, 0)] * 3
+        padding[axis] = (length, length)
+        pixels = np.pad(pixels, padding).take(np.arange(length) + length + start, axis)
+    return pixels
+
+
+def resize_and_crop(pixels: np.ndarray) -> np.ndarray:
+    settings = load_settings()
+    if settings.get("rescale_first") and settings["do_rescale"] and pixels.dtype == np.uint8:
+        pixels = pixels * np.float32(settings["rescale_factor"])
+    if settings.get("do_resize", True):
+        height, width = resized_shape(pixels.shape[1], pixels.shape[2], settings["size"])
+        pixels = resize(pixels, height, width, settings["resample"])
+    if settings.get("do_center_crop"):
+        pixels = center_crop(pixels, settings["crop_size"], settings["round_crop"])
+    if settings["graph_size"]:
+        height, width = settings["graph_size"]
+        pixels = resize(pixels, height, width, settings["resample"])
+    return pixels
+
+
+def encode(pixels: np.ndarray) -> Arrays:
+    """Every input that a graph may take, without the batch axis."""
+    settings = load_settings()
+    has_bytes = pixels.dtype == np.uint8
+    if "palette" in settings:
+        colors = pixels.reshape(len(pixels), -1).T * (1.0 if has_bytes else 255.0)  # (pixels, channels)
+        distances = np.square(colors[:, None] - settings["palette"]).sum(-1)  # (pixels, colours)
+        return {"input_ids": distances.argmin(-1)}
+    values = pixels * settings["rescale_factor"] if has_bytes and settings["do_rescale"] else pixels
+    if settings["do_normalize"]:
+        mean, std = np.array([settings["image_mean"], settings["image_std"]])[..., None, None]
+        values = (values - mean) / std
+    return {"pixel_values": values.astype(np.float32), "pixel_mask": np.ones(pixels.shape[1:], bool)}
+
+
+def run_graph(pixels: np.ndarray) -> Arrays:
+    """The graph's outputs by name, for one image of the size that it reads."""
+    settings = load_settings()
+    inputs = encode(pixels)
+    outputs = load_graph()({name: np.ascontiguousarray(inputs[name][None]) for name in settings["inputs"]})
+    return {name: batch[0] for name, batch in zip(settings["outputs"], outputs, strict=True)}
+
+
+# Postprocessors, one for each kind of output. Each takes a whole image, and ignores the options of the others.
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
     return np.exp(logits - np.logaddexp.reduce(logits, -1, keepdims=True))
 
 
-def as_image(pixels: np.ndarray) -> Image.Image:
-    pixels = pixels if pixels.dtype == np.uint8 else (pixels * 255).round().clip(0, 255).astype(np.uint8)
+def sigmoid(logits: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -logits))
+
+
+def to_pil(pixels: np.ndarray) -> Image.Image:
+    if pixels.dtype != np.uint8:
+        pixels = (pixels * 255).round().clip(0, 255).astype(np.uint8)
     return Image.fromarray(pixels[0] if len(pixels) < 3 else pixels[:3].transpose(1, 2, 0))
 
 
-def classification(pixels: np.ndarray, top_k: int = 5, **_: Any) -> Record:
-    outputs, names, is_multi_label = run(framed(pixels)), settings()["labels"], settings()["is_multi_label"]
-    scores = np.exp(-np.logaddexp(0, -outputs["logits"])) if is_multi_label else softmax(outputs["logits"])
-    best = [{"label": names[i], "score": float(scores[i])} for i in np.argsort(-scores, kind="stable")[:top_k]]
+def predict_raw_outputs(pixels: np.ndarray, **_: Any) -> Record:
+    return {name: values.tolist() for name, values in run_graph(resize_and_crop(pixels)).items()}
+
+
+def predict_class_scores(pixels: np.ndarray, top_k: int = 5, **_: Any) -> Record:
+    settings = load_settings()
+    names = settings["labels"]
+    outputs = run_graph(resize_and_crop(pixels))
+    scores = sigmoid(outputs["logits"]) if settings["is_multi_label"] else softmax(outputs["logits"])
+    ranked = np.argsort(-scores, kind="stable")[:top_k]
+    best = [{"label": names[index], "score": float(scores[index])} for index in ranked]
     unfamiliar = bool(outputs["unfamiliar"]) if "unfamiliar" in outputs else None
-    labels = {"labels": {names[i]: float(scores[i]) for i in np.flatnonzero(scores > 0.5)}} if is_multi_label else {}
-    return {**best[0], "top_k": best, "unfamiliar": unfamiliar, **labels}
+    record = {**best[0], "top_k": best, "unfamiliar": unfamiliar}
+    if settings["is_multi_label"]:
+        record["labels"] = {names[index]: float(scores[index]) for index in np.flatnonzero(scores > 0.5)}
+    return record
 
 
-def segmentation(pixels: np.ndarray, **_: Any) -> Record:
-    if settings()["do_center_crop"]:
+def resize_and_argmax(logits: np.ndarray, height: int, width: int) -> np.ndarray:
+    """(classes, rows, columns) to class ids, (height, width). One class at a time needs little memory."""
+    best_logits = np.full((height, width), -np.inf, np.float32)
+    best_ids = np.zeros((height, width), np.uint16)
+    for class_id, class_logits in enumerate(logits):
+        small = Image.fromarray(class_logits)
+        # Unlike `resize`, `transform` does not antialias, and so equals PyTorch's interpolation.
+        large = small.transform((width, height), Image.Transform.EXTENT, (0, 0, *small.size), Image.Resampling.BILINEAR)
+        values = np.asarray(large)
+        best_ids[values > best_logits] = class_id
+        best_logits = np.maximum(best_logits, values)
+    return best_ids
+
+
+def predict_mask(pixels: np.ndarray, **_: Any) -> Record:
+    settings = load_settings()
+    if settings["do_center_crop"]:
         raise ValueError("the model crops the centre, so its mask would not cover the image")
-    names, colors, size = settings()["labels"], np.array(settings()["colors"], np.uint8), pixels.shape[:0:-1]
-    best, ids = np.full(pixels.shape[1:], -np.inf, np.float32), np.zeros(pixels.shape[1:], np.uint16)
-    for index, logits in enumerate(map(Image.fromarray, run(framed(pixels))["logits"])):
-        whole = np.asarray(
-            logits.transform(size, Image.Transform.EXTENT, (0, 0, *logits.size), Image.Resampling.BILINEAR)
-        )
-        ids[whole > best], best = index, np.maximum(best, whole)
-    mask = Image.fromarray(ids if len(names) > 256 else ids.astype(np.uint8))
+    names = settings["labels"]
+    colors = np.array(settings["colors"], np.uint8)
+    _channels, height, width = pixels.shape
+    ids = resize_and_argmax(run_graph(resize_and_crop(pixels))["logits"], height, width)
     if len(names) <= 256:
+        mask = Image.fromarray(ids.astype(np.uint8))
         mask.putpalette(colors.tobytes())
-    shares = {names[i]: area / ids.size for i, area in enumerate(np.bincount(ids.ravel()).tolist()) if area}
-    overlay = Image.blend(as_image(pixels).convert("RGB"), Image.fromarray(colors[ids]), 0.55)
-    return {"shares": shares, "mask": mask, "overlay": overlay}
+    else:
+        mask = Image.fromarray(ids)
+    areas = np.bincount(ids.ravel()).tolist()
+    fractions = {names[class_id]: area / ids.size for class_id, area in enumerate(areas) if area}
+    overlay = Image.blend(to_pil(pixels).convert("RGB"), Image.fromarray(colors[ids]), 0.55)
+    return {"shares": fractions, "mask": mask, "overlay": overlay}
 
 
-def detection(pixels: np.ndarray, threshold: float = 0.5, **_: Any) -> Record:
-    outputs, names = run(framed(pixels)), settings()["labels"]
-    scores, (centres, sizes) = softmax(outputs["logits"])[:, :-1], np.hsplit(outputs["pred_boxes"].astype(float), 2)
-    boxes = (np.hstack([centres - sizes / 2, centres + sizes / 2]).clip(0, 1) * (pixels.shape[:0:-1] * 2)).round(1)
-    found = [
-        {"label": names[each.argmax()], "score": float(each.max()), "box": box.tolist()}
-        for each, box in zip(scores, boxes, strict=True)
-        if each.max() > threshold
+def predict_boxes(pixels: np.ndarray, threshold: float = 0.5, **_: Any) -> Record:
+    names = load_settings()["labels"]
+    _channels, height, width = pixels.shape
+    outputs = run_graph(resize_and_crop(pixels))
+    probabilities = softmax(outputs["logits"])[:, :-1]  # (queries, classes), without the "no object" class
+    centres, sizes = np.hsplit(outputs["pred_boxes"].astype(float), 2)
+    relative_xyxy = np.hstack([centres - sizes / 2, centres + sizes / 2]).clip(0, 1)
+    boxes = (relative_xyxy * [width, height, width, height]).round(1)
+    objects = [
+        {"label": names[scores.argmax()], "score": float(scores.max()), "box": box.tolist()}
+        for scores, box in zip(probabilities, boxes, strict=True)
+        if scores.max() > threshold
     ]
-    return {"objects": sorted(found, key=lambda each: -each["score"])}
+    return {"objects": sorted(objects, key=lambda found: -found["score"])}
 
 
-def restoration(pixels: np.ndarray, **_: Any) -> Record:
-    """In tiles, each of which counts for less towards its edge."""
-    (tile, _width), scale, (height, width) = settings()["graph_size"], settings()["scale"], pixels.shape[1:]
-    pixels = np.pad(pixels, [(0, 0), (0, max(0, tile - height)), (0, max(0, tile - width))], "edge")
-    stride, side = max(1, round(tile * (1 - settings()["tile_overlap"]))), tile * scale
-    tops, lefts = ([*range(0, length - tile, stride), length - tile] for length in pixels.shape[1:])
-    taper = np.outer(*[np.sin(np.linspace(0, np.pi, side + 2)[1:-1]) ** 2] * 2)
-    sums = np.zeros((len(pixels) + 1, pixels.shape[1] * scale, pixels.shape[2] * scale), np.float32)
-    for top, left in ((top, left) for top in tops for left in lefts):
-        restored = run(pixels[:, top : top + tile, left : left + tile])["reconstruction"]
-        sums[:, top * scale :, left * scale :][:, :side, :side] += [*restored * taper, taper]
-    image = as_image((sums[:-1] / sums[-1])[:, : height * scale, : width * scale])
-    return {"restoration": settings()["restoration"], "width": image.width, "height": image.height, "output": image}
+def tile_starts(length: int, tile: int, overlap: float) -> list[int]:
+    stride = max(1, round(tile * (1 - overlap)))
+    return [*range(0, length - tile, stride), length - tile]
 
 
-def embedding(pixels: np.ndarray, gallery: Any = None, top_k: int = 10, **_: Any) -> Record:
-    """`gallery` holds such embeddings by file name."""
-    outputs = run(framed(pixels))
-    vector = outputs["embeddings" if "embeddings" in outputs else "pooler_output"]
+def predict_restored_image(pixels: np.ndarray, **_: Any) -> Record:
+    """Restore overlapping tiles and blend them. A tile's weight falls towards its edge."""
+    settings = load_settings()
+    tile = settings["graph_size"][0]
+    scale = settings["scale"]
+    channels, height, width = pixels.shape
+    padded = np.pad(pixels, [(0, 0), (0, max(0, tile - height)), (0, max(0, tile - width))], "edge")
+    taper = np.sin(np.linspace(0, np.pi, tile * scale + 2)[1:-1]) ** 2
+    tile_weights = np.outer(taper, taper)
+    weights = np.zeros((padded.shape[1] * scale, padded.shape[2] * scale), np.float32)
+    sums = np.zeros((channels, *weights.shape), np.float32)
+    for top in tile_starts(padded.shape[1], tile, settings["tile_overlap"]):
+        for left in tile_starts(padded.shape[2], tile, settings["tile_overlap"]):
+            restored = run_graph(padded[:, top : top + tile, left : left + tile])["reconstruction"]
+            rows = slice(top * scale, (top + tile) * scale)
+            columns = slice(left * scale, (left + tile) * scale)
+            sums[:, rows, columns] += restored * tile_weights
+            weights[rows, columns] += tile_weights
+    image = to_pil((sums / weights)[:, : height * scale, : width * scale])
+    return {"restoration": settings["restoration"], "width": image.width, "height": image.height, "output": image}
+
+
+def embed(pixels: np.ndarray) -> np.ndarray:
+    outputs = run_graph(resize_and_crop(pixels))
+    return outputs["embeddings"] if "embeddings" in outputs else outputs["pooler_output"]
+
+
+def predict_embedding(pixels: np.ndarray, gallery: Record | None = None, top_k: int = 10, **_: Any) -> Record:
+    """With `gallery`, which maps file names to embeddings, give the most similar of those instead."""
+    vector = embed(pixels)
     if not gallery:
         return {"embedding": vector.tolist()}
-    cosines = {name: vector @ each / np.linalg.norm(vector) / np.linalg.norm(each) for name, each in gallery.items()}
+    unit_vector = vector / np.linalg.norm(vector)
+    cosines = {name: float(unit_vector @ other / np.linalg.norm(other)) for name, other in gallery.items()}
     nearest = sorted(cosines, key=lambda name: -cosines[name])[:top_k]
-    return {"matches": [{"path": name, "similarity": float(cosines[name])} for name in nearest]}
+    return {"matches": [{"path": name, "similarity": cosines[name]} for name in nearest]}
 
 
-TASKS: dict[str | None, Callable[..., Record]] = {
-    "classification": classification,
-    "segmentation": segmentation,
-    "detection": detection,
-    "restoration": restoration,
-    "reid": embedding,
-    None: embedding,
+# By the `output_kind` that a task's `export_facts` names. A task that names none of them gets the raw outputs.
+POSTPROCESSORS: dict[str, Callable[..., Record]] = {
+    "class_scores": predict_class_scores,
+    "mask": predict_mask,
+    "boxes": predict_boxes,
+    "restored_image": predict_restored_image,
+    "embedding": predict_embedding,
 }
 
 
 def predict(file: Any, **options: Any) -> Record:
-    """For a path or an open file. A mask or a restored image in the result is a Pillow image."""
-    return TASKS[settings()["task"]](read(file), **options)
+    """The result for a path or an open file. A mask or a restored image in it is a Pillow image."""
+    postprocessor = POSTPROCESSORS.get(load_settings().get("output_kind", ""), predict_raw_outputs)
+    return postprocessor(read_image(file), **options)
 
 
-def images_in(path: Path) -> list[Path]:
-    known = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN} | {".heic"}
-    files = (file for file in sorted(path.rglob("*")) if "/." not in f"/{file.relative_to(path).as_posix()}")
-    return [file for file in files if file.suffix.lower() in known] if path.is_dir() else [path]
+# The command.
+
+
+def read_manifest(folder: Path) -> set[Path]:
+    """The results that earlier commands wrote to `folder`."""
+    results = set()
+    if (folder / MANIFEST).is_file():
+        for line in (folder / MANIFEST).read_bytes().splitlines():
+            with suppress(ValueError):  # an empty line, or one that was cut short
+                results.add(folder / str(json.loads(line)))
+    return results
+
+
+def file_identity(file: Path) -> tuple[int, int]:
+    """The same for every name and link of a file."""
+    status = file.stat()
+    return status.st_dev, status.st_ino
+
+
+class ResultFolder:
+    """Saves images. It replaces earlier results, but never an input or any other file."""
+
+    def __init__(self, path: Path, inputs: Sequence[Path]) -> None:
+        self.path = path
+        self.results = read_manifest(path)
+        self.inputs = {file_identity(file) for file in inputs if file.exists()}
+
+    def save(self, images: dict[Path, Image.Image]) -> None:
+        """Save all of one input's images, or none if one of them may not be written."""
+        for target in images:
+            if target.exists() and file_identity(target) in self.inputs:
+                raise FileExistsError(f"its result would replace the input {target}; choose another --output_dir")
+            if target.is_symlink() or (target.exists() and target not in self.results):
+                raise FileExistsError(
+                    f"its result would replace {target}, which is no earlier result; "
+                    "move it, or choose another --output_dir"
+                )
+        for target, image in images.items():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            self._record(target)
+            partial = target.with_name(f".hf-vit-igpt-{os.getpid()}{target.suffix}")
+            try:
+                image.save(partial)
+                partial.replace(target)
+            finally:
+                partial.unlink(missing_ok=True)
+
+    def _record(self, target: Path) -> None:
+        if target not in self.results:
+            with (self.path / MANIFEST).open("a") as manifest:
+                # The line before may have been cut short.
+                manifest.write("\n" + json.dumps(target.relative_to(self.path).as_posix()) + "\n")
+            self.results.add(target)
+
+
+def find_images(path: Path) -> list[Path]:
+    """A file as given, or the images below a folder. Earlier results count only if there is no other image."""
+    if not path.is_dir():
+        return [path]
+    suffixes = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN}
+    suffixes |= {".heic", ".heif"}
+    images = []
+    results = set()
+    for file in sorted(path.rglob("*")):
+        is_hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
+        if file.name == MANIFEST:
+            results |= read_manifest(file.parent)
+        elif file.suffix.lower() in suffixes and not is_hidden:
+            images.append(file)
+    return [file for file in images if file not in results] or images
+
+
+def output_stems(files: Sequence[Path]) -> list[Path]:
+    """Mirror the inputs' folders, so that images of one name do not overwrite each other's results."""
+    absolute = [Path(os.path.abspath(file)) for file in files]  # noqa: PTH100, as resolving would follow links
+    root = os.path.commonpath([file.parent for file in absolute])
+    names = [file.relative_to(root) for file in absolute]
+    stems = [name.with_suffix("") for name in names]
+    return stems if len(set(stems)) == len(stems) else names
+
+
+def predict_and_save(file: Path, stem: Path, folder: ResultFolder, options: Record) -> Record:
+    """The result, with each of its images replaced by the path that it was saved to."""
+    record = predict(file, **options)
+    suffixes = load_settings()["suffixes"]
+    targets = {key: folder.path / f"{stem}{suffix}" for key, suffix in suffixes.items() if key in record}
+    folder.save({target: record[key] for key, target in targets.items()})
+    return record | {key: str(target) for key, target in targets.items()}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, argument_default=argparse.SUPPRESS)
     parser.add_argument("paths", nargs="+", type=Path)
     parser.add_argument("--top_k", type=int, help="how many classes (5) or matches (10) to give")
-    parser.add_argument("--threshold", type=float, help="the least score of a detected object (0.5)")
+    parser.add_argument("--threshold", type=float, help="the lowest score of a detected object (0.5)")
     parser.add_argument("--gallery", type=Path, help="rank this folder's images by their embeddings")
     parser.add_argument("--output_dir", type=Path, default=Path("predictions"), help="for results that are images")
-    options, status = vars(parser.parse_args()), 0
-    with suppress(ImportError):
-        __import__("pillow_heif").register_heif_opener()
-    files = list(dict.fromkeys(file for path in options["paths"] for file in images_in(path)))
-    if not files or options.get("top_k", 1) < 1:
-        parser.error("top_k must be at least 1" if files else "no images were found")
+    options = vars(parser.parse_args())
+    files = list(dict.fromkeys(file for path in options.pop("paths") for file in find_images(path)))
+    if not files:
+        parser.error("no images were found")
+    if options.get("top_k", 1) < 1:
+        parser.error("top_k must be at least 1")
+    folder = ResultFolder(options.pop("output_dir"), files)
+
     if "gallery" in options:
-        options["gallery"] = {str(file): embedding(read(file))["embedding"] for file in images_in(options["gallery"])}
-    root = os.path.commonpath([file.absolute().parent.resolve() for file in files])
-    names = [(file.absolute().parent.resolve() / file.name).relative_to(root) for file in files]
-    stems = [name.with_suffix("") for name in names]
-    for file, stem in zip(files, stems if len(set(stems)) == len(stems) else names, strict=True):
+        if load_settings().get("output_kind") != "embedding":
+            parser.error("--gallery needs a model that gives embeddings")
+        gallery = {}
+        for file in find_images(options["gallery"]):
+            try:
+                gallery[str(file)] = embed(read_image(file))
+            except Exception as error:
+                parser.error(f"{file}: {error}")
+        options["gallery"] = gallery
+
+    status = 0
+    for file, stem in zip(files, output_stems(files), strict=True):
         try:
-            record = predict(file, **options)
-            for key, suffix in settings()["suffixes"].items():
-                if key in record:
-                    if (target := options["output_dir"] / f"{stem}{suffix}").exists() and any(
-                        map(target.samefile, files)
-                    ):
-                        raise ValueError(f"its result would replace the input {target}")
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    record[key].save(target)
-                    record[key] = str(target)
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            record, status = {"error": f"{file}: {error}"}, 1
+            record = predict_and_save(file, stem, folder, options)
+        except Exception as error:  # decoders raise all kinds, and one bad file must not end the run
+            record = {"error": f"{file}: {error}"}
+            status = 1
         print(json.dumps({"path": str(file), **record}), flush=True)
     return status
 

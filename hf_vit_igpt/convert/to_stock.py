@@ -14,7 +14,7 @@ from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
 from ..models.igpt import IGPTModel
 from ..models.igpt_heads import IGPTForCausalImageModeling
-from ..models.images import LUMA
+from ..models.image_files import LUMA
 from ..models.vit import PatchViTModel
 from ..models.vit_classification import PatchViTForImageClassification
 from ..models.vit_sources import SAME_FIELDS

@@ -75,7 +75,7 @@ class Augmenter:
         """A large JPEG file is decoded at a reduced size, if the smallest crop then still has enough pixels."""
         side, area = self.processor.min_side, self.settings.min_crop_area
         needed = side and math.ceil(side / math.sqrt(area * 3 / 4 if area < 1 else 1))
-        return self.processor._read_reduced(image, needed)
+        return self.processor.read_reduced(image, needed)
 
     def __call__(self, pixels: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """One image, (channels, height, width), framed for the model; and its mask, (height, width)."""

@@ -8,7 +8,7 @@ from datasets import Dataset, Image
 from tqdm.auto import tqdm
 
 from ..models.errors import FileError, InputError
-from ..models.images import open_image
+from ..models.images import decode_image
 from .rows import download_if_remote, without_decoding
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ def _images_by_row(dataset: Dataset, split: str) -> Iterator[list[Any]]:
 
 def _decode(images: Iterable[Any]) -> None:
     for image in images:
-        open_image(download_if_remote(image))
+        decode_image(download_if_remote(image))
 
 
 def are_readable(*images: Any) -> bool:

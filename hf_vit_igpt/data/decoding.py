@@ -48,7 +48,7 @@ def decode_in_batches(
 
     def decode(image: Any) -> Decoded:
         try:
-            return Decoded(path_of(image), processor._read_reduced(image, min_side))
+            return Decoded(path_of(image), processor.read_reduced(image, min_side))
         except InputError as error:
             return Decoded(path_of(image), torch.empty(0), error)
 

@@ -47,7 +47,7 @@ def map_images(function: Callable[[Any], T], datasets: Sequence[Dataset], descri
 
 
 def read_pixels(image: Any, min_side: int = _DECODED_SIDE) -> torch.Tensor:
-    return read_image(download_if_remote(image), check_range=False, min_side=min_side)
+    return read_image(download_if_remote(image), min_side=min_side)
 
 
 def to_8_bits(pixels: torch.Tensor) -> Image.Image:

@@ -1,6 +1,5 @@
 """The `objects` column: each image's checked boxes in upright pixels, with one class list for all splits."""
 
-import io
 import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from datasets import ClassLabel, Dataset, List, Value
-from PIL import ExifTags, Image
+from PIL import Image
 from torchvision.ops import box_convert
 
 from ..models.errors import InputError
-from ..models.images import opened
+from ..models.images import read_header
 from .labels import natural_order
 from .rows import download_if_remote, without_decoding
 
@@ -21,7 +20,6 @@ logger = logging.getLogger(__name__)
 
 BOX_FORMATS = tuple(f"{scale}{order}" for scale in ("", "relative_") for order in ("xyxy", "xywh", "cxcywh"))
 
-_QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations
 _MAX_OUTSIDE = 0.25  # of a split's boxes
 
 
@@ -52,11 +50,10 @@ def upright_size(record: Any) -> tuple[int, int] | None:
     if isinstance(record, Image.Image):
         return record.size
     try:
-        with opened(record["path"] if record["bytes"] is None else io.BytesIO(record["bytes"])) as image:
-            is_turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
-            return image.size[::-1] if is_turned and image.format != "TIFF" else image.size  # Pillow turns a TIFF
-    except Exception:
+        header = read_header(record)
+    except InputError:
         return None
+    return header.width, header.height
 
 
 def _corners(annotation: Annotation, box_format: str, size: tuple[int, int]) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Dataset statistics from one pass over the images: sizes, colour modes, unreadable files and duplicates."""
 
-import io
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from datasets import Dataset
 from PIL import Image
 
 from ..models.errors import InputError
-from ..models.images import opened
+from ..models.images import read_header
 from .duplicate_search import Duplicates, find_duplicates
 from .fingerprints import FINGERPRINT, UNREADABLE, make_fingerprint, map_images, read_pixels
 from .objects import upright_size
@@ -36,16 +35,12 @@ class _ImageSummary:
 
 
 def _stored_mode(image: Any) -> str | None:
-    """Pillow's name for how the pixels are stored. None for an array, or a TIFF file that Pillow cannot open."""
+    """Pillow's name for how the pixels are stored. None for an array."""
     if isinstance(image, Image.Image):
         return image.mode
     if not isinstance(image, dict):
         return None
-    try:
-        with opened(image["path"] if image["bytes"] is None else io.BytesIO(image["bytes"])) as header:
-            return header.mode
-    except OSError:
-        return None
+    return read_header(image).mode
 
 
 def _summarize(image: Any) -> _ImageSummary | InputError:

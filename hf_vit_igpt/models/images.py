@@ -1,10 +1,14 @@
-"""The one way in for images and masks, shared by training, prediction and the processors."""
+"""Reading images and masks from paths, bytes, dataset records, PIL images, arrays and tensors.
 
-import importlib.util
+Training, prediction and the processors all read through this module. Its errors name the file.
+"""
+
 import io
 import os
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -12,169 +16,235 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from .errors import FileError, InputError, as_input_error
+from .image_files import (
+    ImageHeader,
+    PixelRanges,
+    StoredImage,
+    allow_heif,  # noqa: F401
+    check_finite,
+    color_bands,
+    decode_file,
+    decode_header,
+    from_pillow,
+    open_with_pillow,
+    range_key,
+    to_model_pixels,
+)
 
-_GREY_MODES = ("1", "L", "LA", "La", "I", "F")
-LUMA = (0.299, 0.587, 0.114)
+CHANNELS_FIRST, CHANNELS_LAST = "channels_first", "channels_last"
 
 
-def allow_heif() -> None:
-    """Teach Pillow the format of phones' photos. A model that runs without this package may lack the plugin."""
-    if ".heic" not in Image.registered_extensions() and importlib.util.find_spec("pillow_heif"):
-        importlib.import_module("pillow_heif").register_heif_opener()
+def _is_file(source: Any) -> bool:
+    """A path, a file's bytes, or a `datasets` record of `bytes` and `path`."""
+    return isinstance(source, str | os.PathLike | bytes | bytearray | dict)
 
 
-def opened(file: Any) -> Image.Image:
-    """With only the header read."""
+def describe_source(source: Any) -> str:
+    """What an error calls the image."""
+    if isinstance(source, str | os.PathLike):
+        return str(source)
+    if isinstance(source, dict):
+        return source.get("path") or "an image stored in the dataset"
+    if isinstance(source, bytes | bytearray):
+        return getattr(source, "name", None) or f"the image of {len(source):,} bytes"
+    return getattr(source, "filename", None) or "the image"
+
+
+@contextmanager
+def _name_errors(source: Any) -> Iterator[None]:
+    prefix = f"cannot read {describe_source(source)}"
     try:
-        return Image.open(file)
-    except UnidentifiedImageError:
-        allow_heif()
-        return Image.open(file)
+        yield
+    except InputError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise FileError(f"{prefix}: it has more than {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels") from error
+    except UnidentifiedImageError as error:
+        raise FileError(f"{prefix}: it is empty, or not in a format that Pillow opens") from error
+    except Exception as error:  # decoders and EXIF parsers raise all kinds, from struct.error to RuntimeError
+        raise FileError(f"{prefix}: {error}") from error
+
+
+def _open_file(source: Any) -> IO[bytes]:
+    if isinstance(source, dict):
+        source = source["path"] if source.get("bytes") is None else source["bytes"]
+    if source is None:
+        raise FileError("a row of the dataset holds no image")
+    if isinstance(source, bytes | bytearray):
+        return io.BytesIO(source)
+    return Path(source).open("rb")
+
+
+def read_header(source: Any) -> ImageHeader:
+    """The format and the upright size of a file, without decoding its pixels."""
+    with _name_errors(source), _open_file(source) as file:
+        return decode_header(file)
 
 
 def open_image(source: Any, min_side: int | None = None) -> Image.Image:
-    """Decode a path, a file's bytes, a PIL image or a `datasets` record of `bytes` and `path`, turned upright.
+    """A file or a PIL image as Pillow decodes it, upright, with its palette and colours untouched.
 
-    With `min_side`, a JPEG file is decoded at a half, a quarter or an eighth of its size, where that leaves enough.
+    This is for masks. Pillow misreads some images, so use `read_image` for those.
     """
-    name = source
-    if isinstance(source, bytes | bytearray):
-        source = {"bytes": source, "path": f"the image of {len(source):,} bytes"}
-    if isinstance(source, dict):
-        name = source.get("path") or "an image stored in the dataset"
-        source = source["path"] if source.get("bytes") is None else io.BytesIO(source["bytes"])
-    if source is None:
-        raise FileError("a row of the dataset holds no image")
-    try:
+    with _name_errors(source):
         if isinstance(source, Image.Image):
             return ImageOps.exif_transpose(source)
-        with opened(source) as image:
+        with _open_file(source) as file:
+            image = open_with_pillow(file)
             if min_side is not None:
                 image.draft(None, (min_side, min_side))
             return ImageOps.exif_transpose(image)
-    except Image.DecompressionBombError as error:
-        raise FileError(f"cannot read {name}: it has more than {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels") from error
-    except UnidentifiedImageError as error:
-        raise FileError(f"cannot read {name}: it is empty, or not in a format that Pillow opens") from error
-    except Exception as error:  # decoders and EXIF parsers raise all kinds, from struct.error to RuntimeError
-        raise FileError(f"cannot read {getattr(name, 'filename', name)}: {error}") from error
 
 
-def _is_encoded(source: Any) -> bool:
-    return isinstance(source, str | os.PathLike | bytes | bytearray | dict | Image.Image)
-
-
-def _as_tensor(array: Any) -> Tensor:
+def _as_array(array: Any) -> np.ndarray:
     if isinstance(array, Tensor):
-        return array.detach().cpu()
-    with as_input_error("an image is a path, bytes, a PIL image, an array or a tensor", TypeError, ValueError):
-        array = np.asarray(array)
-        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+        tensor = array.float() if array.dtype == torch.bfloat16 else array  # NumPy has no bfloat16
+        return tensor.numpy(force=True)
+    expected = "an image is a path, bytes, a PIL image, an array or a tensor"
+    with as_input_error(expected, TypeError, ValueError):
+        values = np.asarray(array)
+    if values.dtype.kind not in "buif":
+        raise InputError(f"{expected}, not {type(array).__name__} of {values.dtype}")
+    return values.astype(values.dtype.newbyteorder("="), order="C")
 
 
-def _decode(image: Image.Image, num_channels: int | None) -> Tensor:
-    if image.mode.startswith("I"):  # 16 bits, which Pillow's own conversion clips to white
-        deep = _as_tensor(image).float()
-        if deep.min() < 0 or deep.max() > 65535:
-            raise InputError("a 32-bit integer image has no known range; scale it to floats from 0 to 1")
-        return deep[None] / 65535
-    if image.mode != "F" and len(image.getbands()) not in {num_channels} - {1, 3}:
-        mode = "L" if image.mode in _GREY_MODES else "RGB"
-        image = image.convert(f"{mode}A" if image.has_transparency_data else mode)
-    return torch.atleast_3d(_as_tensor(image)).permute(2, 0, 1)
-
-
-def _channels_first(array: Tensor, num_channels: int | None, is_tensor: bool) -> Tensor:
-    if array.ndim == 2:
-        return array[None]
-    if array.ndim != 3:
-        raise InputError(f"an image has 2 or 3 axes, not shape {tuple(array.shape)}")
+def _infer_data_format(shape: tuple[int, ...], num_channels: int | None, is_tensor: bool) -> str:
     for counts in ({num_channels}, {1, 3}, {2, 4}):
-        first, last = array.shape[0] in counts, array.shape[-1] in counts
-        if first or last:
-            # Where both ends could be channels, each library's own convention decides.
-            return array if first and (is_tensor or not last) else array.permute(2, 0, 1)
-    if num_channels is None:
-        return array if array.shape[0] < array.shape[-1] else array.permute(2, 0, 1)
-    raise InputError(f"an image of shape {tuple(array.shape)} does not have the {num_channels} channels expected")
+        fits_first = shape[0] in counts
+        fits_last = shape[-1] in counts
+        if fits_first and fits_last:  # each library's own convention decides
+            return CHANNELS_FIRST if is_tensor else CHANNELS_LAST
+        if fits_first or fits_last:
+            return CHANNELS_FIRST if fits_first else CHANNELS_LAST
+    if num_channels is not None:
+        raise InputError(f"an image of shape {shape} does not have the {num_channels} channels expected")
+    return CHANNELS_FIRST if shape[0] < shape[-1] else CHANNELS_LAST
 
 
-def _standard_dtype(pixels: Tensor, check_range: bool) -> Tensor:
-    if pixels.dtype == torch.uint8:
-        return pixels
-    if pixels.dtype == torch.bool:
-        return pixels.to(torch.uint8) * 255
-    if pixels.dtype == torch.uint16:
-        return pixels.float() / 65535
-    low, high = pixels.float().aminmax()
-    if not pixels.is_floating_point() and low >= 0 and high <= 255:
-        return pixels.to(torch.uint8)
-    if check_range and not (pixels.is_floating_point() and low > -1e-3 and high < 1 + 1e-3):
-        raise InputError(
-            f"pixel values run from {low:g} to {high:g}; pass integers from 0 to 255, uint16, or floats from 0 to 1"
-        )
-    return pixels.float()
+def _from_array(source: Any, num_channels: int | None, data_format: str | None) -> StoredImage:
+    pixels = _as_array(source)
+    if pixels.ndim not in (2, 3):
+        raise InputError(f"an image has 2 or 3 axes, not shape {pixels.shape}")
+    if pixels.ndim == 2:
+        pixels = pixels[..., None]
+    elif (data_format or _infer_data_format(pixels.shape, num_channels, isinstance(source, Tensor))) == CHANNELS_FIRST:
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.dtype == bool:
+        pixels = pixels.astype(np.uint8) * 255
+    return StoredImage(pixels=pixels, has_alpha=pixels.shape[-1] in (2, 4))
 
 
-def _with_channels(pixels: Tensor, num_channels: int | None) -> Tensor:
-    if len(pixels) == num_channels or (num_channels is None and len(pixels) not in (2, 4)):
-        return pixels
-    if len(pixels) > 4 or (num_channels not in (None, 1, 3) and len(pixels) != 1):
-        raise InputError(f"the image has {len(pixels)} channels, but {num_channels} are expected")
-    converted = pixels.float()
-    if len(pixels) in (2, 4):
-        white = 255 if pixels.dtype == torch.uint8 else 1
-        alpha = converted[-1:] / white
-        converted = converted[:-1] * alpha + white * (1 - alpha)
-    if len(converted) == 3 and num_channels == 1:
-        converted = (converted * torch.tensor(LUMA)[:, None, None]).sum(0, keepdim=True)
-    if pixels.dtype == torch.uint8:
-        converted = converted.round().to(torch.uint8)
-    # A copy, since a view that repeats one channel cannot be pinned.
-    return converted.repeat(num_channels, 1, 1) if num_channels and len(converted) == 1 else converted
+def decode_image(
+    source: Any, num_channels: int | None = None, *, min_side: int | None = None, data_format: str | None = None
+) -> StoredImage:
+    """Any image in its own data type and bands. A file that cannot be used, for any model, raises `FileError`.
+
+    A file's colour profile is converted to sRGB. That of a PIL image is ignored, as it is in transformers.
+    `num_channels` and `data_format` tell which axis of an array holds the channels.
+    """
+    with _name_errors(source):
+        if isinstance(source, Image.Image):
+            image = from_pillow(ImageOps.exif_transpose(source))
+        elif source is None or _is_file(source):
+            with _open_file(source) as file:
+                image = decode_file(file, min_side)
+        else:
+            image = _from_array(source, num_channels, data_format)
+        if image.pixels.size == 0:
+            raise ValueError("it has no pixels")
+        check_finite(image.pixels)
+    return image
+
+
+def holds_bytes(source: Any, image: StoredImage) -> bool:
+    """Whether the image has 8 bits. An array may hold those in a wider type, such as NumPy's default int64."""
+    pixels = image.pixels
+    if pixels.dtype == np.uint8:
+        return True
+    return _is_plain_integer_array(source, pixels) and pixels.min() >= 0 and pixels.max() <= 255
+
+
+def _is_plain_integer_array(source: Any, pixels: np.ndarray) -> bool:
+    is_array = not _is_file(source) and not isinstance(source, Image.Image)
+    return is_array and range_key(pixels) == "integer" and pixels.dtype not in (np.uint8, np.uint16)
+
+
+def _display_range(image: StoredImage) -> PixelRanges:
+    """The image's own extremes, unless it is a float image from 0 to 1."""
+    colors = color_bands(image, None)
+    low = colors.min().item()
+    high = colors.max().item()
+    if range_key(colors) == "float" and low >= 0 and high <= 1:
+        return {}
+    if low == high:
+        low = min(low, 0)
+        high = max(high, 65535)
+    return {range_key(colors): (low, high)}
 
 
 def read_image(
-    source: Any, num_channels: int | None = None, *, check_range: bool = True, min_side: int | None = None
+    source: Any,
+    num_channels: int | None = None,
+    *,
+    pixel_ranges: PixelRanges | None = None,
+    rescale_factor: float | None = None,
+    min_side: int | None = None,
+    data_format: str | None = None,
 ) -> Tensor:
     """An image as (channels, height, width): uint8, or float32 from 0 to 1 for deeper input.
 
     Transparent pixels show white. Without `num_channels`, grey stays grey and colour stays colour.
+
+    A model's input comes from its processor's `read`, which passes the `pixel_ranges` that it was fitted to. Without
+    them, a deeper image is stretched between its own extremes, which suits showing it.
     """
-    if source is None or _is_encoded(source):
-        pixels = _decode(open_image(source, min_side), num_channels)
-    else:
-        pixels = _channels_first(_as_tensor(source), num_channels, isinstance(source, Tensor))
-    if pixels.numel() == 0:
-        raise InputError("the image has no pixels")
-    return _with_channels(_standard_dtype(pixels, check_range), num_channels)
+    image = decode_image(source, num_channels, min_side=min_side, data_format=data_format)
+    if _is_plain_integer_array(source, image.pixels) and "integer" not in (pixel_ranges or {}):
+        if holds_bytes(source, image):
+            image = StoredImage(pixels=image.pixels.astype(np.uint8), has_alpha=image.has_alpha)
+        elif pixel_ranges is not None and rescale_factor is None:
+            raise InputError(
+                f"pixel values run from {image.pixels.min()} to {image.pixels.max()}; "
+                "pass integers from 0 to 255, uint16, or floats from 0 to 1"
+            )
+    if pixel_ranges is None:
+        pixel_ranges = {} if image.pixels.dtype == np.uint8 else _display_range(image)
+    with as_input_error(f"cannot use {describe_source(source)}", ValueError):
+        pixels = to_model_pixels(image, num_channels, pixel_ranges, rescale_factor)
+    return torch.from_numpy(pixels).permute(2, 0, 1)
 
 
 def read_mask(source: Any) -> Tensor:
     """A segmentation mask as int64 class ids, (height, width). A palette file gives its indices, not its colours."""
-    ids = _as_tensor(open_image(source) if _is_encoded(source) else source)
+    is_encoded = _is_file(source) or isinstance(source, Image.Image)
+    ids = _as_array(open_image(source) if is_encoded else source)
     if ids.ndim == 3 and ids.shape[-1] in (1, 3) and (ids == ids[..., :1]).all():
         ids = ids[..., 0]
     elif ids.ndim == 3 and len(ids) == 1:
         ids = ids[0]
-    if ids.ndim != 2 or (ids.is_floating_point() and (ids != ids.round()).any()):
-        name = source.get("path") if isinstance(source, dict) else source if isinstance(source, str) else None
-        raise InputError(f"{name or 'a mask'} must hold one class id per pixel, not colours or fractions")
-    return ids.long()
+    has_fractions = ids.dtype.kind == "f" and (ids != ids.round()).any()
+    if ids.ndim != 2 or has_fractions:
+        name = describe_source(source) if _is_file(source) else "a mask"
+        raise InputError(f"{name} must hold one class id per pixel, not colours or fractions")
+    return torch.from_numpy(ids.astype(np.int64))
 
 
 def as_list(images: Any, image_axes: int = 3) -> list[Any]:
     """One image, or any batch of them, as a list."""
     if isinstance(images, np.ndarray | Tensor):
         return list(images) if images.ndim > image_axes else [images]
-    return [images] if _is_encoded(images) or not isinstance(images, Iterable) else list(images)
+    if _is_file(images) or not isinstance(images, Iterable):
+        return [images]
+    return list(images)
 
 
 def to_bytes(pixels: Tensor) -> Tensor:
-    return pixels if pixels.dtype == torch.uint8 else (pixels * 255).round().clamp(0, 255).to(torch.uint8)
+    if pixels.dtype == torch.uint8:
+        return pixels
+    return (pixels * 255).round().clamp(0, 255).to(torch.uint8)
 
 
 def to_pil(pixels: Tensor) -> Image.Image:
-    """(channels, height, width) as a grey or RGB image; of more channels, the first three."""
+    """(channels, height, width) as a grey or RGB image. Of more than three channels, the first three are shown."""
     shown = pixels[0] if len(pixels) < 3 else pixels[:3].permute(1, 2, 0)
     return Image.fromarray(to_bytes(shown).cpu().numpy())

@@ -9,9 +9,12 @@ from .vit_processor import PatchViTImageProcessor
 
 class IPTImageProcessor(PatchViTImageProcessor):
     _auto_class = "AutoImageProcessor"
+    _fixed_arguments = PatchViTImageProcessor._fixed_arguments | {"do_resize": (False,), "do_normalize": (False,)}
 
     def __init__(self, num_channels: int = 3, **kwargs: Any) -> None:
-        super().__init__(**{**kwargs, "do_resize": False, "do_normalize": False}, num_channels=num_channels)
+        self._check_fixed_arguments(kwargs)
+        kwargs.update(do_resize=False, do_normalize=False)
+        super().__init__(num_channels=num_channels, **kwargs)
 
     @classmethod
     def for_new_model(cls, config: VisionConfig, images: Iterable[Any], seed: int) -> Self:

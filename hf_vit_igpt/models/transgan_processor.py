@@ -12,11 +12,12 @@ class TransGANImageProcessor(PatchViTImageProcessor):
 
     @classmethod
     def for_new_model(cls, config: VisionConfig, images: Iterable[Any], seed: int) -> Self:
-        # A crop, since the generator would learn to generate squeezed images.
+        # Crop the centre, because a generator that sees squeezed images learns to make them.
         size = {"shortest_edge": config.side}
         return cls(size, do_center_crop=True, crop_size=config.side, num_channels=config.num_channels)
 
     def for_fine_tuning(self, overrides: dict[str, Any]) -> tuple[Self, dict[str, Any]]:
         # A trained GAN has one size, so an `image_size` can only repeat it, and must not turn the crop off.
-        processor, _ = super().for_fine_tuning({name: overrides[name] for name in overrides.keys() - {"image_size"}})
+        others = {name: value for name, value in overrides.items() if name != "image_size"}
+        processor, _ = super().for_fine_tuning(others)
         return processor, {}

@@ -1,47 +1,53 @@
 """Images to `pixel_values`, and segmentation logits back to masks."""
 
 import math
-import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any, Self
 
 import torch
-import transformers
 from PIL.Image import Image, Resampling
 from torch import Tensor
 from torch.nn import functional as F
 from transformers import BatchFeature
 
 from .base_config import VisionConfig
-from .base_processor import VisionImageProcessor, resize, resize_mask, size_dict
+from .base_processor import Settings, Size, VisionImageProcessor, resize, resize_mask, size_dict
 from .errors import InputError
-from .images import as_list, read_image, read_mask, to_pil
+from .images import as_list, read_mask, to_pil
 
 _IMAGES_FOR_STATISTICS = 512
-_LONGEST_ASPECT = 64  # a thinner strip is cut before it is enlarged, as the crop keeps only its middle anyway
+_MAX_ASPECT_RATIO = 64  # a thinner strip is cut before it is enlarged, as the crop keeps only its middle anyway
 _MAX_PIXELS = 8192**2
 _LOGITS_AT_ONCE = 1 << 27
+_IGNORE_INDEX = 255  # in transformers' segmentation maps
+
+Resizer = Callable[[Tensor, tuple[int, int]], Tensor]
 
 
-def _middle(pixels: Tensor, longest_side: int) -> Tensor:
-    top, left = (max(0, side - longest_side) // 2 for side in pixels.shape[-2:])
-    return pixels[..., top : pixels.shape[-2] - top, left : pixels.shape[-1] - left]
+def _trim_to_middle(pixels: Tensor, max_side: int) -> Tensor:
+    height, width = pixels.shape[-2:]
+    top = max(0, height - max_side) // 2
+    left = max(0, width - max_side) // 2
+    return pixels[..., top : height - top, left : width - left]
 
 
-def _best_classes(logits: Tensor, size: tuple[int, ...]) -> Tensor:
-    """A few classes at a time, or a large photo's logits would fill the memory."""
-    count, best = max(1, _LOGITS_AT_ONCE // math.prod(size)), logits.new_full(size, -torch.inf)
-    ids = torch.zeros_like(best, dtype=torch.long)
-    for first in range(0, len(logits), count):
-        values, indices = F.interpolate(logits[None, first : first + count], size, mode="bilinear")[0].max(0)
-        ids, best = (indices + first).where(values > best, ids), values.maximum(best)
-    return ids
+def _resize_and_argmax(logits: Tensor, size: tuple[int, int]) -> Tensor:
+    """(classes, rows, columns) to class ids of `size`. All classes at once would fill the memory for a large photo."""
+    classes_at_once = max(1, _LOGITS_AT_ONCE // math.prod(size))
+    best_logits = logits.new_full(size, -torch.inf)
+    best_ids = torch.zeros_like(best_logits, dtype=torch.long)
+    for first in range(0, len(logits), classes_at_once):
+        resized = F.interpolate(logits[None, first : first + classes_at_once], size, mode="bilinear")[0]
+        values, indices = resized.max(0)
+        best_ids = torch.where(values > best_logits, indices + first, best_ids)
+        best_logits = torch.maximum(values, best_logits)
+    return best_ids
 
 
 def _per_channel(name: str, values: float | Sequence[float], num_channels: int) -> list[float]:
-    listed = [float(value) for value in torch.as_tensor(values, dtype=torch.float64).flatten()]
+    listed = torch.as_tensor(values, dtype=torch.float64).flatten().tolist()
     if len(set(listed)) == 1:
         return listed[:1] * num_channels
     if len(listed) != num_channels:
@@ -49,28 +55,20 @@ def _per_channel(name: str, values: float | Sequence[float], num_channels: int) 
     return listed
 
 
-def _convnext_framing(saved: dict[str, Any]) -> dict[str, Any]:
-    """transformers' CvT has ConvNeXt's processor, whose one size means a crop under 384 pixels and a squeeze above."""
-    side = saved["size"] if isinstance(saved["size"], int) else saved["size"]["shortest_edge"]
+def _convnext_size_settings(side: int, crop_fraction: float) -> Settings:
+    """CvT uses ConvNeXt's processor, whose one size means a centre crop under 384 pixels and a plain resize above."""
     if side >= 384:
         return {"size": side, "do_center_crop": False}
-    resized = int(side / (saved.get("crop_pct") or 0.875))
-    return {"size": {"shortest_edge": resized}, "do_center_crop": True, "crop_size": side}
-
-
-def _stock_settings(family: str, saved: dict[str, Any]) -> dict[str, Any]:
-    """By transformers' own class, which knows what an old file leaves out, and what a bare number means in it."""
-    settings = getattr(transformers, f"{family}ImageProcessor")(**saved).to_dict()
-    if family == "Siglip2":  # a square of its budget of patches
-        settings["size"] = math.isqrt(settings["max_num_patches"]) * settings["patch_size"]
-    return settings | {"rescale_first": family == "DINOv3ViT"}
+    return {"size": {"shortest_edge": int(side / crop_fraction)}, "do_center_crop": True, "crop_size": side}
 
 
 class PatchViTImageProcessor(VisionImageProcessor):
-    """Resizes, crops and normalises. The settings have the names and meanings of transformers' ViT processor.
+    """Resizes, crops and normalises. Most settings have the names and meanings of transformers' ViT processor.
 
-    `round_crop` places an odd crop margin as torchvision and timm do; transformers rounds it down.
-    `rescale_first` resizes floats and not bytes, as DINOv3 does.
+    Args:
+        round_crop: Place an odd crop margin as torchvision and timm do. transformers rounds it down.
+        rescale_first: Resize floats and not bytes, as DINOv3 does.
+        do_reduce_labels: In `segmentation_maps`, ignore class 0 and lower the other ids by one, as for ADE20K.
     """
 
     _auto_class = "AutoImageProcessor"
@@ -78,12 +76,13 @@ class PatchViTImageProcessor(VisionImageProcessor):
 
     def __init__(
         self,
-        size: Any = 224,
+        size: Size = 224,
         *,
         do_resize: bool = True,
+        default_to_square: bool | None = None,
         resample: int = Resampling.BILINEAR,
         do_center_crop: bool = False,
-        crop_size: Any = None,
+        crop_size: Size | None = None,
         round_crop: bool = False,
         do_rescale: bool = True,
         rescale_factor: float = 1 / 255,
@@ -92,41 +91,60 @@ class PatchViTImageProcessor(VisionImageProcessor):
         image_std: float | Sequence[float] = 0.5,
         num_channels: int | None = None,
         rescale_first: bool = False,
+        do_reduce_labels: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(resample, **kwargs)
-        if do_center_crop and crop_size is None:
+        if do_center_crop and not crop_size:
             raise InputError("do_center_crop needs a crop_size")
-        self.num_channels = num_channels or (len(image_mean) if isinstance(image_mean, Sequence) else 3)
-        self.do_resize, self.size = do_resize, size_dict(size)
-        self.do_center_crop, self.round_crop = bool(do_center_crop), round_crop
+        if num_channels is None:
+            num_channels = len(image_mean) if isinstance(image_mean, Sequence) else 3
+        if isinstance(size, int) and default_to_square is False:
+            size = {"shortest_edge": size}
+        self.num_channels = num_channels
+        self.do_resize = do_resize
+        self.size = size_dict(size)
+        self.default_to_square = default_to_square
+        self.do_center_crop = bool(do_center_crop)
         self.crop_size = size_dict(crop_size) if crop_size else {}
-        self.do_rescale, self.rescale_factor = do_rescale, rescale_factor
-        self.do_normalize, self.rescale_first = do_normalize, rescale_first
-        self.image_mean = _per_channel("image_mean", image_mean, self.num_channels)
-        self.image_std = _per_channel("image_std", image_std, self.num_channels)
+        self.round_crop = round_crop
+        self.do_rescale = do_rescale
+        self.rescale_factor = rescale_factor
+        self.rescale_first = rescale_first
+        self.do_normalize = do_normalize
+        self.image_mean = _per_channel("image_mean", image_mean, num_channels)
+        self.image_std = _per_channel("image_std", image_std, num_channels)
+        self.do_reduce_labels = do_reduce_labels
 
     @classmethod
-    def from_dict(cls, image_processor_dict: dict[str, Any], **kwargs: Any) -> Any:
-        saved = image_processor_dict
-        kind = str(saved.get("image_processor_type") or saved.get("feature_extractor_type"))
-        if kind.startswith("ConvNext"):
-            saved = saved | _convnext_framing(saved)
-        elif found := re.match("(CLIP|Siglip2?|DeiT|DINOv3ViT)(ImageProcessor|FeatureExtractor)", kind):
-            saved = _stock_settings(found[1], saved)
-        return super().from_dict(saved, **kwargs)
+    def _translate_stock_settings(cls, family: str, settings: Settings) -> Settings:
+        if family == "ConvNext":
+            crop_fraction = settings.pop("crop_pct")
+            settings |= _convnext_size_settings(settings["size"]["shortest_edge"], crop_fraction)
+        elif family == "Siglip2":  # the largest square within its budget of patches
+            settings["size"] = math.isqrt(settings.pop("max_num_patches")) * settings.pop("patch_size")
+        elif family == "DINOv3ViT":
+            settings["rescale_first"] = True
+        return settings
 
     @classmethod
-    def _overridden(cls, saved: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-        implied: dict[str, Any] = {}
+    def _apply_overrides(cls, saved: Settings, overrides: Settings) -> Settings:
+        implied: Settings = {}
         # The saved crop would cut a new size down, or pad it with black.
-        if "size" in overrides and "crop_size" not in overrides and "height" in size_dict(overrides["size"]):
-            implied["do_center_crop"] = False
+        if saved.get("do_center_crop") and "size" in overrides and "crop_size" not in overrides:
+            implied["do_center_crop"] = "height" not in size_dict(overrides["size"])
+        num_channels = overrides.get("num_channels")
         for name in ("image_mean", "image_std"):
             values = saved.get(name)
-            if isinstance(values, Sequence) and (overrides.get("num_channels") or len(values)) != len(values):
+            if num_channels and isinstance(values, Sequence) and len(values) != num_channels:
                 implied[name] = sum(values) / len(values)
         return saved | implied | overrides
+
+    def _for_call(self, settings: Settings) -> Self:
+        # As in transformers, a call's `size` leaves the crop on.
+        if settings.get("size") is not None and settings.get("do_center_crop") is None:
+            settings = settings | {"do_center_crop": self.do_center_crop}
+        return super()._for_call(settings)
 
     @classmethod
     def for_new_model(cls, config: VisionConfig, images: Iterable[Any], seed: int) -> Self:
@@ -135,90 +153,117 @@ class PatchViTImageProcessor(VisionImageProcessor):
         std, mean = torch.std_mean(values, dim=(0, 2, 3))
         return processor.replace(do_normalize=True, image_mean=mean.tolist(), image_std=std.clamp(min=0.01).tolist())
 
-    def for_fine_tuning(self, overrides: dict[str, Any]) -> tuple[Self, dict[str, Any]]:
+    def for_fine_tuning(self, overrides: Settings) -> tuple[Self, Settings]:
         settings = {"num_channels": overrides.get("num_channels", self.num_channels)}
         if "image_size" in overrides:
             settings.update(size=overrides["image_size"], do_resize=True)
         processor = self.replace(**settings)
+        if processor.output_size is None:
+            return processor, {}
         # Resizing the position table once is cheaper than resizing it in every step.
-        return processor, {"image_size": list(processor.output_size)} if processor.output_size else {}
+        return processor, {"image_size": list(processor.output_size)}
 
     @property
     def output_size(self) -> tuple[int, int] | None:
-        size = self.crop_size if self.do_center_crop else self.size if self.do_resize else {}
-        return (size["height"], size["width"]) if "height" in size else None
+        if self.do_center_crop:
+            return self.crop_size["height"], self.crop_size["width"]
+        if self.do_resize and "height" in self.size:
+            return self.size["height"], self.size["width"]
+        return None
 
-    def _read(self, image: Any, min_side: int | None) -> Tensor:
-        return read_image(image, self.num_channels, check_range=self.do_rescale, min_side=min_side)
+    @property
+    def deep_rescale_factor(self) -> float | None:
+        """As in transformers, a chosen factor applies to every image. The default one is meant for bytes alone."""
+        if not self.do_rescale:
+            return 1.0
+        if math.isclose(self.rescale_factor, 1 / 255, rel_tol=1e-4) or self.pixel_ranges:
+            return None
+        return self.rescale_factor
 
     def resize_and_crop(self, pixels: Tensor) -> Tensor:
         if self.rescale_first and self.do_rescale and pixels.dtype == torch.uint8:
             pixels = pixels * self.rescale_factor
-        return self._frame(pixels, partial(resize, resample=self.resample), fill=0)
+        resized = self._resize(pixels, partial(resize, resample=self.resample))
+        return self._center_crop(resized, fill=0)
 
     def resize_and_crop_mask(self, ids: Tensor) -> Tensor:
-        return self._frame(ids, resize_mask, fill=255)
+        return self._center_crop(self._resize(ids, resize_mask), fill=_IGNORE_INDEX)
 
-    def _frame(self, pixels: Tensor, resize_to: Callable[[Tensor, tuple[int, int]], Tensor], fill: int) -> Tensor:
-        if self.do_resize and "shortest_edge" in self.size:
-            if self.do_center_crop:
-                pixels = _middle(pixels, _LONGEST_ASPECT * min(pixels.shape[-2:]))
-            height, width = pixels.shape[-2:]
-            edge, shortest = self.size["shortest_edge"], min(height, width)
-            if edge**2 * max(height, width) // shortest > _MAX_PIXELS:
-                raise InputError(
-                    f"an image of {height}x{width} pixels is too thin for shortest_edge={edge} without a crop"
-                )
-            pixels = resize_to(pixels, (edge * height // shortest, edge * width // shortest))
-        elif self.do_resize:
-            pixels = resize_to(pixels, (self.size["height"], self.size["width"]))
+    def _resize(self, pixels: Tensor, resize_to: Resizer) -> Tensor:
+        if not self.do_resize:
+            return pixels
+        if "height" in self.size:
+            return resize_to(pixels, (self.size["height"], self.size["width"]))
+        edge = self.size["shortest_edge"]
+        short_side = min(pixels.shape[-2:])
         if self.do_center_crop:
-            margins = []
-            for side, kept in (
-                (pixels.shape[-1], self.crop_size["width"]),
-                (pixels.shape[-2], self.crop_size["height"]),
-            ):
-                before = (round if self.round_crop else int)((side - kept) / 2)
-                margins += [-before, kept - side + before]
-            pixels = F.pad(pixels, margins, value=fill)  # negative margins crop
-        return pixels
+            pixels = _trim_to_middle(pixels, _MAX_ASPECT_RATIO * short_side)
+        height, width = pixels.shape[-2:]
+        size = (edge * height // short_side, edge * width // short_side)
+        if math.prod(size) > _MAX_PIXELS:
+            raise InputError(f"an image of {height}x{width} pixels is too thin for shortest_edge={edge} without a crop")
+        return resize_to(pixels, size)
+
+    def _center_crop(self, pixels: Tensor, fill: int) -> Tensor:
+        """A side that is too short is padded with `fill`."""
+        if not self.do_center_crop:
+            return pixels
+        padding = []
+        for axis, name in ((-1, "width"), (-2, "height")):
+            excess = pixels.shape[axis] - self.crop_size[name]
+            before = round(excess / 2) if self.round_crop else int(excess / 2)
+            padding += [-before, before - excess]
+        return F.pad(pixels, padding, value=fill)  # negative padding crops
+
+    def _mean_and_std(self) -> Tensor:
+        return torch.tensor([self.image_mean, self.image_std])[..., None, None]  # (2, channels, 1, 1)
 
     def encode(self, frames: Sequence[Tensor]) -> dict[str, Tensor]:
         if len({frame.shape for frame in frames}) > 1:
             raise InputError("images of different sizes cannot share a batch; give the processor a height and width")
-        # Float images already run from 0 to 1.
         scale = self.rescale_factor if self.do_rescale else 1.0
+        # Float images were rescaled when they were read.
         values = torch.stack([frame * scale if frame.dtype == torch.uint8 else frame for frame in frames])
         if self.do_normalize:
-            mean, std = torch.tensor([self.image_mean, self.image_std])[..., None, None]
+            mean, std = self._mean_and_std()
             values = (values - mean) / std
         return {"pixel_values": values.contiguous()}
 
     def preprocess(
         self, images: Any, segmentation_maps: Any = None, *, return_tensors: str | None = None, **settings: Any
     ) -> BatchFeature:
-        features = dict(super().preprocess(images, **settings))
+        processor = self._for_call(settings)
+        tensors = processor._encode_images(images)
         if segmentation_maps is not None:
-            processor = self.replace(**settings)
-            masks = as_list(segmentation_maps, image_axes=2)
-            features["labels"] = torch.stack([processor.resize_and_crop_mask(read_mask(mask)) for mask in masks])
-        return BatchFeature(features, tensor_type=return_tensors)
+            tensors["labels"] = processor._encode_masks(segmentation_maps)
+        return processor._as_batch(tensors, return_tensors)
+
+    def _encode_masks(self, masks: Any) -> Tensor:
+        ids = torch.stack([self.resize_and_crop_mask(read_mask(mask)) for mask in as_list(masks, image_axes=2)])
+        if not self.do_reduce_labels:
+            return ids
+        is_ignored = (ids == 0) | (ids == _IGNORE_INDEX)
+        return torch.where(is_ignored, _IGNORE_INDEX, ids - 1)
 
     def decode(self, pixel_values: Tensor) -> list[Image]:
         """(batch, channels, height, width) back to images."""
         values = pixel_values.detach().float().cpu()
         if self.do_normalize:
-            mean, std = torch.tensor([self.image_mean, self.image_std])[..., None, None]
+            mean, std = self._mean_and_std()
             values = values * std + mean
-        return [to_pil(image) for image in values / (255 * (self.rescale_factor if self.do_rescale else 1))]
+        white = 255 * self.rescale_factor if self.do_rescale else 255
+        return [to_pil(image) for image in values / white]
 
     def post_process_semantic_segmentation(
         self, outputs: Any, target_sizes: Sequence[tuple[int, int]] | None = None
     ) -> list[Tensor]:
         """One (height, width) map of class ids for each image, at its target size."""
-        logits = outputs["logits"].float()
+        logits = outputs["logits"].float()  # (batch, classes, rows, columns)
         if target_sizes is None:
             return list(logits.argmax(1))
         if self.do_center_crop:
             raise InputError("this processor crops the centre, so its masks do not cover the image; set a plain size")
-        return [_best_classes(image, tuple(map(int, size))) for image, size in zip(logits, target_sizes, strict=True)]
+        return [
+            _resize_and_argmax(image_logits, (int(height), int(width)))
+            for image_logits, (height, width) in zip(logits, target_sizes, strict=True)
+        ]

@@ -1,11 +1,11 @@
 """What a request may hold, and the reasons for refusing one."""
 
-import io
 from typing import NamedTuple
 
 from PIL import Image
 
-from ..models.images import opened
+from ..models.errors import FileError
+from ..models.images import read_header
 
 
 class Refusal(Exception):
@@ -28,12 +28,13 @@ class Limits(NamedTuple):
             raise self.too_long()
         too_large = Refusal(413, f"an image may have {self.max_pixels:,} pixels at most")
         try:
-            image = opened(io.BytesIO(content))
-        except Image.DecompressionBombError as error:
-            raise too_large from error
-        except Exception as error:  # header parsers raise all kinds
-            raise Refusal(400, "the upload is empty, or no image in a format that Pillow opens") from error
-        if image.format == "EPS":  # a program, which Pillow would hand to Ghostscript
+            header = read_header(content)
+        except FileError as error:
+            if isinstance(error.__cause__, Image.DecompressionBombError):
+                raise too_large from error
+            raise Refusal(400, str(error)) from error
+        if header.format == "EPS":  # a program, which Pillow would hand to Ghostscript
             raise Refusal(400, "PostScript files are not accepted")
-        if image.width * image.height > self.max_pixels:
+        # A TIFF file can have any number of bands, and four count as one pixel.
+        if header.width * header.height > self.max_pixels or header.num_values > 4 * self.max_pixels:
             raise too_large

@@ -1,19 +1,28 @@
 """The `predict.py` of an export, beside our own `predict`."""
 
+import contextlib
+import io
 import json
+import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+import tifffile
+import torch
 from cases import CASES
 from PIL import Image
-from tiny import detr_config, noise_image, scrambled, smooth_image, vit_config
+from tiny import detr_config, noise_image, save_image, scrambled, smooth_image, vit_config, vit_processor
 
 import hf_vit_igpt as ours
 from hf_vit_igpt import Predictor
 from hf_vit_igpt.convert import standalone_predict
+from hf_vit_igpt.convert.standalone import Exported
+from hf_vit_igpt.convert.to_openvino import to_openvino
 from hf_vit_igpt.models.base_processor import resize
 from hf_vit_igpt.models.images import read_image
 
@@ -32,10 +41,16 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 def script(*words, status=0):
-    command = [sys.executable, "-c", ALONE, "exported/predict.py", *map(str, words)]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == status, done.stderr
-    return [json.loads(line) for line in done.stdout.splitlines()]
+    """The lines that the script prints."""
+    main = runpy.run_path("exported/predict.py")["main"]
+    printed = io.StringIO()
+    with mock.patch.object(sys, "argv", ["predict.py", *map(str, words)]), contextlib.redirect_stdout(printed):
+        assert main() == status, printed.getvalue()
+    return [json.loads(line) for line in printed.getvalue().splitlines()]
+
+
+def run_alone(*words):
+    return subprocess.run([sys.executable, "-c", ALONE, *map(str, words)], capture_output=True, text=True)
 
 
 def assert_near(found, expected, key=None):
@@ -63,22 +78,93 @@ def photos():
     image.putalpha(noise_image(22, 37).convert("L").resize(image.size))
     image.save(folder / "clear.png")
     noise_image(5, 6).save(folder / "small.png")
+    planes = np.asarray(noise_image(9, 14), np.uint16).transpose(2, 0, 1) * 257
+    tifffile.imwrite(folder / "planar.tif", planes, photometric="rgb", planarconfig="separate")
     return folder
 
 
-@pytest.mark.parametrize(
-    ("name", "target"),
-    [("classifier", "onnx"), ("classifier", "openvino"), ("segmenter", "openvino"), ("detector", "openvino")],
-)
-def test_the_script_prints_our_lines(cli, request, photos, name, target):
-    folder = request.getfixturevalue(name)
-    cli("convert", folder, "--to", target, "--output_dir", "exported")
-    flags = ["--threshold", 0.01] if name == "detector" else []
-    expected = cli("predict", folder, photos, *flags).records
-    masks = {each["mask"]: np.asarray(Image.open(each["mask"])) for each in expected if "mask" in each}
-    assert_near(script(photos, *flags), expected)
+@pytest.mark.parametrize("target", ["onnx", "openvino"])
+def test_the_script_prints_our_lines_with_only_numpy_pillow_and_the_runtime(cli, classifier, photos, target):
+    cli("convert", classifier, "--to", target, "--output_dir", "exported")
+    expected = cli("predict", classifier, photos).records
+    assert_near(script(photos), expected)
+
+    done = run_alone("exported/predict.py", photos)
+    found = [json.loads(line) for line in done.stdout.splitlines()]
+    planar = [each["path"] for each in expected].index(str(photos / "planar.tif"))
+    assert "pip install tifffile" in found.pop(planar)["error"]
+    del expected[planar]
+    assert_near(found, expected)
+
+
+def test_the_script_has_no_torch_to_fall_back_on():
+    Path("other.py").write_text("import torch")
+    assert "No module named 'torch'" in run_alone("other.py").stderr
+
+
+def test_a_detectors_boxes_are_ours(cli, detector, photos):
+    cli("convert", detector, "--to", "openvino", "--output_dir", "exported")
+    assert_near(script(photos, "--threshold", 0.01), cli("predict", detector, photos, "--threshold", 0.01).records)
+
+
+@pytest.fixture(scope="module")
+def segmenter_export(segmenter, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("export")
+    ours.export(segmenter, folder, to="openvino")
+    return folder
+
+
+@pytest.fixture
+def exported_segmenter(segmenter_export):
+    shutil.copytree(segmenter_export, "exported")
+
+
+@pytest.mark.usefixtures("exported_segmenter")
+def test_masks_are_ours_and_either_command_replaces_the_others(cli, segmenter, photos):
+    found = script(photos)
+    masks = {each["mask"]: np.asarray(Image.open(each["mask"])) for each in found}
+    assert_near(found, cli("predict", segmenter, photos).records)
     for file, mask in masks.items():
         assert (np.asarray(Image.open(file)) == mask).mean() > 0.98
+    cli("predict", segmenter, photos, "--output_dir", "ours")
+    script(photos, "--output_dir", "ours")
+
+
+@pytest.mark.usefixtures("exported_segmenter")
+@pytest.mark.parametrize("kind", ["file", "link", "dangling link"])
+def test_a_users_file_is_never_replaced(photos, kind):
+    script(photos / "deep.png")
+    theirs = Path("predictions/small.overlay.png")
+    if kind == "file":
+        theirs.write_text("mine")
+    else:
+        theirs.symlink_to(Path("elsewhere.png").absolute())
+    if kind == "link":
+        theirs.write_text("mine")
+    refused, replaced = script(photos / "small.png", photos / "deep.png", status=1)
+    assert str(theirs) in refused["error"]
+    assert "mask" in replaced
+    assert not Path("predictions/small.mask.png").exists()
+    assert not theirs.exists() if kind == "dangling link" else theirs.read_text() == "mine"
+
+
+@pytest.mark.usefixtures("exported_segmenter")
+def test_results_beside_the_inputs_are_no_inputs_unless_they_are_named(photos):
+    first = script(photos, "--output_dir", photos)
+    assert script(photos, "--output_dir", photos) == first
+    refused, _ = script(photos / "small.png", photos / "small.mask.png", "--output_dir", photos, status=1)
+    assert "replace the input" in refused["error"]
+
+
+def test_a_task_that_names_no_kind_of_output_gets_the_graphs_outputs(tmp_path):
+    model, processor = scrambled(ours.PatchViTForImageClassification(vit_config()), 0.1), vit_processor()
+    (folder := tmp_path / "exported").mkdir()
+    with torch.no_grad():
+        exported = Exported(model, processor, []).eval()
+        to_openvino(exported, folder)
+        exported.write_settings(folder, "openvino", "counting", {"suffixes": {}})
+        expected = model(**processor(save_image(tmp_path / "a.png"))).logits[0].tolist()
+    assert script("a.png") == [{"path": "a.png", "logits": pytest.approx(expected, abs=1e-4)}]
 
 
 def test_a_restoration_is_chosen_and_tiled(cli, restorer, photos):
@@ -107,7 +193,7 @@ def test_a_detector_keeps_each_images_shape(photos, target):
             {"shortest_edge": 11}, do_center_crop=True, crop_size=8, round_crop=True, resample=3
         ),
         ours.PatchViTImageProcessor({"shortest_edge": 6}, do_center_crop=True, crop_size=8, image_mean=[0.1, 0.2, 0.3]),
-        ours.PatchViTImageProcessor(8, num_channels=1, rescale_first=True),
+        ours.PatchViTImageProcessor(8, num_channels=1, rescale_first=True, pixel_ranges={"integer": [9000, 50000]}),
     ],
 )
 def test_embeddings_follow_the_processor(photos, processor):
@@ -141,12 +227,6 @@ def test_int8_keeps_the_labels(cli, classifier, shades, target):
     ]
 
 
-def test_the_script_has_no_torch_to_fall_back_on():
-    Path("exported").mkdir()
-    Path("exported/predict.py").write_text("import torch")
-    script(status=1)
-
-
 def test_a_users_own_script_stays(cli, classifier):
     Path("exported").mkdir()
     Path("exported/predict.py").write_text("# mine")
@@ -156,7 +236,8 @@ def test_a_users_own_script_stays(cli, classifier):
 
 @pytest.mark.parametrize("resample", [Image.Resampling.BILINEAR, Image.Resampling.BICUBIC])
 @pytest.mark.parametrize("size", [(20, 33), (90, 200), (61, 7)])
-def test_the_script_resizes_bytes_as_pytorch_does(monkeypatch, resample, size):
-    monkeypatch.setattr(standalone_predict, "settings", lambda: {"resample": resample})
+def test_the_script_resizes_bytes_as_pytorch_does(resample, size):
     pixels = read_image(noise_image(61, 150))
-    np.testing.assert_array_equal(standalone_predict.resized(pixels.numpy(), *size), resize(pixels, size, resample))
+    np.testing.assert_array_equal(
+        standalone_predict.resize(pixels.numpy(), *size, resample), resize(pixels, size, resample)
+    )

@@ -6,9 +6,16 @@ import torch
 from PIL import Image
 from scipy.spatial.distance import cdist
 from tiny import noise_image
-from transformers import BitImageProcessor, ViTImageProcessor
+from transformers import (
+    AutoImageProcessor,
+    BitImageProcessor,
+    DetrImageProcessor,
+    ImageGPTImageProcessor,
+    SegformerImageProcessor,
+    ViTImageProcessor,
+)
 
-from hf_vit_igpt import IGPTImageProcessor, PatchViTImageProcessor
+from hf_vit_igpt import IGPTImageProcessor, IPTImageProcessor, PatchViTImageProcessor, QueryDETRImageProcessor
 from hf_vit_igpt.models.igpt_palette import nearest_colors, sample_pixels
 
 COLORS = [[0, 0, 0], [255, 0, 0], [0, 200, 40], [250, 250, 250]]
@@ -99,8 +106,117 @@ def test_a_new_size_or_channel_count_brings_the_other_settings_along():
 
 
 def test_an_unknown_setting_is_refused():
+    PatchViTImageProcessor().save_pretrained("ours")
     with pytest.raises(TypeError, match="do_resise"):
         PatchViTImageProcessor()(noise_image(), do_resise=False)
+    with pytest.raises(TypeError, match="do_resise"):
+        PatchViTImageProcessor(do_resise=False)
+    with pytest.raises(TypeError, match="do_resise"):
+        PatchViTImageProcessor.from_pretrained("ours", do_resise=False)
+
+
+def test_a_pipelines_model_arguments_are_handed_back():
+    PatchViTImageProcessor().save_pretrained("ours")
+    _, unused = PatchViTImageProcessor.from_pretrained("ours", dtype="float16", size=8, return_unused_kwargs=True)
+    assert unused == {"dtype": "float16"}
+
+
+CLUSTERS = (np.array(COLORS) / 127.5 - 1).tolist()
+SQUARE = {"height": 6, "width": 6}
+STOCK_PAIRS = {
+    "vit": (PatchViTImageProcessor, ViTImageProcessor, {"size": SQUARE}),
+    "detr": (QueryDETRImageProcessor, DetrImageProcessor, {"size": {"shortest_edge": 6, "longest_edge": 8}}),
+    "igpt": (IGPTImageProcessor, ImageGPTImageProcessor, {"size": SQUARE, "clusters": CLUSTERS}),
+    "ipt": (IPTImageProcessor, ViTImageProcessor, {"do_resize": False, "do_normalize": False}),
+}
+# Each with the families that refuse it.
+STOCK_ARGUMENTS = [
+    ({"do_convert_rgb": True, "device": "cpu", "data_format": "channels_first", "disable_grouping": True}, ""),
+    ({"do_convert_rgb": False}, ""),
+    ({"input_data_format": "channels_first"}, ""),
+    ({"input_data_format": "channels_last"}, ""),
+    ({"size": {"height": 4, "width": 5}, "resample": 3}, ""),
+    ({"do_resize": False}, "igpt"),
+    ({"do_resize": True}, "ipt"),
+    ({"do_rescale": False}, "igpt"),
+    ({"rescale_factor": 1 / 100}, "igpt"),
+    ({"do_normalize": False}, "igpt"),
+    ({"image_mean": [0.1, 0.2, 0.3], "image_std": 0.7}, "igpt"),
+    ({"do_center_crop": True, "crop_size": {"height": 9, "width": 3}}, "detr igpt"),
+    ({"do_pad": True}, "vit igpt ipt"),
+    ({"do_pad": False}, "detr"),
+    ({"pad_size": {"height": 20, "width": 20}}, "vit detr igpt ipt"),
+    ({"data_format": "channels_last"}, "vit detr igpt ipt"),
+]
+
+
+@pytest.mark.parametrize("family", STOCK_PAIRS)
+@pytest.mark.parametrize(("arguments", "refused_by"), STOCK_ARGUMENTS, ids=str)
+def test_a_stock_argument_works_alike_or_is_refused_by_name(family, arguments, refused_by):
+    our_class, stock_class, settings = STOCK_PAIRS[family]
+    # Either end of this array can hold the channels.
+    image = np.array(noise_image(3, 11)) if "input_data_format" in arguments else noise_image(10, 12)
+    stock_class(**settings).save_pretrained("plain")
+    stock = stock_class(**settings | arguments)
+    stock.save_pretrained("changed")
+    ways = {
+        "constructor": lambda: our_class(**settings | arguments)(image),
+        "call": lambda: our_class(**settings)(image, **arguments),
+        "from_pretrained": lambda: our_class.from_pretrained("plain", **arguments)(image),
+        "file": lambda: our_class.from_pretrained("changed")(image),
+    }
+    for way, process in ways.items():
+        if family in refused_by.split():
+            with pytest.raises(ValueError, match=next(iter(arguments))):
+                process()
+        else:
+            name = stock.model_input_names[0]
+            expected = stock(image, return_tensors="pt")[name]
+            torch.testing.assert_close(process()[name], expected, atol=1e-4, rtol=1e-5, check_dtype=False, msg=way)
+
+
+def test_a_calls_size_is_cropped_as_in_transformers():
+    stock = BitImageProcessor(size={"shortest_edge": 8}, crop_size=SQUARE)
+    call = {"images": noise_image(20, 30), "size": {"height": 9, "width": 12}, "return_tensors": "pt"}
+    ours = PatchViTImageProcessor.from_dict(stock.to_dict())
+    torch.testing.assert_close(ours(**call)["pixel_values"], stock(**call)["pixel_values"])
+
+
+def test_a_chosen_rescale_factor_applies_to_deep_images():
+    image = np.array(noise_image(), np.int32) * 16
+    stock = ViTImageProcessor(do_resize=False, rescale_factor=1 / 4095)
+    expected = stock(image, return_tensors="pt")["pixel_values"]
+    for dtype in (np.uint16, np.int32, np.float32):
+        torch.testing.assert_close(values(image.astype(dtype), rescale_factor=1 / 4095), expected)
+
+
+def test_reduced_labels_equal_segformers_and_are_saved():
+    PatchViTImageProcessor(13).save_pretrained("plain")
+    PatchViTImageProcessor.from_pretrained("plain", do_reduce_labels=True).save_pretrained("reducing")
+    mask = np.resize(np.array([0, 1, 2, 150, 255], np.uint8), (8, 8))
+    stock = SegformerImageProcessor(size=13, do_reduce_labels=True)
+    labels = AutoImageProcessor.from_pretrained("reducing")(noise_image(), mask)["labels"]
+    assert torch.equal(labels, stock(noise_image(), mask, return_tensors="pt")["labels"])
+
+
+def test_a_call_puts_its_tensors_on_the_device():
+    batch = PatchViTImageProcessor(8)(noise_image(), np.zeros((8, 8), int), device="meta", return_tensors="pt")
+    assert [tensor.device.type for tensor in batch.values()] == ["meta", "meta"]
+
+
+@pytest.mark.parametrize(
+    ("process", "name"),
+    [
+        (lambda: values(noise_image().convert("RGBA"), do_convert_rgb=False), "do_convert_rgb"),
+        (lambda: values(noise_image(), do_convert_rgb=True, num_channels=1), "do_convert_rgb"),
+        (lambda: IGPTImageProcessor(COLORS)(noise_image(), do_color_quantize=False), "do_color_quantize"),
+        (lambda: QueryDETRImageProcessor()(noise_image(), {"image_id": 0, "annotations": []}), "annotations"),
+        (lambda: PatchViTImageProcessor.from_dict({"image_processor_type": "MobileViTImageProcessor"}), "do_flip"),
+    ],
+)
+def test_what_only_a_stock_processor_does_is_refused(process, name):
+    with pytest.raises((ValueError, TypeError), match=name):
+        process()
 
 
 @pytest.mark.parametrize("convert", [list, np.array, torch.tensor])
