@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 from scipy import ndimage
 
-from ..models.images import LUMA
+from ..models.image_files import LUMA
 
 COMPARED_SIDE = 256
 _PREVIEW_SIDE = 80  # most pairs already differ at this size, which takes a tenth of the time
