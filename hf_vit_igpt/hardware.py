@@ -5,6 +5,7 @@ import os
 import platform
 import shutil
 import tempfile
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
@@ -104,6 +105,19 @@ def writable_folder(preferred: str | Path) -> Path:
     except OSError:
         return _temporary_replacement(folder)
     return folder
+
+
+def ensure_writable_hub_cache() -> None:
+    """If the Hub's cache is read-only, download into a temporary one, which links to all that the real one holds."""
+    real_cache = Path(constants.HF_HUB_CACHE).expanduser()
+    folder = writable_folder(real_cache)
+    if folder == real_cache:
+        return
+    with suppress(OSError):  # the real cache may be missing or unreadable
+        for repository in real_cache.glob("*--*"):
+            (folder / repository.name).symlink_to(repository.absolute())
+    constants.HF_HUB_CACHE = str(folder)
+    os.environ["HF_XET_CACHE"] = str(writable_folder(constants.HF_XET_CACHE))
 
 
 @cache

@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from transformers import AutoModel, PreTrainedConfig
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
+from ..hardware import ensure_writable_hub_cache
 from ..hub_errors import explain_hub_errors
 from ..models.auto import FAMILIES, Family
 from ..models.base_model import VisionPreTrainedModel
@@ -26,6 +27,7 @@ ModelClass = type[VisionPreTrainedModel]
 
 def resolve_model_path(source: str | os.PathLike) -> str:
     """Expand `~`, and download `owner/name@revision` to a folder. Any other name comes back as it is."""
+    ensure_writable_hub_cache()  # every name passes through here before anything is downloaded
     repo_id, _, revision = os.fspath(source).partition("@")
     if not revision or not is_hub_id(repo_id) or os.path.exists(source):
         return os.path.expanduser(source)
