@@ -27,6 +27,7 @@ from .models.transgan_processor import TransGANImageProcessor
 from .models.transreid import TransReIDForReidentification, TransReIDModel
 from .models.transreid_config import TransReIDConfig
 from .models.vit import PatchViTModel
+from .models.vit_backbone import PatchViTBackbone
 from .models.vit_classification import PatchViTForImageClassification
 from .models.vit_config import PatchViTConfig
 from .models.vit_masked import PatchViTForMaskedImageModeling
@@ -62,6 +63,7 @@ __all__ = [
     "IPTImageProcessor",
     "IPTModel",
     "InputError",
+    "PatchViTBackbone",
     "PatchViTConfig",
     "PatchViTForImageClassification",
     "PatchViTForMaskedImageModeling",

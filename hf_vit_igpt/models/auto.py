@@ -46,8 +46,9 @@ class Family:
 
     @property
     def models(self) -> dict[type, type[VisionPreTrainedModel]]:
-        """The model classes, by their Auto class."""
-        return {getattr(transformers, model._auto_class): model for model in self.config_class.model_classes()}
+        """The classes that the tasks use, by their Auto class. An `AutoBackbone` serves only stock models."""
+        models = [model for model in self.config_class.model_classes() if model._auto_class != "AutoBackbone"]
+        return {getattr(transformers, model._auto_class): model for model in models}
 
 
 FAMILIES = (
@@ -79,14 +80,16 @@ _PIPELINES = (
 def register_auto_classes() -> None:
     for family in FAMILIES:
         AutoConfig.register(family.config_class.model_type, family.config_class)
-        # One class answers for both back ends; naming only one would log a fallback warning.
+        # One class answers for both backends; naming only one would log a fallback warning.
         backends = dict.fromkeys(("torchvision", "pil"), family.processor_class)
         AutoImageProcessor.register(family.config_class, image_processor_classes=backends)
-        for auto_class, model_class in family.models.items():
-            auto_class.register(family.config_class, model_class)  # type: ignore[attr-defined]
+        for model_class in family.config_class.model_classes():
+            auto_class = getattr(transformers, model_class._auto_class)
+            auto_class.register(family.config_class, model_class)
             if auto_class in _NAME_TABLES:
                 _NAME_TABLES[auto_class][family.config_class.model_type] = model_class.__name__
-    for pipeline in _PIPELINES:  # they read no video, but look for a video processor, and ask whether to run its code
+    # These pipelines read no video, but would look for a video processor, and ask whether to run its code.
+    for pipeline in _PIPELINES:
         pipeline._load_video_processor = False
     generators = IGPTForCausalImageModeling, IGPTForMaskedImageModeling
     PIPELINE_REGISTRY.register_pipeline("image-completion", ImageCompletionPipeline, generators, type="image")

@@ -1,4 +1,4 @@
-"""Reading and cutting a stack of blocks at any depth."""
+"""Taking features from any layer of a stack of blocks, and truncating the stack there."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,7 +29,7 @@ class BackboneMixin:
     engine: Callable[..., Tensor] | None = None
 
     def _run(self, run: BlockRunner, hidden: Tensor, **options: Any) -> Tensor:
-        if self.engine is not None and not (run.keeps_any or "cache" in options):
+        if self.engine is not None and not run.runs_in_full and "cache" not in options:
             return self.engine(hidden, **options)
         return run(self.blocks, hidden, **options)
 

@@ -15,6 +15,7 @@ from transformers.conversion_mapping import register_checkpoint_conversion_mappi
 from .adapters import find_adapter_base
 from .base_config import VisionConfig
 from .errors import InputError, summarize_keys
+from .layers import MultiHeadAttention
 from .logs import suppress_logs
 from .migrations import migrate
 from .ood import OODDetector
@@ -53,6 +54,8 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
     _adaptable_fields: ClassVar[tuple[str, ...]] = ()
     # Children of the backbone that, like a head, may be newly initialised when the class or the config changes.
     _added_parts: ClassVar[tuple[str, ...]] = ()
+    # Tensors that an argument of the constructor adds, and that any checkpoint may therefore lack.
+    _optional_keys: ClassVar[tuple[str, ...]] = ()
     # The outputs of a head that are scored and exported.
     main_outputs: ClassVar[tuple[str, ...]] = ("logits",)
     # The methods through which inference runs.
@@ -67,7 +70,15 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
         if self.config.num_ood_directions and self._num_classifier_features:
             directions = torch.zeros(self.config.num_ood_directions, self._num_classifier_features)
             self.ood_detector = OODDetector(directions, threshold=0.0)
+        for module in self.modules():
+            if isinstance(module, MultiHeadAttention):
+                module.config = self.config
         super().post_init()
+
+    @classmethod
+    def _can_set_attn_implementation(cls) -> bool:
+        """transformers guesses this from a model's source file, which does not hold our attention layers."""
+        return True
 
     def _init_weights(self, module: nn.Module) -> None:
         # Each rule belongs to a leaf layer, because transformers skips modules that own no tensor.
@@ -316,10 +327,8 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
 
     def _is_backbone_key(self, key: str) -> bool:
         """Whether a tensor belongs to the part of the backbone that every checkpoint must fill."""
-        key = key.removeprefix(f"{self.base_model_prefix}.")
-        if any(key == part or key.startswith(f"{part}.") for part in self._added_parts):
-            return False
-        return key.split(".")[0] in dict(self.base_model.named_children())
+        part = key.removeprefix(f"{self.base_model_prefix}.").split(".")[0]
+        return part in dict(self.base_model.named_children()) and part not in self._added_parts
 
     def _differs_from(self, saved: VisionConfig, *names: str) -> bool:
         return any(getattr(self.config, name, None) != getattr(saved, name, None) for name in names)
@@ -334,6 +343,7 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
             refused = set(untrained)
         else:  # the head may be new
             refused = set(filter(self._is_backbone_key, untrained))
+        refused -= set(self._optional_keys)
         if allow_mismatch:
             refused -= mismatched
         if refused:

@@ -23,9 +23,14 @@ class PooledClassifier:
         *,
         smoothing: float = 0.0,
         class_weights: Tensor | None = None,
+        num_items_in_batch: Tensor | int | None = None,
         **kwargs: Any,
     ) -> ImageClassifierOutput:
         outputs = self.base_model(pixel_values, pooled_only=True, return_dict=True, **kwargs)
         logits = self.classifier(self._pooled(outputs))
-        loss = None if labels is None else classification_loss(self.config, logits, labels, smoothing, class_weights)
-        return ImageClassifierOutput(loss, logits, outputs.hidden_states, outputs.attentions)
+        loss = None
+        if labels is not None:
+            loss = classification_loss(self.config, logits, labels, smoothing, class_weights, num_items_in_batch)
+        return ImageClassifierOutput(
+            loss=loss, logits=logits, hidden_states=outputs.hidden_states, attentions=outputs.attentions
+        )

@@ -108,8 +108,9 @@ class StagedCvTConfig(VisionConfig):
 
     @classmethod
     def fields_for_data(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
-        keeps_size = preset == "cvt-nano" and image_size and max(image_size) <= 64
-        return {"num_channels": num_channels} | ({"image_size": image_size} if keeps_size else {})
+        if preset == "cvt-nano" and image_size is not None and max(image_size) <= 64:
+            return {"num_channels": num_channels, "image_size": image_size}
+        return {"num_channels": num_channels}
 
     @classmethod
     def translate(cls, foreign: dict[str, Any]) -> dict[str, Any]:
@@ -117,8 +118,8 @@ class StagedCvTConfig(VisionConfig):
             foreign, "StagedCvT", qkv_projection_method="dw_bn", kernel_qkv=3, padding_kv=1, padding_q=1, stride_q=1
         )
         stock = AutoConfig.for_model(**foreign)  # fills in the defaults that older files leave out
-        count = len(stock.depth)
-        if any(stock.cls_token[: count - 1]) or len(set(stock.qkv_bias[:count])) > 1:
+        num_stages = len(stock.depth)
+        if any(stock.cls_token[: num_stages - 1]) or len(set(stock.qkv_bias[:num_stages])) > 1:
             raise InputError("StagedCvT has a class token in its last stage alone, and one qkv_bias for all stages")
         names = {
             "hidden_sizes": "embed_dim",
@@ -131,10 +132,10 @@ class StagedCvTConfig(VisionConfig):
         }
         is_classifier = "CvtForImageClassification" in (stock.architectures or [])
         return {
-            **{ours: getattr(stock, theirs)[:count] for ours, theirs in names.items()},
-            "intermediate_sizes": [int(stock.embed_dim[stage] * stock.mlp_ratio[stage]) for stage in range(count)],
+            **{ours: getattr(stock, theirs)[:num_stages] for ours, theirs in names.items()},
+            "intermediate_sizes": [int(stock.embed_dim[stage] * stock.mlp_ratio[stage]) for stage in range(num_stages)],
             "qkv_bias": stock.qkv_bias[0],
-            "pooling": "cls" if stock.cls_token[count - 1] else "mean",
+            "pooling": "cls" if stock.cls_token[num_stages - 1] else "mean",
             "image_size": foreign.get("image_size", 224),
             "num_channels": stock.num_channels,
             "hidden_dropout_prob": stock.drop_rate[-1],

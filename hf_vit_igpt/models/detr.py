@@ -10,14 +10,15 @@ from torch.nn import functional as F
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import ModelOutput, can_return_tuple
 
+from .arguments import refuse_unused_arguments
 from .base_config import MAX_PATCHES
 from .base_model import VisionPreTrainedModel
 from .detr_config import QueryDETRConfig
 from .detr_loss import Labels, set_loss
 from .detr_resnet import ResNet
-from .embeddings import check_pixel_values
+from .embeddings import check_pixel_values, grid_to_tokens
 from .errors import InputError
-from .layers import MLP, Attention, BlockRunner, output_layer, with_std
+from .layers import MLP, Attention, BlockRunner, output_layer, select_hidden_states, with_std
 
 
 @dataclass
@@ -35,12 +36,13 @@ class DetectionOutput(ModelOutput):
     pred_boxes: Tensor | None = None  # (batch, queries, 4): centre and size, as fractions of the unpadded image
     hidden_states: tuple[Tensor, ...] | None = None
     attentions: tuple[Tensor, ...] | None = None
-    target_size: Tensor | None = None  # the object-detection pipeline puts the photo's size here
+    target_size: Tensor | None = None  # the object-detection pipeline puts the image's size here
 
 
 def cell_positions(is_real: Tensor, width: int) -> Tensor:
     """Sines of each cell's place in its own image, from (batch, rows, columns) to (batch, cells, width)."""
-    down, across = is_real.float().cumsum(1), is_real.float().cumsum(2)
+    down = is_real.float().cumsum(1)
+    across = is_real.float().cumsum(2)
     fractions = torch.stack([down / (down[:, -1:] + 1e-6), across / (across[:, :, -1:] + 1e-6)], dim=-1)
     periods = 10_000 ** (torch.arange(width // 4, device=is_real.device) / (width // 4))
     angles = 2 * math.pi * fractions[..., None] / periods  # (batch, rows, columns, 2, width / 4)
@@ -60,8 +62,9 @@ class EncoderBlock(GradientCheckpointingLayer):
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
 
     def _attend(self, hidden: Tensor, positions: Tensor, mask: Tensor | None, explicit: bool) -> Tensor:
-        placed = hidden + positions
-        return self.norm1(hidden + self.dropout(self.attention(placed, placed, hidden, mask, explicit)[0]))
+        with_positions = hidden + positions
+        attended, _ = self.attention(with_positions, with_positions, hidden, mask, explicit)
+        return self.norm1(hidden + self.dropout(attended))
 
     def _feed_forward(self, hidden: Tensor) -> Tensor:
         return self.norm2(hidden + self.dropout(self.mlp(hidden)))
@@ -80,8 +83,8 @@ class DecoderBlock(EncoderBlock):
         self, hidden: Tensor, queries: Tensor, keys: Tensor, cells: Tensor, mask: Tensor | None, explicit: bool
     ) -> tuple[Tensor, Tensor | None]:
         hidden = self._attend(hidden, queries, None, explicit)
-        seen, weights = self.cross_attention(hidden + queries, keys, cells, mask, explicit)
-        return self._feed_forward(self.cross_norm(hidden + self.dropout(seen))), weights
+        attended, weights = self.cross_attention(hidden + queries, keys, cells, mask, explicit)
+        return self._feed_forward(self.cross_norm(hidden + self.dropout(attended))), weights
 
 
 class QueryDETRPreTrainedModel(VisionPreTrainedModel):
@@ -132,15 +135,15 @@ class QueryDETRModel(QueryDETRPreTrainedModel):
         """The cells and their positions, (batch, cells, width), and which are no padding, (batch, cells)."""
         check_pixel_values(pixel_values, 3)
         height, width = pixel_values.shape[2:]
-        if not torch.compiler.is_compiling() and height * width > MAX_PATCHES * 4 ** (
-            len(self.config.resnet_depths) + 1
-        ):
+        pixels_per_cell = 4 ** (len(self.config.resnet_depths) + 1)
+        if not torch.compiler.is_compiling() and height * width > MAX_PATCHES * pixels_per_cell:
             raise InputError(f"an image of {height}x{width} pixels makes more than the limit of {MAX_PATCHES} cells")
         dtype = self.queries.weight.dtype
         grid = self.input_projection(self.resnet(pixel_values.to(dtype)))  # (batch, width, rows, columns)
         shown = torch.ones_like(grid[:, :1]) if pixel_mask is None else pixel_mask[:, None]
         is_real = F.interpolate(shown.float(), grid.shape[2:])[:, 0] > 0
-        cells, positions = grid.flatten(2).mT.to(dtype), cell_positions(is_real, grid.shape[1]).to(dtype)
+        cells = grid_to_tokens(grid).to(dtype)
+        positions = cell_positions(is_real, grid.shape[1]).to(dtype)
         for block in self.encoder_blocks:
             cells = block(cells, positions, is_real.flatten(1)[:, None, None], explicit)
         return cells, positions, is_real.flatten(1)
@@ -150,23 +153,32 @@ class QueryDETRModel(QueryDETRPreTrainedModel):
         self,
         pixel_values: Tensor,
         pixel_mask: Tensor | None = None,
+        *,
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
         **kwargs: Any,
     ) -> QueryDETRModelOutput:
         """`pixel_mask`, (batch, height, width), is 0 on padding. Hidden states have passed the final norm."""
+        refuse_unused_arguments(self, kwargs)
         run = BlockRunner(self.config, output_hidden_states, output_attentions)
         cells, positions, is_real = self._encode(pixel_values, pixel_mask, run.explicit)
-        keys, queries = cells + positions, self.queries.weight.expand(cells.shape[0], -1, -1)
+        keys = cells + positions
+        queries = self.queries.weight.expand(cells.shape[0], -1, -1)
         hidden = torch.zeros_like(queries)
         run.keep(hidden)
         for block in self.decoder_blocks:
             hidden, weights = block(hidden, queries, keys, cells, is_real[:, None, None], run.explicit)
-            run.keep(normed := self.norm(hidden), weights)
+            normed = self.norm(hidden)
+            run.keep(normed, weights)
             if self.config.norm_between_layers:
                 hidden = normed
         pooled = (cells * is_real[..., None]).sum(1) / is_real.sum(1, keepdim=True)
-        return QueryDETRModelOutput(self.norm(hidden), pooled, run.hidden_states, run.attentions)
+        return QueryDETRModelOutput(
+            last_hidden_state=self.norm(hidden),
+            pooler_output=pooled,
+            hidden_states=run.hidden_states,
+            attentions=run.attentions,
+        )
 
 
 class QueryDETRForObjectDetection(QueryDETRPreTrainedModel):
@@ -197,14 +209,22 @@ class QueryDETRForObjectDetection(QueryDETRPreTrainedModel):
 
         transformers' list of `class_labels` and `boxes` works too.
         """
-        keep_hidden = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
-        scores_earlier = labels is not None and self.config.auxiliary_loss
-        outputs = self.detr(pixel_values, pixel_mask, keep_hidden or scores_earlier, return_dict=True, **kwargs)
-        earlier = outputs.hidden_states[1:-1] if scores_earlier else ()
+        if output_hidden_states is None:
+            output_hidden_states = self.config.output_hidden_states
+        has_auxiliary_loss = labels is not None and self.config.auxiliary_loss
+        needs_layers = has_auxiliary_loss or output_hidden_states is not False
+        outputs = self.detr(pixel_values, pixel_mask, output_hidden_states=needs_layers, return_dict=True, **kwargs)
+        earlier = outputs.hidden_states[1:-1] if has_auxiliary_loss else ()
         states = torch.stack([*earlier, outputs.last_hidden_state])  # (layers, batch, queries, width)
         with torch.autocast(states.device.type, enabled=False):  # bf16 would move a box by several pixels
             states = states.to(self.detr.norm.weight.dtype)
-            logits, boxes = self.classifier(states), self.box_head(states).sigmoid()
+            logits = self.classifier(states)
+            boxes = self.box_head(states).sigmoid()
         loss = None if labels is None else set_loss(self.config, logits, boxes, labels)
-        hidden_states = outputs.hidden_states if keep_hidden else None
-        return DetectionOutput(loss, logits[-1], boxes[-1], hidden_states, outputs.attentions)
+        return DetectionOutput(
+            loss=loss,
+            logits=logits[-1],
+            pred_boxes=boxes[-1],
+            hidden_states=select_hidden_states(outputs.hidden_states, output_hidden_states),
+            attentions=outputs.attentions,
+        )

@@ -27,7 +27,14 @@ _FIELDS = {
     "attention_dropout": "attention_probs_dropout_prob",
     "num_queries": "num_queries",
 }
-_LOSS_FIELDS = "class_cost bbox_cost giou_cost bbox_loss_coefficient giou_loss_coefficient eos_coefficient".split()  # noqa: SIM905
+_LOSS_FIELDS = (
+    "class_cost",
+    "bbox_cost",
+    "giou_cost",
+    "bbox_loss_coefficient",
+    "giou_loss_coefficient",
+    "eos_coefficient",
+)
 
 # Applied in order. They cover the names on the Hub and those that transformers 5 uses in memory.
 _RENAMINGS = (
@@ -62,7 +69,7 @@ _RENAMINGS = (
 )
 
 
-def _resnet(foreign: dict[str, Any]) -> Any:
+def _resnet_config(foreign: dict[str, Any]) -> Any:
     backbone = foreign.get("backbone_config") or {"backbone": foreign.get("backbone") or "resnet50"}
     require_foreign(backbone, "QueryDETR", downsample_in_first_stage=False, downsample_in_bottleneck=False)
     require_foreign(backbone, "QueryDETR", hidden_act="relu", output_stride=32, num_channels=3)
@@ -70,9 +77,10 @@ def _resnet(foreign: dict[str, Any]) -> Any:
         names = ("layer_type", "embedding_size", "hidden_sizes", "depths")
         return ResNetConfig(**{name: backbone[name] for name in names if name in backbone})
     name = backbone.get("backbone") or backbone.get("architecture") or backbone.get("model_type")
-    if (known := _TIMM_RESNETS.get(str(name).removeprefix("timm/").partition(".")[0])) is None:
+    architecture = str(name).removeprefix("timm/").partition(".")[0]
+    if architecture not in _TIMM_RESNETS:
         raise InputError(f"this checkpoint has a {name} backbone; QueryDETR has {', '.join(_TIMM_RESNETS)}")
-    return ResNetConfig(**known)
+    return ResNetConfig(**_TIMM_RESNETS[architecture])
 
 
 def translate_config(foreign: dict[str, Any]) -> dict[str, Any]:
@@ -87,7 +95,8 @@ def translate_config(foreign: dict[str, Any]) -> dict[str, Any]:
         decoder_attention_heads=foreign.get("encoder_attention_heads", 8),
         decoder_ffn_dim=foreign.get("encoder_ffn_dim", 2048),
     )
-    resnet, auxiliary = _resnet(foreign), foreign.get("auxiliary_loss", False)
+    resnet = _resnet_config(foreign)
+    auxiliary = foreign.get("auxiliary_loss", False)
     return {
         **{ours: foreign[theirs] for theirs, ours in _FIELDS.items() if theirs in foreign},
         **{name: float(foreign[name]) for name in _LOSS_FIELDS if name in foreign},

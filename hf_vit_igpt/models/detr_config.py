@@ -85,7 +85,9 @@ class QueryDETRConfig(VisionConfig):
 
     @classmethod
     def fields_for_data(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
-        return {"image_size": image_size} if preset == "detr-nano" and image_size and max(image_size) <= 256 else {}
+        if preset == "detr-nano" and image_size is not None and max(image_size) <= 256:
+            return {"image_size": image_size}
+        return {}
 
     @classmethod
     def translate(cls, foreign: dict[str, Any]) -> dict[str, Any]:

@@ -19,20 +19,24 @@ def corners(boxes: Tensor) -> Tensor:
 
 
 def generalized_iou(first: Tensor, second: Tensor) -> Tensor:
-    """Of boxes by centre and size, whose leading axes broadcast."""
-    (low, high), (other_low, other_high) = corners(first).chunk(2, -1), corners(second).chunk(2, -1)
-    shared = (high.minimum(other_high) - low.maximum(other_low)).clamp(min=0).prod(-1)
+    """The generalised IoU of boxes given by centre and size. Their leading axes broadcast."""
+    low, high = corners(first).chunk(2, -1)
+    other_low, other_high = corners(second).chunk(2, -1)
+    intersection = (high.minimum(other_high) - low.maximum(other_low)).clamp(min=0).prod(-1)
     hull = (high.maximum(other_high) - low.minimum(other_low)).prod(-1).clamp(min=1e-12)
-    union = (first[..., 2:].prod(-1) + second[..., 2:].prod(-1) - shared).clamp(min=1e-12)
-    return shared / union - (hull - union) / hull
+    union = (first[..., 2:].prod(-1) + second[..., 2:].prod(-1) - intersection).clamp(min=1e-12)
+    return intersection / union - (hull - union) / hull
 
 
-def _by_image(config: QueryDETRConfig, labels: Labels) -> list[tuple[Tensor, Tensor]]:
+def _split_targets(config: QueryDETRConfig, labels: Labels) -> list[tuple[Tensor, Tensor]]:
+    """Each image's classes, (objects,), and boxes, (objects, 4)."""
     if isinstance(labels, Tensor):
-        targets = [(real[:, 0].long(), real[:, 1:].float()) for real in (rows[rows[:, 0] >= 0] for rows in labels)]
+        unpadded = [rows[rows[:, 0] >= 0] for rows in labels]
+        targets = [(rows[:, 0].long(), rows[:, 1:].float()) for rows in unpadded]
     else:
         targets = [(image["class_labels"].long(), image["boxes"].float().view(-1, 4)) for image in labels]
-    classes, boxes = map(torch.cat, zip(*targets, strict=True))
+    classes = torch.cat([image_classes for image_classes, _ in targets])
+    boxes = torch.cat([image_boxes for _, image_boxes in targets])
     if ((boxes < 0) | (boxes > 1 + 1e-3)).any():
         raise InputError("boxes in labels are (centre x, centre y, width, height), as fractions of the unpadded image")
     if ((classes < 0) | (classes >= config.num_labels)).any():
@@ -44,7 +48,7 @@ def _by_image(config: QueryDETRConfig, labels: Labels) -> list[tuple[Tensor, Ten
 def match(
     config: QueryDETRConfig, logits: Tensor, boxes: Tensor, classes: Tensor, true_boxes: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The cheapest pairs of one image's queries and objects, as two lists of indices."""
+    """Hungarian matching: the cheapest pairs of one image's queries and objects, as two tensors of indices."""
     try:  # guarded, so that saved models load where SciPy is absent
         from scipy.optimize import linear_sum_assignment
     except ImportError as error:
@@ -61,7 +65,9 @@ def match(
 
 def set_loss(config: QueryDETRConfig, logits: Tensor, boxes: Tensor, labels: Labels) -> Tensor:
     """Summed over the first axis of (layers, batch, queries, ...). As in the paper, a mean over a batch's boxes."""
-    logits, boxes, targets = logits.float(), boxes.float(), _by_image(config, labels)
+    logits = logits.float()
+    boxes = boxes.float()
+    targets = _split_targets(config, labels)
     if len(targets) != logits.shape[1]:
         raise InputError(f"got labels for {len(targets)} images, and a batch of {logits.shape[1]}")
     true_classes = torch.full(logits.shape[:3], config.num_labels, device=logits.device)  # the last is "no object"
@@ -69,11 +75,14 @@ def set_loss(config: QueryDETRConfig, logits: Tensor, boxes: Tensor, labels: Lab
     for layer in range(len(logits)):
         for image, (classes, objects) in enumerate(targets):
             queries, chosen = match(config, logits[layer, image], boxes[layer, image], classes, objects)
-            true_classes[layer, image, queries], true_boxes[layer, image, queries] = classes[chosen], objects[chosen]
+            true_classes[layer, image, queries] = classes[chosen]
+            true_boxes[layer, image, queries] = objects[chosen]
     weights = F.pad(logits.new_ones(config.num_labels), (0, 1), value=config.eos_coefficient)
     class_loss = len(logits) * F.cross_entropy(logits.flatten(0, 2), true_classes.flatten(), weights)
     is_matched = true_classes < config.num_labels
-    found, wanted = boxes[is_matched], true_boxes[is_matched]
-    box_loss = config.bbox_loss_coefficient * (found - wanted).abs().sum()
-    box_loss = box_loss + config.giou_loss_coefficient * (1 - generalized_iou(found, wanted)).sum()
-    return class_loss + box_loss / max(1, sum(len(classes) for classes, _ in targets))
+    predicted = boxes[is_matched]
+    matched = true_boxes[is_matched]
+    box_loss = config.bbox_loss_coefficient * (predicted - matched).abs().sum()
+    box_loss = box_loss + config.giou_loss_coefficient * (1 - generalized_iou(predicted, matched)).sum()
+    num_boxes = sum(len(classes) for classes, _ in targets)
+    return class_loss + box_loss / max(1, num_boxes)

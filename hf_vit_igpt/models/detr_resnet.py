@@ -18,29 +18,35 @@ _EPSILON = 1e-5
 class FrozenNorm(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.weight, self.running_var = nn.Buffer(torch.ones(width)), nn.Buffer(torch.ones(width))
-        self.bias, self.running_mean = nn.Buffer(torch.zeros(width)), nn.Buffer(torch.zeros(width))
+        self.weight = nn.Buffer(torch.ones(width))
+        self.bias = nn.Buffer(torch.zeros(width))
+        self.running_mean = nn.Buffer(torch.zeros(width))
+        self.running_var = nn.Buffer(torch.ones(width))
 
     def initialize(self) -> None:
-        for name, values in self.named_buffers():
-            initialization.constant_(values, float(name in ("weight", "running_var")))
+        initialization.ones_(self.weight)
+        initialization.zeros_(self.bias)
+        initialization.zeros_(self.running_mean)
+        initialization.ones_(self.running_var)
 
 
 class FoldedConvolution(nn.Module):
-    """Scaling the filters costs far less than scaling their outputs."""
+    """A convolution with its frozen batch norm. Scaling the filters costs far less than scaling their outputs."""
 
     def __init__(self, plain: Any) -> None:
         super().__init__()
         self.convolution = with_std(plain.convolution, plain.convolution.weight[0].numel() ** -0.5)
         self.normalization = FrozenNorm(plain.convolution.out_channels)
-        self.rectifies = isinstance(getattr(plain, "activation", None), nn.ReLU)
+        self.has_relu = isinstance(getattr(plain, "activation", None), nn.ReLU)
 
     def forward(self, grid: Tensor) -> Tensor:
-        layer, norm = self.convolution, self.normalization
+        layer = self.convolution
+        norm = self.normalization
         scale = norm.weight * (norm.running_var + _EPSILON).rsqrt()
-        weight, bias = layer.weight * scale[:, None, None, None], norm.bias - norm.running_mean * scale
+        weight = layer.weight * scale[:, None, None, None]
+        bias = norm.bias - norm.running_mean * scale
         grid = F.conv2d(grid, weight, bias, layer.stride, layer.padding)
-        return grid.relu_() if self.rectifies else grid
+        return grid.relu_() if self.has_relu else grid
 
 
 class ResNet(nn.Module):
@@ -48,7 +54,8 @@ class ResNet(nn.Module):
         super().__init__()
         shape = {"hidden_sizes": config.resnet_sizes, "depths": config.resnet_depths, "layer_type": config.resnet_block}
         stock = ResNetConfig(embedding_size=config.resnet_stem_size, **shape)
-        self.embedder, self.encoder = ResNetEmbeddings(stock), ResNetEncoder(stock)
+        self.embedder = ResNetEmbeddings(stock)
+        self.encoder = ResNetEncoder(stock)
         for name, module in list(self.named_modules()):
             if hasattr(module, "normalization"):
                 self.set_submodule(name, FoldedConvolution(module))

@@ -14,6 +14,16 @@ from .errors import InputError
 Grid = tuple[int, int]  # rows and columns of patches
 
 
+def grid_to_tokens(grid: Tensor) -> Tensor:
+    """From (batch, width, rows, columns) to (batch, rows * columns, width)."""
+    return grid.flatten(2).transpose(1, 2)  # not `.mT`, which OpenVINO cannot convert
+
+
+def tokens_to_grid(tokens: Tensor, grid: Grid) -> Tensor:
+    """From (batch, rows * columns, width) to (batch, width, rows, columns)."""
+    return tokens.transpose(1, 2).unflatten(-1, grid)
+
+
 def check_pixel_values(pixel_values: Tensor, num_channels: int) -> None:
     if pixel_values.ndim != 4 or pixel_values.shape[1] != num_channels:
         expected = f"(batch, {num_channels}, height, width)"
@@ -30,18 +40,20 @@ def sine_positions(rows: int, columns: int, width: int) -> Tensor:
     return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)[:, :width]
 
 
-def start_from_sines(positions: Tensor, grid: Grid) -> None:
-    """The table is learned, but this start spares a short run from discovering the grid."""
+def init_with_sines(positions: Tensor, grid: Grid) -> None:
+    """Initialise a learned position table with sines, so that a short run need not discover the grid."""
     table = sine_positions(*grid, positions.shape[-1])
-    initialization.copy_(positions, F.pad(table, (0, 0, positions.shape[1] - len(table), 0))[None])
+    num_prefix_tokens = positions.shape[1] - len(table)
+    initialization.copy_(positions, F.pad(table, (0, 0, num_prefix_tokens, 0))[None])
 
 
-class PixelReader(nn.Module):
+class ConvStem(nn.Module):
     """A model's first layer: the convolution `patchify`."""
 
     def __init__(self, config: VisionConfig, patchify: nn.Conv2d) -> None:
         super().__init__()
-        self.config, self.patchify = config, patchify
+        self.config = config
+        self.patchify = patchify
 
     @torch.no_grad()
     def set_num_channels(self, num_channels: int) -> None:
@@ -55,26 +67,28 @@ class PixelReader(nn.Module):
             sources = torch.arange(num_channels, device=old.device) % old.shape[1]
             new = old[:, sources] / sources.bincount()[sources, None, None]
         self.patchify.weight = nn.Parameter(new)
-        self.patchify.in_channels = self.config.num_channels = num_channels
+        self.patchify.in_channels = num_channels
+        self.config.num_channels = num_channels
 
 
-def resized_positions(table: Tensor, old: Grid, new: Grid, mode: str = "bicubic", antialias: bool = False) -> Tensor:
-    """`table` is (1, tokens, width). Its last rows are the patches', and any before them stay."""
+def resize_positions(table: Tensor, old: Grid, new: Grid, mode: str = "bicubic", antialias: bool = False) -> Tensor:
+    """Interpolate a (1, tokens, width) table. Its last rows are the patches'; any before them stay as they are."""
     if old == new:
         return table
     first = table.shape[1] - math.prod(old)
-    grid = F.interpolate(table[:, first:].mT.unflatten(-1, old).float(), new, mode=mode, antialias=antialias)
-    return torch.cat([table[:, :first], grid.flatten(2).mT.to(table.dtype)], dim=1)
+    grid = F.interpolate(tokens_to_grid(table[:, first:], old).float(), new, mode=mode, antialias=antialias)
+    return torch.cat([table[:, :first], grid_to_tokens(grid).to(table.dtype)], dim=1)
 
 
-class GridEmbeddings(PixelReader):
-    """With a class token, and a learned position for it and for each patch."""
+class GridEmbeddings(ConvStem):
+    """Patch embeddings with a class token, and a learned position for it and for each patch."""
 
     def __init__(
         self, config: VisionConfig, patchify: nn.Conv2d, has_class: bool = True, has_table: bool = True
     ) -> None:
         super().__init__(config, patchify)
-        width, num_rows = config.hidden_size, has_class + math.prod(self.native_grid)
+        width = config.hidden_size
+        num_rows = int(has_class) + math.prod(self.native_grid)
         self.class_token: Any = nn.Parameter(torch.empty(1, 1, width)) if has_class else None
         self.positions: Any = nn.Parameter(torch.empty(1, num_rows, width)) if has_table else None  # class token first
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
@@ -87,15 +101,15 @@ class GridEmbeddings(PixelReader):
         if self.class_token is not None:
             initialization.normal_(self.class_token, std=0.02)
         if self.positions is not None:
-            start_from_sines(self.positions, self.native_grid)
+            init_with_sines(self.positions, self.native_grid)
 
     def positions_for(self, grid: Grid) -> Tensor:
         mode = getattr(self.config, "position_interpolation", "bicubic")
-        return resized_positions(self.positions, self.native_grid, grid, mode, self.config.antialias_positions)
+        return resize_positions(self.positions, self.native_grid, grid, mode, self.config.antialias_positions)
 
     @torch.no_grad()
     def set_grid(self, grid: Grid) -> None:
-        """To be called before the config changes."""
+        """Resize the position table. Call this while the config still has the old image size."""
         if self.positions is not None:
             self.positions = nn.Parameter(self.positions_for(grid))
 

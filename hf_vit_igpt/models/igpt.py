@@ -11,16 +11,22 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import DynamicCache
 from transformers.utils import ModelOutput, can_return_tuple
+from transformers.utils.deprecation import deprecate_kwarg
 
+from .arguments import refuse_unused_arguments
 from .backbone import BackboneMixin, check_form
 from .base_config import height_and_width
 from .base_model import VisionPreTrainedModel
+from .embeddings import tokens_to_grid
 from .errors import InputError
 from .igpt_config import CAUSAL, MASKED, WAVEFRONT, IGPTConfig
 from .igpt_embeddings import PixelEmbeddings, rotary_angles, turns
 from .layers import MLP, Block, BlockRunner, RMSNorm, SelfAttention
 
 logger = logging.getLogger(__name__)
+
+# Takes the cache under its earlier name too, exactly as stock models do.
+accepts_past_key_values = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
 
 
 @dataclass
@@ -32,11 +38,20 @@ class IGPTModelOutput(ModelOutput):
     attentions: tuple[Tensor, ...] | None = None
 
 
+def check_attention_mask(attention_mask: Tensor | None) -> None:
+    if attention_mask is not None and (attention_mask.ndim != 2 or not attention_mask.all()):
+        raise InputError("attention_mask must be all ones, as iGPT's images have no padding")
+
+
 class IGPTPreTrainedModel(VisionPreTrainedModel):
     config_class = IGPTConfig
     base_model_prefix = "igpt"
     main_input_name = "input_ids"
     _keys_to_ignore_on_load_unexpected = [r"\.attn\.bias$", r"\.attn\.masked_bias$"]  # ImageGPT's stored causal masks
+    _input_embed_layer = "colors"
+
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
+        raise InputError("resize_token_embeddings does not apply to iGPT, whose tokens are its palette's colours")
 
     def _warn_of_changed_meaning(self, saved: IGPTConfig) -> None:
         super()._warn_of_changed_meaning(saved)
@@ -66,7 +81,7 @@ def _block(config: IGPTConfig, index: int) -> Block:
 
 
 class IGPTModel(BackboneMixin, IGPTPreTrainedModel):
-    """Under the causal objective, position i has seen the start token and the pixels of earlier turns.
+    """Under the causal objective, position i has seen the start token and the pixels that are decoded before it.
 
     Under the masked objective it has seen every pixel but those in `bool_masked_pos`.
     """
@@ -80,9 +95,6 @@ class IGPTModel(BackboneMixin, IGPTPreTrainedModel):
         self.norm = RMSNorm(config.hidden_size, config.layer_norm_eps)
         self.post_init()
 
-    def get_input_embeddings(self) -> nn.Module:
-        return self.embeddings.colors
-
     @property
     def is_causal(self) -> bool:
         return self.config.objective != MASKED
@@ -91,87 +103,141 @@ class IGPTModel(BackboneMixin, IGPTPreTrainedModel):
         if input_ids is None or input_ids.is_floating_point() or input_ids.ndim != 2:
             raise InputError("iGPT takes input_ids, palette indices of shape (batch, pixels), from IGPTImageProcessor")
         # Reading values would stall an accelerator, where the embedding's own bounds check applies.
-        readable = input_ids.is_cpu and input_ids.numel() and not torch.compiler.is_compiling()
-        if readable and (input_ids.min() < 0 or input_ids.max() >= self.config.num_colors):
+        can_read = input_ids.is_cpu and input_ids.numel() > 0 and not torch.compiler.is_compiling()
+        if can_read and (input_ids.min() < 0 or input_ids.max() >= self.config.num_colors):
             raise InputError(
                 f"input_ids must run from 0 to {self.config.num_colors - 1}; the model adds the start token"
             )
         return input_ids.long()
 
-    def _previous_ids(self, input_ids: Tensor, cache: Any) -> Tensor:
-        """What each position reads: the pixel before it. The cache carries that pixel from one chunk to the next."""
-        first = torch.full_like(input_ids[:, :1], self.config.start_token_id)
-        if cache is not None:
-            first = cache.last_pixel if cache.get_seq_length() else first
-            cache.last_pixel = input_ids[:, -1:]
-        return torch.cat([first, input_ids[:, :-1]], dim=1)
+    def _check_arguments(self, bool_masked_pos: Tensor | None, inputs_embeds: Tensor | None, uses_cache: bool) -> None:
+        if self.is_causal and bool_masked_pos is not None:
+            raise InputError("bool_masked_pos needs a model with the masked objective; this one is causal")
+        if uses_cache and not self.is_causal:
+            raise InputError("a masked model reads whole images, so it takes no use_cache, cache or past_key_values")
+        if uses_cache and self.config.reads_neighbours:
+            raise InputError(
+                "a model that reads neighbours takes no use_cache, cache or past_key_values; "
+                "it keeps a cache only inside `sample` and `generate`"
+            )
+        if inputs_embeds is not None and self.config.reads_neighbours:
+            raise InputError("a model that reads neighbours embeds each pixel five ways, so it takes no inputs_embeds")
 
-    def _embed(
-        self,
-        input_ids: Tensor | None,
-        previous_ids: Tensor | None = None,
-        masked: Tensor | None = None,
-        cache: Any = None,
-    ) -> tuple[Tensor, dict[str, Any]]:
-        """The tokens, and the options under which they attend."""
-        config, pixels = self.config, self.check_pixels(input_ids) if previous_ids is None else previous_ids
-        start, length = int(cache.get_seq_length()) if cache is not None else 0, pixels.shape[1]
-        needs_whole = config.pixel_order == WAVEFRONT or (config.reads_neighbours and not self.is_causal)
-        if start + length > config.num_pixels or (needs_whole and length < config.num_pixels):
-            raise InputError(f"got {start + length} pixels, but this model's images have {config.num_pixels}")
-        positions, hidden = torch.arange(start, start + length, device=pixels.device), None
-        if self.is_causal and not config.reads_neighbours:
-            ids = (self._previous_ids(pixels, cache) if previous_ids is None else previous_ids)[..., None]
+    def _positions(self, pixels: Tensor, cache: Any = None) -> Tensor:
+        """The positions of `pixels`, (batch, count, ...), which follow those in the cache."""
+        config = self.config
+        start = 0 if cache is None else int(cache.get_seq_length())
+        end = start + pixels.shape[1]
+        needs_whole_image = config.pixel_order == WAVEFRONT or (config.reads_neighbours and not self.is_causal)
+        if end > config.num_pixels or (needs_whole_image and end < config.num_pixels):
+            raise InputError(f"got {end} pixels, but this model's images have {config.num_pixels}")
+        return torch.arange(start, end, device=pixels.device)
+
+    def _embed_ids(self, input_ids: Tensor, positions: Tensor, bool_masked_pos: Tensor | None = None) -> Tensor:
+        sources = self.embeddings.sources(positions)
+        is_hidden = None
+        if bool_masked_pos is not None:
+            is_hidden = F.pad(bool_masked_pos.bool(), (0, 1))[..., sources]  # what lies outside is never hidden
+        return self.embeddings(self.embeddings.read(input_ids, sources), positions, is_hidden)
+
+    def _embed_vectors(self, colors: Tensor, positions: Tensor, bool_masked_pos: Tensor | None, cache: Any) -> Tensor:
+        """The same from the pixels' own embeddings, (batch, count, width), for a model without neighbours."""
+        if self.is_causal:
+            colors = self._shift_right(colors, cache)
+        elif bool_masked_pos is not None:
+            colors = colors.masked_fill(bool_masked_pos.bool()[..., None], 0.0)
+        return colors + self.embeddings.positions(positions)
+
+    def _shift_right(self, colors: Tensor, cache: Any) -> Tensor:
+        """Each position reads the pixel before it. The cache carries that pixel from one chunk to the next."""
+        num_cached = 0 if cache is None else int(cache.get_seq_length())
+        if num_cached == 0:
+            start_ids = torch.full((len(colors), 1), self.config.start_token_id, device=colors.device)
+            first = self.embeddings.colors(start_ids)
+        elif getattr(cache, "num_pixels_seen", None) == num_cached:
+            first = cache.last_pixel
         else:
-            sources = self.embeddings.sources(positions)
-            ids = self.embeddings.read(pixels, sources)
-            hidden = None if masked is None else F.pad(masked.bool(), (0, 1))[..., sources]
-        tokens, options = self.embeddings(ids, positions, hidden), rotary_angles(config, positions)
-        if self.is_causal and config.pixel_order == WAVEFRONT:
-            diagonals = turns(config, positions)
-            return tokens, options | {"mask": diagonals <= diagonals[:, None]}
+            raise InputError("the cache must be the one that the last call of `forward` returned, and not cropped")
+        if cache is not None:
+            cache.last_pixel = colors[:, -1:].detach()
+            cache.num_pixels_seen = num_cached + colors.shape[1]
+        return torch.cat([first, colors[:, :-1]], dim=1)
+
+    def _block_options(self, positions: Tensor, cache: Any = None) -> dict[str, Any]:
+        """The keyword arguments of the blocks: rotary angles, and what each position may attend to."""
+        options = rotary_angles(self.config, positions)
+        if self.is_causal and self.config.pixel_order == WAVEFRONT:
+            diagonals = turns(self.config, positions)
+            return options | {"mask": diagonals <= diagonals[:, None]}
         if cache is None:
-            return tokens, options | {"causal": self.is_causal}
+            return options | {"causal": self.is_causal}
         # With earlier keys in the cache, SDPA's own causal flag would align the mask to the wrong corner.
-        num_keys, _ = cache.get_mask_sizes(length, 0)
-        sees_all_keys = num_keys == start + 1
-        mask = None if sees_all_keys else torch.arange(num_keys, device=pixels.device) <= positions[:, None]
-        return tokens, options | {"mask": mask, "cache": cache}
+        num_keys, _ = cache.get_mask_sizes(len(positions), 0)
+        sees_all_keys = num_keys == int(cache.get_seq_length()) + 1
+        mask = None if sees_all_keys else torch.arange(num_keys, device=positions.device) <= positions[:, None]
+        return options | {"mask": mask, "cache": cache}
 
     @can_return_tuple
+    @accepts_past_key_values
     def forward(
         self,
         input_ids: Tensor | None = None,
         bool_masked_pos: Tensor | None = None,
         *,
+        inputs_embeds: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
         previous_ids: Tensor | None = None,
         condition: Tensor | None = None,
         cache: Any = None,
-        use_cache: bool = False,
+        use_cache: bool | None = None,
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
         **kwargs: Any,
     ) -> IGPTModelOutput:
-        """Decoding passes `previous_ids`, which are shifted already. `condition` (batch, width) joins every token."""
-        if self.is_causal and bool_masked_pos is not None:
-            raise InputError("bool_masked_pos needs a model with the masked objective; this one is causal")
-        is_decoding = use_cache or cache is not None or previous_ids is not None
-        if is_decoding and not self.is_causal:
-            raise InputError("a model with the masked objective reads whole images, and has no cache")
-        if is_decoding and self.config.reads_neighbours:
-            raise InputError("a model that reads neighbours keeps a cache only inside `sample` and `generate`")
+        """`inputs_embeds` stands for `get_input_embeddings()(input_ids)`, so the model shifts it too.
+
+        `generate` passes `previous_ids`, which are shifted already. `condition`, (batch, width), joins every token.
+        """
+        if input_ids is not None and inputs_embeds is not None:
+            raise InputError("pass either input_ids or inputs_embeds, not both")
+        if previous_ids is not None:
+            pixels = previous_ids
+        elif inputs_embeds is not None:
+            pixels = inputs_embeds
+        else:
+            pixels = self.check_pixels(input_ids)
+        refuse_unused_arguments(self, kwargs)
+        check_attention_mask(attention_mask)
         if use_cache and cache is None:
             cache = DynamicCache()
-        tokens, options = self._embed(input_ids, previous_ids, bool_masked_pos, cache)
+        self._check_arguments(bool_masked_pos, inputs_embeds, uses_cache=cache is not None or previous_ids is not None)
+        positions = self._positions(pixels, cache)
+        if position_ids is not None and (position_ids.shape[-1] != len(positions) or (position_ids != positions).any()):
+            raise InputError("position_ids must count the pixels in order, as they do by default")
+
+        if previous_ids is not None:
+            tokens = self.embeddings(previous_ids[..., None], positions)
+        elif inputs_embeds is not None:
+            tokens = self._embed_vectors(inputs_embeds, positions, bool_masked_pos, cache)
+        elif cache is not None:
+            tokens = self._embed_vectors(self.embeddings.colors(pixels), positions, None, cache)
+        else:
+            tokens = self._embed_ids(pixels, positions, bool_masked_pos)
         if condition is not None:
             tokens = tokens + condition[:, None]
         run = BlockRunner(self.config, output_hidden_states, output_attentions)
-        hidden = self.norm(self._run(run, tokens, **options))
-        pooled = self._pool(hidden) if hidden.shape[1] == self.config.num_pixels else None
-        return IGPTModelOutput(hidden, pooled, cache, run.hidden_states, run.attentions)
+        hidden = self.norm(self._run(run, tokens, **self._block_options(positions, cache)))
+        return IGPTModelOutput(
+            last_hidden_state=hidden,
+            pooler_output=self._pool(hidden) if hidden.shape[1] == self.config.num_pixels else None,
+            cache=cache,
+            hidden_states=run.hidden_states,
+            attentions=run.attentions,
+        )
 
     def _as_grid(self, tokens: Tensor) -> Tensor:
-        return tokens.mT.unflatten(-1, height_and_width(self.config.image_size))  # (batch, width, rows, columns)
+        return tokens_to_grid(tokens, height_and_width(self.config.image_size))
 
     def _pool(self, tokens: Tensor) -> Tensor:
         if self.config.pooling_grid == 1:
@@ -183,7 +249,16 @@ class IGPTModel(BackboneMixin, IGPTPreTrainedModel):
     ) -> list[Tensor]:
         """Chosen layers as `tokens` (batch, pixels, width), a `grid` of pixels, or `pooled` (batch, features)."""
         check_form(form)
-        shapes: dict[str, Any] = {"tokens": nn.Identity(), "grid": self._as_grid, "pooled": self._pool}
-        tokens, options = self._embed(input_ids)
-        states = self._raw_layers(tokens, layers, **options)
-        return [shapes[form](layer_norm(raw) if norm else raw) for raw, layer_norm in states]
+        pixels = self.check_pixels(input_ids)
+        positions = self._positions(pixels)
+        embedded = self._embed_ids(pixels, positions)
+        features = []
+        for raw, next_norm in self._raw_layers(embedded, layers, **self._block_options(positions)):
+            tokens = next_norm(raw) if norm else raw
+            if form == "pooled":
+                features.append(self._pool(tokens))
+            elif form == "grid":
+                features.append(self._as_grid(tokens))
+            else:
+                features.append(tokens)
+        return features

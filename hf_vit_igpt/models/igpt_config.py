@@ -9,8 +9,10 @@ from .base_config import VisionConfig, height_and_width
 from .errors import InputError
 from .igpt_checkpoints import import_rules, translate_config
 
-CAUSAL, MASKED = "causal", "masked"
-RASTER, WAVEFRONT = "raster", "wavefront"
+CAUSAL = "causal"
+MASKED = "masked"
+RASTER = "raster"
+WAVEFRONT = "wavefront"
 MAX_PIXELS = 128 * 128
 _WAVE = {"pixel_order": WAVEFRONT, "neighbour_embeddings": True, "rotary_base": 100.0}
 
@@ -77,8 +79,6 @@ class IGPTConfig(VisionConfig):
             raise InputError(f"generative_loss_weight={self.generative_loss_weight} must not be negative")
         if self.num_pixels > MAX_PIXELS:
             raise InputError(f"image_size={self.image_size} makes {self.num_pixels} tokens; the limit is {MAX_PIXELS}")
-        if not isinstance(self.image_size, int):
-            self.image_size = list(self.image_size)
         super().__post_init__(**kwargs)
 
     @property
@@ -122,8 +122,9 @@ class IGPTConfig(VisionConfig):
     @classmethod
     def fields_for_data(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
         # Enlarging small images would add tokens and no information.
-        fits = image_size is not None and prod(image_size) <= cls.from_preset(preset).num_pixels
-        return {"image_size": list(image_size)} if image_size and fits else {}
+        if image_size is not None and prod(image_size) <= cls.from_preset(preset).num_pixels:
+            return {"image_size": list(image_size)}
+        return {}
 
     @classmethod
     def translate(cls, foreign: dict[str, Any]) -> dict[str, Any]:

@@ -28,8 +28,8 @@ class FillingMixin:
     ) -> Tensor:
         """Inpaint the pixels where `bool_masked_pos`, (1, pixels) or (batch, pixels), is true, and keep the rest.
 
-        The region grows shut from its edge in `num_steps` passes. A hole is unlike the scattered masks of training,
-        so each of `num_refinements` further passes resamples a scattered fraction of it.
+        The region is filled from its edge inwards, in `num_steps` passes. A hole is unlike the scattered masks of
+        training, so each of `num_refinements` further passes resamples a scattered fraction of it.
         """
         choose = ColorChooser(temperature, top_k, top_p, generator)
         pixels = self.igpt.check_pixels(input_ids).to(self.device)
@@ -42,13 +42,13 @@ class FillingMixin:
         region = bool_masked_pos.to(self.device, torch.bool).expand_as(pixels)
         largest = int(region.sum(1).max())
         per_step = max(1, math.ceil(largest / num_steps))
-        num_growing = math.ceil(largest / per_step)
+        num_filling_steps = math.ceil(largest / per_step)
         size = height_and_width(self.config.image_size)
 
         unknown = region
         with evaluation_mode(self):
-            for step in progress(range(num_growing + num_refinements)):
-                if step < num_growing:
+            for step in progress(range(num_filling_steps + num_refinements)):
+                if step < num_filling_steps:
                     known = (~unknown).float().unflatten(1, size)  # (batch, height, width)
                     neighbours = F.avg_pool2d(known, 3, stride=1, padding=1, count_include_pad=False).flatten(1)
                     priority = (neighbours + choose.uniform(pixels) / 10).masked_fill(~unknown, -1)

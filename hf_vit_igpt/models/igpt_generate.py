@@ -5,12 +5,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import GenerationConfig
 
 from .errors import InputError
+from .igpt import check_attention_mask
 
-_SAMPLING_SETTINGS = {
-    *("do_sample", "temperature", "top_k", "top_p", "num_return_sequences", "max_new_tokens", "max_length"),
-    *("use_cache", "_from_model_config"),
+# Arguments of `forward` that transformers would accept here, and that no decoding step would get.
+_FORWARD_ONLY_ARGUMENTS = ("inputs_embeds", "position_ids", "is_causal", "labels", "smoothing")
+# The settings that `sample` follows.
+_SAMPLING_SETTINGS = {"do_sample", "temperature", "top_k", "top_p", "num_return_sequences", "max_new_tokens"}
+# The settings that cannot change the returned pixels. No image ends early, so none is padded.
+_HARMLESS_SETTINGS = {
+    "bos_token_id",
+    "pad_token_id",
+    "use_cache",
+    "cache_implementation",
+    "disable_compile",
+    "guidance_scale",  # `generate` has refused every value but 1
+    "transformers_version",
 }
 
 
@@ -20,35 +32,31 @@ class PixelGenerationMixin:
     device: torch.device
 
     def generate(self, inputs: Tensor | None = None, generation_config: Any = None, **kwargs: Any) -> Any:
-        """Continue the pixels in `inputs`, or start from nothing; lengths count the tokens that are returned.
+        """Continue the pixels in `inputs`, or start from nothing. Lengths count the tokens that are returned.
 
-        Unless told otherwise it samples from the whole distribution, to the end of the image. Input that begins with
-        the start token, as ImageGPT's does, is returned with it. A model that reads neighbours runs `sample`, and
-        refuses the settings that that lacks.
+        By default it samples from the whole distribution, to the end of the image. Input that begins with the start
+        token, as ImageGPT's does, is returned with it. A model with neighbour embeddings runs `sample`, and refuses
+        the settings that `sample` lacks.
         """
+        for name in _FORWARD_ONLY_ARGUMENTS:
+            if kwargs.get(name) is not None:
+                raise InputError(f"iGPT's generate does not support the argument {name}")
+        check_attention_mask(kwargs.pop("attention_mask", None))
         prefix = kwargs.pop("input_ids", inputs)
-        kwargs.pop("attention_mask", None)  # images are never padded
         if prefix is None:
-            num_images = len(kwargs["class_ids"]) if kwargs.get("class_ids") is not None else 1
+            num_images = 1 if kwargs.get("class_ids") is None else len(kwargs["class_ids"])
             prefix = torch.empty(num_images, 0, dtype=torch.long, device=self.device)
         start = prefix.new_full((len(prefix), 1), self.config.start_token_id)
-        num_added = 0 if torch.equal(prefix[:, :1], start) else 1
-        tokens = torch.cat([start, prefix], dim=1) if num_added else prefix
+        tokens = prefix if torch.equal(prefix[:, :1], start) else torch.cat([start, prefix], dim=1)
+        num_added = tokens.shape[1] - prefix.shape[1]
 
-        settings = copy.deepcopy(generation_config or self.generation_config)
-        if settings.do_sample is None:
-            settings.do_sample = True
+        settings = self._merge_generation_configs(generation_config)
         kwargs = settings.update(**kwargs)
-        limits = [1 + self.config.num_pixels - tokens.shape[1]]
-        if settings.max_new_tokens is not None:
-            limits.append(settings.max_new_tokens)
-        elif settings.max_length is not None:
-            limits.append(settings.max_length - prefix.shape[1])
-        if min(limits) < 1:
-            raise InputError(f"nothing is left to generate after {prefix.shape[1]} tokens")
-        settings.max_new_tokens, settings.max_length = min(limits), None
+        if settings.guidance_scale not in (None, 1):
+            raise InputError("iGPT's generate does not support guidance_scale; pass it to `sample`")
         if settings.do_sample and settings.top_k is None:
             settings.top_k = 0  # transformers would keep only the 50 likeliest colours
+        self._limit_lengths(settings, prefix.shape[1], num_added)
 
         if self.config.reads_neighbours:
             return self._generate_by_sampling(tokens, settings, **kwargs)[:, num_added:]
@@ -58,29 +66,65 @@ class PixelGenerationMixin:
         output.sequences = output.sequences[:, num_added:]
         return output
 
-    def _generate_by_sampling(self: Any, tokens: Tensor, settings: Any, class_ids: Any = None, **others: Any) -> Tensor:
-        own = self.generation_config.to_dict()
-        changed = {name for name, value in settings.to_dict().items() if value != own.get(name)}
-        if refused := sorted((changed | others.keys()) - _SAMPLING_SETTINGS):
-            raise InputError(
-                f"{refused[0]} needs transformers' own decoding, which cannot run a model that reads neighbours"
-            )
-        repeats, temperature = settings.num_return_sequences or 1, settings.temperature
+    def _merge_generation_configs(self, given: GenerationConfig | None) -> GenerationConfig:
+        """As in transformers, the model's own generation config fills what the given one leaves unset."""
+        settings = copy.deepcopy(given or self.generation_config)
+        for name, value in vars(self.generation_config).items():
+            if getattr(settings, name, None) is None:
+                setattr(settings, name, value)
+        if settings.do_sample is None:
+            settings.do_sample = True
+        return settings
+
+    def _limit_lengths(self, settings: GenerationConfig, prefix_length: int, num_added: int) -> None:
+        """Stop at the last pixel, and do not count a start token that was added to the prefix."""
+        num_new = 1 + self.config.num_pixels - num_added - prefix_length
+        if settings.max_new_tokens is not None:
+            num_new = min(num_new, settings.max_new_tokens)
+        elif settings.max_length is not None:
+            num_new = min(num_new, settings.max_length - prefix_length)
+        if num_new < 1:
+            raise InputError(f"nothing is left to generate after {prefix_length} tokens")
+        settings.max_new_tokens = num_new
+        settings.max_length = None
+        if settings.min_length:
+            settings.min_length += num_added
+
+    def _generate_by_sampling(
+        self: Any, tokens: Tensor, settings: GenerationConfig, class_ids: Tensor | None = None, **others: Any
+    ) -> Tensor:
+        _refuse_what_sample_lacks(settings.to_dict() | others)
+        repeats = settings.num_return_sequences or 1
+        temperature = 1.0 if settings.temperature is None else settings.temperature
         tokens = tokens.repeat_interleave(repeats, dim=0)
         pixels = self.sample(
             len(tokens),
             prefix=tokens[:, 1:],
-            temperature=(1.0 if temperature is None else temperature) * settings.do_sample,
+            temperature=temperature if settings.do_sample else 0.0,
             top_k=settings.top_k or None,
             top_p=settings.top_p,
             class_ids=None if class_ids is None else class_ids.repeat_interleave(repeats),
         )
-        return torch.cat([tokens[:, :1], pixels], dim=1)[:, : tokens.shape[1] + settings.max_new_tokens]
+        length = tokens.shape[1] + settings.max_new_tokens
+        return torch.cat([tokens[:, :1], pixels], dim=1)[:, :length]
 
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, cache: Any = None, class_ids: Tensor | None = None, **kwargs: Any
     ) -> dict[str, Any]:
-        cache = kwargs.get("past_key_values") if cache is None else cache  # its name in older releases
-        num_read = 0 if cache is None else int(cache.get_seq_length())
+        if cache is None:
+            cache = kwargs.get("past_key_values")  # its name in older releases of transformers
+        num_cached = 0 if cache is None else int(cache.get_seq_length())
         outputs = {name: value for name, value in kwargs.items() if name.startswith("output_")}
-        return {"previous_ids": input_ids[:, num_read:], "cache": cache, "class_ids": class_ids, **outputs}
+        return {"previous_ids": input_ids[:, num_cached:], "cache": cache, "class_ids": class_ids, **outputs}
+
+
+def _refuse_what_sample_lacks(settings: dict[str, Any]) -> None:
+    neutral_values = GenerationConfig._get_default_generation_params()
+    for name, value in settings.items():
+        # The `output_` settings need `return_dict_in_generate`, which is refused.
+        if name in _SAMPLING_SETTINGS | _HARMLESS_SETTINGS or name.startswith(("_", "output_")):
+            continue
+        is_unset = value is None or value is False or (isinstance(value, list) and not value)
+        is_neutral = isinstance(value, int | float) and value == neutral_values.get(name)
+        if not (is_unset or is_neutral):
+            raise InputError(f"{name} needs transformers' own decoding, which cannot run a model that reads neighbours")

@@ -12,13 +12,13 @@ from transformers.modeling_outputs import ImageClassifierOutput
 from transformers.utils import ModelOutput, can_return_tuple
 
 from .errors import InputError
-from .igpt import IGPTModel, IGPTPreTrainedModel
+from .igpt import IGPTModel, IGPTPreTrainedModel, accepts_past_key_values
 from .igpt_config import CAUSAL, MASKED, IGPTConfig
 from .igpt_filling import FillingMixin
 from .igpt_generate import PixelGenerationMixin
 from .igpt_sampling import SamplingMixin
 from .layers import output_layer, with_std
-from .losses import IGNORED, classification_loss, dense_loss
+from .losses import IGNORED, classification_loss, dense_loss, mean_of_counted, position_losses
 
 
 @dataclass
@@ -67,10 +67,10 @@ class IGPTForCausalImageModeling(PixelGenerationMixin, SamplingMixin, IGPTPreTra
 
     def _export_inputs(self, encoded: dict[str, Tensor]) -> dict[str, Tensor]:
         class_ids = torch.arange(len(encoded["input_ids"])) % self.config.num_labels
-        return encoded | ({"class_ids": class_ids} if self.config.class_conditional else {})
+        return encoded | {"class_ids": class_ids} if self.config.class_conditional else encoded
 
     def _complete(self, pixels: Tensor, region: Tensor, **options: Any) -> Tensor:
-        """`pixels`, (batch, pixels), with new ones where `region`, (pixels,), is true."""
+        """Resample `pixels`, (batch, pixels), where `region`, (pixels,), is true."""
         num_kept = int((~region).sum())
         if region[:num_kept].any():
             raise InputError("a next-pixel model can only continue downwards; inpainting needs a masked-pixel one")
@@ -82,29 +82,45 @@ class IGPTForCausalImageModeling(PixelGenerationMixin, SamplingMixin, IGPTPreTra
         if self.class_embeddings is None:
             raise InputError("this model was not trained with class_conditional, so it takes no class")
         condition = self.class_embeddings(class_ids)  # (batch, width)
-        if self.training:  # some images go without, so that the model and its backbone also work with no class
+        if self.training:  # drop some classes, so that the model and its backbone also work without one
             condition = condition * (torch.rand_like(condition[:, :1]) >= self.config.class_dropout)
         return condition
 
     @can_return_tuple
+    @accepts_past_key_values
     def forward(
         self,
         input_ids: Tensor | None = None,
         labels: Tensor | None = None,
         *,
+        inputs_embeds: Tensor | None = None,
         class_ids: Tensor | None = None,
         cache: Any = None,
-        use_cache: bool = False,
+        use_cache: bool | None = None,
         smoothing: float = 0.0,
         **kwargs: Any,
     ) -> PixelModelingOutput:
-        condition = self._condition(class_ids)
         outputs = self.igpt(
-            input_ids, condition=condition, cache=cache, use_cache=use_cache, return_dict=True, **kwargs
+            input_ids,
+            inputs_embeds=inputs_embeds,
+            condition=self._condition(class_ids),
+            cache=cache,
+            use_cache=use_cache,
+            return_dict=True,
+            **kwargs,
         )
         logits = self.lm_head(outputs.last_hidden_state)
-        loss = None if labels is None else dense_loss(logits.mT, labels, smoothing=smoothing)
-        return PixelModelingOutput(loss, logits, outputs.cache, outputs.hidden_states, outputs.attentions)
+        loss = None
+        if labels is not None:  # as in ImageGPT, a mean over the batch's labelled pixels
+            losses = position_losses(logits.transpose(1, 2), labels, smoothing=smoothing)
+            loss = mean_of_counted(losses, labels != IGNORED)
+        return PixelModelingOutput(
+            loss=loss,
+            logits=logits,
+            cache=outputs.cache,
+            hidden_states=outputs.hidden_states,
+            attentions=outputs.attentions,
+        )
 
 
 class IGPTForMaskedImageModeling(FillingMixin, IGPTPreTrainedModel):
@@ -147,6 +163,7 @@ class IGPTForMaskedImageModeling(FillingMixin, IGPTPreTrainedModel):
         labels: Tensor | None = None,
         bool_masked_pos: Tensor | None = None,
         *,
+        inputs_embeds: Tensor | None = None,
         smoothing: float = 0.0,
         **kwargs: Any,
     ) -> PixelModelingOutput:
@@ -158,12 +175,15 @@ class IGPTForMaskedImageModeling(FillingMixin, IGPTPreTrainedModel):
                 "Trainer withholds labels when it smooths them; VisionTrainer does not.",
                 stacklevel=2,
             )
-        outputs = self.igpt(input_ids, bool_masked_pos, return_dict=True, **kwargs)
+        outputs = self.igpt(input_ids, bool_masked_pos, inputs_embeds=inputs_embeds, return_dict=True, **kwargs)
         logits = self.lm_head(outputs.last_hidden_state)
         loss = None
         if labels is not None and bool_masked_pos is not None:
-            loss = dense_loss(logits.mT, labels.where(bool_masked_pos.bool(), IGNORED), smoothing=smoothing)
-        return PixelModelingOutput(loss, logits, None, outputs.hidden_states, outputs.attentions)
+            targets = labels.where(bool_masked_pos.bool(), IGNORED)
+            loss = dense_loss(logits.transpose(1, 2), targets, smoothing=smoothing)
+        return PixelModelingOutput(
+            loss=loss, logits=logits, hidden_states=outputs.hidden_states, attentions=outputs.attentions
+        )
 
 
 class IGPTForImageClassification(IGPTPreTrainedModel):
@@ -191,32 +211,40 @@ class IGPTForImageClassification(IGPTPreTrainedModel):
         input_ids: Tensor | None = None,
         labels: Tensor | None = None,
         *,
+        inputs_embeds: Tensor | None = None,
         smoothing: float = 0.0,
         class_weights: Tensor | None = None,
+        num_items_in_batch: Tensor | int | None = None,
         **kwargs: Any,
     ) -> ImageClassifierOutput:
-        pixels = self.igpt.check_pixels(input_ids)
-        if pixels.shape[1] != self.config.num_pixels:
-            raise InputError(
-                f"the classifier reads whole images of {self.config.num_pixels} pixels, not {pixels.shape[1]}"
-            )
         pixel_head = self.lm_head if self.training else None
-        if pixel_head is not None and labels is None and torch.is_grad_enabled():
-            warnings.warn(
-                "Without labels the generative loss is left out. The stock Trainer withholds labels when it smooths "
-                "them; VisionTrainer does not.",
-                stacklevel=2,
-            )
-        hidden_pixels = None
-        if pixel_head is not None and not self.igpt.is_causal:
-            hidden_pixels = random_mask(pixels.shape, self.config.mask_ratio).to(pixels.device)
-        outputs = self.igpt(pixels, hidden_pixels, return_dict=True, **kwargs)
+        bool_masked_pos = kwargs.pop("bool_masked_pos", None)
+        if pixel_head is not None:
+            if inputs_embeds is not None:
+                raise InputError("the generative loss predicts input_ids, so it cannot be trained on inputs_embeds")
+            input_ids = self.igpt.check_pixels(input_ids)
+            if labels is None and torch.is_grad_enabled():
+                warnings.warn(
+                    "Without labels the generative loss is left out. The stock Trainer withholds labels when it "
+                    "smooths them; VisionTrainer does not.",
+                    stacklevel=2,
+                )
+            if bool_masked_pos is None and not self.igpt.is_causal:
+                bool_masked_pos = random_mask(input_ids.shape, self.config.mask_ratio).to(input_ids.device)
+        outputs = self.igpt(input_ids, bool_masked_pos, inputs_embeds=inputs_embeds, return_dict=True, **kwargs)
+        if outputs.pooler_output is None:
+            num_given = outputs.last_hidden_state.shape[1]
+            raise InputError(f"the classifier reads whole images of {self.config.num_pixels} pixels, not {num_given}")
         logits = self.classifier(outputs.pooler_output)
         loss = None
         if labels is not None:
-            loss = classification_loss(self.config, logits, labels, smoothing, class_weights)
-            if pixel_head is not None:
-                targets = pixels if hidden_pixels is None else pixels.where(hidden_pixels, IGNORED)
-                generative = dense_loss(pixel_head(outputs.last_hidden_state).mT, targets)
-                loss = loss + self.config.generative_loss_weight * generative
-        return ImageClassifierOutput(loss, logits, outputs.hidden_states, outputs.attentions)
+            loss = classification_loss(self.config, logits, labels, smoothing, class_weights, num_items_in_batch)
+        if loss is not None and pixel_head is not None and input_ids is not None:
+            targets = input_ids if bool_masked_pos is None else input_ids.where(bool_masked_pos.bool(), IGNORED)
+            generative_loss = dense_loss(pixel_head(outputs.last_hidden_state).transpose(1, 2), targets)
+            if num_items_in_batch is not None:
+                generative_loss = generative_loss * len(logits) / num_items_in_batch
+            loss = loss + self.config.generative_loss_weight * generative_loss
+        return ImageClassifierOutput(
+            loss=loss, logits=logits, hidden_states=outputs.hidden_states, attentions=outputs.attentions
+        )

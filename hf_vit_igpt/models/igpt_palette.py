@@ -13,25 +13,26 @@ MAX_SAMPLED_PIXELS = 200_000
 _DISTANCES_PER_CHUNK = 1 << 16  # 512 kB, which stays in the CPU's cache
 
 
-def sample_pixels(frames: Iterable[Tensor], seed: int, limit: int = MAX_SAMPLED_PIXELS) -> np.ndarray:
+def sample_pixels(images: Iterable[Tensor], seed: int, limit: int = MAX_SAMPLED_PIXELS) -> np.ndarray:
     """A uniform sample of at most `limit` pixels, as (pixels, channels), holding about twice that many at a time."""
     random = np.random.default_rng(seed)
     parts: list[np.ndarray] = []  # each row is a random key, then a colour; the lowest keys stay
 
-    def lowest() -> np.ndarray:
+    def keep_lowest_keys() -> np.ndarray:
         rows = np.concatenate(parts)
         return rows[np.argsort(rows[:, 0])[:limit]]
 
     num_held = 0
-    for frame in frames:
-        colors = frame.flatten(1).T.numpy()
+    for image in images:
+        colors = image.flatten(1).T.numpy()
         parts.append(np.column_stack([random.random(len(colors)), colors]))
         num_held += len(colors)
         if num_held > 2 * limit:
-            parts, num_held = [lowest()], limit
+            parts = [keep_lowest_keys()]
+            num_held = limit
     if not parts:
         raise InputError("a palette needs at least one image")
-    return lowest()[:, 1:]
+    return keep_lowest_keys()[:, 1:]
 
 
 def fit_palette(pixels: np.ndarray, num_colors: int, seed: int) -> np.ndarray:
@@ -44,9 +45,9 @@ def fit_palette(pixels: np.ndarray, num_colors: int, seed: int) -> np.ndarray:
         raise InputError(f"num_colors={num_colors} must be at least 1")
     colors, counts = np.unique(pixels, axis=0, return_counts=True)
     if len(colors) > num_colors:
-        centres = KMeans(num_colors, n_init=1, random_state=seed).fit(colors, sample_weight=counts).cluster_centers_
+        kmeans = KMeans(num_colors, n_init=1, random_state=seed).fit(colors, sample_weight=counts)
         # Whole values make decoding and encoding exact inverses.
-        colors = np.unique(centres.round(), axis=0)
+        colors = np.unique(kmeans.cluster_centers_.round(), axis=0)
     return colors[np.argsort(colors.sum(1), kind="stable")]
 
 

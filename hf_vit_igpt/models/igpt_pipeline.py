@@ -11,7 +11,7 @@ _OPTIONS = ("num_images", "keep", "mask", "seed", "temperature", "top_k", "top_p
 
 
 class ImageCompletionPipeline(Pipeline):
-    """Gives `num_images` endings for each image, at the model's size, with the top fraction `keep` of its rows kept.
+    """Gives `num_images` completions of each image, at the model's size. The top fraction `keep` of its rows stays.
 
     A masked-pixel model can inpaint the bright part of a `mask` image instead.
     """
@@ -20,7 +20,8 @@ class ImageCompletionPipeline(Pipeline):
     _load_processor = _load_feature_extractor = _load_tokenizer = _load_video_processor = False
 
     def _sanitize_parameters(self, **options: Any) -> tuple[dict, dict, dict]:
-        if unknown := sorted(options.keys() - set(_OPTIONS)):
+        unknown = sorted(options.keys() - set(_OPTIONS))
+        if unknown:
             raise TypeError(f"image-completion has no option {unknown[0]}; it has {', '.join(_OPTIONS)}")
         return {}, options, {}
 
@@ -34,12 +35,12 @@ class ImageCompletionPipeline(Pipeline):
         keep: float = 0.5,
         mask: Any = None,
         seed: int | None = None,
-        **choice: Any,
+        **sampling: Any,
     ) -> dict[str, Tensor]:
         region = self.image_processor.region(keep, mask).to(self.device)
         pixels = inputs["input_ids"].repeat_interleave(num_images, dim=0)
-        choice["generator"] = None if seed is None else torch.Generator().manual_seed(seed)
-        completed = self.model._complete(pixels, region, **choice)
+        sampling["generator"] = None if seed is None else torch.Generator().manual_seed(seed)
+        completed = self.model._complete(pixels, region, **sampling)
         return {"ids": completed.unflatten(0, (-1, num_images))}  # (images, completions, pixels)
 
     def postprocess(self, outputs: dict[str, Tensor]) -> list[Image.Image]:

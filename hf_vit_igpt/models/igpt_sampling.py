@@ -17,7 +17,7 @@ from .layers import run_blocks
 
 # Wraps the steps of a loop, as tqdm does.
 Progress = Callable[[range], Iterable[int]]
-# From the tokens of one turn, (batch, n, width), and their positions, (n,), to logits. It remembers the earlier turns.
+# Runs one decoding step: from its tokens, (batch, n, width), and their positions, (n,), to logits. It keeps a cache.
 Reader = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -53,8 +53,10 @@ class ColorChooser:
         return -(-self.uniform(like).clamp(min=1e-20).log()).log()
 
     def doubled(self, rows: Tensor, is_condition: bool = False) -> Tensor:
-        """Classifier-free guidance reads each image twice: with its class, and then with none."""
-        return rows if self.guidance_scale == 1 else torch.cat([rows, torch.zeros_like(rows) if is_condition else rows])
+        """Classifier-free guidance runs each image twice: with its class, and then with a condition of zeros."""
+        if self.guidance_scale == 1:
+            return rows
+        return torch.cat([rows, torch.zeros_like(rows) if is_condition else rows])
 
     def scores(self, logits: Tensor) -> Tensor:
         if self.guidance_scale != 1:
@@ -87,7 +89,8 @@ class PixelCache:
         if layer not in self.layers:
             self.layers[layer] = key.new_empty(2, batch, heads, self.num_pixels, head_width)
         keys, values = self.layers[layer][:, :, :, : self.length + num_new]
-        keys[:, :, self.length :], values[:, :, self.length :] = key, value
+        keys[:, :, self.length :] = key
+        values[:, :, self.length :] = value
         return keys, values
 
 
@@ -150,16 +153,17 @@ class SamplingMixin:
 
         with evaluation_mode(self):
             condition = None if class_ids is None else choose.doubled(self._condition(class_ids), is_condition=True)
-            tokens = (self.sampler or self._sample_pixels)(tokens, num_known, condition, choose, progress)
+            sampler = self.sampler or self._sample_pixels
+            tokens = sampler(tokens, num_known, condition, choose, progress)
         return tokens[:, 1:].contiguous()
 
     def _reader(self: Any, run: Callable[..., Tensor] | None = None) -> Reader:
-        """`run` stands in for the blocks."""
-        cache, is_raster = PixelCache(self.config.num_pixels), self.config.pixel_order == RASTER
+        """A decoding-step function with an empty cache. `run` replaces the blocks, if it is given."""
+        cache = PixelCache(self.config.num_pixels)
         run = run or partial(run_blocks, self.igpt.blocks)
 
         def read(tokens: Tensor, positions: Tensor) -> Tensor:
-            is_prefix = is_raster and len(positions) > 1
+            is_prefix = self.config.pixel_order == RASTER and len(positions) > 1
             hidden = run(tokens, cache=cache, causal=is_prefix, **rotary_angles(self.config, positions))
             cache.length += len(positions)
             return self.lm_head(self.igpt.norm(hidden))
@@ -176,18 +180,26 @@ class SamplingMixin:
         read: Reader | None = None,
     ) -> Tensor:
         """Complete `tokens`, (batch, 1 + pixels), which hold the start token and `num_known` pixels."""
-        config, embeddings, read = self.config, self.igpt.embeddings, read or self._reader()
-        times = turns(config, torch.arange(config.num_pixels))
-        if config.pixel_order == RASTER:  # the known pixels are read in one pass
-            times = times.clamp(min=num_known)
-        order, sizes = times.argsort(stable=True), times.unique(return_counts=True)[1].tolist()
-        num_new = [int((each >= num_known).sum()) for each in order.split(sizes)]  # they come last in their turn
+        embeddings = self.igpt.embeddings
+        read = read or self._reader()
+        steps = turns(self.config, torch.arange(self.config.num_pixels))
+        if self.config.pixel_order == RASTER:  # the known pixels are read in one pass
+            steps = steps.clamp(min=num_known)
+        order = steps.argsort(stable=True)
+        step_sizes = steps.unique(return_counts=True)[1].tolist()
+        # In each step, the pixels to sample come after any known ones.
+        new_counts = [int((positions >= num_known).sum()) for positions in order.split(step_sizes)]
         order = order.to(tokens.device)
-        steps = list(zip(order.split(sizes), (embeddings.sources(order) + 1).split(sizes), num_new, strict=True))
-        for turn in progress(range(len(steps))):
-            positions, columns, count = steps[turn]
-            inputs = choose.doubled(embeddings(tokens[:, columns], positions))  # the start token is also the outside
-            logits = read(inputs if condition is None else inputs + condition[:, None], positions)
-            if count:
-                tokens[:, positions[-count:] + 1] = choose(logits[:, -count:])
+        step_positions = order.split(step_sizes)
+        # Column 0 of `tokens` is the start token, which a source of -1 selects.
+        step_columns = (embeddings.sources(order) + 1).split(step_sizes)
+        for step in progress(range(len(step_sizes))):
+            positions = step_positions[step]
+            inputs = choose.doubled(embeddings(tokens[:, step_columns[step]], positions))
+            if condition is not None:
+                inputs = inputs + condition[:, None]
+            logits = read(inputs, positions)
+            num_new = new_counts[step]
+            if num_new:
+                tokens[:, positions[-num_new:] + 1] = choose(logits[:, -num_new:])
         return tokens

@@ -12,8 +12,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPooling, ImageSuperResolutionOutput
 from transformers.utils import can_return_tuple
 
+from .arguments import refuse_unused_arguments
 from .base_model import VisionPreTrainedModel
-from .embeddings import check_pixel_values, sine_positions
+from .embeddings import check_pixel_values, grid_to_tokens, sine_positions, tokens_to_grid
 from .errors import InputError
 from .ipt_config import IPTConfig, Restoration
 from .ipt_tiles import restored_bands
@@ -52,12 +53,13 @@ class Head(nn.Module):
 
 
 def _tail(config: IPTConfig, scale: int) -> nn.Sequential:
-    width, layers = config.num_features, []
-    for step in {1: (), 4: (2, 2)}.get(scale, (scale,)):
-        layers += [_convolution(width, width * step**2, 3), nn.PixelShuffle(step)]
-    return nn.Sequential(
-        *layers, _convolution(width, config.num_channels, 3, _BRANCH_STD if config.input_skip else None)
-    )
+    width = config.num_features
+    factors = {1: (), 2: (2,), 3: (3,), 4: (2, 2)}[scale]
+    layers: list[nn.Module] = []
+    for factor in factors:
+        layers += [_convolution(width, width * factor**2, 3), nn.PixelShuffle(factor)]
+    std = _BRANCH_STD if config.input_skip else None
+    return nn.Sequential(*layers, _convolution(width, config.num_channels, 3, std))
 
 
 class TokenTable(nn.Module):
@@ -66,7 +68,8 @@ class TokenTable(nn.Module):
     def __init__(self, config: IPTConfig, is_positions: bool = False) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(config.num_tokens, config.hidden_size))
-        self.side, self.is_positions = config.tile_size // config.patch_size, is_positions
+        self.side = config.tile_size // config.patch_size
+        self.is_positions = is_positions
 
     def initialize(self) -> None:
         # Positions are added to the pixels' own features, which they must not drown.
@@ -77,9 +80,12 @@ class TokenTable(nn.Module):
 class DecoderBlock(GradientCheckpointingLayer):
     def __init__(self, config: IPTConfig) -> None:
         super().__init__()
-        width, heads = config.hidden_size, config.num_attention_heads
-        self.norm1, self.norm2, self.norm3 = (nn.LayerNorm(width) for _ in range(3))
-        self.attention, self.cross_attention = (Attention(width, heads, bias=False, out_bias=False) for _ in range(2))
+        width = config.hidden_size
+        self.norm1 = nn.LayerNorm(width)
+        self.norm2 = nn.LayerNorm(width)
+        self.norm3 = nn.LayerNorm(width)
+        self.attention = Attention(width, config.num_attention_heads, bias=False, out_bias=False)
+        self.cross_attention = Attention(width, config.num_attention_heads, bias=False, out_bias=False)
         for attention in (self.attention, self.cross_attention):
             with_std(attention.out, _BRANCH_STD)
         self.mlp = _mlp(config)
@@ -121,7 +127,7 @@ class IPTPreTrainedModel(VisionPreTrainedModel):
 
 
 class IPTModel(IPTPreTrainedModel):
-    """Reads one tile with values from 0 to 1, and resizes any other image to that. It gives a token a patch."""
+    """Reads one tile with values from 0 to 1, and resizes any other image to that. Each patch is a token."""
 
     _auto_class = "AutoModel"
 
@@ -148,11 +154,13 @@ class IPTModel(IPTPreTrainedModel):
         self,
         pixel_values: Tensor,
         restoration: str | None = None,
+        *,
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPooling:
         """The hidden states and attentions are the encoder's."""
+        refuse_unused_arguments(self, kwargs)
         config = self.config
         check_pixel_values(pixel_values, config.num_channels)
         if pixel_values.shape[-2:] != (config.tile_size,) * 2:
@@ -160,9 +168,10 @@ class IPTModel(IPTPreTrainedModel):
         key = _key(config.restoration(restoration).name)
         run = BlockRunner(self.config, output_hidden_states, output_attentions)
         features = self.heads[key](pixel_values.to(self.dtype) - self.mean_color())
-        patches = F.pixel_unshuffle(features, config.patch_size).flatten(2).mT  # (batch, tokens, width)
+        patches = grid_to_tokens(F.pixel_unshuffle(features, config.patch_size))  # (batch, tokens, width)
         embedded = patches + self.mix(patches) + self.positions.weight
-        hidden = encoded = run(self.blocks, embedded)
+        encoded = run(self.blocks, embedded)
+        hidden = encoded
         for block in self.decoder_blocks:
             hidden = block(hidden, encoded, self.task_embeddings[key].weight, run.explicit)
         hidden = hidden + self.mlp(hidden) + patches
@@ -174,8 +183,10 @@ def contrastive_loss(tokens: Tensor) -> Tensor:
     vectors = F.normalize(tokens.float().flatten(0, 1), dim=-1)
     images = torch.arange(len(tokens), device=tokens.device).repeat_interleave(tokens.shape[1])
     itself = torch.eye(len(vectors), dtype=torch.bool, device=tokens.device)
-    log_probabilities = (vectors @ vectors.T / _CONTRAST_TEMPERATURE).masked_fill(itself, -torch.inf).log_softmax(-1)
-    return -log_probabilities[(images[:, None] == images) & ~itself].mean()
+    similarities = vectors @ vectors.T / _CONTRAST_TEMPERATURE
+    log_probabilities = similarities.masked_fill(itself, -torch.inf).log_softmax(-1)
+    is_positive = (images[:, None] == images) & ~itself
+    return -log_probabilities[is_positive].mean()
 
 
 class IPTForImageRestoration(IPTPreTrainedModel):
@@ -198,17 +209,23 @@ class IPTForImageRestoration(IPTPreTrainedModel):
         config = self.config
         body = self.ipt(tiles, restoration.name, return_dict=True, **options)
         side = config.tile_size // config.patch_size
-        features = F.pixel_shuffle(body.last_hidden_state.mT.unflatten(-1, (side, side)), config.patch_size)
+        features = F.pixel_shuffle(tokens_to_grid(body.last_hidden_state, (side, side)), config.patch_size)
         start = tiles if config.input_skip else self.ipt.mean_color()
         if config.input_skip and restoration.scale > 1:
             start = F.interpolate(tiles.float(), scale_factor=restoration.scale, mode="bicubic")
         return self.tails[_key(restoration.name)](features) + start.to(self.dtype), body
 
-    def restored_bands(self, picture: Tensor, restoration: str | None = None) -> Iterator[Tensor]:
+    def restored_bands(self, image: Tensor, restoration: str | None = None) -> Iterator[Tensor]:
         """One image's result as bands of rows from the top, so that it need never be held whole in floats."""
-        chosen, config = self.config.restoration(restoration), self.config
-        restore = torch.no_grad()(lambda tiles: self._restore_tiles(tiles, chosen)[0])
-        return restored_bands(restore, picture, config.tile_size, config.tile_overlap, chosen.scale)
+        config = self.config
+        chosen = config.restoration(restoration)
+
+        @torch.no_grad()
+        def restore(tiles: Tensor) -> Tensor:
+            restored, _ = self._restore_tiles(tiles, chosen)
+            return restored
+
+        return restored_bands(restore, image, config.tile_size, config.tile_overlap, chosen.scale)
 
     @can_return_tuple
     def forward(
@@ -216,23 +233,25 @@ class IPTForImageRestoration(IPTPreTrainedModel):
         pixel_values: Tensor,
         restoration: str | None = None,
         labels: Tensor | None = None,
+        *,
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
         **kwargs: Any,
     ) -> ImageSuperResolutionOutput:
         """`labels` are the clean tiles. Without them, in evaluation mode, images may have any size."""
+        refuse_unused_arguments(self, kwargs)
         check_pixel_values(pixel_values, self.config.num_channels)
-        insides = {"output_hidden_states": output_hidden_states, "output_attentions": output_attentions}
+        output_options = {"output_hidden_states": output_hidden_states, "output_attentions": output_attentions}
         is_tile = pixel_values.shape[-2:] == (self.config.tile_size,) * 2
         if not is_tile:
-            if self.training or labels is not None or any(insides.values()):
+            if self.training or labels is not None or any(output_options.values()):
                 raise InputError(
-                    f"training, labels and inner states need tiles of {self.config.tile_size} pixels a side, "
+                    f"training, labels and hidden states need tiles of {self.config.tile_size} pixels a side, "
                     f"not {tuple(pixel_values.shape[-2:])}"
                 )
             whole = [torch.cat([*self.restored_bands(image, restoration)], dim=1) for image in pixel_values]
             return ImageSuperResolutionOutput(reconstruction=torch.stack(whole))
-        restored, body = self._restore_tiles(pixel_values, self.config.restoration(restoration), **insides)
+        restored, body = self._restore_tiles(pixel_values, self.config.restoration(restoration), **output_options)
         loss = None
         if labels is not None:
             if labels.shape != restored.shape:
@@ -241,4 +260,6 @@ class IPTForImageRestoration(IPTPreTrainedModel):
             if self.config.contrastive_loss_weight:
                 # The paper's weight is for a difference where white is 255.
                 loss = loss + self.config.contrastive_loss_weight / 255 * contrastive_loss(body.last_hidden_state)
-        return ImageSuperResolutionOutput(loss, restored, body.hidden_states, body.attentions)
+        return ImageSuperResolutionOutput(
+            loss=loss, reconstruction=restored, hidden_states=body.hidden_states, attentions=body.attentions
+        )

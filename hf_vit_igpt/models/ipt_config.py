@@ -1,7 +1,8 @@
 """IPT's config and presets."""
 
 import re
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from .base_config import VisionConfig, height_and_width
 from .errors import InputError
@@ -9,8 +10,9 @@ from .errors import InputError
 _MAX_TOKENS = 64 * 64
 
 
-class Restoration(NamedTuple):
-    """One thing that a model can do to an image."""
+@dataclass(frozen=True)
+class Restoration:
+    """One restoration task, such as super-resolution or denoising."""
 
     name: str
     scale: int
@@ -20,10 +22,15 @@ class Restoration(NamedTuple):
     def named(cls, name: str) -> "Restoration":
         if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
             raise InputError(f"the restoration {name!r} must be named in lower-case letters, digits and _")
-        kind, digits = match.groups() if (match := re.fullmatch(r"(sr|denoise)(\d+)", name)) else ("", "0")
-        if (kind == "sr" and digits not in ("2", "3", "4")) or (kind == "denoise" and not 0 < int(digits) < 256):
-            raise InputError(f"{name} is none of sr2, sr3, sr4, and denoise1 to denoise255")
-        return cls(name, int(digits) if kind == "sr" else 1, int(digits) if kind == "denoise" else 0)
+        match = re.fullmatch(r"(sr|denoise)(\d+)", name)
+        if match is None:
+            return cls(name=name, scale=1, noise=0)
+        kind, digits = match.groups()
+        if kind == "sr" and digits in ("2", "3", "4"):
+            return cls(name=name, scale=int(digits), noise=0)
+        if kind == "denoise" and 0 < int(digits) < 256:
+            return cls(name=name, scale=1, noise=int(digits))
+        raise InputError(f"{name} is none of sr2, sr3, sr4, and denoise1 to denoise255")
 
     @property
     def needs_pairs(self) -> bool:
@@ -92,7 +99,7 @@ class IPTConfig(VisionConfig):
         return (self.tile_size // self.patch_size) ** 2
 
     def restoration(self, name: str | None) -> Restoration:
-        """The one named. A model with only one needs no name."""
+        """The restoration of this name. A model with only one needs no name."""
         if name is None and len(self.restorations) == 1:
             name = self.restorations[0]
         if name is None or name not in self.restorations:

@@ -23,8 +23,10 @@ def restored_bands(
     height, width = image.shape[-2:]
     if min(height, width) < tile:
         image = F.pad(image, (0, max(0, tile - width), 0, max(0, tile - height)), mode="replicate")
-    stride, side = max(1, round(tile * (1 - overlap))), tile * scale
-    tops, lefts = (_starts(length, tile, stride) for length in image.shape[-2:])
+    stride = max(1, round(tile * (1 - overlap)))
+    tops = _starts(image.shape[-2], tile, stride)
+    lefts = _starts(image.shape[-1], tile, stride)
+    side = tile * scale  # of a restored tile
     ramp = torch.linspace(0, torch.pi, side + 2, device=image.device)[1:-1].sin() ** 2
     taper = ramp[:, None] * ramp
     # The last channel sums the weights.

@@ -8,45 +8,104 @@ from transformers import PreTrainedConfig
 from .errors import InputError
 
 IGNORED = -100
+SINGLE_LABEL = "single_label_classification"
 MULTI_LABEL = "multi_label_classification"
+REGRESSION = "regression"
+
+
+def mean_of_counted(losses: Tensor, is_counted: Tensor) -> Tensor:
+    """The mean of the losses where `is_counted` is true, or 0 if it is true nowhere."""
+    return (losses * is_counted).sum() / is_counted.sum().clamp(min=1)
+
+
+def _infer_problem_type(num_labels: int, labels: Tensor) -> str:
+    """The rule of transformers' classifiers."""
+    if num_labels == 1:
+        return REGRESSION
+    return MULTI_LABEL if labels.is_floating_point() else SINGLE_LABEL
 
 
 def classification_loss(
-    config: PreTrainedConfig, logits: Tensor, labels: Tensor, smoothing: float = 0.0, weights: Tensor | None = None
+    config: PreTrainedConfig,
+    logits: Tensor,
+    labels: Tensor,
+    smoothing: float = 0.0,
+    weights: Tensor | None = None,
+    num_items_in_batch: Tensor | int | None = None,
 ) -> Tensor:
-    """`labels` are class ids (batch,) or probabilities (batch, classes), which a multi-label model reads one by one."""
+    """The loss of `config.problem_type`. If that is None, it is inferred from the labels and kept in the config.
+
+    Single labels are class ids, (batch,), or soft labels, (batch, classes). A label of -100 is left out.
+    """
     logits = logits.float()
-    if config.problem_type == MULTI_LABEL:
-        targets = labels.float() * (1 - smoothing) + smoothing / 2
-        return F.binary_cross_entropy_with_logits(logits, targets, pos_weight=weights)
-    if config.problem_type == "regression" or config.num_labels == 1:
-        return F.mse_loss(logits, labels.float().view_as(logits))
-    if labels.ndim == 2:
+    labels = labels.to(logits.device)
+    problem_type = config.problem_type or _infer_problem_type(config.num_labels, labels)
+    if problem_type == MULTI_LABEL:
+        loss = _multi_label_loss(logits, labels, smoothing, weights)
+    elif problem_type == REGRESSION or config.num_labels == 1:
+        loss = F.mse_loss(logits, labels.float().view_as(logits))
+    else:
+        loss = _single_label_loss(logits, labels, smoothing, weights, num_items_in_batch)
+    config.problem_type = problem_type
+    return loss
+
+
+def _multi_label_loss(logits: Tensor, labels: Tensor, smoothing: float, weights: Tensor | None) -> Tensor:
+    is_counted = labels != IGNORED
+    targets = labels.float() * is_counted * (1 - smoothing) + smoothing / 2
+    losses = F.binary_cross_entropy_with_logits(logits, targets, pos_weight=weights, reduction="none")
+    return mean_of_counted(losses, is_counted)
+
+
+def _single_label_loss(
+    logits: Tensor, labels: Tensor, smoothing: float, weights: Tensor | None, num_items_in_batch: Tensor | int | None
+) -> Tensor:
+    if labels.shape == logits.shape:  # soft labels
         labels = labels.float()
         if ((labels.sum(-1) - 1).abs() > 0.01).any():
             raise InputError(f"a row of labels does not sum to 1; for several labels set problem_type={MULTI_LABEL!r}")
-    return F.cross_entropy(logits, labels, weights, reduction="none", label_smoothing=smoothing).mean()
+        is_counted = torch.ones(len(labels), dtype=torch.bool, device=labels.device)
+    else:
+        labels = labels.flatten()
+        is_counted = labels != IGNORED
+    losses = F.cross_entropy(logits, labels, weights, reduction="none", label_smoothing=smoothing)
+    if num_items_in_batch is not None:  # the caller accumulates gradients over that many images
+        return losses.sum() / torch.as_tensor(num_items_in_batch, device=losses.device)
+    return mean_of_counted(losses, is_counted)
 
 
 def dice_loss(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
-    """One minus the soft overlap of each class that an image holds, so that small classes count in full."""
-    counted = (labels != ignored).flatten(1)[:, None]  # (batch, 1, positions)
-    probabilities = logits.float().flatten(2).softmax(1) * counted  # (batch, classes, positions)
-    truth = labels.flatten(1)[:, None] == torch.arange(logits.shape[1], device=labels.device)[:, None]
-    areas = (truth & counted).sum(2)
+    """One minus the soft Dice overlap of each class that an image holds, so that small classes count in full."""
+    labels = labels.flatten(1)[:, None]  # (batch, 1, positions)
+    is_counted = labels != ignored
+    probabilities = logits.float().flatten(2).softmax(1) * is_counted  # (batch, classes, positions)
+    truth = labels == torch.arange(logits.shape[1], device=labels.device)[:, None]
+    areas = (truth & is_counted).sum(2)  # (batch, classes)
     overlaps = 2 * (probabilities * truth).sum(2) / (probabilities.sum(2) + areas).clamp(min=1)
-    return (((1 - overlaps) * (areas > 0)).sum(1) / areas.count_nonzero(1).clamp(min=1)).mean()
+    num_classes = areas.count_nonzero(1)
+    image_losses = ((1 - overlaps) * (areas > 0)).sum(1) / num_classes.clamp(min=1)
+    return mean_of_counted(image_losses, num_classes > 0)
+
+
+def position_losses(
+    logits: Tensor, labels: Tensor, ignored: int = IGNORED, smoothing: float = 0.0, weights: Tensor | None = None
+) -> Tensor:
+    """The cross-entropy of (batch, classes, ...) logits at each position. It is 0 where the label is ignored."""
+    targets = labels
+    if logits.stride(1) == 1:  # classes are last in memory, where the softmax needs no copy
+        logits = logits.movedim(1, -1).flatten(0, -2)
+        targets = labels.flatten()
+    losses = F.cross_entropy(
+        logits.float(), targets, weights, ignore_index=ignored, reduction="none", label_smoothing=smoothing
+    )
+    return losses.view_as(labels)
 
 
 def dense_loss(
     logits: Tensor, labels: Tensor, ignored: int = IGNORED, smoothing: float = 0.0, weights: Tensor | None = None
 ) -> Tensor:
-    """Cross-entropy of (batch, classes, ...) logits, averaged over each image's counted positions, then over images."""
-    targets = labels
-    if logits.stride(1) == 1:  # classes are last in memory, where the softmax needs no copy
-        logits, targets = logits.movedim(1, -1).flatten(0, -2), labels.flatten()
-    losses = F.cross_entropy(
-        logits.float(), targets, weights, ignore_index=ignored, reduction="none", label_smoothing=smoothing
-    ).view_as(labels)
-    counted = (labels != ignored).flatten(1).sum(1)
-    return (losses.flatten(1).sum(1) / counted.clamp(min=1)).mean()
+    """Cross-entropy, averaged over each image's labelled positions, and then over the images that have any."""
+    losses = position_losses(logits, labels, ignored, smoothing, weights)
+    num_labelled = (labels != ignored).flatten(1).sum(1)
+    image_losses = losses.flatten(1).sum(1) / num_labelled.clamp(min=1)
+    return mean_of_counted(image_losses, num_labelled > 0)

@@ -9,16 +9,17 @@ from transformers import initialization
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.utils import can_return_tuple
 
+from .arguments import refuse_unused_arguments
 from .base_model import VisionPreTrainedModel
 from .classifier import PooledClassifier
-from .embeddings import GridEmbeddings, check_pixel_values
+from .embeddings import GridEmbeddings, check_pixel_values, grid_to_tokens
 from .layers import MLP, Block, BlockRunner, SelfAttention, output_layer, with_std
 from .tnt_config import TNTConfig
 
 _WORD_SIZE = 7
 
 
-def _tiles(grid: Tensor, side: int) -> Tensor:
+def _cut_into_tiles(grid: Tensor, side: int) -> Tensor:
     """(batch, channels, height, width) as (batch * tiles, channels, side, side)."""
     return grid.unflatten(3, (-1, side)).unflatten(2, (-1, side)).permute(0, 2, 4, 1, 3, 5).flatten(0, 2)
 
@@ -28,13 +29,15 @@ class WordsToPatch(nn.Module):
 
     def __init__(self, config: TNTConfig, bias: bool, by_word: bool = False) -> None:
         super().__init__()
-        joined, self.by_word = config.words_a_side**2 * config.inner_hidden_size, by_word
+        self.by_word = by_word  # whether each word is normalised alone, as in timm's first TNT
+        joined = config.words_per_side**2 * config.inner_hidden_size
         self.norm1 = nn.LayerNorm(config.inner_hidden_size if by_word else joined, config.layer_norm_eps)
         self.linear = nn.Linear(joined, config.hidden_size, bias=bias)
         self.norm2 = nn.Identity() if by_word else nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
 
     def forward(self, words: Tensor) -> Tensor:
-        return self.norm2(self.linear(self.norm1(words if self.by_word else words.flatten(1)).flatten(1)))
+        joined = self.norm1(words).flatten(1) if self.by_word else self.norm1(words.flatten(1))
+        return self.norm2(self.linear(joined))
 
 
 class WordEmbeddings(GridEmbeddings):
@@ -42,7 +45,7 @@ class WordEmbeddings(GridEmbeddings):
         width = config.inner_hidden_size
         patchify = nn.Conv2d(config.num_channels, width, _WORD_SIZE, config.word_stride, _WORD_SIZE // 2)
         super().__init__(config, with_std(patchify, (config.num_channels * _WORD_SIZE**2) ** -0.5))
-        self.word_positions = nn.Parameter(torch.empty(1, config.words_a_side**2, width))
+        self.word_positions = nn.Parameter(torch.empty(1, config.words_per_side**2, width))
         self.to_patch = WordsToPatch(config, bias=True)
 
     def initialize(self) -> None:
@@ -55,10 +58,10 @@ class WordEmbeddings(GridEmbeddings):
         positions = self.positions_for(config.patch_grid(*pixel_values.shape[-2:]))
         pixels = pixel_values.to(positions.dtype)
         if config.legacy_layout:  # words see across the borders of their patch
-            grids = _tiles(self.patchify(pixels), config.words_a_side)
+            grids = _cut_into_tiles(self.patchify(pixels), config.words_per_side)
         else:
-            grids = self.patchify(_tiles(pixels, config.patch_size))
-        words = grids.flatten(2).mT + self.word_positions  # (batch * patches, words, inner width)
+            grids = self.patchify(_cut_into_tiles(pixels, config.patch_size))
+        words = grid_to_tokens(grids) + self.word_positions  # (batch * patches, words, inner width)
         patches = self.to_patch(words).unflatten(0, (-1, positions.shape[1] - 1))  # (batch, patches, width)
         tokens = torch.cat([self.class_token.expand(patches.shape[0], -1, -1), patches], dim=1)
         return words, self.dropout(tokens + positions)
@@ -86,13 +89,15 @@ class NestedBlock(nn.Module):
     def forward(self, words: Tensor, tokens: Tensor, **options: Any) -> tuple[Tensor, Tensor, Tensor | None]:
         words, _ = self.inner(words, explicit=options["explicit"])
         patches = tokens[:, 1:] + self.to_patch(words).unflatten(0, (-1, tokens.shape[1] - 1))
-        return words, *self.outer(torch.cat([tokens[:, :1], patches], dim=1), **options)
+        tokens, weights = self.outer(torch.cat([tokens[:, :1], patches], dim=1), **options)
+        return words, tokens, weights
 
 
 class TNTPreTrainedModel(VisionPreTrainedModel):
     config_class = TNTConfig
     base_model_prefix = "tnt"
     main_input_name = "pixel_values"
+    _input_embed_layer = "patchify"
     _no_split_modules = ["NestedBlock"]
     _adaptable_fields = ("image_size", "num_channels")
 
@@ -109,20 +114,18 @@ class TNTModel(TNTPreTrainedModel):
         self.norm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
         self.post_init()
 
-    def get_input_embeddings(self) -> nn.Module:
-        return self.embeddings.patchify
-
     @can_return_tuple
     def forward(
         self,
         pixel_values: Tensor,
+        *,
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
-        *,
         pooled_only: bool = False,
         **kwargs: Any,
     ) -> BaseModelOutputWithPooling:
         """With `pooled_only`, `last_hidden_state` may lack the tokens that pooling does not read."""
+        refuse_unused_arguments(self, kwargs)
         run = BlockRunner(self.config, output_hidden_states, output_attentions)
         words, tokens = self.embeddings(pixel_values)
 
@@ -131,10 +134,11 @@ class TNTModel(TNTPreTrainedModel):
             words, tokens, weights = block(words, tokens, **options)
             return tokens, weights
 
-        reads_first = self.config.pooling == "cls"
+        pools_class_token = self.config.pooling == "cls"
         steps = [partial(step, block) for block in self.blocks]
-        tokens = self.norm(run(steps, tokens, 1 if pooled_only and reads_first else None))
-        return run.output(tokens, tokens[:, 0] if reads_first else tokens[:, 1:].mean(1))
+        num_needed = 1 if pooled_only and pools_class_token else None
+        tokens = self.norm(run(steps, tokens, num_needed))
+        return run.output(tokens, tokens[:, 0] if pools_class_token else tokens[:, 1:].mean(1))
 
 
 class TNTForImageClassification(PooledClassifier, TNTPreTrainedModel):

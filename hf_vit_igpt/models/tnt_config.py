@@ -1,6 +1,6 @@
 """TNT's config and presets."""
 
-from math import gcd
+from math import ceil, gcd
 from typing import Any
 
 from transformers.activations import ACT2FN
@@ -65,8 +65,8 @@ class TNTConfig(PatchGrid, VisionConfig):
         super().__post_init__(**kwargs)
 
     @property
-    def words_a_side(self) -> int:
-        return -(-self.patch_size // self.word_stride)
+    def words_per_side(self) -> int:
+        return ceil(self.patch_size / self.word_stride)
 
     @classmethod
     def model_classes(cls) -> tuple[Any, ...]:
@@ -76,10 +76,10 @@ class TNTConfig(PatchGrid, VisionConfig):
 
     @classmethod
     def fields_for_data(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
-        suited: dict[str, Any] = {"num_channels": num_channels}
+        fields: dict[str, Any] = {"num_channels": num_channels}
         if preset == "tnt-nano" and image_size and max(image_size) <= 64:
             # Small images keep their own size, cut into at most 4 patches a side.
             patches = [side for side in range(4, 17) if gcd(*image_size) % side == 0 and max(image_size) <= 4 * side]
             if patches:
-                suited.update(image_size=image_size, patch_size=patches[0], word_stride=min(4, -(-patches[0] // 2)))
-        return suited
+                fields.update(image_size=image_size, patch_size=patches[0], word_stride=min(4, ceil(patches[0] / 2)))
+        return fields

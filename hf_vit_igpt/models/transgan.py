@@ -10,13 +10,14 @@ from torch.nn import functional as F
 from transformers import initialization
 from transformers.utils import ModelOutput, can_return_tuple
 
+from .arguments import refuse_unused_arguments
 from .base_model import VisionPreTrainedModel
-from .embeddings import check_pixel_values
+from .embeddings import check_pixel_values, grid_to_tokens, tokens_to_grid
 from .errors import InputError
 from .layers import BlockRunner, with_std
-from .transgan_augmentation import augmented
+from .transgan_augmentation import augment
 from .transgan_config import TransGANConfig
-from .transgan_layers import GridStage, as_grid, as_tokens, grid_block, make_norm
+from .transgan_layers import GridStage, grid_block, make_norm
 
 _DRIFT_WEIGHT = 1e-3  # keeps scores near zero, which their differences alone would not
 
@@ -25,24 +26,23 @@ class Generator(nn.Module):
     def __init__(self, config: TransGANConfig) -> None:
         super().__init__()
         stages = config.stages("generator")
-        self.first_side, first_width = stages[0][:2]
+        self.first_side = stages[0].side
         # Each token starts with its own random weights, which show as speckle until training outgrows them.
         self.project = with_std(
-            nn.Linear(config.latent_size, self.first_side**2 * first_width), 0.1 * config.latent_size**-0.5
+            nn.Linear(config.latent_size, self.first_side**2 * stages[0].width), 0.1 * config.latent_size**-0.5
         )
-        self.stages = nn.ModuleList(GridStage(config, *stage, is_discriminator=False) for stage in stages)
+        self.stages = nn.ModuleList(GridStage(config, stage, is_discriminator=False) for stage in stages)
         # Without a final norm, larger weights would start the images far outside -1 to 1.
-        self.to_pixels = with_std(nn.Conv2d(stages[-1][1], config.num_channels, 1), 0.2 * stages[-1][1] ** -0.5)
+        self.to_pixels = with_std(nn.Conv2d(stages[-1].width, config.num_channels, 1), 0.2 * stages[-1].width ** -0.5)
         self.bound = nn.Tanh() if config.tanh_output else nn.Identity()
         self.keeps_width = [before == after for before, after in pairwise(config.generator_sizes)]
 
     def forward(self, latents: Tensor) -> Tensor:
         tokens = self.project(latents).unflatten(-1, (self.first_side**2, -1))
-        grid = self.stages[0](as_grid(tokens, self.first_side))
+        grid = self.stages[0](tokens_to_grid(tokens, (self.first_side, self.first_side)))
         for stage, keeps_width in zip(self.stages[1:], self.keeps_width, strict=True):
-            grid = stage(
-                F.interpolate(grid, scale_factor=2, mode="bicubic") if keeps_width else F.pixel_shuffle(grid, 2)
-            )
+            grid = F.interpolate(grid, scale_factor=2, mode="bicubic") if keeps_width else F.pixel_shuffle(grid, 2)
+            grid = stage(grid)
         return self.bound(self.to_pixels(grid))
 
 
@@ -51,14 +51,15 @@ class Discriminator(nn.Module):
 
     def __init__(self, config: TransGANConfig) -> None:
         super().__init__()
-        stages, width = config.stages("discriminator"), config.discriminator_sizes[-1]
+        stages = config.stages("discriminator")
+        width = config.discriminator_sizes[-1]
         added = [after - before for before, after in pairwise([0, *config.discriminator_sizes])]
-        patches = [config.side // side for side, *_ in stages]
+        patches = [config.side // stage.side for stage in stages]
         self.patchifiers = nn.ModuleList(
             nn.Conv2d(config.num_channels, channels, patch, patch)
             for channels, patch in zip(added, patches, strict=True)
         )
-        self.stages = nn.ModuleList(GridStage(config, *stage, is_discriminator=True) for stage in stages)
+        self.stages = nn.ModuleList(GridStage(config, stage, is_discriminator=True) for stage in stages)
         self.class_token = nn.Parameter(torch.empty(1, 1, width))
         self.last_block = grid_block(config, width, None, is_noisy=True)
         self.norm = make_norm(config, width)
@@ -72,11 +73,11 @@ class Discriminator(nn.Module):
         """The class token's features, (batch, width)."""
         grid = self.patchifiers[0](images)
         if run is not None:
-            run.keep(as_tokens(grid))
+            run.keep(grid_to_tokens(grid))
         grid = self.stages[0](grid, explicit, run)
         for patchify, stage in zip(self.patchifiers[1:], self.stages[1:], strict=True):
             grid = stage(torch.cat([F.avg_pool2d(grid, 2), patchify(images)], dim=1), explicit, run)
-        tokens = torch.cat([self.class_token.expand(grid.shape[0], -1, -1), as_tokens(grid)], dim=1)
+        tokens = torch.cat([self.class_token.expand(grid.shape[0], -1, -1), grid_to_tokens(grid)], dim=1)
         hidden, weights = self.last_block(tokens, num_queries=1, explicit=explicit)
         if run is not None:
             run.keep(hidden, weights)
@@ -135,13 +136,14 @@ class TransGANModel(VisionPreTrainedModel):
     def forward(
         self,
         pixel_values: Tensor,
+        *,
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
-        *,
         train_generator: bool = True,
         **kwargs: Any,
     ) -> AdversarialOutput:
         """The loss is the discriminator's. With `train_generator`, its backward pass gives both networks' gradients."""
+        refuse_unused_arguments(self, kwargs)
         check_pixel_values(pixel_values, self.config.num_channels)
         if pixel_values.shape[-2:] != (self.config.side,) * 2:
             raise InputError(f"this model reads {self.config.side} pixels a side, not {tuple(pixel_values.shape[-2:])}")
@@ -150,27 +152,32 @@ class TransGANModel(VisionPreTrainedModel):
             return self._adversarial_step(images, train_generator)
         run = BlockRunner(self.config, output_hidden_states, output_attentions)
         features = self.discriminator(images, run.explicit, run)
-        return AdversarialOutput(None, self.discriminator.score(features), features, run.hidden_states, run.attentions)
+        return AdversarialOutput(
+            logits=self.discriminator.score(features),
+            pooler_output=features,
+            hidden_states=run.hidden_states,
+            attentions=run.attentions,
+        )
 
     def _export_inputs(self, encoded: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Of a GAN, only the generator is of use elsewhere."""
+        """An export holds the generator alone."""
         shape = len(encoded["pixel_values"]), self.config.latent_size
         return {"latents": torch.randn(shape, generator=torch.Generator().manual_seed(0))}
 
     def _export_outputs(self, **inputs: Tensor) -> dict[str, Tensor]:
         return {"pixel_values": self.sample(latents=inputs["latents"])}
 
-    def _critique(self, images: Tensor, explicit: bool = False) -> Tensor:
-        shown = augmented(images) if self.config.differentiable_augmentation else images
+    def _score(self, images: Tensor, explicit: bool = False) -> Tensor:
+        shown = augment(images) if self.config.differentiable_augmentation else images
         return self.discriminator.score(self.discriminator(shown, explicit)).float()
 
     def _adversarial_step(self, real: Tensor, train_generator: bool) -> AdversarialOutput:
         latents = torch.randn(len(real), self.config.latent_size, device=real.device, dtype=real.dtype)
         with torch.set_grad_enabled(train_generator and torch.is_grad_enabled()):
             fake = self.generator(latents).to(real.dtype)
-        # The generator's loss is the negative of its term here, so the same images with a reversed slope serve both.
+        # Gradient reversal: the generator's loss is the negative of its term here, so one backward pass serves both.
         reversed_fake = 2 * fake.detach() - fake
-        real_scores, fake_scores = self._critique(torch.cat([real, reversed_fake])).chunk(2)
+        real_scores, fake_scores = self._score(torch.cat([real, reversed_fake])).chunk(2)
         loss = fake_scores.mean() - real_scores.mean() + _DRIFT_WEIGHT * real_scores.mean().square()
         penalty = self.config.gradient_penalty_weight * self._gradient_penalty(real, fake.detach())
         return AdversarialOutput(loss=loss + penalty, logits=real_scores)
@@ -178,6 +185,6 @@ class TransGANModel(VisionPreTrainedModel):
     @torch.enable_grad()
     def _gradient_penalty(self, real: Tensor, fake: Tensor) -> Tensor:
         mixed = torch.lerp(fake, real.detach(), torch.rand_like(real[:, :1, :1, :1])).requires_grad_()
-        scores = self._critique(mixed, explicit=True)  # the fused kernel has no second derivative
-        (slopes,) = torch.autograd.grad(scores.sum(), mixed, create_graph=True)
-        return (slopes.float().flatten(1).norm(dim=1) - 1).square().mean()
+        scores = self._score(mixed, explicit=True)  # the fused kernel has no second derivative
+        (gradients,) = torch.autograd.grad(scores.sum(), mixed, create_graph=True)
+        return (gradients.float().flatten(1).norm(dim=1) - 1).square().mean()

@@ -1,5 +1,6 @@
 """TransGAN's config and presets."""
 
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -7,6 +8,14 @@ from .base_config import VisionConfig, height_and_width
 from .errors import InputError
 
 _MAX_TOKENS = 64 * 64  # that attend to each other
+
+
+@dataclass(frozen=True)
+class StageShape:
+    side: int  # of the grid of tokens
+    width: int
+    depth: int
+    window: int  # the side of the squares within which tokens attend
 
 
 class TransGANConfig(VisionConfig):
@@ -76,12 +85,13 @@ class TransGANConfig(VisionConfig):
         self._require_per_stage(0, f"{network}_sizes", f"{network}_depths", f"{network}_windows")
         if self.side % coarsest_step:
             raise InputError(f"image_size={self.side} must be a multiple of {coarsest_step} for the {network}")
-        for side, width, depth, window in self.stages(network):
+        for stage in self.stages(network):
+            side, width, window = stage.side, stage.width, stage.window
             if not width or width % self.num_attention_heads:
                 raise InputError(f"{network}_sizes has {width}, which {self.num_attention_heads} heads cannot share")
             if side % window:
                 raise InputError(f"{network}_windows has {window}, which does not divide its grid of {side}x{side}")
-            if depth and window**2 > _MAX_TOKENS:
+            if stage.depth and window**2 > _MAX_TOKENS:
                 raise InputError(
                     f"the {network} would attend over {window**2} tokens; the limit is {_MAX_TOKENS}. "
                     f"Set {network}_windows"
@@ -91,15 +101,19 @@ class TransGANConfig(VisionConfig):
     def side(self) -> int:
         return height_and_width(self.image_size)[0]
 
-    def stages(self, network: str) -> list[tuple[int, int, int, int]]:
-        """The grid's side, the width, the depth and the window's side, for each stage of either network."""
-        widths, depths, windows = (getattr(self, f"{network}_{name}") for name in ("sizes", "depths", "windows"))
-        halvings = [2**stage for stage in range(len(widths))]
-        steps = halvings[::-1] if network == "generator" else [self.patch_size * step for step in halvings]
-        return [
-            (self.side // step, width, depth, window or self.side // step)
-            for step, width, depth, window in zip(steps, widths, depths, windows, strict=True)
-        ]
+    def stages(self, network: str) -> list[StageShape]:
+        """The stages of the "generator", whose grids double, or of the "discriminator", whose grids halve."""
+        widths = getattr(self, f"{network}_sizes")
+        depths = getattr(self, f"{network}_depths")
+        windows = getattr(self, f"{network}_windows")
+        stages = []
+        for index, width in enumerate(widths):
+            if network == "generator":
+                side = self.side // 2 ** (len(widths) - 1 - index)
+            else:
+                side = self.side // (self.patch_size * 2**index)
+            stages.append(StageShape(side=side, width=width, depth=depths[index], window=windows[index] or side))
+        return stages
 
     @classmethod
     def model_classes(cls) -> tuple[Any, ...]:

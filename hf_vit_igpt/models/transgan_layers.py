@@ -7,17 +7,9 @@ import torch
 from torch import Tensor, nn
 from transformers import initialization
 
-from .embeddings import sine_positions
+from .embeddings import grid_to_tokens, sine_positions, tokens_to_grid
 from .layers import MLP, Block, BlockRunner, SelfAttention, with_std
-from .transgan_config import TransGANConfig
-
-
-def as_tokens(grid: Tensor) -> Tensor:
-    return grid.flatten(2).mT  # (batch, side * side, width)
-
-
-def as_grid(tokens: Tensor, side: int) -> Tensor:
-    return tokens.mT.unflatten(-1, (side, side))  # (batch, width, side, side)
+from .transgan_config import StageShape, TransGANConfig
 
 
 def make_norm(config: TransGANConfig, width: int) -> nn.Module:
@@ -25,7 +17,7 @@ def make_norm(config: TransGANConfig, width: int) -> nn.Module:
 
 
 class GridAttention(SelfAttention):
-    """Over a square of `side` tokens a side, with a bias for each offset; over any tokens, if `side` is None."""
+    """Attention with a relative position bias, over `side` by `side` tokens. If `side` is None, it has no bias."""
 
     def __init__(self, width: int, num_heads: int, side: int | None, is_noisy: bool) -> None:
         super().__init__(width, num_heads, qkv_bias=False)
@@ -59,13 +51,15 @@ def grid_block(config: TransGANConfig, width: int, side: int | None, is_noisy: b
 class GridStage(nn.Module):
     """Adds positions to a grid, then runs blocks inside each of its windows."""
 
-    def __init__(
-        self, config: TransGANConfig, side: int, width: int, depth: int, window: int, is_discriminator: bool
-    ) -> None:
+    def __init__(self, config: TransGANConfig, shape: StageShape, is_discriminator: bool) -> None:
         super().__init__()
-        self.positions = nn.Parameter(torch.empty(1, side * side, width))
-        self.blocks = nn.ModuleList(grid_block(config, width, window, is_discriminator) for _ in range(depth))
-        self.side, self.window, self.is_discriminator = side, window, is_discriminator
+        self.positions = nn.Parameter(torch.empty(1, shape.side**2, shape.width))
+        self.blocks = nn.ModuleList(
+            grid_block(config, shape.width, shape.window, is_noisy=is_discriminator) for _ in range(shape.depth)
+        )
+        self.side = shape.side
+        self.window = shape.window
+        self.is_discriminator = is_discriminator
 
     def initialize(self) -> None:
         # With faint positions, a short run's discriminator sees a bag of patches. Strong ones would show in images.
@@ -74,12 +68,14 @@ class GridStage(nn.Module):
 
     def forward(self, grid: Tensor, explicit: bool = False, run: BlockRunner | None = None) -> Tensor:
         """`run` keeps each block's output and attention weights, with a row for each window."""
-        across, width = self.side // self.window, grid.shape[1]
-        hidden = (as_tokens(grid) + self.positions).reshape(-1, across, self.window, across, self.window, width)
+        across = self.side // self.window  # windows
+        width = grid.shape[1]
+        hidden = grid_to_tokens(grid) + self.positions
+        hidden = hidden.reshape(-1, across, self.window, across, self.window, width)
         hidden = hidden.transpose(2, 3).reshape(-1, self.window**2, width)  # (batch * windows, tokens, width)
         for block in self.blocks:
             hidden, weights = block(hidden, explicit=explicit)
             if run is not None:
                 run.keep(hidden, weights)
         hidden = hidden.reshape(-1, across, across, self.window, self.window, width).transpose(2, 3)
-        return as_grid(hidden.reshape(-1, self.side**2, width), self.side)
+        return tokens_to_grid(hidden.reshape(-1, self.side**2, width), (self.side, self.side))

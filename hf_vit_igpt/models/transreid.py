@@ -10,8 +10,10 @@ from transformers import initialization
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.utils import ModelOutput, can_return_tuple
 
+from .arguments import refuse_unused_arguments
 from .base_config import height_and_width
 from .layers import BlockRunner, LayerScale, with_std
+from .losses import IGNORED, mean_of_counted
 from .transreid_config import TransReIDConfig
 from .vit import ReadsViTCheckpoints, vit_block
 from .vit_embeddings import PatchEmbeddings
@@ -20,26 +22,29 @@ UNKNOWN = -1  # a camera or a view
 
 
 def jigsaw_groups(num_patches: int, num_groups: int, shift: int) -> list[list[int]]:
-    """Patch numbers, dealt so that each group holds patches from far apart. `shift` counts the class token."""
+    """Patch indices, shifted and shuffled so that each group holds distant patches. `shift` counts the class token."""
     order = [(index + shift - 1) % num_patches for index in range(num_patches)]
-    order += order[-2:-1] * (num_patches % 2)
-    half, size = len(order) // 2, num_patches // num_groups
-    dealt = [patch for pair in zip(order[:half], order[half:], strict=False) for patch in pair]
-    return [dealt[group * size : (group + 1) * size] for group in range(num_groups)]
+    if num_patches % 2:  # the authors' code repeats a patch, to have two equal halves
+        order += order[-2:-1]
+    half = len(order) // 2
+    interleaved = [patch for pair in zip(order[:half], order[half:], strict=False) for patch in pair]
+    size = num_patches // num_groups
+    return [interleaved[group * size : (group + 1) * size] for group in range(num_groups)]
 
 
-def _num_summarising(config: TransReIDConfig) -> int | None:
-    """The class token stands for the image. Where there is none, the mean of all tokens does."""
+def _num_pooled_tokens(config: TransReIDConfig) -> int | None:
+    """1 if the class token stands for the image, and None if the mean of all tokens does."""
     return 1 if config.class_token else None
 
 
 class SideEmbeddings(nn.Module):
-    """A vector for each camera and view. One that is unknown gets the mean of those that it could be."""
+    """Side information embeddings (SIE): a vector for each camera and view. An unknown one gets the mean."""
 
     def __init__(self, config: TransReIDConfig) -> None:
         super().__init__()
-        sizes = max(1, len(config.cameras)), max(1, len(config.views)), config.hidden_size
-        self.table = nn.Parameter(torch.empty(sizes))
+        num_cameras = max(1, len(config.cameras))
+        num_views = max(1, len(config.views))
+        self.table = nn.Parameter(torch.empty(num_cameras, num_views, config.hidden_size))
 
     def initialize(self) -> None:
         initialization.normal_(self.table, std=0.02)
@@ -49,9 +54,11 @@ class SideEmbeddings(nn.Module):
         return torch.where(ids[:, None] == UNKNOWN, 1 / count, F.one_hot(ids.clamp(min=0), count)).to(self.table.dtype)
 
     def forward(self, camera_ids: Tensor | None, view_ids: Tensor | None) -> Tensor:
-        cameras, views = map(self._weights, (camera_ids, view_ids), self.table.shape)
-        # Not a matrix product, which would be quantized.
-        return ((cameras[:, :, None] * views[:, None, :])[..., None] * self.table).sum((1, 2))  # (batch or 1, width)
+        cameras = self._weights(camera_ids, self.table.shape[0])  # (batch or 1, cameras)
+        views = self._weights(view_ids, self.table.shape[1])
+        weights = cameras[:, :, None] * views[:, None, :]
+        # A sum and not a matrix product, which int8 engines would quantize.
+        return (weights[..., None] * self.table).sum((1, 2))  # (batch or 1, width)
 
 
 class Jigsaw(nn.Module):
@@ -64,16 +71,20 @@ class Jigsaw(nn.Module):
         self.norm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
 
     def forward(self, hidden: Tensor, angles: Tensor | None = None) -> Tensor:
-        config, first = self.config, self.config.num_prefix_tokens
+        config = self.config
+        first = config.num_prefix_tokens
         groups = jigsaw_groups(hidden.shape[1] - first, config.num_jigsaw_groups, config.jigsaw_shift)
-        chosen = [token for group in groups for token in (*range(first), *(first + patch for patch in group))]
+        chosen: list[int] = []
+        for group in groups:  # each group gets the prefix tokens too
+            chosen += range(first)
+            chosen += [first + patch for patch in group]
 
-        def grouped(values: Tensor) -> Tensor:
+        def split_into_groups(values: Tensor) -> Tensor:
             values = values.expand(hidden.shape[0], -1, -1).index_select(1, torch.tensor(chosen, device=hidden.device))
             return values.unflatten(1, (len(groups), -1)).flatten(0, 1)  # (batch * groups, tokens of a group, ...)
 
-        angles = None if angles is None else grouped(angles)
-        summaries, _ = self.block(grouped(hidden), num_queries=_num_summarising(config), angles=angles)
+        angles = None if angles is None else split_into_groups(angles)
+        summaries, _ = self.block(split_into_groups(hidden), num_queries=_num_pooled_tokens(config), angles=angles)
         return self.norm(summaries).mean(1).view(-1, len(groups), hidden.shape[-1])  # (batch, groups, width)
 
 
@@ -112,9 +123,6 @@ class TransReIDModel(TransReIDPreTrainedModel):
         self.jigsaw = Jigsaw(config) if config.num_jigsaw_groups else None
         self.post_init()
 
-    def get_input_embeddings(self) -> nn.Module:
-        return self.embeddings.patchify
-
     def _calibration_ids(self, index: int) -> dict[str, int]:
         places = {"camera_ids": self.config.cameras, "view_ids": self.config.views}
         return {name: index % len(known) for name, known in places.items() if known}
@@ -125,37 +133,43 @@ class TransReIDModel(TransReIDPreTrainedModel):
         pixel_values: Tensor,
         camera_ids: Tensor | None = None,
         view_ids: Tensor | None = None,
+        *,
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPooling:
-        """The ids count along `config.cameras` and `config.views`, with -1 for one that is unknown."""
+        """The ids index `config.cameras` and `config.views`, with -1 for one that is unknown."""
+        refuse_unused_arguments(self, kwargs)
         config = self.config
-        run = BlockRunner(self.config, output_hidden_states, output_attentions)
         hidden = self.embeddings(pixel_values)
         if self.side is not None:
             hidden = hidden + config.side_weight * self.side(camera_ids, view_ids)[:, None]
-        count, options = _num_summarising(config), self.embeddings.block_options(pixel_values)
-        below = run(self.blocks[:-1], hidden, **options)
-        parts = self.norm(run(self.blocks[-1:], below, num_needed=count, **options)[:, :count]).mean(1, keepdim=True)
+        options = self.embeddings.block_options(pixel_values)
+        num_pooled = _num_pooled_tokens(config)
+        run = BlockRunner(config, output_hidden_states, output_attentions)
+        shared = run(self.blocks[:-1], hidden, **options)  # the input of both the last block and the jigsaw block
+        hidden = run(self.blocks[-1:], shared, num_needed=num_pooled, **options)
+        parts = self.norm(hidden[:, :num_pooled]).mean(1, keepdim=True)  # (batch, 1, width)
         if self.jigsaw is not None:
-            parts = torch.cat([parts, self.jigsaw(below, **options)], dim=1)
-        joined = torch.cat([parts[:, 0], parts[:, 1:].flatten(1) / max(1, config.num_jigsaw_groups)], dim=1)
-        return run.output(parts, F.normalize(joined))
+            parts = torch.cat([parts, self.jigsaw(shared, **options)], dim=1)
+        local_features = parts[:, 1:].flatten(1) / max(1, config.num_jigsaw_groups)
+        return run.output(parts, F.normalize(torch.cat([parts[:, 0], local_features], dim=1)))
 
 
 def batch_hard_triplet_loss(features: Tensor, identities: Tensor) -> Tensor:
     """Each image's hardest positive should be nearer than its hardest negative, with a soft margin."""
     features = features.float()
-    same_identity = identities[:, None] == identities
+    is_labelled = identities != IGNORED
+    is_positive = identities[:, None] == identities
+    is_negative = ~is_positive & is_labelled
     with torch.no_grad():  # `cdist` only chooses the pairs, because some devices lack its backward pass
         distances = torch.cdist(features, features, compute_mode="donot_use_mm_for_euclid_dist")
-        positives = distances.masked_fill(~same_identity, -torch.inf).argmax(1)
-        negatives = distances.masked_fill(same_identity, torch.inf).argmin(1)
+        positives = distances.masked_fill(~is_positive, -torch.inf).argmax(1)
+        negatives = distances.masked_fill(~is_negative, torch.inf).argmin(1)
     positive_distances = torch.linalg.vector_norm(features - features[positives], dim=1)
     negative_distances = torch.linalg.vector_norm(features - features[negatives], dim=1)
-    has_negative = ~same_identity.all(1)
-    return (F.softplus(positive_distances - negative_distances) * has_negative).mean()
+    losses = F.softplus(positive_distances - negative_distances) * is_negative.any(1)
+    return mean_of_counted(losses, is_labelled)
 
 
 def _neck(config: TransReIDConfig) -> nn.Sequential:
@@ -201,10 +215,21 @@ class TransReIDForReidentification(TransReIDPreTrainedModel):
         logits = [neck(part) for neck, part in zip(self.classifier, parts, strict=True)]
         loss = None
         if labels is not None:
-            whole, *groups = (
-                F.cross_entropy(scores.float(), labels, label_smoothing=smoothing)
-                + batch_hard_triplet_loss(part, labels)
-                for scores, part in zip(logits, parts, strict=True)
-            )
-            loss = (whole + torch.stack(groups).mean()) / 2 if groups else whole
-        return ReidentificationOutput(loss, logits[0], outputs.pooler_output, outputs.hidden_states, outputs.attentions)
+            losses = []  # the whole image's, and then each jigsaw group's
+            for part_logits, part in zip(logits, parts, strict=True):
+                identity_losses = F.cross_entropy(
+                    part_logits.float(), labels, reduction="none", label_smoothing=smoothing
+                )
+                losses.append(
+                    mean_of_counted(identity_losses, labels != IGNORED) + batch_hard_triplet_loss(part, labels)
+                )
+            loss = losses[0]
+            if len(losses) > 1:
+                loss = (loss + torch.stack(losses[1:]).mean()) / 2
+        return ReidentificationOutput(
+            loss=loss,
+            logits=logits[0],
+            embeddings=outputs.pooler_output,
+            hidden_states=outputs.hidden_states,
+            attentions=outputs.attentions,
+        )

@@ -11,8 +11,11 @@ from transformers import initialization
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.utils import can_return_tuple
 
+from .arguments import refuse_unused_arguments
 from .backbone import BackboneMixin, check_form
 from .base_model import VisionPreTrainedModel
+from .embeddings import tokens_to_grid
+from .errors import InputError
 from .layers import MLP, Attention, Block, BlockRunner, GatedMLP, SelfAttention
 from .vit_checkpoints import load_reshaped_tensors
 from .vit_config import PatchViTConfig, ViTLayersConfig
@@ -22,22 +25,26 @@ from .vit_embeddings import PatchEmbeddings
 class ReadsViTCheckpoints(VisionPreTrainedModel):
     base_model_prefix = "vit"
     main_input_name = "pixel_values"
-    _keys_to_ignore_on_load_unexpected = [r"embeddings\.mask_token"]  # used only in DINO's pre-training
+    _keys_to_ignore_on_load_unexpected = [r"embeddings\.mask_token"]  # loaded only with `use_mask_token`
+    _input_embed_layer = "patchify"
     _foreign_tensors = staticmethod(load_reshaped_tensors)  # type: ignore[assignment]
 
 
 class PatchViTPreTrainedModel(ReadsViTCheckpoints):
     config_class = PatchViTConfig
     _adaptable_fields = ("image_size", "num_channels")
+    _optional_keys = ("embeddings.mask_token",)
 
     @property
     def skips_parameters(self) -> bool:  # type: ignore[override]
-        """A head that reads patches has no use for what only the backbone's own pooling needs."""
+        """The MAP head and CLIP's final norm serve only the pooled output, which some heads do not read."""
         return self.config.pooling == "map" or self.config.norm_class_token_only
 
 
 def vit_block(config: ViTLayersConfig, index: int) -> Block:
-    width, make_norm = config.hidden_size, partial(nn.LayerNorm, eps=config.layer_norm_eps)
+    width = config.hidden_size
+    make_norm = partial(nn.LayerNorm, eps=config.layer_norm_eps)
+    mlp_class = GatedMLP if config.gated_mlp else MLP
     attention = SelfAttention(
         width,
         config.num_attention_heads,
@@ -47,7 +54,7 @@ def vit_block(config: ViTLayersConfig, index: int) -> Block:
     )
     return Block(
         attention,
-        (GatedMLP if config.gated_mlp else MLP)(width, config.intermediate_size or 4 * width, config.hidden_act),
+        mlp_class(width, config.intermediate_size or 4 * width, config.hidden_act),
         partial(make_norm, width),
         dropout=config.hidden_dropout_prob,
         drop_path=config.drop_path_rate * index / max(1, config.num_hidden_layers - 1),
@@ -70,85 +77,120 @@ class MapHead(nn.Module):
         initialization.normal_(self.probe, std=0.02)
 
     def forward(self, patches: Tensor) -> Tensor:
-        pooled = self.attention(self.probe.expand(patches.shape[0], -1, -1), patches, patches)[0][:, 0]
+        queries = self.probe.expand(patches.shape[0], -1, -1)
+        attended, _ = self.attention(queries, patches, patches)
+        pooled = attended[:, 0]
         return pooled + self.mlp(self.norm(pooled))
 
 
 class PatchViTModel(BackboneMixin, PatchViTPreTrainedModel):
-    """Tokens come in the order class, registers, patches (row by row)."""
+    """Tokens come in the order class, registers, patches (row by row).
+
+    As in transformers' ViT, `add_pooling_layer=False` leaves out `pooler_output`, and `use_mask_token=True` adds the
+    learned token that replaces the patches in `bool_masked_pos`.
+    """
 
     _auto_class = "AutoModel"
 
-    def __init__(self, config: PatchViTConfig) -> None:
+    def __init__(self, config: PatchViTConfig, add_pooling_layer: bool = True, use_mask_token: bool = False) -> None:
         super().__init__(config)
-        self.embeddings = PatchEmbeddings(config)
+        self.embeddings = PatchEmbeddings(config, use_mask_token=use_mask_token)
         self.blocks = nn.ModuleList(vit_block(config, index) for index in range(config.num_hidden_layers))
         self.norm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
-        self.map_head = MapHead(config) if config.pooling == "map" else None
+        self.has_pooling = add_pooling_layer
+        self.map_head = MapHead(config) if add_pooling_layer and config.pooling == "map" else None
         self.post_init()
-
-    def get_input_embeddings(self) -> nn.Module:
-        return self.embeddings.patchify
 
     @can_return_tuple
     def forward(
         self,
         pixel_values: Tensor,
+        bool_masked_pos: Tensor | None = None,
+        *,
+        attention_mask: Tensor | None = None,
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
-        *,
         may_drop_patches: bool = True,
         kept_patches: Tensor | None = None,
         pooled_only: bool = False,
         **kwargs: Any,
     ) -> BaseModelOutputWithPooling:
-        """`kept_patches`, (batch, count), numbers the only patches to read.
+        """`kept_patches`, (batch, count), holds the indices of the only patches to read.
 
         With `pooled_only`, `last_hidden_state` may lack the tokens that pooling does not read.
         """
-        config, kept = self.config, kept_patches
-        if kept is None and may_drop_patches and self.training and config.patch_dropout:
-            count = prod(config.patch_grid(*pixel_values.shape[-2:]))
-            order = torch.rand(len(pixel_values), count, device=pixel_values.device).argsort(1)
-            kept = order[:, : max(1, round(count * (1 - config.patch_dropout)))]
+        refuse_unused_arguments(self, kwargs)
+        config = self.config
+        drops_patches = self.training and config.patch_dropout > 0 and may_drop_patches
+        if drops_patches and kept_patches is None and attention_mask is None:
+            kept_patches = self._choose_kept_patches(pixel_values)
+        tokens = self.embeddings(pixel_values, kept_patches, bool_masked_pos)
+        options = self.embeddings.block_options(pixel_values, kept_patches)
+
         run = BlockRunner(config, output_hidden_states, output_attentions)
         num_needed = config.num_pooled_tokens if pooled_only and not config.pools_patches else None
-        tokens, options = self.embeddings(pixel_values, kept), self.embeddings.block_options(pixel_values, kept)
-        raw = self._run(run, tokens, num_needed=num_needed, **options)
+        if attention_mask is None:
+            raw = self._run(run, tokens, num_needed=num_needed, **options)
+        else:  # no inference engine takes a mask
+            raw = run(self.blocks, tokens, num_needed, mask=_expand_attention_mask(attention_mask, tokens), **options)
         tokens = raw if config.norm_class_token_only else self.norm(raw)
-        return run.output(tokens, self._pool(raw, tokens, self.norm))
+        pooled = self._pool(raw, tokens, self.norm) if self.has_pooling else None
+        return run.output(tokens, pooled)
+
+    def _choose_kept_patches(self, pixel_values: Tensor) -> Tensor:
+        """Patch dropout: a random subset of each image's patches, as (batch, count) indices."""
+        num_patches = prod(self.config.patch_grid(*pixel_values.shape[-2:]))
+        num_kept = max(1, round(num_patches * (1 - self.config.patch_dropout)))
+        order = torch.rand(len(pixel_values), num_patches, device=pixel_values.device).argsort(1)
+        return order[:, :num_kept]
 
     def _pool(self, raw: Tensor, tokens: Tensor, norm: nn.Module) -> Tensor:
-        config, first_patch = self.config, self.config.num_prefix_tokens
+        """`raw` is a block's output, and `tokens` is that output as `last_hidden_state` has it."""
+        config = self.config
+        first_patch = config.num_prefix_tokens
         if self.map_head is not None:
             return self.map_head(tokens[:, first_patch:])
-        first = (
-            norm(raw[:, : config.num_pooled_tokens]).flatten(1)
-            if config.norm_class_token_only
-            else tokens[:, : config.num_pooled_tokens].flatten(1)
-        )
+        if config.norm_class_token_only:
+            prefix = norm(raw[:, : config.num_pooled_tokens]).flatten(1)
+        else:
+            prefix = tokens[:, : config.num_pooled_tokens].flatten(1)
         if not config.pools_patches:
-            return first
+            return prefix
         # Attention pooling has weights, which belong to the classifier; the bare backbone gives the mean.
         mean = norm(raw[:, first_patch:].mean(1)) if config.norm_after_pooling else tokens[:, first_patch:].mean(1)
-        return torch.cat([first, mean], dim=-1) if config.num_pooled_tokens else mean
+        return torch.cat([prefix, mean], dim=-1) if config.num_pooled_tokens else mean
 
     def as_grid(self, tokens: Tensor, pixel_values: Tensor) -> Tensor:
         """The patch tokens as (batch, width, rows, columns)."""
         grid = self.config.patch_grid(*pixel_values.shape[-2:])
-        return tokens[:, self.config.num_prefix_tokens :].mT.unflatten(-1, grid)
+        return tokens_to_grid(tokens[:, self.config.num_prefix_tokens :], grid)
 
     def features(
         self, pixel_values: Tensor, layers: Sequence[int] = (-1,), *, form: str = "tokens", norm: bool = True
     ) -> list[Tensor]:
         """Chosen layers as `tokens` (batch, tokens, width), a `grid` of patches, or `pooled` (batch, features)."""
         check_form(form)
-        features, options = [], self.embeddings.block_options(pixel_values)
-        for raw, layer_norm in self._raw_layers(self.embeddings(pixel_values), layers, **options):
-            layer_norm = layer_norm if norm else nn.Identity()
+        options = self.embeddings.block_options(pixel_values)
+        features = []
+        for raw, next_norm in self._raw_layers(self.embeddings(pixel_values), layers, **options):
+            layer_norm = next_norm if norm else nn.Identity()
             tokens = layer_norm(raw)
             if form == "pooled":
                 features.append(self._pool(raw, raw if self.config.norm_class_token_only else tokens, layer_norm))
+            elif form == "grid":
+                features.append(self.as_grid(tokens, pixel_values))
             else:
-                features.append(self.as_grid(tokens, pixel_values) if form == "grid" else tokens)
+                features.append(tokens)
         return features
+
+
+def _expand_attention_mask(attention_mask: Tensor, tokens: Tensor) -> Tensor:
+    """transformers' mask is 1 for each token that may be read, (batch, tokens), or is already four-dimensional."""
+    if attention_mask.ndim == 4:
+        return attention_mask.to(tokens.dtype) if attention_mask.is_floating_point() else attention_mask.bool()
+    if attention_mask.shape != tokens.shape[:2]:
+        expected = tuple(tokens.shape[:2])
+        raise InputError(
+            f"attention_mask must have shape (batch, tokens) = {expected}, not {tuple(attention_mask.shape)}"
+        )
+    return attention_mask.bool()[:, None, None]  # (batch, 1, 1, keys)

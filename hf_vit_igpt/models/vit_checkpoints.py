@@ -4,8 +4,9 @@ import re
 from typing import Any
 
 import transformers
+from torch import Tensor
 from transformers import Concatenate, WeightConverter
-from transformers.core_model_loading import WeightRenaming
+from transformers.core_model_loading import ConversionOps, WeightRenaming
 
 from .errors import InputError, summarize_keys
 from .vit_sources import SOURCES, Tensors, find_classifier_name
@@ -75,8 +76,17 @@ def load_reshaped_tensors(source: str, foreign: dict[str, Any], config: Any, **h
     return kind.reshape(tensors, config)
 
 
+class _ReshapeToToken(ConversionOps):
+    """DINOv2's mask token is (1, width), and ViT's is (1, 1, width), as ours is."""
+
+    def convert(self, tensors: dict[str, list[Tensor]], target_patterns: list[str], **kwargs: Any) -> Tensors:
+        [[token]] = tensors.values()
+        return {target_patterns[0]: token.reshape(1, 1, -1)}
+
+
 def import_rules() -> list[Any]:
     rules = [WeightRenaming(source, target) for source, target in _RENAMINGS]
+    rules.append(WeightConverter("embeddings.mask_token", "embeddings.mask_token", [_ReshapeToToken()]))
     for kind in ("weight", "bias"):
         projections = [f"attention.{part}_proj.{kind}" for part in ("q", "k", "v")]
         rules.append(WeightConverter(projections, f"attention.qkv.{kind}", [Concatenate(0)]))

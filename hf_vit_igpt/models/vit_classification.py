@@ -37,7 +37,8 @@ class PatchViTForImageClassification(PooledClassifier, PatchViTPreTrainedModel):
         width = config.hidden_size
         self.vit = PatchViTModel(config)
         self.pool = AttentionPooling(width, config.num_attention_heads) if config.pooling == "attention" else None
-        self.classifier = output_layer(width * (config.num_pooled_tokens + config.pools_patches), config.num_labels)
+        num_vectors = config.num_pooled_tokens + int(config.pools_patches)
+        self.classifier = output_layer(num_vectors * width, config.num_labels)
         self.post_init()
 
     def _pooled(self, outputs: Any) -> Tensor:

@@ -62,7 +62,7 @@ class ViTLayersConfig(PatchGrid, VisionConfig):
 
     @property
     def num_prefix_tokens(self) -> int:
-        return self.class_token + self.num_register_tokens
+        return int(self.class_token) + self.num_register_tokens
 
     @property
     def _has_whole_patches(self) -> bool:
@@ -98,6 +98,10 @@ class PatchViTConfig(ViTLayersConfig):
     semantic_loss_ignore_index: int = 255
     mask_values: list[str] | None = None  # what stands for each class in the data's masks, if not its id
 
+    out_indices: list[int] | tuple[int, ...] | None = None  # the layers that a backbone returns; None is the last
+    apply_layernorm: bool = True
+    reshape_hidden_states: bool = True
+
     mask_ratio: float = 0.75
     norm_pix_loss: bool = False
     decoder_num_hidden_layers: int = 2
@@ -108,19 +112,55 @@ class PatchViTConfig(ViTLayersConfig):
     def __post_init__(self, **kwargs: Any) -> None:
         self._require_fraction("patch_dropout")
         self._require_choice("pooling", POOLINGS)
-        if self.num_pooled_tokens > self.num_prefix_tokens or (self.num_pooled_tokens and not self.class_token):
+        lacks_class_token = self.num_pooled_tokens > 0 and not self.class_token
+        if lacks_class_token or self.num_pooled_tokens > self.num_prefix_tokens:
             raise InputError(f"pooling={self.pooling!r} reads a token that this model lacks; use mean")
         if not 0 < self.mask_ratio < 1:
             raise InputError(f"mask_ratio={self.mask_ratio} must be over 0 and under 1")
         self._require_choice("segmentation_head", SEGMENTATION_HEADS)
-        kinds = r"\d+(-\d+)?|unused", r"#[0-9a-fA-F]{6}"
-        if not any(all(re.fullmatch(kind, str(value)) for value in self.mask_values or ()) for kind in kinds):
+        mask_values = [str(value) for value in self.mask_values or ()]
+        are_numbers = all(re.fullmatch(r"\d+(-\d+)?|unused", value) for value in mask_values)
+        are_colors = all(re.fullmatch(r"#[0-9a-fA-F]{6}", value) for value in mask_values)
+        if not (are_numbers or are_colors):
             raise InputError(
                 f"mask_values={self.mask_values} must be values such as 85 or 128-255, or colours such as #804080"
             )
         if self.dice_loss_weight < 0:
             raise InputError(f"dice_loss_weight={self.dice_loss_weight} must not be negative")
         super().__post_init__(**kwargs)
+
+    @property
+    def stage_names(self) -> list[str]:
+        """The layers that `out_features` and `out_indices` choose among, named as in transformers' backbones."""
+        return ["stem"] + [f"stage{number}" for number in range(1, self.num_hidden_layers + 1)]
+
+    @property
+    def out_features(self) -> list[str]:
+        return [self.stage_names[index] for index in self.out_indices or [-1]]
+
+    @out_features.setter
+    def out_features(self, names: list[str] | None) -> None:
+        if names is None:
+            return
+        if not set(names) <= set(self.stage_names):
+            raise InputError(f"out_features={names} must be among {', '.join(self.stage_names)}")
+        self.out_indices = [self.stage_names.index(name) for name in names]
+
+    def verify_out_features_out_indices(self) -> None:
+        """transformers' backbones call this by name."""
+        depth = self.num_hidden_layers
+        if not all(-depth - 1 <= index <= depth for index in self.out_indices or ()):
+            raise InputError(f"out_indices={self.out_indices} must name layers from 0 to {depth}")
+
+    @property
+    def encoder_stride(self) -> int:
+        """transformers' masked image modelling example reads and sets this. Our decoder predicts whole patches."""
+        return self.patch_size
+
+    @encoder_stride.setter
+    def encoder_stride(self, stride: int) -> None:
+        if stride != self.patch_size:
+            raise InputError(f"encoder_stride={stride} must equal patch_size={self.patch_size}")
 
     @property
     def num_pooled_tokens(self) -> int:
@@ -133,7 +173,9 @@ class PatchViTConfig(ViTLayersConfig):
 
     @property
     def probe_fields(self) -> dict[str, Any]:
-        return {"pooling": "cls_mean" if self.class_token else "map" if self.pooling == "map" else "mean"}
+        if self.class_token:
+            return {"pooling": "cls_mean"}
+        return {"pooling": "map" if self.pooling == "map" else "mean"}
 
     @property
     def fields_beyond_stock(self) -> list[str]:
@@ -156,12 +198,14 @@ class PatchViTConfig(ViTLayersConfig):
     @classmethod
     def model_classes(cls) -> tuple[Any, ...]:
         from .vit import PatchViTModel
+        from .vit_backbone import PatchViTBackbone
         from .vit_classification import PatchViTForImageClassification
         from .vit_masked import PatchViTForMaskedImageModeling
         from .vit_segmentation import PatchViTForSemanticSegmentation
 
         return (
             PatchViTModel,
+            PatchViTBackbone,
             PatchViTForImageClassification,
             PatchViTForMaskedImageModeling,
             PatchViTForSemanticSegmentation,
@@ -169,13 +213,13 @@ class PatchViTConfig(ViTLayersConfig):
 
     @classmethod
     def fields_for_data(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
-        suited: dict[str, Any] = {"num_channels": num_channels}
+        fields: dict[str, Any] = {"num_channels": num_channels}
         if preset == "vit-nano" and image_size and max(image_size) <= 64:
             # Small images keep their own size, cut into at most 8 patches a side.
             patches = [side for side in range(2, 9) if gcd(*image_size) % side == 0 and max(image_size) <= 8 * side]
             if patches:
-                suited.update(image_size=list(image_size), patch_size=patches[0])
-        return suited
+                fields.update(image_size=list(image_size), patch_size=patches[0])
+        return fields
 
     @classmethod
     def translate(cls, foreign: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from transformers.modeling_outputs import SemanticSegmenterOutput
 from transformers.utils import can_return_tuple
 
 from .layers import output_layer
-from .losses import dense_loss, dice_loss
+from .losses import IGNORED, dense_loss, dice_loss
 from .vit import PatchViTModel, PatchViTPreTrainedModel
 from .vit_config import PatchViTConfig
 
@@ -21,11 +21,11 @@ class ChannelLayerNorm(nn.LayerNorm):
         return super().forward(input.movedim(1, -1)).movedim(-1, 1)
 
 
-def _activated(convolution: nn.Conv2d | nn.ConvTranspose2d) -> nn.Sequential:
+def _conv_block(convolution: nn.Conv2d | nn.ConvTranspose2d) -> nn.Sequential:
     return nn.Sequential(convolution, ChannelLayerNorm(convolution.out_channels), nn.GELU())
 
 
-def _per_position(layer: nn.Module, grid: Tensor) -> Tensor:
+def _apply_per_position(layer: nn.Module, grid: Tensor) -> Tensor:
     return layer(grid.movedim(1, -1)).movedim(-1, 1).contiguous()
 
 
@@ -36,18 +36,18 @@ class ConvDecoder(nn.Module):
 
     def __init__(self, config: PatchViTConfig) -> None:
         super().__init__()
-        self.enlarge = _activated(nn.ConvTranspose2d(config.hidden_size, 96, kernel_size=2, stride=2))
+        self.enlarge = _conv_block(nn.ConvTranspose2d(config.hidden_size, 96, kernel_size=2, stride=2))
         self.detail = nn.Sequential(
-            _activated(nn.Conv2d(config.num_channels, 32, kernel_size=4, stride=2, padding=1)),
-            _activated(nn.Conv2d(32, 32, kernel_size=3, padding=1)),
+            _conv_block(nn.Conv2d(config.num_channels, 32, kernel_size=4, stride=2, padding=1)),
+            _conv_block(nn.Conv2d(32, 32, kernel_size=3, padding=1)),
         )
-        self.fuse = _activated(nn.Conv2d(96 + 32, self.width, kernel_size=3, padding=1))
+        self.fuse = _conv_block(nn.Conv2d(96 + 32, self.width, kernel_size=3, padding=1))
 
     def forward(self, grid: Tensor, pixel_values: Tensor) -> Tensor:
         rows, columns = grid.shape[-2:]
-        meaning = F.interpolate(self.enlarge(grid), scale_factor=2, mode="bilinear")  # (batch, 96, 4 rows, 4 columns)
+        enlarged = F.interpolate(self.enlarge(grid), scale_factor=2, mode="bilinear")  # (batch, 96, 4 rows, 4 columns)
         image = F.interpolate(pixel_values, (8 * rows, 8 * columns), mode="bilinear").to(grid.dtype)
-        return self.fuse(torch.cat([meaning, self.detail(image)], dim=1))
+        return self.fuse(torch.cat([enlarged, self.detail(image)], dim=1))
 
 
 class PatchViTForSemanticSegmentation(PatchViTPreTrainedModel):
@@ -61,7 +61,7 @@ class PatchViTForSemanticSegmentation(PatchViTPreTrainedModel):
         # Not named `classifier`, or an image classifier's weights would load into it.
         self.segmenter = output_layer(config.hidden_size, config.num_labels)
         self.decoder = ConvDecoder(config) if config.segmentation_head == "conv" else None
-        self.refiner = output_layer(ConvDecoder.width, config.num_labels) if self.decoder else None
+        self.refiner = None if self.decoder is None else output_layer(ConvDecoder.width, config.num_labels)
         self.post_init()
 
     @property
@@ -90,27 +90,39 @@ class PatchViTForSemanticSegmentation(PatchViTPreTrainedModel):
         teacher_probabilities: Tensor | None = None,
         **kwargs: Any,
     ) -> SemanticSegmenterOutput:
-        config, size = self.config, pixel_values.shape[-2:]
+        config = self.config
+        size = pixel_values.shape[-2:]
         covered = tuple(count * config.patch_size for count in config.patch_grid(*size))
         if covered != size:  # a partial patch needs its classes too
             pixel_values = F.interpolate(pixel_values, covered, mode="bilinear")
         outputs = self.vit(pixel_values, may_drop_patches=False, return_dict=True, **kwargs)
-        tokens = self.vit.norm(outputs[0]) if config.norm_class_token_only else outputs[0]
+        tokens = outputs.last_hidden_state
+        if config.norm_class_token_only:
+            tokens = self.vit.norm(tokens)
         grid = self.vit.as_grid(tokens, pixel_values)
-        coarse = _per_position(self.segmenter, grid)  # (batch, classes, rows, columns)
+        coarse = _apply_per_position(self.segmenter, grid)  # (batch, classes, rows, columns)
         if self.decoder is not None and self.refiner is not None:
             # The decoder only corrects the patches' own logits, which learn rare classes much sooner.
-            corrections = _per_position(self.refiner, self.decoder(grid, pixel_values))
+            corrections = _apply_per_position(self.refiner, self.decoder(grid, pixel_values))
             coarse = corrections + F.interpolate(coarse, corrections.shape[-2:], mode="bilinear")
         logits = F.interpolate(coarse, size, mode="bilinear")
         loss = None
         if labels is not None:
-            same_size = labels.shape[-2:] == logits.shape[-2:]
-            scored = logits if same_size else F.interpolate(logits, labels.shape[-2:], mode="bilinear")
-            ignored = self.config.semantic_loss_ignore_index
-            loss = dense_loss(scored, labels, ignored, smoothing, class_weights)
-            if self.config.dice_loss_weight:
-                loss = loss + self.config.dice_loss_weight * dice_loss(scored, labels, ignored)
-            if teacher_probabilities is not None:  # (batch, classes, height, width), at the size of the labels
-                loss = (loss + F.cross_entropy(scored.float(), teacher_probabilities, class_weights)) / 2
-        return SemanticSegmenterOutput(loss, logits, outputs.hidden_states, outputs.attentions)
+            loss = self._loss(logits, labels, smoothing, class_weights, teacher_probabilities)
+        return SemanticSegmenterOutput(
+            loss=loss, logits=logits, hidden_states=outputs.hidden_states, attentions=outputs.attentions
+        )
+
+    def _loss(
+        self, logits: Tensor, labels: Tensor, smoothing: float, class_weights: Tensor | None, soft_labels: Tensor | None
+    ) -> Tensor:
+        """`soft_labels` are a teacher's probabilities, (batch, classes, height, width), at the size of the labels."""
+        if labels.shape[-2:] != logits.shape[-2:]:
+            logits = F.interpolate(logits, labels.shape[-2:], mode="bilinear")
+        labels = labels.long().masked_fill(labels == self.config.semantic_loss_ignore_index, IGNORED)
+        loss = dense_loss(logits, labels, IGNORED, smoothing, class_weights)
+        if self.config.dice_loss_weight:
+            loss = loss + self.config.dice_loss_weight * dice_loss(logits, labels, IGNORED)
+        if soft_labels is not None:
+            loss = (loss + F.cross_entropy(logits.float(), soft_labels, class_weights)) / 2
+        return loss

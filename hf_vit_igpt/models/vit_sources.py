@@ -1,8 +1,9 @@
-"""transformers' ViT-like models that load as ours: for each, its config fields and any tensor of an odd form."""
+"""transformers' ViT-like models that load as ours: how each one's config translates, and its tensors reshape."""
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import transformers
@@ -15,20 +16,39 @@ Fields = dict[str, Any]
 Tensors = dict[str, Tensor]
 
 SAME_FIELDS = (
-    *("hidden_size", "num_hidden_layers", "num_attention_heads", "hidden_act", "layer_norm_eps", "qkv_bias"),
-    *("image_size", "patch_size", "num_channels", "hidden_dropout_prob", "attention_probs_dropout_prob"),
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "hidden_act",
+    "layer_norm_eps",
+    "qkv_bias",
+    "image_size",
+    "patch_size",
+    "num_channels",
+    "hidden_dropout_prob",
+    "attention_probs_dropout_prob",
+)
+# These also keep their names, but only some of the stock configs have them.
+_OPTIONAL_FIELDS = (
+    "intermediate_size",
+    "drop_path_rate",
+    "num_register_tokens",
+    "apply_layernorm",
+    "reshape_hidden_states",
 )
 
 
 def _dinov2(stock: Any, has_head: bool) -> Fields:
     inner = int(stock.hidden_size * stock.mlp_ratio)
-    swiglu = {"gated_mlp": True, "hidden_act": "silu", "intermediate_size": (int(inner * 2 / 3) + 7) // 8 * 8}
-    return {
+    fields = {
         "intermediate_size": inner,
         "layer_scale": stock.layerscale_value,
         "antialias_positions": stock.model_type == "dinov2_with_registers",
         "pooling": "cls_mean" if has_head else "cls",  # what each stock class returns
-    } | (swiglu if stock.use_swiglu_ffn else {})
+    }
+    if stock.use_swiglu_ffn:
+        fields.update(gated_mlp=True, hidden_act="silu", intermediate_size=8 * math.ceil(int(inner * 2 / 3) / 8))
+    return fields
 
 
 def _dinov3(stock: Any, has_head: bool) -> Fields:
@@ -42,12 +62,12 @@ def _dinov3(stock: Any, has_head: bool) -> Fields:
 
 
 def _dinov3_tensors(tensors: Tensors, config: Any) -> Tensors:
-    for name in [
-        name for name in tensors if name.endswith("_proj.weight") and ".attention." in name and config.qkv_bias
-    ]:
-        tensors.setdefault(name.removesuffix("weight") + "bias", torch.zeros_like(tensors[name][0]))
-    for name in [name for name in tensors if ".up_proj." in name and not config.gated_mlp]:
-        tensors[name.replace("up_proj", "fc1")] = tensors.pop(name)
+    """DINOv3's keys have no bias, which our fused layer holds as zeros."""
+    for name in list(tensors):
+        if config.qkv_bias and ".attention." in name and name.endswith("_proj.weight"):
+            tensors.setdefault(name.removesuffix("weight") + "bias", torch.zeros_like(tensors[name][0]))
+        elif not config.gated_mlp and ".up_proj." in name:
+            tensors[name.replace("up_proj", "fc1")] = tensors.pop(name)
     return {name: value for name, value in tensors.items() if value.numel()}  # it may have no registers
 
 
@@ -68,11 +88,11 @@ def _siglip(stock: Any, has_head: bool) -> Fields:
 
 
 def _siglip_tensors(tensors: Tensors, config: Any) -> Tensors:
-    for kind in ("weight", "bias") * ("head.probe" in tensors):
-        parts = tensors.pop(f"head.attention.in_proj_{kind}").chunk(3)
-        tensors |= {
-            f"head.attention.{name}.{kind}": part for name, part in zip(("query", "key", "value"), parts, strict=True)
-        }
+    if "head.probe" in tensors:
+        for kind in ("weight", "bias"):
+            parts = tensors.pop(f"head.attention.in_proj_{kind}").chunk(3)
+            for name, part in zip(("query", "key", "value"), parts, strict=True):
+                tensors[f"head.attention.{name}.{kind}"] = part
     tensors["embeddings.positions"] = tensors.pop("embeddings.position_embedding.weight")[None]
     return tensors
 
@@ -84,7 +104,9 @@ def _siglip2(stock: Any, has_head: bool) -> Fields:
 
 
 def _siglip2_tensors(tensors: Tensors, config: Any) -> Tensors:
-    name, patch = "embeddings.patch_embedding.weight", config.patch_size
+    """NaFlex embeds flattened patches with a linear layer, which is our convolution in another shape."""
+    name = "embeddings.patch_embedding.weight"
+    patch = config.patch_size
     tensors[name] = tensors[name].unflatten(1, (patch, patch, -1)).movedim(-1, 1).contiguous()
     return _siglip_tensors(tensors, config)
 
@@ -107,38 +129,41 @@ def _deit_tensors(tensors: Tensors, config: Any) -> Tensors:
     tensors["embeddings.positions"] = torch.cat([table[:, :1], table[:, 2:]], dim=1)
     tensors["embeddings.register_tokens"] = tensors.pop("embeddings.distillation_token") + table[:, 1:2]
     if "cls_classifier.weight" in tensors:
-        weights, biases = (
-            [tensors.pop(f"{head}_classifier.{kind}") / 2 for head in ("cls", "distillation")]
-            for kind in ("weight", "bias")
-        )
-        tensors |= {"classifier.weight": torch.cat(weights, dim=1), "classifier.bias": biases[0] + biases[1]}
+        weights = [tensors.pop("cls_classifier.weight"), tensors.pop("distillation_classifier.weight")]
+        tensors["classifier.weight"] = torch.cat(weights, dim=1) / 2
+        tensors["classifier.bias"] = (
+            tensors.pop("cls_classifier.bias") + tensors.pop("distillation_classifier.bias")
+        ) / 2
     return tensors
 
 
-class Source(NamedTuple):
-    fields: Callable[[Any, bool], Fields]  # from its config, and whether it has a classifier
-    # Where new names alone will not do: transformers' class that reads the files, and what reshapes its tensors.
+@dataclass(frozen=True)
+class Source:
+    """How to import one of transformers' model types."""
+
+    fields: Callable[[Any, bool], Fields]  # our config fields, from its config and whether it has a classifier
+    # Where renaming is not enough: the transformers class that reads the files, and how to reshape its tensors.
     reader: str | None = None
     reshape: Callable[[Tensors, Any], Tensors] | None = None
 
 
-_CLIP = Source(_clip, "CLIPVisionModel", _clip_tensors)
-_SIGLIP = Source(_siglip, "SiglipVisionModel", _siglip_tensors)
-_SIGLIP2 = Source(_siglip2, "Siglip2VisionModel", _siglip2_tensors)
+_CLIP = Source(fields=_clip, reader="CLIPVisionModel", reshape=_clip_tensors)
+_SIGLIP = Source(fields=_siglip, reader="SiglipVisionModel", reshape=_siglip_tensors)
+_SIGLIP2 = Source(fields=_siglip2, reader="Siglip2VisionModel", reshape=_siglip2_tensors)
 
 SOURCES = {
-    "vit": Source(lambda stock, has_head: {}),
-    "dinov2": Source(_dinov2),
-    "dinov2_with_registers": Source(_dinov2),
-    "dinov3_vit": Source(_dinov3, "DINOv3ViTModel", _dinov3_tensors),
+    "vit": Source(fields=lambda stock, has_head: {}),
+    "dinov2": Source(fields=_dinov2),
+    "dinov2_with_registers": Source(fields=_dinov2),
+    "dinov3_vit": Source(fields=_dinov3, reader="DINOv3ViTModel", reshape=_dinov3_tensors),
     "clip": _CLIP,
     "clip_vision_model": _CLIP,
     "siglip": _SIGLIP,
     "siglip_vision_model": _SIGLIP,
     "siglip2": _SIGLIP2,
     "siglip2_vision_model": _SIGLIP2,
-    "vit_mae": Source(_mae),
-    "deit": Source(_deit, "DeiTModel", _deit_tensors),
+    "vit_mae": Source(fields=_mae),
+    "deit": Source(fields=_deit, reader="DeiTModel", reshape=_deit_tensors),
 }
 
 
@@ -148,15 +173,25 @@ def find_classifier_name(foreign: Fields) -> str | None:
 
 def translate_config(foreign: Fields) -> Fields:
     whole = transformers.AutoConfig.for_model(**foreign)  # fills in the defaults that older files leave out
-    stock, has_head = getattr(whole, "vision_config", whole), find_classifier_name(foreign) is not None
-    same = (*SAME_FIELDS, "intermediate_size", "drop_path_rate", "num_register_tokens")
-    fields = {name: getattr(stock, name) for name in same if hasattr(stock, name)}
+    stock = getattr(whole, "vision_config", whole)
+    has_head = find_classifier_name(foreign) is not None
+    fields = {name: getattr(stock, name) for name in (*SAME_FIELDS, *_OPTIONAL_FIELDS) if hasattr(stock, name)}
     fields.setdefault("attention_probs_dropout_prob", getattr(stock, "attention_dropout", 0.0))
     fields |= SOURCES[foreign["model_type"]].fields(stock, has_head)
+    if getattr(stock, "out_indices", None) not in (None, [stock.num_hidden_layers]):
+        fields["out_indices"] = stock.out_indices
+
     height, width = height_and_width(stock.patch_size)
     if height != width:
         raise InputError(f"this checkpoint has oblong patches (patch_size={stock.patch_size}), which PatchViT lacks")
-    has_decoder = "ViTMAEForPreTraining" in (whole.architectures or ())
-    head = "ForImageClassification" if has_head else "ForMaskedImageModeling" if has_decoder else "Model"
-    has_remainder = any(side % width for side in height_and_width(fields["image_size"]))  # as SigLIP's 384 has, of 14
-    return fields | {"patch_size": width, "drop_partial_patches": has_remainder, "architectures": [f"PatchViT{head}"]}
+    fields["patch_size"] = width
+    # SigLIP reads images of 384 pixels in patches of 14.
+    fields["drop_partial_patches"] = any(side % width for side in height_and_width(fields["image_size"]))
+
+    if has_head:
+        fields["architectures"] = ["PatchViTForImageClassification"]
+    elif "ViTMAEForPreTraining" in (whole.architectures or ()):
+        fields["architectures"] = ["PatchViTForMaskedImageModeling"]
+    else:
+        fields["architectures"] = ["PatchViTModel"]
+    return fields

@@ -11,6 +11,7 @@ from hf_vit_igpt import (
     IGPTForMaskedImageModeling,
     IGPTModel,
 )
+from hf_vit_igpt.models.igpt_heads import random_mask
 from hf_vit_igpt.models.layers import RMSNorm
 
 
@@ -114,8 +115,7 @@ def test_the_masked_loss_covers_hidden_pixels_alone(masked, ids):
 def test_default_masks_are_fixed_in_evaluation_and_random_in_training(masked, ids):
     torch.testing.assert_close(masked.eval()(ids, ids).loss, masked(ids, ids).loss)
     assert masked.train()(ids, ids).loss != masked(ids, ids).loss
-    shares = masked._default_mask(torch.zeros(200, 1024)).float().mean()
-    assert shares.item() == pytest.approx(0.15, abs=0.005)
+    assert random_mask((200, 1024), 0.15).float().mean().item() == pytest.approx(0.15, abs=0.005)
 
 
 def test_the_other_objective_is_refused_unless_asked_for(causal, masked, caplog):

@@ -9,7 +9,8 @@ from tiny import gan_config, gan_processor, scrambled
 
 from hf_vit_igpt import TransGANConfig, TransGANModel, VisionTrainer, VisionTrainingArguments, load_images
 from hf_vit_igpt.metrics.frechet import frechet_distance
-from hf_vit_igpt.models.transgan_augmentation import _cut_out, _shifted, augmented
+from hf_vit_igpt.models.transgan_augmentation import _cut_out, _translate, augment
+from hf_vit_igpt.models.transgan_config import StageShape
 from hf_vit_igpt.models.transgan_layers import GridAttention, GridStage
 
 
@@ -27,7 +28,7 @@ def test_the_position_bias_is_looked_up_by_query_minus_key():
 
 
 def test_grid_attention_runs_each_window_on_its_own():
-    whole, single = (GridStage(gan_config(), side, 4, 1, 2, is_discriminator=False) for side in (4, 2))
+    whole, single = (GridStage(gan_config(), StageShape(side, 4, 1, 2), is_discriminator=False) for side in (4, 2))
     single.blocks = whole.blocks
     whole.positions.data.zero_(), single.positions.data.zero_()
     grid = torch.randn(3, 4, 4, 4)
@@ -65,10 +66,10 @@ def test_one_backward_pass_gives_the_gradients_of_both_losses():
 
 def test_augmentation_moves_cuts_and_passes_gradients():
     ones = torch.ones(200, 1, 10, 10)
-    assert set(_shifted(ones).sum((1, 2, 3)).tolist()) == {100, 90, 80, 81, 72, 64}
+    assert set(_translate(ones).sum((1, 2, 3)).tolist()) == {100, 90, 80, 81, 72, 64}
     assert (1 - _cut_out(ones)).sum((1, 2, 3)).max() == 25
     images = torch.randn(2, 3, 10, 10, requires_grad=True)
-    augmented(images).square().sum().backward()
+    augment(images).square().sum().backward()
     assert images.grad.count_nonzero() > 200
 
 
