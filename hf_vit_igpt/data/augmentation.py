@@ -15,7 +15,18 @@ from torchvision.transforms.v2 import functional as F
 from ..models.base_processor import VisionImageProcessor, resize, resize_mask
 from ..models.errors import InputError
 
-_MIN_SHOWN = 0.25  # of an object that a crop cuts
+_MIN_VISIBLE_FRACTION = 0.25  # of a box's area; a crop that leaves less drops the box
+_UPPER_LIMITS = {
+    "random_shift": math.inf,
+    "randaugment_ops": math.inf,
+    "mixup_alpha": math.inf,
+    "cutmix_alpha": math.inf,
+    "horizontal_flip": 1,
+    "vertical_flip": 1,
+    "random_erasing": 1,
+    "color_jitter": 1,
+    "randaugment_magnitude": 30,
+}
 
 
 def option(default: Any, help: str) -> Any:
@@ -39,82 +50,106 @@ class Augmentation:
     def check_augmentation(self) -> None:
         if not 0 < self.min_crop_area <= 1:
             raise InputError(f"min_crop_area={self.min_crop_area} must be over 0 and at most 1")
-        limits = dict.fromkeys(("horizontal_flip", "vertical_flip", "random_erasing", "color_jitter"), 1)
-        limits["randaugment_magnitude"] = 30
-        for name in ("random_shift", "randaugment_ops", "mixup_alpha", "cutmix_alpha", *limits):
-            if not 0 <= getattr(self, name) <= limits.get(name, torch.inf):
-                bound = f"from 0 to {limits[name]}" if name in limits else "0 or more"
-                raise InputError(f"{name}={getattr(self, name)} must be {bound}")
+        for name, limit in _UPPER_LIMITS.items():
+            value = getattr(self, name)
+            if not 0 <= value <= limit:
+                allowed = "0 or more" if limit == math.inf else f"from 0 to {limit}"
+                raise InputError(f"{name}={value} must be {allowed}")
 
 
 @lru_cache
-def _cropper(least_area: float, aspect: float) -> v2.RandomResizedCrop:
-    return v2.RandomResizedCrop(1, (least_area, 1), (aspect * 3 / 4, aspect * 4 / 3))
+def _random_resized_crop(min_area: float, aspect_ratio: float) -> v2.RandomResizedCrop:
+    """Only its choice of a window is used, so its output size does not matter."""
+    return v2.RandomResizedCrop(1, (min_area, 1), (aspect_ratio * 3 / 4, aspect_ratio * 4 / 3))
 
 
 class Augmenter:
+    """Takes the place of a processor's `read` and `resize_and_crop` in training."""
+
     crops_to_fixed_size = True
 
     def __init__(self, settings: Augmentation, processor: VisionImageProcessor) -> None:
-        self.settings, self.processor = settings, processor
-        self.recolorings: list[v2.Transform] = []
-        if jitter := settings.color_jitter:
-            self.recolorings.append(v2.ColorJitter(jitter, jitter, jitter))
-        if magnitude := settings.randaugment_magnitude:
-            bilinear = v2.InterpolationMode.BILINEAR
-            self.recolorings.append(v2.RandAugment(settings.randaugment_ops, magnitude, interpolation=bilinear))
-        if self.recolorings and processor.num_channels not in (1, 3):
-            raise InputError(f"RandAugment and color_jitter need 1 or 3 channels, not {processor.num_channels}")
-        if settings.min_crop_area < 1 and self.crops_to_fixed_size and processor.output_size is None:
-            raise InputError("min_crop_area needs a processor with a fixed height and width")
-        if settings.random_shift >= min(processor.output_size or (torch.inf,)):
-            raise InputError(f"random_shift={settings.random_shift} is too far for {processor.output_size} pixels")
+        self.settings = settings
+        self.processor = processor
+        self.image_transforms: list[v2.Transform] = []
+        if settings.color_jitter:
+            strength = settings.color_jitter
+            self.image_transforms.append(v2.ColorJitter(brightness=strength, contrast=strength, saturation=strength))
+        if settings.randaugment_magnitude:
+            randaugment = v2.RandAugment(
+                settings.randaugment_ops, settings.randaugment_magnitude, interpolation=v2.InterpolationMode.BILINEAR
+            )
+            self.image_transforms.append(randaugment)
         self.erasing = v2.RandomErasing(settings.random_erasing) if settings.random_erasing else None
+
+        size = processor.output_size
+        if self.image_transforms and processor.num_channels not in (1, 3):
+            raise InputError(f"RandAugment and color_jitter need 1 or 3 channels, not {processor.num_channels}")
+        if settings.min_crop_area < 1 and self.crops_to_fixed_size and size is None:
+            raise InputError("min_crop_area needs a processor with a fixed height and width")
+        if size is not None and settings.random_shift >= min(size):
+            raise InputError(f"random_shift={settings.random_shift} is too far for {size} pixels")
 
     def read(self, image: Any) -> Tensor:
         """A large JPEG file is decoded at a reduced size, if the smallest crop then still has enough pixels."""
-        side, area = self.processor.min_side, self.settings.min_crop_area
-        needed = side and math.ceil(side / math.sqrt(area * 3 / 4 if area < 1 else 1))
-        return self.processor.read_reduced(image, needed)
+        min_side = self.processor.min_side
+        if min_side is not None and self.settings.min_crop_area < 1:
+            # The short side of the smallest and most oblong crop, as a fraction of the image's.
+            side_fraction = math.sqrt(self.settings.min_crop_area * 3 / 4)
+            min_side = math.ceil(min_side / side_fraction)
+        return self.processor.read_reduced(image, min_side)
 
     def __call__(self, pixels: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        """One image, (channels, height, width), framed for the model; and its mask, (height, width)."""
-        pixels, mask = self._crop(pixels, mask)
-        parts = [pixels] if mask is None else [pixels, tv_tensors.Mask(mask)]
-        if shift := self.settings.random_shift:
-            window = *torch.randint(2 * shift + 1, (2,)).tolist(), *pixels.shape[-2:]
-            parts = [F.crop(F.pad(part, [shift], padding_mode="reflect"), *window) for part in parts]
-        pixels, *masks = self.flipped(*parts)
-        return self._repaint(pixels), masks[0].as_subclass(Tensor) if masks else None
+        """Augment one image, (channels, height, width), and its mask, (height, width), at the model's size."""
+        pixels, mask = self._crop_and_resize(pixels, mask)
+        if mask is None:
+            (pixels,) = self.flipped(*self._shift(pixels))
+            return self._augment_image_only(pixels), None
+        pixels, mask = self.flipped(*self._shift(pixels, tv_tensors.Mask(mask)))
+        return self._augment_image_only(pixels), mask.as_subclass(Tensor)
+
+    def _shift(self, *parts: Tensor) -> list[Tensor]:
+        max_shift = self.settings.random_shift
+        if not max_shift:
+            return list(parts)
+        top, left = torch.randint(2 * max_shift + 1, (2,)).tolist()
+        height, width = parts[0].shape[-2:]
+        return [F.crop(F.pad(part, [max_shift], padding_mode="reflect"), top, left, height, width) for part in parts]
 
     def flipped(self, *parts: Tensor) -> list[Tensor]:
+        """Flip at random, in the same way for an image and for its mask or boxes."""
         flips = {F.horizontal_flip: self.settings.horizontal_flip, F.vertical_flip: self.settings.vertical_flip}
+        result = list(parts)
         for flip, probability in flips.items():
             if probability and torch.rand(()).item() < probability:
-                parts = tuple(map(flip, parts))
-        return list(parts)
+                result = [flip(part) for part in result]
+        return result
 
-    def _repaint(self, pixels: Tensor) -> Tensor:
-        for recoloring in self.recolorings:
-            pixels = recoloring(pixels)
+    def _augment_image_only(self, pixels: Tensor) -> Tensor:
+        """Colour jitter, RandAugment and random erasing, which masks and boxes do not follow."""
+        for transform in self.image_transforms:
+            pixels = transform(pixels)
         if self.erasing is not None:
-            erased = self.erasing(torch.ones(1, *pixels.shape[-2:])) == 0
+            # torchvision's own noise is Gaussian, for normalised images, so it only chooses the rectangle.
+            is_erased = self.erasing(torch.ones(1, *pixels.shape[-2:])) == 0
             noise = torch.rand(pixels.shape) * (256 if pixels.dtype == torch.uint8 else 1)
-            pixels = torch.where(erased, noise.to(pixels.dtype), pixels)
+            pixels = torch.where(is_erased, noise.to(pixels.dtype), pixels)
         return pixels
 
-    def _window(self, pixels: Tensor, aspect: float) -> tuple[int, int, int, int]:
-        box = _cropper(self.settings.min_crop_area, aspect).make_params([pixels])
-        return box["top"], box["left"], max(1, box["height"]), max(1, box["width"])
+    def _sample_crop_window(self, pixels: Tensor, aspect_ratio: float) -> tuple[int, int, int, int]:
+        window = _random_resized_crop(self.settings.min_crop_area, aspect_ratio).make_params([pixels])
+        return window["top"], window["left"], max(1, window["height"]), max(1, window["width"])
 
-    def _crop(self, pixels: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def _crop_and_resize(self, pixels: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         size = self.processor.output_size
         if self.settings.min_crop_area == 1 or size is None:
             pixels = self.processor.resize_and_crop(pixels)
-            return pixels, None if mask is None else resize_mask(mask, (pixels.shape[-2], pixels.shape[-1]))
-        # Stay near the shape that evaluation shows: the centre crop's, or else the whole image's.
-        shown = size if getattr(self.processor, "do_center_crop", False) else pixels.shape[-2:]
-        window = self._window(pixels, shown[1] / shown[0])
+            if mask is not None:
+                mask = resize_mask(mask, (pixels.shape[-2], pixels.shape[-1]))
+            return pixels, mask
+        # Stay near the aspect ratio that evaluation shows: the centre crop's, or else the whole image's.
+        height, width = size if getattr(self.processor, "do_center_crop", False) else pixels.shape[-2:]
+        window = self._sample_crop_window(pixels, width / height)
         if mask is not None:
             mask = resize_mask(F.crop(mask, *window), size)
         return resize(F.crop(pixels, *window), size, self.processor.resample), mask
@@ -123,26 +158,35 @@ class Augmenter:
     def mixes(self) -> bool:
         return bool(self.settings.mixup_alpha or self.settings.cutmix_alpha)
 
-    def mix(self, frames: list[Tensor], targets: Tensor) -> tuple[list[Tensor], Tensor]:
+    def mix(self, images: list[Tensor], targets: Tensor) -> tuple[list[Tensor], Tensor]:
         """MixUp or CutMix over a batch. `targets` are (batch, classes)."""
         alphas = {v2.MixUp: self.settings.mixup_alpha, v2.CutMix: self.settings.cutmix_alpha}
         mixer = v2.RandomChoice([kind(alpha=alpha) for kind, alpha in alphas.items() if alpha])
-        batch = torch.stack([F.to_dtype(frame, torch.float32, scale=True) for frame in frames])
+        batch = torch.stack([F.to_dtype(image, torch.float32, scale=True) for image in images])
         mixed, targets = mixer(batch, targets)
         return list(mixed), targets
+
+
+def _box_scale(pixels: Tensor) -> Tensor:
+    """The factors from relative to pixel coordinates, for (left, top, right, bottom)."""
+    height, width = pixels.shape[-2:]
+    return torch.tensor([width, height, width, height])
 
 
 class BoxAugmenter(Augmenter):
     crops_to_fixed_size = False
 
-    def with_boxes(self, pixels: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The framed image, its boxes, and which of those still show. Boxes are corners, as fractions of the image."""
-        (height, width), shows = pixels.shape[-2:], torch.ones(len(boxes), dtype=torch.bool)
-        scaled = boxes * torch.tensor([width, height] * 2)
-        corners = tv_tensors.BoundingBoxes(scaled, format="XYXY", canvas_size=(height, width))
+    def with_boxes(self, pixels: Tensor, relative_xyxy: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The augmented image, its boxes as fractions of it, and which of the boxes are still visible."""
+        height, width = pixels.shape[-2:]
+        original_xyxy = relative_xyxy * _box_scale(pixels)
+        boxes = tv_tensors.BoundingBoxes(original_xyxy, format="XYXY", canvas_size=(height, width))
+        is_visible = torch.ones(len(boxes), dtype=torch.bool)
         if self.settings.min_crop_area < 1:
-            window = self._window(pixels, width / height)
-            pixels, corners = F.crop(pixels, *window), F.crop(corners, *window)
-            shows = box_area(corners) > _MIN_SHOWN * box_area(scaled)
-        frame, corners = self.flipped(self.processor.resize_and_crop(pixels), corners)
-        return self._repaint(frame), corners / torch.tensor(pixels.shape[:0:-1]).repeat(2), shows
+            window = self._sample_crop_window(pixels, width / height)
+            pixels = F.crop(pixels, *window)
+            boxes = F.crop(boxes, *window)
+            is_visible = box_area(boxes) > _MIN_VISIBLE_FRACTION * box_area(original_xyxy)
+        resized, boxes = self.flipped(self.processor.resize_and_crop(pixels), boxes)
+        # The boxes are still in the pixels of the image before it was resized.
+        return self._augment_image_only(resized), boxes / _box_scale(pixels), is_visible

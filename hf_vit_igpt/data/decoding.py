@@ -1,4 +1,4 @@
-"""Images from anywhere, decoded in threads and handed over in batches."""
+"""Decoding images in threads, and grouping them into batches for prediction."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
 
 # Large photos are decoded whole before they shrink, so a batch also ends at this many values.
-_VALUES_PER_BATCH = 200_000_000
+_MAX_VALUES_PER_BATCH = 200_000_000
 _MAX_READERS = 8
 
 
@@ -24,7 +24,7 @@ class Decoded(NamedTuple):
 
 
 class NamedBytes(bytes):
-    """An uploaded file. Its name may say which camera took it."""
+    """An uploaded file with its name, which errors quote and from which re-identification reads the camera."""
 
     name: str | None
 
@@ -44,7 +44,7 @@ def path_of(image: Any) -> str | None:
 def decode_in_batches(
     processor: VisionImageProcessor, images: Sequence[Any], batch_size: int, min_side: int | None = None
 ) -> Iterator[list[Decoded]]:
-    """In order. With `min_side`, large JPEG files are decoded at a reduced size."""
+    """The images keep their order. With `min_side`, large JPEG files are decoded at a reduced size."""
 
     def decode(image: Any) -> Decoded:
         try:
@@ -56,11 +56,13 @@ def decode_in_batches(
     num_threads = min(torch.get_num_threads(), _MAX_READERS)
     bar = tqdm(total=len(images), unit="image", leave=False, delay=2, disable=len(images) <= batch_size)
     with ThreadPoolExecutor(num_threads) as readers, bar:
-        for start in range(0, len(images), num_threads):  # a few at a time, or decoded images would pile up
+        # One image for each thread at a time. Given all of them, the threads would fill the memory.
+        for start in range(0, len(images), num_threads):
             for decoded in list(readers.map(decode, images[start : start + num_threads])):
                 batch.append(decoded)
                 bar.update()
-                if len(batch) == batch_size or sum(each.pixels.numel() for each in batch) > _VALUES_PER_BATCH:
+                num_values = sum(image.pixels.numel() for image in batch)
+                if len(batch) == batch_size or num_values > _MAX_VALUES_PER_BATCH:
                     yield batch
                     batch = []
     if batch:

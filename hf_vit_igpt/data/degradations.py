@@ -1,4 +1,4 @@
-"""Damage that a restoration learns to undo. Images are (channels, height, width), from 0 to 1."""
+"""The degradations that a restoration model learns to undo. Images are (channels, height, width), from 0 to 1."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ def as_saved(image: Tensor) -> Tensor:
 
 
 def bicubic(image: Tensor, factor: float) -> Tensor:
-    """With antialiasing, PyTorch has the kernel of Pillow and MATLAB, which published scores use."""
+    """Antialiasing gives PyTorch the bicubic kernel of Pillow and MATLAB, which published scores use."""
     size = [round(side * factor) for side in image.shape[-2:]]
     return as_saved(F.interpolate(image[None], size, mode="bicubic", antialias=True)[0])
 

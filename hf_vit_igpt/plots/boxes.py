@@ -10,16 +10,25 @@ from .text import Caption, shorten
 
 
 def draw_boxes(photo: Image.Image, objects: Sequence[dict[str, Any]], names: Sequence[str]) -> Image.Image:
-    """`objects` have a `label`, a `box` and perhaps a `score`, the surest first."""
-    sheet, colors = photo.convert("RGB"), dict(zip(names, class_colors(len(names)).tolist(), strict=True))
-    pen, stroke = ImageDraw.Draw(sheet), max(1, round(max(photo.size) / 320))
+    """`objects` have a `label`, a `box` and perhaps a `score`, and come with the highest score first."""
+    colors = dict(zip(names, class_colors(len(names)).tolist(), strict=True))
+    canvas = photo.convert("RGB")
+    pen = ImageDraw.Draw(canvas)
+    line_width = max(1, round(max(photo.size) / 320))
+    font_size = max(10, max(photo.size) // 52)
     for found in objects:
-        pen.rectangle(found["box"], outline=tuple(colors[found["label"]]), width=stroke)
-    for found in reversed(objects):  # captions cover outlines, and the surest lies on top
-        score = f" {found['score']:.2f}" if "score" in found else ""
-        caption = Caption(shorten(found["label"], 24) + score, max(10, max(photo.size) // 52))
-        color, width, height = colors[found["label"]], caption.width + 2, caption.height
-        left, top = max(0, min(found["box"][0], photo.width - width)), max(0, found["box"][1] - height)
-        pen.rectangle((left, top, left + width, top + height), fill=tuple(color))
-        caption.draw(pen, left + 1, top, "black" if color[0] + 2 * color[1] > 400 else "white")
-    return sheet
+        pen.rectangle(found["box"], outline=tuple(colors[found["label"]]), width=line_width)
+    # Captions are drawn after all the outlines, and the one with the highest score last, so that it lies on top.
+    for found in reversed(objects):
+        text = shorten(found["label"], 24)
+        if "score" in found:
+            text += f" {found['score']:.2f}"
+        caption = Caption(text, font_size)
+        width = caption.width + 2
+        left = max(0, min(found["box"][0], photo.width - width))
+        top = max(0, found["box"][1] - caption.height)
+        red, green, blue = colors[found["label"]]
+        pen.rectangle((left, top, left + width, top + caption.height), fill=(red, green, blue))
+        is_light = red + 2 * green > 400
+        caption.draw(pen, left + 1, top, "black" if is_light else "white")
+    return canvas

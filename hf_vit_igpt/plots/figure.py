@@ -10,7 +10,7 @@ from PIL import Image
 
 from .text import font_families
 
-# With maths on, a class name that holds two dollar signs would be typeset.
+# A decorator for every function that plots. With maths on, a class name that holds two dollar signs would be typeset.
 styled = rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9})
 
 
@@ -18,12 +18,13 @@ def new_figure(width: float, height: float) -> Figure:
     return Figure(figsize=(width, height), layout="constrained")
 
 
-def rendered(figure: Figure) -> Image.Image:
+def render(figure: Figure) -> Image.Image:
     for text in figure.findobj(Text):
         if not text.get_text().isascii():
             text.set_fontfamily(font_families(text.get_text()))
     file = io.BytesIO()
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")  # `font_families` says it once
+        # `font_families` has already warned of missing glyphs, once.
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
         figure.savefig(file, format="png", dpi=110)
     return Image.open(file).convert("RGB")

@@ -6,23 +6,32 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageOps
 
-from .figure import new_figure, rendered, styled
+from .figure import new_figure, render, styled
 from .text import shorten
 
 _CLASSES_SHOWN = 30
 _COLUMNS = 6
 
 
+def _most_confused_classes(counts: np.ndarray, occurring: np.ndarray) -> np.ndarray:
+    """The classes of the commonest confusions, filled up with others that occur."""
+    errors = counts - np.diag(counts.diagonal())
+    pairs = sorted(np.argwhere(errors).tolist(), key=lambda pair: -errors[tuple(pair)])
+    confused = [class_id for pair in pairs for class_id in pair]
+    ranked = list(dict.fromkeys([*confused, *occurring]))
+    return np.sort(ranked[:_CLASSES_SHOWN])
+
+
 @styled
 def plot_confusion_matrix(counts: np.ndarray, names: Sequence[str]) -> Image.Image:
     """`counts` is (true, predicted). Of many classes, those in the commonest confusions are shown."""
     occurring = np.flatnonzero(counts.sum(0) + counts.sum(1))
-    shown, title = occurring, "Images by true and predicted class"
     if len(occurring) > _CLASSES_SHOWN:
-        errors = counts - np.diag(counts.diagonal())
-        pairs = sorted(np.argwhere(errors).tolist(), key=lambda pair: -errors[tuple(pair)])
-        ranked = dict.fromkeys([*(index for pair in pairs for index in pair), *occurring])
-        shown, title = np.sort(list(ranked)[:_CLASSES_SHOWN]), f"The most confused of {len(occurring)} classes"
+        shown = _most_confused_classes(counts, occurring)
+        title = f"The most confused of {len(occurring)} classes"
+    else:
+        shown = occurring
+        title = "Images by true and predicted class"
     cells = counts[np.ix_(shown, shown)]
     fractions = cells / np.maximum(1, counts.sum(1)[shown, None])
     side = 2.5 + 0.36 * len(shown)
@@ -36,7 +45,11 @@ def plot_confusion_matrix(counts: np.ndarray, names: Sequence[str]) -> Image.Ima
     axes.set_xticks(range(len(shown)), labels, rotation=45, ha="right")
     axes.set_yticks(range(len(shown)), labels)
     axes.set(title=title, xlabel="predicted", ylabel="true")
-    return rendered(figure)
+    return render(figure)
+
+
+def _join_labels(labels: Sequence[str]) -> str:
+    return shorten(", ".join(labels) or "nothing", 18)
 
 
 @styled
@@ -48,7 +61,9 @@ def plot_mistakes(images: Sequence[Image.Image], mistakes: Sequence[dict]) -> Im
     for axes in cells:
         axes.set_axis_off()
     for axes, image, mistake in zip(cells, images, mistakes, strict=False):
-        axes.imshow((ImageOps.contain(image, (256, 256)) if max(image.size) > 256 else image).convert("RGB"))
-        true, said = (shorten(", ".join(mistake[key]) or "nothing", 18) for key in ("true", "predicted"))
-        axes.set_title(f"true: {true}\nsaid: {said} {mistake['score']:.2f}", fontsize=8)
-    return rendered(figure)
+        thumbnail = ImageOps.contain(image, (256, 256)) if max(image.size) > 256 else image
+        axes.imshow(thumbnail.convert("RGB"))
+        true = _join_labels(mistake["true"])
+        predicted = _join_labels(mistake["predicted"])
+        axes.set_title(f"true: {true}\nsaid: {predicted} {mistake['score']:.2f}", fontsize=8)
+    return render(figure)

@@ -1,4 +1,4 @@
-"""A report as one HTML file that needs no other. All text in it stays text."""
+"""A report as one self-contained HTML file, in which all text is escaped."""
 
 import base64
 import io
@@ -27,9 +27,13 @@ class Section(NamedTuple):
     plots: Sequence[Image.Image] = ()
     strips: Sequence[tuple[str, Sequence[Tile]]] = ()  # rows of thumbnails, each with its heading
 
+    @property
+    def is_empty(self) -> bool:
+        return not any((self.lines, self.code, self.table, self.plots, self.strips))
+
 
 class Report(NamedTuple):
-    """What explains a score: files by name, and sections for the page."""
+    """The tables and plots that explain a score: files by name, and sections for the page."""
 
     files: dict[str, Content]
     sections: list[Section]
@@ -42,15 +46,18 @@ def thumbnail(image: Image.Image, side: int = THUMBNAIL_SIDE) -> Image.Image:
 
 
 def to_base64(image: Image.Image, kind: str = "png") -> str:
-    image.save(file := io.BytesIO(), kind, quality=85)
+    file = io.BytesIO()
+    image.save(file, kind, quality=85)
     return base64.b64encode(file.getvalue()).decode()
 
 
-def _address(image: Image.Image, kind: str) -> str:
+def _data_url(image: Image.Image, kind: str) -> str:
     return f"data:image/{kind};base64,{to_base64(image.convert('RGB'), kind)}"
 
 
 def page(title: str, sections: Sequence[Section]) -> str:
-    """Sections that hold nothing are left out."""
-    template = Environment(autoescape=True).from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
-    return template.render(title=title, sections=[each for each in sections if any(each[1:])], address=_address)
+    """Empty sections are left out."""
+    source = files(__package__).joinpath("page.html").read_text("utf-8")
+    template = Environment(autoescape=True).from_string(source)
+    shown = [section for section in sections if not section.is_empty]
+    return template.render(title=title, sections=shown, data_url=_data_url)

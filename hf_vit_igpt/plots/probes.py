@@ -5,7 +5,7 @@ from typing import Any
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
-from .figure import new_figure, rendered, styled
+from .figure import new_figure, render, styled
 
 
 @styled
@@ -15,9 +15,10 @@ def plot_probes(results: dict[str, Any]) -> Image.Image:
     for probes, name, color in ((results, "trained", "C0"), (results["untrained"], "untrained", "C7")):
         axes.plot([layer["accuracy"] for layer in probes["layers"]], ".-", color=color, label=f"{name} model")
     axes.axhline(results["raw_pixels"]["accuracy"], linestyle="--", color="C1", label="raw pixels")
-    chosen: dict[str, Any] = {"markersize": 11, "fillstyle": "none", "label": "chosen on validation data"}
-    axes.plot(results["layer"], results["accuracy"], "C3o", **chosen)
+    axes.plot(
+        results["layer"], results["accuracy"], "C3o", markersize=11, fillstyle="none", label="chosen on validation data"
+    )
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set(title="Linear probes", xlabel="layer (0 is the embedded input)", ylabel=f"{results['split']} accuracy")
     axes.legend(frameon=False)
-    return rendered(figure)
+    return render(figure)
