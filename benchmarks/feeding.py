@@ -17,7 +17,7 @@ from turns import arguments, print_table, race
 from hf_vit_igpt import PatchViTConfig, PatchViTImageProcessor, load_images
 from hf_vit_igpt.data.augmentation import Augmentation
 from hf_vit_igpt.data.files import expand_images
-from hf_vit_igpt.tasks.classification import ClassificationData
+from hf_vit_igpt.tasks.classification.data import ClassificationData
 from hf_vit_igpt.training.batches import EpochSampler
 
 BATCH_SIZE, MIN_AREA = 16, 0.35

@@ -45,7 +45,7 @@ def test_the_readme_runs_and_the_quickstart_meets_its_marks(cli, hub, photos, ca
     results = {words[0]: cli(*words).result for words in commands("README.md")}
     assert results["quickstart"]["vit"]["test"]["accuracy"] >= 0.95
     assert results["quickstart"]["igpt"]["test"]["nats_per_pixel"] < 1.6
-    assert {path.name for path in Path("quickstart").iterdir()} == {"vit", "igpt", "samples.png", "curves.png"}
+    assert {path.name for path in Path("quickstart").glob("[!.]*")} == {"vit", "igpt", "samples.png", "curves.png"}
     assert results["predict"]["label"] == "dark"
     assert hub.repos["owner/my-vit"].private
     exec(second, {})

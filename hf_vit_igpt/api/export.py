@@ -27,9 +27,9 @@ from ..outputs.folders import OutputFolder
 from ..outputs.ownership import DESCRIPTION, MODEL
 from ..speed.calibration import calibration_images
 from ..tasks import task_of
-from ..tasks.task import Model, TaskInference
+from ..tasks.base.inference import Model, TaskInference
+from ..tasks.loading import ModelSource, as_saved_model, load_model
 from ..training.lora import merge_adapter
-from .loading import ModelSource, as_saved_model, load_model
 
 logger = logging.getLogger(__name__)
 

@@ -1,28 +1,41 @@
 """`Predictor`: a model that is loaded once and called on images."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..data.decoding import Decoded, decode_in_batches
 from ..data.files import expand_images
 from ..global_state import restore_global_state
-from ..models.backbone import BackboneMixin
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
 from ..models.igpt_sampling import evaluation_mode
 from ..models.images import as_list
-from ..tasks.results import Failure, Result, Results
-from ..tasks.task import TaskInference
-from .loading import Device, ModelSource, load_model
+from ..tasks.base.features import EmbeddedBatch, embed_in_batches
+from ..tasks.base.options import COMMON_SAMPLE_OPTIONS, Option
+from ..tasks.base.results import Failure, Result, Results
+from ..tasks.loading import Device, ModelSource, load_model
 
 
-def _is_one(images: Any) -> bool:
-    if isinstance(images, str | os.PathLike):
-        return not os.path.isdir(os.path.expanduser(images))
-    return not isinstance(images, Iterator) and any(image is images for image in as_list(images)[:1])
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    """What a model can do, for a program that builds an interface to it.
+
+    An option's `choices` are this model's, and its `default` is the predictor's own where one was given.
+    """
+
+    task: str
+    main_metric: str
+    class_names: list[str]
+    predict_options: tuple[Option, ...]
+    sample_options: tuple[Option, ...]  # empty for a model that generates no images
+    page_tabs: tuple[str, ...]
+    explains_results: bool  # whether `explain` shows why the model gave a result
 
 
 class Predictor:
@@ -54,84 +67,118 @@ class Predictor:
     ) -> None:
         with restore_global_state():
             self._loaded = load_model(model, processor, device, optimize, calibration_data)
-        self.model, self.processor, task = self._loaded
-        self.task = task and task.name
-        self._inference = (task.inference if task else TaskInference)(self.model.config, self.processor)
-        self._batch_size, self._is_fast, self._options = (
-            self._inference.batch_size(batch_size),
-            optimize == "fast",
-            options,
-        )
-        if options:
-            self._check(options)
+        self._inference = self._loaded.make_inference()
+        self._is_fast = optimize == "fast"
+        self.model = self._loaded.model
+        self.processor = self._loaded.processor
+        self.task = None if self._loaded.task is None else self._loaded.task.name
+        self.batch_size = self._inference.batch_size(batch_size)
+        self.options = {name: value for name, value in options.items() if value is not None}
+        if self.options:
+            self._complete_options({})
 
     def __repr__(self) -> str:
         return f"Predictor({type(self.model).__name__}, task={self.task!r}, device={str(self.model.device)!r})"
 
     def __call__(self, images: Any, **options: Any) -> Any:
         """One image gives one result; a list, a batch or a folder gives a list. An unreadable image is an error."""
+        is_single = _is_single_image(images)
         results = Results()
-        for result in self._results(expand_images(images), options, keeps_files=_is_one(images)):
+        for result in self._predict(expand_images(images), options, keeps_pixels=is_single):
             if isinstance(result, Failure):
                 raise result.error
             results.append(result)
-        return results[0] if _is_one(images) else results
+        return results[0] if is_single else results
 
     def stream(self, images: Any, **options: Any) -> Iterator[Result]:
         """Results one by one, in flat memory. An unreadable image gives one with an `error`, and the rest go on."""
-        return self._results(expand_images(images), options, keeps_files=True)
+        return self._predict(expand_images(images), options, keeps_pixels=True)
 
     def embed(self, images: Any, *, layer: int = -1) -> np.ndarray:
         """Pooled features, (images, dimensions). Layer 0 is the embedded input, and -1 the last."""
         vectors = []
-        for batch in decode_in_batches(self.processor, expand_images(images), self._batch_size):
-            for image in batch:
+        for batch in self._embed_in_batches(images, layer):
+            for image in batch.images:
                 if image.error is not None:
                     raise image.error
-            vectors.append(self._features(batch, layer))
+            assert batch.vectors is not None
+            vectors.append(batch.vectors.cpu())
         if not vectors:
             raise InputError("no images were given")
-        return np.concatenate(vectors)
+        return torch.cat(vectors).numpy()
 
-    def _check(self, options: dict[str, Any]) -> None:
+    def describe(self) -> ModelInfo:
+        """The model's task, classes and options."""
         task = self._loaded.trained_task()
-        task.check_options(options, task.predict_options)
-        if options.get("top_k", 1) < 1:
-            raise InputError(f"top_k={options['top_k']} must be at least 1")
+        choices = self._inference.choices()
 
-    def _results(self, images: list[Any], options: dict[str, Any], keeps_files: bool) -> Iterator[Result]:
-        self._check(options := self._options | {name: value for name, value in options.items() if value is not None})
-        with evaluation_mode(self.model):
-            options = self._inference.prepare(self.model, **options)
-        is_reduced = self._is_fast and not self._loaded.trained_task().predicts_places
-        batches = decode_in_batches(
-            self.processor, images, self._batch_size, self.processor.min_side if is_reduced else None
+        def with_choices(option: Option) -> Option:
+            return replace(option, choices=tuple(choices.get(option.name, option.choices)))
+
+        predict_options = [
+            replace(with_choices(option), default=self.options.get(option.name, option.default))
+            for option in task.predict_options
+        ]
+        sample_options = (*task.sample_options, *COMMON_SAMPLE_OPTIONS) if task.sample_options else ()
+        return ModelInfo(
+            task=task.name,
+            main_metric=task.main_metric,
+            class_names=choices.get("label", []),
+            predict_options=tuple(predict_options),
+            sample_options=tuple(map(with_choices, sample_options)),
+            page_tabs=task.page_tabs,
+            explains_results=self._inference.explains(self.model),
         )
-        return (result for batch in batches for result in self._predict(batch, options, keeps_files))
 
-    def _predict(self, batch: list[Decoded], options: dict[str, Any], keeps_files: bool) -> Iterator[Result]:
-        good = [image for image in batch if image.error is None]
-        try:
-            with evaluation_mode(self.model):
-                found = iter(self._inference.predict(self.model, good, **options) if good else ())
-        except InputError as error:  # a size that the model refuses
-            if self.processor.output_size:
-                raise
-            found = iter([Failure(InputError(f"{good[0].path or 'an image'}: {error}"))])
+    def output_suffixes(self) -> dict[str, str]:
+        """The images that `hf-vit-igpt predict` writes: the key for a result's `render`, and each name's ending."""
+        return self._inference.suffixes(**self._complete_options({}))
+
+    def _complete_options(self, call_options: dict[str, Any]) -> dict[str, Any]:
+        """The options of one call, over the predictor's own, over the task's defaults."""
+        task = self._loaded.trained_task()
+        given = self.options | {name: value for name, value in call_options.items() if value is not None}
+        task.check_values(given, task.predict_options)
+        return {option.name: option.default for option in task.predict_options} | given
+
+    def _embed_in_batches(self, images: Any, layer: int) -> Iterator[EmbeddedBatch]:
+        embed = partial(self._inference.embed, self.model, layer=layer)
+        return embed_in_batches(self.model, self.processor, expand_images(images), embed, self.batch_size)
+
+    def _predict(self, images: list[Any], call_options: dict[str, Any], keeps_pixels: bool) -> Iterator[Result]:
+        """The options are checked at once, and the images are read as the results are asked for."""
+        with evaluation_mode(self.model):
+            options = self._inference.prepare(self.model, **self._complete_options(call_options))
+        may_reduce = self._is_fast and not self._loaded.trained_task().needs_full_resolution
+        min_side = self.processor.min_side if may_reduce else None
+        batches = decode_in_batches(self.processor, images, self.batch_size, min_side)
+        return (result for batch in batches for result in self._predict_batch(batch, options, keeps_pixels))
+
+    def _predict_batch(self, batch: list[Decoded], options: dict[str, Any], keeps_pixels: bool) -> Iterator[Result]:
+        readable = [image for image in batch if image.error is None]
+        predictions = iter(self._run_model(readable, options) if readable else ())
         for image in batch:
-            result = next(found) if image.error is None else Failure(image.error)
-            result.path, result._pixels = image.path, image.pixels if keeps_files or image.path is None else None
+            result = next(predictions) if image.error is None else Failure(image.error)
+            result.path = image.path
+            if keeps_pixels or image.path is None:
+                result._pixels = image.pixels
             yield result
 
-    def _features(self, images: Sequence[Decoded], layer: int) -> np.ndarray:
-        backbone, inputs = self.model.base_model, self._inference.inputs(self.model, images)
-        with evaluation_mode(self.model):
-            if layer == -1:
-                pooled = backbone(**inputs, pooled_only=True).pooler_output
-            elif isinstance(backbone, BackboneMixin):
-                (pooled,) = self.model.base_model.features(*inputs.values(), [layer], form="pooled")
-            else:
-                raise InputError(
-                    f"layer does not apply to {type(self.model).__name__}, which gives its last layer alone"
-                )
-        return pooled.float().cpu().numpy()
+    def _run_model(self, images: list[Decoded], options: dict[str, Any]) -> list[Result]:
+        try:
+            with evaluation_mode(self.model):
+                return list(self._inference.predict(self.model, images, **options))
+        except InputError as error:
+            if self.processor.output_size:
+                raise
+            # Images that keep their shape go one by one, so this one has a size that the model refuses.
+            return [Failure(InputError(f"{images[0].path or 'an image'}: {error}"))]
+
+
+def _is_single_image(images: Any) -> bool:
+    if isinstance(images, str | os.PathLike):
+        return not os.path.isdir(os.path.expanduser(images))
+    if isinstance(images, Iterator):
+        return False
+    listed = as_list(images)
+    return len(listed) == 1 and listed[0] is images

@@ -21,8 +21,8 @@ from ..models.errors import InputError, NotFoundError
 from ..outputs.files import explain_write_errors, write
 from ..outputs.ownership import CARD_NAME, holds_own_model, is_blank_card
 from ..tasks import task_of
-from ..tasks.task import card_facts
-from .loading import Loaded, ModelSource, as_saved_model, is_named, load_model
+from ..tasks.base.task import card_facts
+from ..tasks.loading import LoadedModel, ModelSource, as_saved_model, is_named, load_model
 
 
 @restore_global_state()
@@ -84,7 +84,7 @@ def push(
     return result
 
 
-def _save_again(loaded: Loaded, folder: Path, staging: Path) -> Files:
+def _save_again(loaded: LoadedModel, folder: Path, staging: Path) -> Files:
     """The model's files as they are saved today, since loading drops what an older config should not have held.
 
     A stock model of transformers, or one of a user's subclass, would become another model, so it goes as it is.
@@ -103,7 +103,7 @@ def _save_again(loaded: Loaded, folder: Path, staging: Path) -> Files:
     return model_files(staging)
 
 
-def _card_to_push(loaded: Loaded, folder: Path, title: str) -> RepoCard | None:
+def _card_to_push(loaded: LoadedModel, folder: Path, title: str) -> RepoCard | None:
     card = read_shareable_card(folder)
     if card is not None:
         set_title(card, title)

@@ -14,9 +14,10 @@ from ..models.igpt_sampling import evaluation_mode
 from ..outputs.files import output_file
 from ..outputs.folders import save
 from ..plots.sheets import make_gif
-from ..tasks.results import Samples
-from ..tasks.task import SampleRequest
-from .loading import Device, ModelSource, load_model
+from ..tasks.base.inference import SampleRequest
+from ..tasks.base.options import COMMON_SAMPLE_OPTIONS
+from ..tasks.base.results import Samples
+from ..tasks.loading import Device, ModelSource, load_model
 
 
 @restore_global_state()
@@ -43,19 +44,22 @@ def sample(
     options = {name: value for name, value in options.items() if value is not None}
     if "complete" in options:
         options["complete"] = expand_images(options["complete"])
-    path = output and output_file(output, [*options.get("complete", ()), options.get("mask")])
-    animation = options.get("animation") and output_file(options["animation"], options.get("complete", ()), [".gif"])
+    inputs = [*options.get("complete", ()), options.get("mask")]
+    sheet_file = output_file(output, inputs) if output else None
+    gif_file = output_file(options["animation"], inputs, [".gif"]) if options.get("animation") else None
+
     loaded = load_model(model, processor, device, optimize)
     task = loaded.trained_task()
     if not task.sample_options:
         raise InputError(f"a {task.name} model does not generate images")
-    task.check_options(options, ("num_images", "seed", "batch_size", *task.sample_options))
+    task.check_values(options, (*COMMON_SAMPLE_OPTIONS, *task.sample_options))
     request = SampleRequest(**options, progress=partial(tqdm, desc="Sampling", leave=False, delay=2))
     with evaluation_mode(loaded.model):
-        samples = task.inference(loaded.model.config, loaded.processor).generate(loaded.model, request)
-    if animation:
-        save(animation, make_gif(samples._frames))
-    if path:
-        save(path, samples.plot())
-        samples.output = str(path)
+        samples = loaded.make_inference().generate(loaded.model, request)
+
+    if gif_file is not None:
+        save(gif_file, make_gif(samples._frames))
+    if sheet_file is not None:
+        save(sheet_file, samples.plot())
+        samples.output = str(sheet_file)
     return samples

@@ -1,4 +1,4 @@
-"""Each command's flags, and the function that it calls. That function is imported late, so `--help` is quick."""
+"""Each command's flags, and the function that it calls. Only the function of the command that runs is imported."""
 
 from argparse import SUPPRESS
 from collections.abc import Callable
@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
+from ..tasks.base.options import COMMON_SAMPLE_OPTIONS
 from .parsing import SWITCH, Parser
+from .task_flags import add_task_flags
 
 
 def add_data_flags(parser: Parser, required: bool = True, streams: bool = True, boxes: bool = True) -> None:
@@ -77,19 +79,10 @@ def _evaluate(parser: Parser) -> None:
     _add_model(parser)
     _add_optimize(parser)
     parser.add_argument("--split", help="(test, else validation, else all images)")
-    parser.add_argument("--report_dir", help="write a classifier's report here")
-    parser.add_argument("--restorations", nargs="+", help="those of an IPT to score (all)")
-    parser.add_argument("--feature_model", help="the backbone of a GAN's Fréchet distance (the config's)")
-    parser.add_argument("--feature_image_size", type=int, help="at which that backbone reads images (the config's)")
+    parser.add_argument("--report_dir", help="write the task's report here")
+    add_task_flags(parser, lambda task: task.evaluate_options)
     _add_workers(parser)
     add_data_flags(parser)
-
-
-def _add_predict_options(parser: Parser) -> None:
-    parser.add_argument("--threshold", type=float, help="the least score of a detected object (0.5)")
-    parser.add_argument("--restoration", help="which to apply, of an IPT that has several")
-    parser.add_argument("--gallery", metavar="FOLDER", help="the images that a reid model ranks for each query")
-    parser.add_argument("--top_k", type=int, help="how many classes (5) or matches (10) to give")
 
 
 def _predict(parser: Parser) -> None:
@@ -97,8 +90,7 @@ def _predict(parser: Parser) -> None:
     _add_optimize(parser)
     parser.add_argument("paths", metavar="PATH", nargs="+", help="images, or folders of them")
     parser.add_argument("--output_dir", help="for results that are images (predictions)")
-    parser.add_argument("--draw", action="store_true", help="draw the detected boxes on copies of the images")
-    _add_predict_options(parser)
+    add_task_flags(parser, lambda task: task.predict_options)
     parser.add_argument("--output", help="also write the lines to a .csv, .jsonl or .parquet file")
 
 
@@ -118,23 +110,10 @@ def _explain(parser: Parser) -> None:
 
 
 def _sample(parser: Parser) -> None:
-    _add_model(parser)
+    _add_model(parser, batches=False)
     _add_optimize(parser, calibrates=False)
     parser.add_argument("--output", required=True, help="the image to write")
-    parser.add_argument("--num_images", type=int, help="(16; or 6 endings for each image to complete, or 6 rows)")
-    parser.add_argument("--seed", type=int, help="(0)")
-    parser.add_argument("--temperature", type=float, help="under 1 is tamer; 0 takes the likeliest colour (1)")
-    parser.add_argument("--top_k", type=int, help="sample from this many likeliest colours (all)")
-    parser.add_argument(
-        "--top_p", type=float, help="sample from the likeliest colours that add up to this probability (1)"
-    )
-    parser.add_argument("--label", help="the class to generate, for a class-conditional model")
-    parser.add_argument("--guidance_scale", type=float, help="over 1 makes the class show more (1)")
-    parser.add_argument("--animation", metavar="FILE.gif", help="also show the images as they appear")
-    parser.add_argument("--complete", metavar="IMAGE", nargs="+", help="images to complete")
-    parser.add_argument("--keep", type=float, help="fraction of each image's rows to keep, from the top (0.5)")
-    parser.add_argument("--mask", metavar="IMAGE", help="white where a masked-pixel model should inpaint")
-    parser.add_argument("--interpolate", type=int, metavar="N", help="a GAN's rows go between two images in N")
+    add_task_flags(parser, lambda task: [*COMMON_SAMPLE_OPTIONS, *task.sample_options] if task.sample_options else [])
 
 
 def _probe(parser: Parser) -> None:
@@ -169,7 +148,7 @@ def _serve(parser: Parser) -> None:
     parser.add_argument("--host", help="0.0.0.0 lets other machines in (127.0.0.1)")
     parser.add_argument("--port", type=int, help="0 takes any free one (7860)")
     parser.add_argument("--api_key", help="guards all but /health (the variable HF_VIT_IGPT_API_KEY)")
-    _add_predict_options(parser)
+    add_task_flags(parser, lambda task: [option for option in task.predict_options if not option.is_for_files])
     parser.add_argument("--max_bytes", type=int, help="of an upload (33554432)")
     parser.add_argument("--max_pixels", type=int, help="of an image (50000000)")
     parser.add_argument("--max_queue", type=int, help="images that may wait for the model (64)")
@@ -233,7 +212,7 @@ COMMANDS = {
     "train": Command("Train or fine-tune a model, and score it", "cli.train:run"),
     "evaluate": Command("Score a model on a dataset", "api.evaluate:evaluate", _evaluate),
     "predict": Command("Print a line of JSON for each image", "api.predict:predict", _predict),
-    "embed": Command("Write a vector for each image", "api.predict:embed", _embed),
+    "embed": Command("Write a vector for each image", "api.embed:embed", _embed),
     "explain": Command("Show where a ViT looks in an image", "api.explain:explain", _explain),
     "sample": Command("Generate images with an iGPT or a GAN, or complete them", "api.sample:sample", _sample),
     "probe": Command("Fit a linear classifier to each layer's features", "cli.commands:probe", _probe),

@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 from accelerate.utils import check_cuda_p2p_ib_support
 from joblib import cpu_count
 
-from ..api.methods import HEAD
 from ..distributed import is_launched, world_size
 from ..hardware import COMMAND_STARTED, count_usable_gpus, has_nccl
+from ..tasks import get_task
 from .parsing import UsageError
 
 _STDOUT, _STDERR = 1, 2
@@ -25,7 +25,8 @@ def processes_to_launch(requested: int | None, options: dict[str, Any]) -> int:
         return 1
     device = "cpu" if options.get("use_cpu") else options.get("device", "cuda")
     num_gpus = 0 if device == "cpu" else count_usable_gpus()
-    needs_one_process = options.get("method") == HEAD or options.get("folds") or device not in ("cpu", "cuda")
+    task_needs_one_process = get_task(options["task"]).training.needs_one_process(options)
+    needs_one_process = task_needs_one_process or options.get("folds") or device not in ("cpu", "cuda")
     if requested is None:
         # Without NCCL, gradients travel through the CPU, and several GPUs may well be slower than one.
         return 1 if needs_one_process or not has_nccl() else max(1, num_gpus)

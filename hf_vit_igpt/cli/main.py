@@ -6,18 +6,18 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
-from typing import TextIO
+from typing import Any, TextIO
 
 import PIL.Image
 import psutil
 
 from .. import __version__
+from ..distributed import is_main_process, world_size
 from ..global_state import restore_global_state
 from ..hardware import COMMAND_STARTED
 from ..models.errors import InputError
-from ..training.processes import is_first_process, num_processes_launched
 from .commands import COMMANDS
 from .parsing import UsageError, suggestion
 
@@ -29,18 +29,27 @@ def _overview() -> str:
     return "\n".join(["usage: hf-vit-igpt COMMAND [--help]", "", *lines])
 
 
+def _as_records(result: Any) -> Iterator[dict[str, Any]]:
+    """A command returns one result or several, and each is a dict or has `to_dict`."""
+    if hasattr(result, "to_dict"):
+        yield result.to_dict()
+    elif isinstance(result, dict):
+        yield result
+    else:
+        for item in result:
+            yield from _as_records(item)
+
+
 def _run(name: str, words: list[str], results: TextIO) -> int:
     if name not in COMMANDS:
         raise UsageError(f"unknown command {name}{suggestion(name, COMMANDS) or '; see hf-vit-igpt --help'}")
-    if num_processes_launched() > 1 and name != "train":
+    if world_size() > 1 and name != "train":
         raise UsageError(f"only train runs in several processes; start {name} by itself")
     wants_help = bool({"-h", "--help", "--help_all"} & set(words))
     with redirect_stdout(results if wants_help else sys.stderr):  # some libraries print
         result = COMMANDS[name].run(name, words)
-        result = result.to_dict() if hasattr(result, "to_dict") else result
         failed = False
-        for record in [result] if isinstance(result, dict) else result:
-            record = record.to_dict() if hasattr(record, "to_dict") else record
+        for record in _as_records(result):
             print(json.dumps(record), file=results, flush=True)
             if "error" in record:
                 print(f"error: {record['error']}", file=sys.stderr)
@@ -56,11 +65,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Pillow refuses twice this, and by default stops short of a phone's 200 megapixels.
     PIL.Image.MAX_IMAGE_PIXELS = _MAX_PIXELS // 2
     warnings.simplefilter("ignore", PIL.Image.DecompressionBombWarning)
-    logger, handler = logging.getLogger("hf_vit_igpt"), logging.StreamHandler()
-    logger.setLevel(logging.INFO if is_first_process() else logging.ERROR)
+    logger = logging.getLogger("hf_vit_igpt")
+    handler = logging.StreamHandler()
+    logger.setLevel(logging.INFO if is_main_process() else logging.ERROR)
     logger.addHandler(handler)
     if argv is None:
-        COMMAND_STARTED.set(time.monotonic() - (time.time() - psutil.Process().create_time()))
+        process_age = time.time() - psutil.Process().create_time()
+        COMMAND_STARTED.set(time.monotonic() - process_age)
     try:
         with restore_global_state():
             return _run(name, words, sys.stdout)

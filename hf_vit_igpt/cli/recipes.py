@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from ..models.errors import NotFoundError
+from ..outputs.migrations import migrate_recipe
 from .parsing import Parser, UsageError, suggestion
 
 _NULLS = ("", "~", "null")
@@ -23,11 +24,12 @@ class _RecipeLoader(yaml.BaseLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_recipe(file: Path, parser: Parser, keys: Collection[str]) -> dict[str, Any]:
+def read_recipe(file: Path, parser: Parser, keys: Collection[str], task_name: str) -> dict[str, Any]:
     if not file.is_file():
         raise NotFoundError(f"the recipe {file} does not exist")
+    content = file.read_bytes()
     try:
-        recipe = yaml.load(file.read_bytes(), _RecipeLoader)  # builds only text, lists and dicts
+        recipe = yaml.load(content, _RecipeLoader)  # builds only text, lists and dicts
     except yaml.YAMLError as error:
         raise UsageError(f"{file} is not valid YAML: {error}") from error
     if not isinstance(recipe, dict):
@@ -36,12 +38,18 @@ def read_recipe(file: Path, parser: Parser, keys: Collection[str]) -> dict[str, 
     for key, value in recipe.items():
         if key.replace("-", "_") not in keys:
             raise UsageError(f"{file} has the unknown key {key}{suggestion(key, keys)}")
-        if isinstance(value, list):
-            words = [f"--{key}", *map(str, value)]
-        else:
-            words = [f"--{key}={json.dumps(value) if isinstance(value, dict) else value}"]
+        if value in _NULLS:
+            continue
         try:
-            options |= {} if value in _NULLS else parser.read(words)
+            options |= parser.read(_as_words(key, value))
         except UsageError as error:
             raise UsageError(f"{file}: {error}") from error
-    return options
+    return migrate_recipe(content.decode(errors="replace"), options, task_name)
+
+
+def _as_words(key: str, value: str | list | dict) -> list[str]:
+    if isinstance(value, list):
+        return [f"--{key}", *map(str, value)]
+    if isinstance(value, dict):
+        return [f"--{key}={json.dumps(value)}"]
+    return [f"--{key}={value}"]

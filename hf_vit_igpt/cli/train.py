@@ -10,7 +10,6 @@ import torch
 from transformers import HfArgumentParser
 from transformers.hf_argparser import string_to_bool
 
-from ..api.methods import METHODS
 from ..api.train import train
 from ..models.auto import FAMILIES
 from ..tasks import TASKS
@@ -19,6 +18,7 @@ from .commands import add_data_flags, add_device
 from .launching import as_one_of_the_processes, launch, processes_to_launch
 from .parsing import SWITCH, Parser, UsageError
 from .recipes import read_recipe
+from .task_flags import add_task_flags
 
 # What `--help` shows. Those of transformers are worded for this command.
 _MAIN_FLAGS = {
@@ -47,12 +47,21 @@ def _add_config_flags(parser: Parser) -> None:
     group = parser.add_argument_group("model config")
     taken = {field.name for field in fields(VisionTrainingArguments)}
     own_fields = {field.name: field for family in FAMILIES for field in family.config_class.own_fields()}
-    for name in [name for name in own_fields if name not in taken]:
-        kinds = get_args(own_fields[name].type) or (own_fields[name].type,)
-        listed = [{"type": item, "nargs": "+"} for item in (int, str) if GenericAlias(list, item) in kinds]
-        reading = SWITCH if kinds[0] is bool else listed[0] if listed else {"type": kinds[0]}
-        families = [family.name for family in FAMILIES if name in family.config_class.__dataclass_fields__]
-        group.add_argument(f"--{name}", help=", ".join(families), **reading)
+    for name, field in own_fields.items():
+        if name not in taken:
+            families = [family.name for family in FAMILIES if name in family.config_class.__dataclass_fields__]
+            group.add_argument(f"--{name}", help=", ".join(families), **_parsing_arguments(field.type))
+
+
+def _parsing_arguments(annotation: Any) -> dict[str, Any]:
+    """How a flag reads a config field of this type. A field that may be a list takes several values."""
+    types = get_args(annotation) or (annotation,)
+    if types[0] is bool:
+        return SWITCH
+    for item_type in (int, str):
+        if GenericAlias(list, item_type) in types:
+            return {"type": item_type, "nargs": "+"}
+    return {"type": types[0]}
 
 
 def _option_parser() -> Parser:
@@ -62,7 +71,7 @@ def _option_parser() -> Parser:
     parser.add_argument("--num_processes", type=int, help="to train in (one for each GPU)")
     parser.add_argument("--class_names", nargs="+", help="names for class ids 0, 1, ... where the data has only ids")
     parser.add_argument("--overwrite_output_dir", help="replace an earlier run", **SWITCH)
-    parser.add_argument("--method", choices=METHODS, help="a pretrained classifier's: head is quickest (auto)")
+    add_task_flags(parser, lambda task: task.train_options)
     parser.add_argument("--folds", type=int, help="cross-validate a classifier, then train it on every image")
     parser.add_argument("--teacher", metavar="MODEL", help="a trained model with the same classes, to distil")
     parser.add_argument("--unlabelled_data", metavar="DATA", help="more images, which the teacher labels")
@@ -84,11 +93,13 @@ def train_parser() -> Parser:
 
 def _short_help(parser: Parser) -> Parser:
     short = Parser(prog=parser.prog, usage=parser.usage, add_help=False)
-    for action in sorted(parser._actions, key=lambda action: [*_MAIN_FLAGS, action.dest].index(action.dest)):
-        if action.dest in _MAIN_FLAGS:
-            action.help, action.option_strings = _MAIN_FLAGS[action.dest] or action.help, action.option_strings[:1]
-            action.metavar = action.metavar or action.dest.rpartition("_")[2].upper()
-            short._add_action(action)
+    actions = {action.dest: action for action in reversed(parser._actions)}  # the first flag for each name
+    for name, help_text in _MAIN_FLAGS.items():
+        action = actions[name]
+        action.help = help_text or action.help
+        action.option_strings = action.option_strings[:1]
+        action.metavar = action.metavar or name.rpartition("_")[2].upper()
+        short._add_action(action)
     return short
 
 
@@ -99,8 +110,9 @@ def run(words: list[str]) -> list[dict[str, Any]]:
     if "config" in options:
         option_parser = _option_parser()
         keys = {action.dest for action in option_parser._actions}
-        options = read_recipe(options.pop("config"), option_parser, keys) | options
-    if missing := [f"--{name}" for name in ("data", "output_dir") if name not in options]:
+        options = read_recipe(options.pop("config"), option_parser, keys, options["task"]) | options
+    missing = [f"--{name}" for name in ("data", "output_dir") if name not in options]
+    if missing:
         raise UsageError(f"train needs {' and '.join(missing)}, as a flag or in the recipe")
     if len(options.get("image_size", ())) == 1:
         (options["image_size"],) = options["image_size"]

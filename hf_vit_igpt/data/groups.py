@@ -91,7 +91,9 @@ def grouped_by(dataset: Dataset, group_by: str, root: str | None, is_needed: boo
 
 
 def group_numbers(dataset: Dataset) -> np.ndarray:
-    """Each row's group as a number. Without groups, each row is its own."""
+    """Each row's group as a number, in order of first appearance. Without groups, each row is its own."""
     if GROUP not in dataset.features:
         return np.arange(len(dataset))
-    return np.unique(dataset[GROUP][:], return_inverse=True)[1]
+    # The numbers do not depend on the groups' names, so a resumed run gets the same ones, and so the same folds.
+    _, first_rows, group_ids = np.unique(dataset[GROUP][:], return_index=True, return_inverse=True)
+    return first_rows.argsort().argsort()[group_ids]

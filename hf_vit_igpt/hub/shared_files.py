@@ -11,7 +11,8 @@ from transformers.trainer import TRAINING_ARGS_NAME
 from transformers.utils import ADAPTER_CONFIG_NAME
 
 from ..models.remote_code import CONFIG_FILES, WEIGHT_FILES, read_json, saved_code
-from ..outputs.ownership import SPLIT_NAME, STATE_NAME
+from ..outputs.integrity import STATE_NAME
+from ..outputs.ownership import SPLIT_NAME
 from .model_card import PLOTS
 from .public_command import names_hub_repo
 

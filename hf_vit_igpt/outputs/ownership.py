@@ -1,7 +1,6 @@
 """Which files in a folder this package wrote.
 
-A folder's manifest lists them. Models, checkpoints, cards and recipes are known by their content instead, and so is
-all that a release without manifests wrote.
+A folder's manifest lists them. Models, checkpoints, cards and recipes are known by their content instead.
 """
 
 import json
@@ -10,29 +9,31 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..models.remote_code import CONFIG_FILES, LOCAL_PATHS_FILE, WEIGHT_FILES, read_json, saved_code
+from .integrity import STATE_NAME, has_trainer_state
+from .migrations import CHECKPOINT_RECORD_NAME, manifest_of_old_run
 
 MANIFEST = ".hf-vit-igpt-files"
-CARD_NAME, RECIPE_NAMES = "README.md", ("recipe.yaml", "recipe.used.yaml")
+CARD_NAME = "README.md"
 CARD_SIGNATURE = "<!-- Written by hf-vit-igpt, which rewrites this file unless this line is removed. -->"
+RECIPE_NAME = "recipe.yaml"
+SPARE_RECIPE_NAME = "recipe.used.yaml"  # for a folder in which recipe.yaml is the user's own
 RECIPE_HEADING = "# The settings of this run, written by hf-vit-igpt."
-STATE_NAME = "trainer_state.json"
-TRAINED_ON_NAME = "trained_on.safetensors"
-SPLIT_NAME = "validation_split.safetensors"
-PAGE_NAME, LABEL_ISSUES_NAME = "report.html", "label_issues.json"
-REPORT_FILES = ("per_class.json", "mistakes.json", "mistakes.png", "confusion_matrix.png", PAGE_NAME)
+RESULTS_NAME = "results.json"
+SPLIT_NAME = "split.safetensors"
+PAGE_NAME = "report.html"
 # A folder without one of these holds nothing of ours.
-MARKS = frozenset((MANIFEST, "config.json", "mistakes.json", "samples.png", CARD_NAME, *RECIPE_NAMES))
+MARKS = frozenset((MANIFEST, "config.json", CARD_NAME, RECIPE_NAME, SPARE_RECIPE_NAME))
 
-# Own files that are replaced together: a model, what describes it, what continues its training, and a report.
+# Our files are replaced in these sets: a model, what describes it, and what continues its training.
 MODEL = re.compile(
     rf"(adapter_)?{WEIGHT_FILES.pattern}|\w*config\.json|\w+\.py|training_args\.bin|{LOCAL_PATHS_FILE}"
-    r"|model\.(onnx(\.data)?|xml|bin)"
+    r"|model\.(onnx(\.data)?|xml|bin)|\w*split\.safetensors"
 )
-DESCRIPTION = re.compile(
-    r"README\.md|results\.json|validation_split\.safetensors|(curves|samples|probe)\.png|report/.*"
-)
+DESCRIPTION = re.compile(r"README\.md|results\.json|(curves|samples|probe)\.png|report/.*")
 RUN = re.compile(r"checkpoint-\d+|samples/step-\d+\.png|adapter(/.*)?|recipe(\.used)?\.yaml|trainer_state\.json")
-REPORT = re.compile("|".join(map(re.escape, REPORT_FILES)))
+
+# A checkpoint starts with one of these files, so they identify one whose writing was interrupted.
+_FIRST_CHECKPOINT_FILES = {SPLIT_NAME, CHECKPOINT_RECORD_NAME, "training_weights.safetensors"}
 
 
 def _content(file: Path) -> bytes:
@@ -53,7 +54,7 @@ def is_generated_card(file: Path) -> bool:
 
 
 def own_recipe(folder: Path) -> Path | None:
-    files = (folder / name for name in RECIPE_NAMES)
+    files = (folder / name for name in (RECIPE_NAME, SPARE_RECIPE_NAME))
     return next((file for file in files if _content(file).startswith(RECIPE_HEADING.encode())), None)
 
 
@@ -65,18 +66,13 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("checkpoint-"))
 
 
-def is_whole(checkpoint: Path) -> bool:
-    """Trainer writes its state last, so a checkpoint without one was cut short."""
-    return "global_step" in read_json(checkpoint / STATE_NAME)
-
-
 def is_own_checkpoint(path: Path) -> bool:
     if not path.is_dir():
         return False
     names = {file.name for file in path.iterdir() if not file.name.startswith(".")}
-    if not names or names & {TRAINED_ON_NAME, "training_weights.safetensors"}:  # these are written first
+    if not names or names & _FIRST_CHECKPOINT_FILES:
         return True
-    return holds_own_model(path) and (is_whole(path) or own_recipe(path.parent) is not None)
+    return holds_own_model(path) and (has_trainer_state(path) or own_recipe(path.parent) is not None)
 
 
 def named_as_checkpoints(folder: Path) -> list[Path]:
@@ -87,12 +83,8 @@ def checkpoints_in(folder: Path) -> list[Path]:
     return list(filter(is_own_checkpoint, named_as_checkpoints(folder)))
 
 
-def latest_complete_checkpoint(folder: Path) -> Path | None:
-    return next(filter(is_whole, reversed(checkpoints_in(folder))), None)
-
-
 def model_files(folder: Path) -> set[str]:
-    """Those of a saved model, whichever library saved it."""
+    """The files of a saved model, whichever library saved it."""
     names = {*CONFIG_FILES[1:], "model.onnx", "model.onnx.data", "adapter_model.safetensors", "adapter_config.json"}
     names |= {file.name for file in folder.glob("model*") if WEIGHT_FILES.fullmatch(file.name)}
     if "model_type" in read_json(folder / "config.json"):
@@ -110,45 +102,21 @@ def recorded_files(folder: Path) -> set[str]:
     return {name.as_posix() for name in names if not name.is_absolute() and ".." not in name.parts}
 
 
-def _unrecorded_files(folder: Path) -> set[str]:
-    """What a release without manifests wrote, by the traces that it left."""
-    results, names = read_json(folder / "results.json"), set()
-    if "train_seconds" in results:
-        names |= {"results.json", "curves.png", *["samples.png"] * (results.get("task") in ("gan", "next-pixel"))}
-    if "raw_pixels" in results:
-        names |= {"results.json", "probe.png"}
-    if is_generated_card(folder / CARD_NAME) and b"(curves.png)" in _content(folder / CARD_NAME):
-        names.add("curves.png")
-    if own_recipe(folder) or holds_own_model(folder):
-        names |= {f"samples/{file.name}" for file in folder.glob("samples/step-[0-9]*.png")}
-        names |= {"adapter"} if holds_own_model(folder / "adapter") else set()
-    if own_recipe(folder / "vit") and own_recipe(folder / "igpt"):  # the quickstart
-        names |= {"curves.png", "samples.png"}
-    for prefix in ("", "report/"):
-        if all((folder / f"{prefix}{name}").is_file() for name in REPORT_FILES[:3]):
-            names |= {f"{prefix}{name}" for name in REPORT_FILES[:4]}
-    return {name for name in names if (folder / name).exists()}
-
-
 def written_files(folder: Path) -> set[str]:
-    """What a manifest of `folder` lists, or would."""
-    return recorded_files(folder) if (folder / MANIFEST).exists() else _unrecorded_files(folder)
+    if (folder / MANIFEST).exists():
+        return recorded_files(folder)
+    return manifest_of_old_run(folder)
 
 
 def own_files(folder: Path) -> set[str]:
-    """Paths inside `folder`. A checkpoint counts as one."""
+    """The paths below `folder` that this package wrote. A checkpoint counts as one path."""
     names = written_files(folder) | {checkpoint.name for checkpoint in checkpoints_in(folder)}
     if holds_own_model(folder):
         names |= model_files(folder)
-    if is_whole(folder):
+    if has_trainer_state(folder):
         names.add(STATE_NAME)
     if is_generated_card(folder / CARD_NAME):
         names.add(CARD_NAME)
     if recipe := own_recipe(folder):
         names.add(recipe.name)
     return names
-
-
-def is_format_1(checkpoint: Path | None) -> bool:
-    """Whether the first release wrote it. Its run goes on by that release's rules."""
-    return checkpoint is not None and not (checkpoint / TRAINED_ON_NAME).exists()

@@ -6,7 +6,7 @@ from threading import Lock
 from typing import Any, NamedTuple
 
 from ..api.predictor import Predictor
-from ..tasks.results import Failure
+from ..tasks.base.results import Failure
 from .uploads import Refusal
 
 
@@ -41,7 +41,7 @@ class Batcher:
     def _run_batch(self) -> None:
         with self._lock:
             jobs = [job for job in self._waiting if job.options == self._waiting[0].options]
-            jobs = jobs[: self.predictor._batch_size]
+            jobs = jobs[: self.predictor.batch_size]
             self._waiting = [job for job in self._waiting if not any(job is each for each in jobs)]
         if jobs := [job for job in jobs if job.answer.set_running_or_notify_cancel()]:
             self._answer(jobs)

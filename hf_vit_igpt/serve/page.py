@@ -12,7 +12,7 @@ from ..api.sample import sample
 from ..data.decoding import NamedBytes
 from ..data.files import IMAGE_SUFFIXES
 from ..models.errors import InputError
-from ..tasks.results import View
+from ..tasks.base.results import View
 from .batching import Batcher
 from .uploads import Limits, Refusal
 from .views import Card, cards
@@ -65,7 +65,7 @@ class Page:
 
     def _controls(self, names: Sequence[str]) -> dict[str, Any]:
         """Those of the named options that have one. A name from the model is a choice's label, which stays text."""
-        given, choices = self.predictor._options, self.predictor._inference.choices()
+        given, choices = self.predictor.options, self.predictor._inference.choices()
         builders: dict[str, Callable[[], Any]] = {
             "threshold": lambda: gr.Slider(0, 1, given.get("threshold", 0.5), step=0.01, label="Least score"),
             "temperature": lambda: gr.Slider(0, 1.5, 1, step=0.05, label="Temperature"),
@@ -86,11 +86,11 @@ class Page:
 
     def _sampling_controls(self, *more: str) -> dict[str, Any]:
         return self._controls(
-            [*more, *(name for name in self.task.sample_options if name != "keep"), "num_images", "seed"]
+            [*more, *(each.name for each in self.task.sample_options if each.name != "keep"), "num_images", "seed"]
         )
 
     def _predict_tab(self, output: gr.HTML) -> None:
-        inputs = {"images": _images("Images"), **self._controls(self.task.predict_options)}
+        inputs = {"images": _images("Images"), **self._controls([each.name for each in self.task.predict_options])}
         _on([each.change for each in inputs.values()], self._predict, inputs, output)
 
     def _generate_tab(self, output: gr.HTML) -> None:
@@ -130,10 +130,10 @@ class Page:
             result = self.batcher.submit(image := self._read(file), options).result()
         except (InputError, Refusal) as error:
             return Card(Path(file).name, View(warning=str(error)))
-        view = self.batcher.call(result._view)  # Matplotlib is not safe in threads
+        view = self.batcher.call(result.view)  # Matplotlib is not safe in threads
         if self.predictor._inference.explains(self.predictor.model):
             view = view._replace(images=[("", self.batcher.call(lambda: explain(self.predictor, image).plot()))])
-        return Card(Path(file).name, view, result.to_dict(), result._files() or {"plot": view.images[0][1]})
+        return Card(Path(file).name, view, result.to_dict(), result.files() or {"plot": view.images[0][1]})
 
     def _generate(self, **options: Any) -> list[Card]:
         if not 1 <= (options["num_images"] or 0) <= _MAX_SAMPLES:

@@ -71,7 +71,7 @@ def api(batcher: Batcher, limits: Limits, name: str, classes: list[str]) -> Fast
         batcher.check_room()
         limits.check(image := await _upload(request))
         result = await asyncio.wrap_future(batcher.submit(image, options))
-        files = await run_in_threadpool(lambda: {key: to_base64(each) for key, each in result._files().items()})
+        files = await run_in_threadpool(lambda: {key: to_base64(each) for key, each in result.files().items()})
         return JSONResponse(result.to_dict() | files)
 
     return app

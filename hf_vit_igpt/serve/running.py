@@ -51,9 +51,9 @@ def _application(
 
 def _warm_up(predictor: Predictor) -> None:
     """Build any engine and read any gallery now, so that the first request need not wait."""
-    if "gallery" in predictor._options or "gallery" not in predictor._loaded.trained_task().predict_options:
+    if "gallery" in predictor.options or not any(each.is_required for each in predictor.describe().predict_options):
         first = {name: values[0] for name, values in predictor._inference.choices().items() if name == "restoration"}
-        predictor(Image.new("RGB", (64, 64)), **first | predictor._options)
+        predictor(Image.new("RGB", (64, 64)), **first | predictor.options)
 
 
 def serve(

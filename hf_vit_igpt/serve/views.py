@@ -11,7 +11,7 @@ from jinja2 import Environment, FileSystemLoader
 from PIL import Image
 
 from ..plots.page import to_base64
-from ..tasks.results import View
+from ..tasks.base.results import View
 
 _SHOWN_SIDE = 1280
 STYLE = Path(__file__).with_name("page.css")

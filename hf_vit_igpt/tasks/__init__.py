@@ -1,8 +1,9 @@
-"""The tasks, one to a file, and the table that names them."""
+"""The tasks, each in one file or folder, and the registry that names them."""
 
 from ..models.auto import Family
 from ..models.base_model import VisionPreTrainedModel
 from ..models.errors import InputError
+from .base.task import Task
 from .classification import CLASSIFICATION
 from .detection import DETECTION
 from .gan import GAN
@@ -12,9 +13,8 @@ from .next_pixel import NEXT_PIXEL
 from .reid import REID
 from .restoration import RESTORATION
 from .segmentation import SEGMENTATION
-from .task import Task
 
-# Of two that serve one class, the first is the task of a model that records none.
+# If two tasks serve one model class, a model that records no task has the first of them.
 TASKS = (CLASSIFICATION, SEGMENTATION, DETECTION, NEXT_PIXEL, MASKED_PIXEL, MASKED_PATCH, REID, RESTORATION, GAN)
 
 
@@ -26,17 +26,21 @@ def get_task(name: str) -> Task:
 
 
 def task_of(model: VisionPreTrainedModel) -> Task | None:
-    """The task that the model records, or else its class's. A backbone has none."""
-    recorded = model.config.task
-    if recorded is not None and all(task.name != recorded for task in TASKS):
-        raise InputError(f"this model is for the {recorded} task, which is unknown here: upgrade hf-vit-igpt")
-    serving = [task for task in TASKS if isinstance(model, task.model_classes)]
-    return next((task for task in serving if task.name == recorded), serving[0] if serving else None)
+    """The task that the model records, or else the task of its class. A backbone has none."""
+    recorded_name = model.config.task
+    if recorded_name is not None and all(task.name != recorded_name for task in TASKS):
+        raise InputError(f"this model is for the {recorded_name} task, which is unknown here: upgrade hf-vit-igpt")
+    candidates = [task for task in TASKS if isinstance(model, task.model_classes)]
+    for task in candidates:
+        if task.name == recorded_name:
+            return task
+    return candidates[0] if candidates else None
 
 
 def model_class_for(task: Task, family: Family) -> type[VisionPreTrainedModel]:
-    classes = set(family.models.values())
-    if fitting := classes.intersection(task.model_classes):
-        return fitting.pop()
-    others = ", ".join(other.name for other in TASKS if classes.intersection(other.model_classes))
-    raise InputError(f"{family.name} does not fit the {task.name} task; its tasks are {others}")
+    family_classes = set(family.models.values())
+    for model_class in task.model_classes:
+        if model_class in family_classes:
+            return model_class
+    other_tasks = ", ".join(other.name for other in TASKS if family_classes.intersection(other.model_classes))
+    raise InputError(f"{family.name} does not fit the {task.name} task; its tasks are {other_tasks}")

@@ -1,11 +1,15 @@
 """The `detection` task: a class and a box for every object."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from datasets import Dataset, DatasetDict, IterableDataset
+from PIL import Image
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torchvision.ops import box_convert
@@ -20,23 +24,17 @@ from ..hub.model_card import pipeline_usage
 from ..metrics.base import LocalMetric
 from ..metrics.detection import AveragePrecision
 from ..models.base_config import VisionConfig
+from ..models.base_processor import VisionImageProcessor
 from ..models.detr import QueryDETRForObjectDetection
 from ..models.errors import InputError
 from ..models.losses import IGNORED
-from .results import Detection
-from .task import (
-    CROPS_AND_COLORS,
-    FINE_TUNING,
-    FLIPS,
-    HIGHER,
-    REFERENCES,
-    Batch,
-    Duration,
-    Model,
-    Task,
-    TaskData,
-    TaskInference,
-)
+from ..plots.boxes import draw_boxes
+from .base.data import REFERENCES, Batch, TaskData
+from .base.inference import Model, TaskInference
+from .base.options import CROPS_AND_COLORS, FINE_TUNING, FLIPS, Option
+from .base.results import Result, View
+from .base.task import HIGHER, Task
+from .base.training import Duration, TaskDefaults, TaskTraining
 
 logger = logging.getLogger(__name__)
 
@@ -75,21 +73,6 @@ class DetectionData(TaskData):
         auxiliary = overrides.get("auxiliary_loss", True)
         return {"id2label": overrides.get("id2label") or dict(enumerate(names)), "auxiliary_loss": auxiliary}
 
-    def defaults(self, pretrained: bool) -> tuple[Duration, dict[str, Any]]:
-        # The presets with bottleneck blocks start from ImageNet weights, frozen or not.
-        has_trained_resnet = pretrained or self.config.num_frozen_stages > 0 or self.config.resnet_block == "bottleneck"
-        return Duration(10, 2000) if pretrained else Duration(100, 5000), {
-            "per_device_train_batch_size": 2 if pretrained else 4,
-            "per_device_eval_batch_size": 4,
-            "learning_rate": 1e-4 if has_trained_resnet else 5e-4,
-            **({"backbone_learning_rate": 1e-5} if has_trained_resnet else {}),
-            **({"head_learning_rate": 5e-4} if pretrained else {}),
-            "weight_decay": 1e-4,
-            "max_grad_norm": 0.1,
-            "min_crop_area": 0.6,
-            "horizontal_flip": 0.5,
-        }
-
     def can_score(self, dataset: Dataset) -> bool:
         return "objects" in dataset.features and any(False in objects["crowd"] for objects in dataset["objects"][:])
 
@@ -120,6 +103,51 @@ class DetectionData(TaskData):
         return batch if examples[0].training else batch | {REFERENCES: _padded(references)}
 
 
+class DetectionTraining(TaskTraining):
+    def choose_recipe(self, model: Model, processor: VisionImageProcessor, splits: DatasetDict) -> TaskDefaults:
+        is_pretrained = self.request.is_pretrained
+        # The presets with bottleneck blocks start from ImageNet weights, frozen or not.
+        has_trained_resnet = (
+            is_pretrained or model.config.num_frozen_stages > 0 or model.config.resnet_block == "bottleneck"
+        )
+        arguments: dict[str, Any] = {
+            "per_device_train_batch_size": 2 if is_pretrained else 4,
+            "per_device_eval_batch_size": 4,
+            "learning_rate": 1e-4 if has_trained_resnet else 5e-4,
+            "weight_decay": 1e-4,
+            "max_grad_norm": 0.1,
+            "min_crop_area": 0.6,
+            "horizontal_flip": 0.5,
+        }
+        if has_trained_resnet:
+            arguments["backbone_learning_rate"] = 1e-5
+        if not is_pretrained:
+            return TaskDefaults(Duration(epochs=100, min_steps=5000), arguments)
+        arguments["head_learning_rate"] = 5e-4
+        return TaskDefaults(Duration(epochs=10, min_steps=2000), arguments)
+
+
+@dataclass(eq=False)
+class Detection(Result):
+    """The surest object first. `boxes` is (objects, 4): left, top, right and bottom, in pixels."""
+
+    boxes: np.ndarray
+    labels: list[str]
+    scores: np.ndarray
+    class_names: list[str] = field(repr=False)
+
+    def _record(self) -> dict[str, Any]:
+        rows = zip(self.labels, self.scores.tolist(), self.boxes.round(1).tolist(), strict=True)
+        return {"objects": [{"label": label, "score": score, "box": box} for label, score, box in rows]}
+
+    def plot(self) -> Image.Image:
+        return draw_boxes(self.input, self._record()["objects"], self.class_names)
+
+    def view(self) -> View:
+        counts = ", ".join(f"{count} {label}" for label, count in Counter(self.labels).most_common())
+        return View([(counts or "No object reaches that score", self.plot())])
+
+
 class DetectionInference(TaskInference):
     def metric(self) -> LocalMetric:
         return AveragePrecision(self.config.class_names)
@@ -129,13 +157,11 @@ class DetectionInference(TaskInference):
         rows = [torch.column_stack([each["labels"], each["boxes"], each["scores"]]) for each in found]
         return _padded(rows), batch[REFERENCES]
 
-    def prepare(self, model: Model, **options: Any) -> dict[str, Any]:
-        if not 0 <= (threshold := options.get("threshold", 0.5)) <= 1:
-            raise InputError(f"threshold={threshold} must be from 0 to 1")
-        return {"threshold": threshold}
-
     def choices(self) -> dict[str, list[str]]:
         return {"label": self.config.class_names}
+
+    def export_facts(self) -> dict[str, Any]:
+        return super().export_facts() | {"output_kind": "boxes"}
 
     def predict(self, model: Model, images: Sequence[Decoded], **options: Any) -> list[Detection]:
         outputs, names, results = model(**self.inputs(model, images)), self.config.class_names, []
@@ -157,10 +183,28 @@ DETECTION = Task(
     default_model="facebook/detr-resnet-50",
     metrics=dict.fromkeys(("map", "map_50", "map_75", "mar_100", "ap/"), HIGHER),
     data=DetectionData,
+    training=DetectionTraining,
     inference=DetectionInference,
     usage=pipeline_usage("object-detection", 'print(pipe("photo.jpg"))'),
-    training_options=(*FLIPS, *CROPS_AND_COLORS, *FINE_TUNING, "lora_rank"),
+    training_arguments=(*FLIPS, *CROPS_AND_COLORS, *FINE_TUNING, "lora_rank"),
     trains_in_fp16=False,  # one overflow in the costs would stop the matching
-    predict_options=("threshold", "draw"),
-    predicts_places=True,
+    predict_options=(
+        Option(
+            name="threshold",
+            type=float,
+            help="the minimum score of a detected object",
+            default=0.5,
+            minimum=0,
+            maximum=1,
+            label="Minimum score",
+        ),
+        Option(
+            name="draw",
+            type=bool,
+            help="draw the detected boxes on copies of the images",
+            default=False,
+            is_for_files=True,
+        ),
+    ),
+    needs_full_resolution=True,
 )

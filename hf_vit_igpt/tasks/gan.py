@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
+from datasets import DatasetDict
 from PIL import Image
 from torch import Tensor
 from transformers import AutoModel
@@ -15,33 +18,42 @@ from ..hub.loading import load_processor, load_weights, resolve_model_path, save
 from ..hub.model_card import auto_class_usage
 from ..metrics.base import LocalMetric
 from ..metrics.frechet import FrechetDistance
+from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
 from ..models.remote_code import LOCAL_PATH
 from ..models.transgan import TransGANModel
+from ..plots.scores import plot_titled
 from ..plots.sheets import contact_sheet
-from .results import Realism, Samples
-from .task import (
-    CROPS_AND_COLORS,
-    FLIPS,
-    LOWER,
-    REFERENCES,
-    Batch,
-    Duration,
-    Model,
-    SampleRequest,
-    Task,
-    TaskData,
-    TaskInference,
-)
+from .base.data import REFERENCES, Batch, TaskData
+from .base.inference import Model, SampleRequest, TaskInference
+from .base.options import CROPS_AND_COLORS, FLIPS, TEMPERATURE, Option
+from .base.results import Result, Samples
+from .base.task import LOWER, Task
+from .base.training import Duration, TaskDefaults, TaskTraining
 
-_SMALL_WIDTH = 256
+_MAX_SMALL_WIDTH = 256
+_NUM_SAMPLES = 16
+_NUM_INTERPOLATED_ROWS = 6
 
 
 class GANData(TaskData):
-    def defaults(self, pretrained: bool) -> tuple[Duration, dict[str, Any]]:
-        """The paper's optimiser; a small model takes longer steps, with momentum."""
-        is_small = self.config.generator_sizes[0] <= _SMALL_WIDTH
-        return Duration(1, 10_000), {
+    def step_inputs(self, step: int) -> dict[str, Any]:
+        return {"train_generator": (step + 1) % self.config.steps_per_generator_step == 0}
+
+    def collate(self, examples: Sequence[Example]) -> Batch:
+        batch = self.collate_inputs(examples)
+        if not examples[0].training:  # each real image is paired with the latent of one generated image
+            generators = [torch.Generator().manual_seed(example.seed) for example in examples]
+            latents = [torch.randn(self.config.latent_size, generator=generator) for generator in generators]
+            batch[REFERENCES] = torch.stack(latents)
+        return batch
+
+
+class GANTraining(TaskTraining):
+    def choose_recipe(self, model: Model, processor: VisionImageProcessor, splits: DatasetDict) -> TaskDefaults:
+        """The paper's optimiser. A small model takes a higher learning rate, with momentum."""
+        is_small = model.config.generator_sizes[0] <= _MAX_SMALL_WIDTH
+        arguments = {
             "per_device_train_batch_size": 32,
             "eval_steps": 0.1,
             "learning_rate": 5e-4 if is_small else 1e-4,
@@ -53,70 +65,79 @@ class GANData(TaskData):
             "ema_decay": 0.995,
             "num_preview_images": 64,
         }
-
-    def step_inputs(self, step: int) -> dict[str, Any]:
-        return {"train_generator": (step + 1) % self.config.steps_per_generator_step == 0}
-
-    def collate(self, examples: Sequence[Example]) -> Batch:
-        batch = self.collate_inputs(examples)
-        if not examples[0].training:
-            seeded = (torch.Generator().manual_seed(example.seed) for example in examples)
-            batch[REFERENCES] = torch.stack([torch.randn(self.config.latent_size, generator=each) for each in seeded])
-        return batch
+        return TaskDefaults(Duration(epochs=1, min_steps=10_000), arguments)
 
 
-class FeatureReader:
+@dataclass(eq=False)
+class Realism(Result):
+    """Higher where a GAN's discriminator finds the image more real."""
+
+    discriminator_score: float
+
+    def _record(self) -> dict[str, Any]:
+        return {"discriminator_score": self.discriminator_score}
+
+    def plot(self) -> Image.Image:
+        return plot_titled(self.input, f"discriminator score {self.discriminator_score:.2f}")
+
+
+class FeatureExtractor:
+    """The backbone in whose features the Fréchet distance is measured."""
+
     def __init__(self, source: str, image_size: int | None) -> None:
         if source == LOCAL_PATH:
             raise InputError("this GAN was scored by a local model, which was not shared; name one with feature_model")
-        family = saved_family(source := resolve_model_path(source))
-        processor, fields = load_processor(family, source).for_fine_tuning(
-            {"image_size": image_size} if image_size else {}
-        )
+        source = resolve_model_path(source)
+        family = saved_family(source)
+        size_override = {"image_size": image_size} if image_size else {}
+        processor, config_fields = load_processor(family, source).for_fine_tuning(size_override)
         with torch.random.fork_rng(devices=[]):
-            self.backbone = load_weights(family.models[AutoModel], source, **fields)
+            self.backbone = load_weights(family.models[AutoModel], source, **config_fields)
         self.inference = TaskInference(self.backbone.config, processor)
 
     def __call__(self, images: Sequence[Image.Image], device: torch.device) -> Tensor:
         decoded = [Decoded(None, self.inference.processor.read(image)) for image in images]
-        inputs = self.inference.inputs(self.backbone.to(device), decoded)
-        return self.backbone(**inputs, pooled_only=True).pooler_output.float()
+        return self.inference.embed(self.backbone.to(device), decoded)
 
 
 class GANInference(TaskInference):
-    _features: FeatureReader
+    @cached_property
+    def _feature_extractor(self) -> FeatureExtractor:
+        return FeatureExtractor(self.config.feature_model, self.config.feature_image_size)
 
     def metric(self) -> LocalMetric:
-        if not hasattr(self, "_features"):
-            self._features = FeatureReader(self.config.feature_model, self.config.feature_image_size)
+        _ = self._feature_extractor  # load it now, so that a missing model stops a run before its first step
         return FrechetDistance()
 
     def assess(self, model: Model, batch: Batch) -> tuple[Tensor, Tensor]:
-        generated, real = (
-            self._features(self.processor.decode(values), model.device)
-            for values in (model.sample(latents=batch[REFERENCES]), batch["pixel_values"])
-        )
-        return generated, real
+        generated = self.processor.decode(model.sample(latents=batch[REFERENCES]))
+        real = self.processor.decode(batch["pixel_values"])
+        return self._feature_extractor(generated, model.device), self._feature_extractor(real, model.device)
 
     def predict(self, model: Model, images: Sequence[Decoded], **options: Any) -> list[Realism]:
-        return [Realism(score) for score in model(**self.inputs(model, images)).logits[:, 0].tolist()]
+        logits = model(**self.inputs(model, images)).logits  # (images, 1)
+        return [Realism(score) for score in logits[:, 0].tolist()]
 
     def generate(self, model: Model, request: SampleRequest) -> Samples:
         if request.temperature < 0:
             raise InputError(f"temperature={request.temperature} must not be negative")
-        generator, steps = torch.Generator().manual_seed(request.seed), request.interpolate
-        if steps is None:
-            latents = torch.randn(request.num_images or 16, self.config.latent_size, generator=generator)
-        elif steps < 2:
-            raise InputError(f"interpolate={steps} must be at least 2: it counts the images in a row")
-        else:
-            starts, ends = torch.randn(2, request.num_images or 6, 1, self.config.latent_size, generator=generator)
-            # Along a quarter circle every latent is a standard normal one; a straight line would shrink the middle.
-            angles = torch.linspace(0, math.pi / 2, steps)[:, None]
-            latents = (angles.cos() * starts + angles.sin() * ends).flatten(0, 1)
-        chunks = (latents * request.temperature).split(request.batch_size)
-        images = self.processor.decode(torch.cat([model.sample(latents=chunk) for chunk in chunks]))
-        return Samples(images, request.seed, contact_sheet(images, steps))
+        latents = self._sample_latents(request) * request.temperature
+        pixel_values = torch.cat([model.sample(latents=chunk) for chunk in latents.split(request.batch_size)])
+        images = self.processor.decode(pixel_values)
+        return Samples(images, request.seed, contact_sheet(images, request.interpolate))
+
+    def _sample_latents(self, request: SampleRequest) -> Tensor:
+        generator = torch.Generator().manual_seed(request.seed)
+        if request.interpolate is None:
+            return torch.randn(request.num_images or _NUM_SAMPLES, self.config.latent_size, generator=generator)
+        if request.interpolate < 2:
+            raise InputError(f"interpolate={request.interpolate} must be at least 2: it counts the images in a row")
+        num_rows = request.num_images or _NUM_INTERPOLATED_ROWS
+        starts, ends = torch.randn(2, num_rows, 1, self.config.latent_size, generator=generator)
+        # Along a quarter circle every latent is a standard normal one; a straight line would shrink the middle.
+        angles = torch.linspace(0, math.pi / 2, request.interpolate)[:, None]
+        latents = angles.cos() * starts + angles.sin() * ends  # (rows, images in a row, latent)
+        return latents.flatten(0, 1)
 
 
 GAN = Task(
@@ -125,15 +146,22 @@ GAN = Task(
     default_model="transgan-nano",
     metrics={"frechet_distance": LOWER},
     data=GANData,
+    training=GANTraining,
     inference=GANInference,
     usage=auto_class_usage(
         "unconditional-image-generation", "AutoModel", 'processor.decode(model.sample())[0].save("sample.png")'
     ),
-    training_options=(*FLIPS, *CROPS_AND_COLORS, "random_shift", "randaugment_magnitude", "num_preview_images"),
-    sample_options=("temperature", "interpolate"),
+    training_arguments=(*FLIPS, *CROPS_AND_COLORS, "random_shift", "randaugment_magnitude", "num_preview_images"),
+    sample_options=(
+        TEMPERATURE,
+        Option(name="interpolate", type=int, help="each row goes from one sample to another in this many images"),
+    ),
+    evaluate_options=(
+        Option(name="feature_model", type=str, help="the backbone of the Fréchet distance (the config's)"),
+        Option(name="feature_image_size", type=int, help="the size at which that backbone reads (the config's)"),
+    ),
     trains_in_fp16=False,  # the gradient penalty would miss the loss scaling
     page_tabs=("generate", "predict"),
-    evaluate_options=("feature_model", "feature_image_size"),
     num_card_samples=64,
     remark=(
         "The Fréchet distance is between these images and as many generated ones, in the features of the config's "

@@ -12,16 +12,19 @@ from ..hub.model_card import auto_class_usage
 from ..models.errors import InputError
 from ..models.igpt_heads import IGPTForMaskedImageModeling, random_mask
 from ..models.losses import IGNORED
-from .next_pixel import PIXEL_METRICS, PIXEL_SAMPLE_OPTIONS, PIXEL_TRAINING_OPTIONS, NextPixelInference, PixelData
-from .results import Samples
-from .task import Batch, Model, SampleRequest, Task
+from .base.data import Batch, TaskData
+from .base.inference import Model, SampleRequest
+from .base.results import Samples
+from .base.task import Task
+from .next_pixel import PIXEL_METRICS, PIXEL_SAMPLE_OPTIONS, PIXEL_TRAINING_ARGUMENTS, NextPixelInference, PixelTraining
 
 
-class MaskedPixelData(PixelData):
+class MaskedPixelData(TaskData):
     def collate(self, examples: Sequence[Example]) -> Batch:
         tokens = self.collate_inputs(examples)["input_ids"]
-        generators = (torch.Generator().manual_seed(example.seed + 1) for example in examples)
-        hidden = torch.stack([random_mask(tokens.shape[1:], self.config.mask_ratio, each) for each in generators])
+        generators = [torch.Generator().manual_seed(example.seed + 1) for example in examples]
+        masks = [random_mask(tokens.shape[1:], self.config.mask_ratio, generator) for generator in generators]
+        hidden = torch.stack(masks)  # (batch, pixels)
         return {"input_ids": tokens, "bool_masked_pos": hidden, "labels": tokens.where(hidden, IGNORED)}
 
 
@@ -29,10 +32,11 @@ class MaskedPixelInference(NextPixelInference):
     def surprise(self, model: Model, tokens: Tensor) -> Tensor:
         """A pseudo-likelihood: every pixel is hidden once, in passes that each hide about `mask_ratio`."""
         num_passes = math.ceil(1 / self.config.mask_ratio)
-        turns = torch.randperm(tokens.shape[1], generator=torch.Generator().manual_seed(0)) % num_passes
+        order = torch.randperm(tokens.shape[1], generator=torch.Generator().manual_seed(0))
+        pass_of_pixel = order % num_passes
         nats = torch.zeros(tokens.shape, device=tokens.device)
-        for turn in range(num_passes):
-            hidden = (turns == turn).to(tokens.device).expand_as(tokens)
+        for index in range(num_passes):
+            hidden = (pass_of_pixel == index).to(tokens.device).expand_as(tokens)
             logits = model(tokens, bool_masked_pos=hidden).logits
             nats += F.cross_entropy(logits.float().mT, tokens.where(hidden, IGNORED), reduction="none")
         return nats
@@ -49,6 +53,7 @@ MASKED_PIXEL = Task(
     default_model="igpt-wave-nano",
     metrics=PIXEL_METRICS,
     data=MaskedPixelData,
+    training=PixelTraining,
     inference=MaskedPixelInference,
     usage=auto_class_usage(
         "image-to-image",
@@ -56,7 +61,7 @@ MASKED_PIXEL = Task(
         'pixels = processor("photo.jpg", return_tensors="pt")["input_ids"]\n'
         'processor.decode(model.fill(pixels, processor.region(keep=0.75)))[0].save("filled.png")',
     ),
-    training_options=PIXEL_TRAINING_OPTIONS,
+    training_arguments=PIXEL_TRAINING_ARGUMENTS,
     sample_options=PIXEL_SAMPLE_OPTIONS,
     page_tabs=("inpaint", "complete", "predict"),
     remark=(

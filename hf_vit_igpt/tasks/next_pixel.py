@@ -1,6 +1,8 @@
 """The `next-pixel` task: iGPT's autoregressive objective."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,60 +21,61 @@ from ..hub.model_card import auto_class_usage
 from ..metrics.base import LocalMetric
 from ..metrics.likelihood import PixelLikelihood
 from ..models.base_config import VisionConfig
+from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
 from ..models.igpt_embeddings import turns
 from ..models.igpt_heads import IGPTForCausalImageModeling
 from ..models.losses import IGNORED
+from ..plots.attention import plot_surprise
+from ..plots.scores import plot_titled
 from ..plots.sheets import completion_sheet, contact_sheet, grey_out
-from .results import Likelihood, Samples
-from .task import (
-    CROPS_AND_COLORS,
-    FINE_TUNING,
-    FLIPS,
-    LOWER,
-    Batch,
-    Duration,
-    Model,
-    SampleRequest,
-    Task,
-    TaskData,
-    TaskInference,
-)
+from .base.data import Batch, TaskData
+from .base.explanation import Explanation
+from .base.inference import Model, SampleRequest, TaskInference
+from .base.options import COMPLETE, CROPS_AND_COLORS, FINE_TUNING, FLIPS, TEMPERATURE, Option
+from .base.results import Result, Samples
+from .base.task import LOWER, Task
+from .base.training import Duration, TaskDefaults, TaskTraining
 
-_MAX_COLUMNS, _MAX_FRAMES = 20, 96
+_NUM_SAMPLES = 16
+_NUM_COMPLETIONS = 6  # of each image
+_MAX_CLASS_COLUMNS = 20  # up to so many classes, a sheet of samples has a column for each
+_MAX_FRAMES = 96  # of an animation
 
 PIXEL_METRICS = {"nats_per_pixel": LOWER, "bits_per_pixel": LOWER}
-PIXEL_TRAINING_OPTIONS = (
-    *(*FLIPS, *CROPS_AND_COLORS, *FINE_TUNING, "random_shift", "randaugment_magnitude"),
-    *("label_smoothing_factor", "lora_rank"),
+PIXEL_TRAINING_ARGUMENTS = (
+    *FLIPS,
+    *CROPS_AND_COLORS,
+    *FINE_TUNING,
+    "random_shift",
+    "randaugment_magnitude",
+    "label_smoothing_factor",
+    "lora_rank",
 )
-PIXEL_SAMPLE_OPTIONS = ("temperature", "top_k", "top_p", "complete", "keep", "mask")
+PIXEL_SAMPLE_OPTIONS = (
+    TEMPERATURE,
+    Option(name="top_k", type=int, help="sample from this many likeliest colours (all)"),
+    Option(name="top_p", type=float, help="sample from the likeliest colours that add up to this probability (1)"),
+    COMPLETE,
+    Option(
+        name="keep",
+        type=float,
+        help="the fraction of each image's rows to keep, from the top",
+        default=0.5,
+        label="Fraction of the rows to keep",
+    ),
+    Option(name="mask", type=str, help="an image that is white where to inpaint", takes_images=True),
+)
 
 
-class PixelData(TaskData):
-    def defaults(self, pretrained: bool) -> tuple[Duration, dict[str, Any]]:
-        """The paper's optimiser, with a batch that a laptop can hold."""
-        learning_rate = 3e-3 if self.config.hidden_size <= 1024 else 1e-3
-        return Duration(5, 1000), {
-            "per_device_train_batch_size": 16,
-            "per_device_eval_batch_size": 16,
-            "learning_rate": learning_rate / 10 if pretrained else learning_rate,
-            "adam_beta2": 0.95,
-            "load_best_model_at_end": True,
-            "auto_bf16": self.config.num_pixels > 128,
-        } | ({} if self.config.is_original else {"muon": True})
-
-
-class NextPixelData(PixelData):
+class NextPixelData(TaskData):
     @classmethod
     def config_for(
         cls, data: DatasetDict, label_map: LabelMap | None, overrides: dict[str, Any], start: VisionConfig | None
     ) -> dict[str, Any]:
-        return {"id2label": classes_of(data["train"], overrides)} if overrides.get("class_conditional") else {}
-
-    def defaults(self, pretrained: bool) -> tuple[Duration, dict[str, Any]]:
-        duration, defaults = super().defaults(pretrained)
-        return duration, defaults | {"num_preview_images": 16}
+        if not overrides.get("class_conditional"):
+            return {}
+        return {"id2label": classes_of(data["train"], overrides)}
 
     def rows(self, dataset: Dataset) -> ImageRows:
         if not self.config.class_conditional or "label" not in dataset.features:
@@ -88,6 +91,51 @@ class NextPixelData(PixelData):
         if examples[0].training and examples[0].label is not None:
             batch["class_ids"] = torch.tensor([example.label for example in examples])
         return batch
+
+
+class PixelTraining(TaskTraining):
+    def choose_recipe(self, model: Model, processor: VisionImageProcessor, splits: DatasetDict) -> TaskDefaults:
+        """The paper's optimiser, with a batch that a laptop can hold."""
+        learning_rate = 3e-3 if model.config.hidden_size <= 1024 else 1e-3
+        arguments = {
+            "per_device_train_batch_size": 16,
+            "per_device_eval_batch_size": 16,
+            "learning_rate": learning_rate / 10 if self.request.is_pretrained else learning_rate,
+            "adam_beta2": 0.95,
+            "load_best_model_at_end": True,
+            "auto_bf16": model.config.num_pixels > 128,
+        }
+        if not model.config.is_original:
+            arguments["muon"] = True
+        return TaskDefaults(Duration(epochs=5, min_steps=1000), arguments)
+
+
+class NextPixelTraining(PixelTraining):
+    def choose_recipe(self, model: Model, processor: VisionImageProcessor, splits: DatasetDict) -> TaskDefaults:
+        defaults = super().choose_recipe(model, processor, splits)
+        return replace(defaults, training_arguments={**defaults.training_arguments, "num_preview_images": 16})
+
+
+@dataclass(eq=False)
+class Likelihood(Result):
+    """The negative log-likelihood of the image under an iGPT."""
+
+    nats_per_pixel: float
+
+    @property
+    def bits_per_pixel(self) -> float:
+        return self.nats_per_pixel / math.log(2)
+
+    def _record(self) -> dict[str, Any]:
+        return {"nats_per_pixel": self.nats_per_pixel, "bits_per_pixel": self.bits_per_pixel}
+
+    def plot(self) -> Image.Image:
+        return plot_titled(self.input, f"{self.bits_per_pixel:.2f} bits per pixel")
+
+
+class SurpriseMap(Explanation):
+    def plot(self) -> Image.Image:
+        return plot_surprise(self.image, self.heat)
 
 
 class NextPixelInference(TaskInference):
@@ -109,50 +157,80 @@ class NextPixelInference(TaskInference):
     def explains(self, model: Model) -> bool:
         return True
 
+    def explain(self, model: Model, pixels: Tensor, label: str | None) -> Explanation:
+        if label is not None:
+            raise InputError(f"label={label!r} is not among the model's classes: it is no classifier")
+        tokens = self.inputs(model, [Decoded(None, pixels)])["input_ids"]
+        nats = self.surprise(model, tokens).view(self.processor.output_size or ())  # (height, width)
+        return SurpriseMap(image=self.processor.decode(tokens)[0], heat=nats.cpu().numpy())
+
     def predict(self, model: Model, images: Sequence[Decoded], **options: Any) -> list[Likelihood]:
         tokens = self.inputs(model, images)["input_ids"]
         return [Likelihood(nats) for nats in self.surprise(model, tokens).mean(1).tolist()]
 
     def generate(self, model: Model, request: SampleRequest) -> Samples:
-        """New images are completions of nothing."""
+        """A new image is generated as the completion of an image of which nothing is kept."""
         if request.complete:
-            originals, region = (
-                self.processor(request.complete)["input_ids"],
-                self.processor.region(request.keep, request.mask),
-            )
+            originals = self.processor(request.complete)["input_ids"]  # (images, pixels)
+            region = self.processor.region(request.keep, request.mask)  # (pixels,), true where to generate
+            num_per_original = request.num_images or _NUM_COMPLETIONS
         else:
-            originals, region = torch.zeros(1, self.config.num_pixels, dtype=torch.long), self.processor.region(keep=0)
-        per_original = request.num_images or (6 if request.complete else 16)
-        pixels = originals.repeat_interleave(per_original, dim=0)
-        class_ids, parts = self._class_ids(request, len(pixels)), []
-        options = {name: getattr(request, name) for name in ("temperature", "top_k", "top_p", "progress")}
-        options |= {} if request.guidance_scale == 1 else {"guidance_scale": request.guidance_scale}
-        options["generator"] = torch.Generator().manual_seed(request.seed)
-        for rows in torch.arange(len(pixels)).split(request.batch_size):
-            classes = {} if class_ids is None else {"class_ids": class_ids[rows]}
-            parts.append(model._complete(pixels[rows], region, **classes, **options))
-        images = self.processor.decode(torch.cat(parts))
-        by_class = class_ids is not None and request.label is None and self.config.num_labels <= _MAX_COLUMNS
-        hidden, given = region.view(self.processor.output_size).numpy(), self.processor.decode(originals)
+            originals = torch.zeros(1, self.config.num_pixels, dtype=torch.long)
+            region = self.processor.region(keep=0)
+            num_per_original = request.num_images or _NUM_SAMPLES
+        tokens = originals.repeat_interleave(num_per_original, dim=0)
+        class_ids = self._class_ids(request, len(tokens))
+        images = self.processor.decode(self._complete(model, tokens, region, class_ids, request))
 
-        def sheet(shown: list[Image.Image]) -> Image.Image:
+        is_hidden = region.view(self.processor.output_size).numpy()  # (height, width)
+        original_images = self.processor.decode(originals)
+        shows_every_class = class_ids is not None and request.label is None
+        has_class_columns = shows_every_class and self.config.num_labels <= _MAX_CLASS_COLUMNS
+
+        def make_sheet(shown: list[Image.Image]) -> Image.Image:
             if request.complete:
-                return completion_sheet(given, hidden, shown)
-            return contact_sheet(shown, self.config.num_labels if by_class else None)
+                return completion_sheet(original_images, is_hidden, shown)
+            return contact_sheet(shown, self.config.num_labels if has_class_columns else None)
 
         frames = []
         if request.animation:
-            times = turns(self.config, torch.arange(hidden.size)).view(hidden.shape).numpy()  # type: ignore[arg-type]
-            moments = np.unique(np.linspace(times[hidden].min(initial=times.max()), times.max(), _MAX_FRAMES).round())
-            frames = [sheet([grey_out(image, hidden & (times > moment)) for image in images]) for moment in moments]
-        return Samples(images, request.seed, sheet(images), _frames=frames)
+            for is_pending in self._pending_pixels(is_hidden):
+                frames.append(make_sheet([grey_out(image, is_pending) for image in images]))
+        return Samples(images, request.seed, make_sheet(images), _frames=frames)
+
+    def _complete(
+        self, model: Model, tokens: Tensor, region: Tensor, class_ids: Tensor | None, request: SampleRequest
+    ) -> Tensor:
+        options: dict[str, Any] = {
+            "temperature": request.temperature,
+            "top_k": request.top_k,
+            "top_p": request.top_p,
+            "progress": request.progress,
+            "generator": torch.Generator().manual_seed(request.seed),
+        }
+        if request.guidance_scale != 1:
+            options["guidance_scale"] = request.guidance_scale
+        batches = []
+        for rows in torch.arange(len(tokens)).split(request.batch_size):
+            if class_ids is not None:
+                options["class_ids"] = class_ids[rows]
+            batches.append(model._complete(tokens[rows], region, **options))
+        return torch.cat(batches)
+
+    def _pending_pixels(self, is_hidden: np.ndarray) -> list[np.ndarray]:
+        """For each frame of an animation, a (height, width) mask of the pixels that are still to be generated."""
+        steps = turns(self.config, torch.arange(is_hidden.size)).view(is_hidden.shape).numpy()  # type: ignore[arg-type]
+        first_step = steps[is_hidden].min(initial=steps.max())
+        shown_steps = np.unique(np.linspace(first_step, steps.max(), _MAX_FRAMES).round())
+        return [is_hidden & (steps > step) for step in shown_steps]
 
     def _class_ids(self, request: SampleRequest, num_images: int) -> Tensor | None:
-        """The class asked for. Without one, new images take the classes in turn, and completions take none."""
-        label = None if request.label is None else str(request.label)
-        if label is None:
-            in_turn = self.config.class_conditional and not request.complete
-            return torch.arange(num_images) % self.config.num_labels if in_turn else None
+        """The class asked for. Without one, new images cycle through the classes, and completions take none."""
+        if request.label is None:
+            if not self.config.class_conditional or request.complete:
+                return None
+            return torch.arange(num_images) % self.config.num_labels
+        label = str(request.label)
         if not self.config.class_conditional:
             raise InputError("this model was not trained with class_conditional, so it takes no label")
         if label not in self.config.class_names:
@@ -166,14 +244,26 @@ NEXT_PIXEL = Task(
     default_model="igpt-wave-nano",
     metrics=PIXEL_METRICS,
     data=NextPixelData,
+    training=NextPixelTraining,
     inference=NextPixelInference,
     usage=auto_class_usage(
         "unconditional-image-generation",
         "AutoModelForCausalLM",
         'processor.decode(model.sample())[0].save("sample.png")',
     ),
-    training_options=(*PIXEL_TRAINING_OPTIONS, "num_preview_images"),
-    sample_options=(*PIXEL_SAMPLE_OPTIONS, "label", "guidance_scale", "animation"),
+    training_arguments=(*PIXEL_TRAINING_ARGUMENTS, "num_preview_images"),
+    sample_options=(
+        *PIXEL_SAMPLE_OPTIONS,
+        Option(name="label", type=str, help="the class to generate, for a class-conditional model", label="Class"),
+        Option(
+            name="guidance_scale",
+            type=float,
+            help="over 1 makes the class show more",
+            default=1.0,
+            label="Guidance for the class",
+        ),
+        Option(name="animation", type=str, help="a GIF file that shows the images as they appear", is_for_files=True),
+    ),
     page_tabs=("generate", "complete", "predict"),
     num_card_samples=16,
     remark="Likelihoods are over this model's palette indices: they do not compare across palettes or image sizes.",

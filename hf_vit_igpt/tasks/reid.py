@@ -2,16 +2,19 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from datasets import Dataset, DatasetDict, IterableDataset
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import Sampler
 
-from ..data.classes import checked_classes, model_ids
-from ..data.decoding import Decoded, decode_in_batches
+from ..data.classes import checked_classes
+from ..data.decoding import Decoded
 from ..data.files import expand_images
 from ..data.identities import IdentityRows, camera_in, place_name, places_in
 from ..data.identity_sampler import IdentitySampler
@@ -22,34 +25,46 @@ from ..hub.model_card import auto_class_usage
 from ..metrics.base import LocalMetric
 from ..metrics.retrieval import BOTH, GALLERY, QUERY, RetrievalScores
 from ..models.base_config import VisionConfig
+from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
+from ..models.images import read_image, to_pil
 from ..models.transreid import UNKNOWN, TransReIDForReidentification
-from .results import Matches
-from .task import (
-    CROPS_AND_COLORS,
-    FINE_TUNING,
-    FLIPS,
-    HIGHER,
-    REFERENCES,
-    Batch,
-    Duration,
-    Model,
-    Task,
-    TaskData,
-    TaskInference,
-)
+from ..plots.matches import plot_matches
+from ..plots.page import thumbnail
+from ..plots.text import shorten
+from .base.data import REFERENCES, Batch, TaskData
+from .base.features import SMALL_WIDTH, embed_in_batches
+from .base.inference import Model, TaskInference
+from .base.options import CROPS_AND_COLORS, FINE_TUNING, FLIPS, Option
+from .base.results import Result, View
+from .base.task import HIGHER, Task
+from .base.training import Duration, TaskDefaults, TaskTraining
 
 logger = logging.getLogger(__name__)
 
+_MAX_IDENTITIES_PER_BATCH = 8
 _GALLERY_BATCH_SIZE = 32
-_SMALL_WIDTH = 128
+_THUMBNAIL_SIDE = 256
+_MAX_CAPTION_WIDTH = 20
 
 
-def _ids(names: Sequence[str | None], known: list[str]) -> Tensor:
-    return torch.tensor([known.index(name) if name in known else UNKNOWN for name in names])
+def _to_ids(names: Sequence[str | None], known_names: list[str]) -> Tensor:
+    return torch.tensor([known_names.index(name) if name in known_names else UNKNOWN for name in names])
+
+
+def _identities_in(dataset: Dataset) -> list[int]:
+    """The labels that the dataset uses, in order."""
+    if isinstance(dataset, IterableDataset):
+        raise InputError("batches are sampled by identity, which a stream cannot do; leave streaming off")
+    _, used_labels = checked_classes(dataset)
+    if is_multi_label(dataset):
+        raise InputError("each image needs one identity, not a list")
+    return used_labels
 
 
 class ReidData(TaskData):
+    """The model knows its identities by number alone, since they are often people's names and a config is shared."""
+
     data_options = {"target": "labels", "hold_out_classes": True}
 
     @classmethod
@@ -57,84 +72,124 @@ class ReidData(TaskData):
         cls, data: DatasetDict, label_map: LabelMap | None, overrides: dict[str, Any], start: VisionConfig | None
     ) -> dict[str, Any]:
         train = data["train"]
-        names, used = cls._checked_identities(train)
-        identities = [names[index] for index in used]
+        num_identities = len(_identities_in(train))
         return {
-            "id2label": dict(enumerate(identities)),
+            "id2label": {index: f"LABEL_{index}" for index in range(num_identities)},
             "cameras": places_in(train, "camera"),
             "views": places_in(train, "view"),
         }
-
-    @staticmethod
-    def _checked_identities(dataset: Dataset) -> tuple[list[str], list[int]]:
-        if isinstance(dataset, IterableDataset):
-            raise InputError("batches are sampled by identity, which a stream cannot do; leave streaming off")
-        identities = checked_classes(dataset)
-        if is_multi_label(dataset):
-            raise InputError("each image needs one identity, not a list")
-        return identities
-
-    def defaults(self, pretrained: bool) -> tuple[Duration, dict[str, Any]]:
-        defaults = {
-            "per_device_train_batch_size": self.config.images_per_identity * min(8, self.config.num_labels),
-            "learning_rate": 1e-3,
-            "weight_decay": 0.05,
-            "horizontal_flip": 0.5,
-            "random_shift": min(self.processor.output_size or (0,)) // 12,
-            "random_erasing": 0.5,
-        }
-        if pretrained and self.config.hidden_size > _SMALL_WIDTH:
-            defaults.update(learning_rate=1e-4, layer_decay=0.85, head_learning_rate=2e-3, auto_bf16=True)
-        return Duration(10, 100) if pretrained else Duration(60, 1000), defaults
 
     def batches_per_epoch(self, num_images: int, batch_size: int) -> int:
         return num_images // batch_size
 
     def can_score(self, dataset: Dataset) -> bool:
-        """Some identity must have been seen twice, by different cameras if any."""
-        if "label" not in dataset.features or isinstance(dataset, IterableDataset) or is_multi_label(dataset):
-            return "label" in dataset.features
+        """Some identity must have been seen twice, and by different cameras if the data has cameras."""
+        if "label" not in dataset.features:
+            return False
+        if isinstance(dataset, IterableDataset) or is_multi_label(dataset):
+            return True  # `rows` refuses these, with the reason
         labels = dataset["label"][:]
         cameras = dataset["camera"][:] if "camera" in dataset.features else [None] * len(labels)
-        sightings = {
-            (label, place_name(camera) or row) for row, (label, camera) in enumerate(zip(labels, cameras, strict=True))
-        }
+        sightings = set()
+        for row, (label, camera) in enumerate(zip(labels, cameras, strict=True)):
+            sightings.add((label, place_name(camera) or row))
         return len(sightings) > len(set(labels))
 
     def rows(self, dataset: Dataset) -> ImageRows:
-        self._checked_identities(dataset)
+        _identities_in(dataset)
         return IdentityRows(dataset)
 
     def sampler(self, rows: ImageRows, seed: int, batch_size: int, num_processes: int) -> Sampler:
-        """Only now is it known that these rows are trained on, and so that the model must have their identities."""
-        names, used = checked_classes(rows.source)
-        model_order = model_ids([names[index] for index in used], self.config, list(range(len(used))))
-        rows.class_ids = {index: model_order[position] for position, index in enumerate(used)}
+        """Only rows that are trained on get a sampler, so this is where their identities are numbered for the model."""
+        labels = _identities_in(rows.source)
+        if len(labels) > self.config.num_labels:
+            raise InputError(
+                f"the data has {len(labels):,} identities, but the model has num_labels={self.config.num_labels}"
+            )
+        rows.class_ids = {label: model_id for model_id, label in enumerate(labels)}
         return IdentitySampler(rows, seed, batch_size, self.config.images_per_identity, num_processes)
 
-    def collate(self, examples: Sequence[Any]) -> dict[str, Any]:
+    def collate(self, examples: Sequence[Any]) -> Batch:
         batch = self.collate_inputs(examples)
-        batch["camera_ids"] = _ids([example.camera for example in examples], self.config.cameras)
-        batch["view_ids"] = _ids([example.view for example in examples], self.config.views)
+        batch["camera_ids"] = _to_ids([example.camera for example in examples], self.config.cameras)
+        batch["view_ids"] = _to_ids([example.view for example in examples], self.config.views)
         if examples[0].training:
-            return batch | {"labels": torch.tensor([example.label for example in examples])}
+            batch["labels"] = torch.tensor([example.label for example in examples])
+            return batch
         roles = {None: BOTH, True: QUERY, False: GALLERY}
-        facts = [(example.label, example.camera_number, roles[example.is_query]) for example in examples]
-        return batch | {REFERENCES: torch.tensor(facts)}
+        references = [(example.label, example.camera_number, roles[example.is_query]) for example in examples]
+        batch[REFERENCES] = torch.tensor(references)  # (batch, 3)
+        return batch
 
 
-class Gallery(NamedTuple):
+class ReidTraining(TaskTraining):
+    def keeps_head(self, class_names: list[str], saved_config: VisionConfig) -> bool:
+        """Identities have no names, so nothing shows that a trained head has the same ones."""
+        return False
+
+    def choose_recipe(self, model: Model, processor: VisionImageProcessor, splits: DatasetDict) -> TaskDefaults:
+        identities_per_batch = min(_MAX_IDENTITIES_PER_BATCH, model.config.num_labels)
+        arguments = {
+            "per_device_train_batch_size": model.config.images_per_identity * identities_per_batch,
+            "learning_rate": 1e-3,
+            "weight_decay": 0.05,
+            "horizontal_flip": 0.5,
+            "random_shift": min(processor.output_size or (0,)) // 12,
+            "random_erasing": 0.5,
+        }
+        if not self.request.is_pretrained:
+            return TaskDefaults(Duration(epochs=60, min_steps=1000), arguments)
+        if model.config.hidden_size > SMALL_WIDTH:
+            arguments.update(learning_rate=1e-4, layer_decay=0.85, head_learning_rate=2e-3, auto_bf16=True)
+        return TaskDefaults(Duration(epochs=10, min_steps=100), arguments)
+
+
+def _two_line_name(path: str) -> str:
+    """The file's folder and its name."""
+    return "\n".join(shorten(part, _MAX_CAPTION_WIDTH) for part in Path(path).parts[-2:])
+
+
+@dataclass(eq=False)
+class Matches(Result):
+    """The nearest gallery images. Each has a `similarity`, and its `path` or, if it is in memory, its `index`."""
+
+    matches: list[dict[str, Any]]
+    _images: list[Any] = field(repr=False)
+
+    def _record(self) -> dict[str, Any]:
+        return {"matches": self.matches}
+
+    def view(self) -> View:
+        captioned = []
+        for match, image in zip(self.matches, self._images, strict=True):
+            name = Path(match["path"]).name if "path" in match else f"image {match['index'] + 1}"
+            small_image = thumbnail(to_pil(read_image(image)), _THUMBNAIL_SIDE)
+            captioned.append((f"{match['similarity']:.2f}, {name}", small_image))
+        return View(captioned)
+
+    def plot(self) -> Image.Image:
+        titles = [f"query\n{_two_line_name(self.path or '')}"]
+        for match in self.matches:
+            name = _two_line_name(match["path"]) if "path" in match else str(match["index"])
+            titles.append(f"{match['similarity']:.2f}\n{name}")
+        images = [to_pil(read_image(image)) for image in self._images]
+        return plot_matches([self.input, *images], titles)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gallery:
     images: list[Any]
-    versions: list[Any]  # of each image, to tell whether another gallery is the same
-    readable: list[int]
-    vectors: Tensor
+    stamps: list[object]  # from `_change_stamp`
+    readable_indices: list[int]
+    vectors: Tensor  # (readable images, dimensions)
 
 
-def _version(image: Any) -> Any:
-    """An image in memory may be changed in place, so it equals no other."""
+def _change_stamp(image: Any) -> object:
+    """A value that changes when the image does. Hashing the content instead would read the gallery at each query."""
     if not isinstance(image, Path):
-        return object()
-    return image, image.absolute(), (status := image.stat()).st_mtime_ns, status.st_size
+        return object()  # an image in memory may be changed in place, so it equals no other
+    status = image.stat()
+    return image, image.absolute(), status.st_mtime_ns, status.st_size
 
 
 class ReidInference(TaskInference):
@@ -146,41 +201,54 @@ class ReidInference(TaskInference):
     def summarise(self, logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         return logits.float(), batch[REFERENCES]
 
-    def _vectors(self, model: Model, images: Sequence[Decoded]) -> Tensor:
+    def _embed_with_cameras(self, model: Model, images: Sequence[Decoded]) -> Tensor:
         cameras = [place_name(camera_in(Path(image.path or "").name)) for image in images]
-        camera_ids = _ids(cameras, self.config.cameras).to(model.device)
+        camera_ids = _to_ids(cameras, self.config.cameras).to(model.device)
         return model(**self.inputs(model, images), camera_ids=camera_ids).embeddings.float()
 
-    def _gallery(self, model: Model, images: list[Any]) -> Gallery:
-        versions = list(map(_version, images))
-        if self._last_gallery is None or self._last_gallery.versions != versions:
-            errors, vectors = [], []
-            for batch in decode_in_batches(self.processor, images, self.batch_size(_GALLERY_BATCH_SIZE)):
-                errors += [image.error for image in batch]
-                if good := [image for image in batch if image.error is None]:
-                    vectors.append(self._vectors(model, good))
-            for error in filter(None, errors):
-                logger.warning(f"Left out of the gallery: {error}")
-            if not vectors:
-                raise InputError("the gallery has no image that can be read")
-            readable = [index for index, error in enumerate(errors) if error is None]
-            self._last_gallery = Gallery(images, versions, readable, torch.cat(vectors))
+    def _embed_gallery(self, model: Model, images: list[Any]) -> Gallery:
+        stamps = [_change_stamp(image) for image in images]
+        if self._last_gallery is not None and self._last_gallery.stamps == stamps:
+            return self._last_gallery
+        errors = []
+        vectors = []
+        embed = partial(self._embed_with_cameras, model)
+        for batch in embed_in_batches(model, self.processor, images, embed, self.batch_size(_GALLERY_BATCH_SIZE)):
+            errors += [image.error for image in batch.images]
+            if batch.vectors is not None:
+                vectors.append(batch.vectors)
+        for error in filter(None, errors):
+            logger.warning(f"Left out of the gallery: {error}")
+        if not vectors:
+            raise InputError("the gallery has no image that can be read")
+        readable = [index for index, error in enumerate(errors) if error is None]
+        self._last_gallery = Gallery(
+            images=images, stamps=stamps, readable_indices=readable, vectors=torch.cat(vectors)
+        )
         return self._last_gallery
 
     def prepare(self, model: Model, **options: Any) -> dict[str, Any]:
-        if options.get("gallery") is None:
+        if options["gallery"] is None:
             raise InputError("a reid model ranks images for each query: name their folder with gallery")
-        return {"top_k": options.get("top_k", 10), "gallery": self._gallery(model, expand_images(options["gallery"]))}
+        return options | {"gallery": self._embed_gallery(model, expand_images(options["gallery"]))}
 
     def predict(self, model: Model, images: Sequence[Decoded], **options: Any) -> list[Matches]:
-        gallery, results = options["gallery"], []
-        nearest = (self._vectors(model, images) @ gallery.vectors.T).topk(min(options["top_k"], len(gallery.vectors)))
-        for similarities, rows in zip(nearest.values.tolist(), nearest.indices.tolist(), strict=True):
-            found = {gallery.readable[row]: gallery.images[gallery.readable[row]] for row in rows}
-            names = [{"path": str(each)} if isinstance(each, Path) else {"index": i} for i, each in found.items()]
-            matches = [{**name, "similarity": each} for name, each in zip(names, similarities, strict=True)]
-            results.append(Matches(matches, list(found.values())))
+        gallery: Gallery = options["gallery"]
+        similarities = self._embed_with_cameras(model, images) @ gallery.vectors.T  # (queries, gallery)
+        nearest = similarities.topk(min(options["top_k"], len(gallery.vectors)))
+        results = []
+        for query_similarities, rows in zip(nearest.values.tolist(), nearest.indices.tolist(), strict=True):
+            indices = [gallery.readable_indices[row] for row in rows]
+            matches = []
+            for index, similarity in zip(indices, query_similarities, strict=True):
+                image = gallery.images[index]
+                name = {"path": str(image)} if isinstance(image, Path) else {"index": index}
+                matches.append({**name, "similarity": similarity})
+            results.append(Matches(matches, [gallery.images[index] for index in indices]))
         return results
+
+    def export_facts(self) -> dict[str, Any]:
+        return super().export_facts() | {"output_kind": "embedding"}
 
     def suffixes(self, **options: Any) -> dict[str, str]:
         return {"drawing": "_matches.png"}
@@ -192,6 +260,7 @@ REID = Task(
     default_model="facebook/dinov2-small",
     metrics=dict.fromkeys(("map", "rank1", "rank5", "rank10"), HIGHER),
     data=ReidData,
+    training=ReidTraining,
     inference=ReidInference,
     usage=auto_class_usage(
         "image-feature-extraction",
@@ -199,9 +268,24 @@ REID = Task(
         'vectors = model(**processor(["photo.jpg", "photo.jpg"], return_tensors="pt")).pooler_output\n'
         "print(vectors[0] @ vectors[1])  # up to 1, for two images of one identity",
     ),
-    training_options=(
-        *(*FLIPS, *CROPS_AND_COLORS, *FINE_TUNING, "random_shift", "randaugment_magnitude", "random_erasing"),
+    training_arguments=(
+        *FLIPS,
+        *CROPS_AND_COLORS,
+        *FINE_TUNING,
+        "random_shift",
+        "randaugment_magnitude",
+        "random_erasing",
         "label_smoothing_factor",
     ),
-    predict_options=("gallery", "top_k"),
+    predict_options=(
+        Option(
+            name="gallery",
+            type=str,
+            help="the folder of images that are ranked for each query",
+            takes_images=True,
+            is_required=True,
+            label="Gallery to search",
+        ),
+        Option(name="top_k", type=int, help="how many matches to give", default=10, minimum=1),
+    ),
 )

@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from datasets import Dataset, DatasetDict, IterableDataset
+from PIL import Image
 from torch import Tensor
 
 from ..data.augmentation import Augmentation
@@ -31,21 +33,13 @@ from ..models.base_config import VisionConfig
 from ..models.base_processor import VisionImageProcessor, resize_mask
 from ..models.errors import InputError
 from ..models.vit_segmentation import PatchViTForSemanticSegmentation
-from ..plots.masks import class_colors
-from .results import Segmentation
-from .task import (
-    CROPS_AND_COLORS,
-    FINE_TUNING,
-    FLIPS,
-    HIGHER,
-    REFERENCES,
-    Batch,
-    Duration,
-    Model,
-    Task,
-    TaskData,
-    TaskInference,
-)
+from ..plots.masks import class_colors, mask_image, overlay
+from .base.data import REFERENCES, Batch, TaskData
+from .base.inference import Model, TaskInference
+from .base.options import CROPS_AND_COLORS, FINE_TUNING, FLIPS
+from .base.results import Result
+from .base.task import HIGHER, Task
+from .base.training import Duration, TaskDefaults, TaskTraining
 
 logger = logging.getLogger(__name__)
 
@@ -133,18 +127,6 @@ class SegmentationData(TaskData):
                     f"but the model's means {name!r}"
                 )
 
-    def defaults(self, pretrained: bool) -> tuple[Duration, dict[str, Any]]:
-        fine_tuning = {"learning_rate": 3e-5, "layer_decay": 0.8, "head_learning_rate": 2e-3}
-        return Duration(5, 200) if pretrained else Duration(40, 1000), {
-            "per_device_train_batch_size": 4,
-            "per_device_eval_batch_size": 4,
-            **(fine_tuning if pretrained else {"learning_rate": 1e-3}),
-            "weight_decay": 0.05,
-            "min_crop_area": 0.6,
-            "horizontal_flip": 0.5,
-            "auto_bf16": pretrained,
-        }
-
     def can_score(self, dataset: Dataset) -> bool:
         return "mask" in dataset.features
 
@@ -213,6 +195,49 @@ class SegmentationData(TaskData):
         )
 
 
+class SegmentationTraining(TaskTraining):
+    def choose_recipe(self, model: Model, processor: VisionImageProcessor, splits: DatasetDict) -> TaskDefaults:
+        arguments: dict[str, Any] = {
+            "per_device_train_batch_size": 4,
+            "per_device_eval_batch_size": 4,
+            "learning_rate": 1e-3,
+            "weight_decay": 0.05,
+            "min_crop_area": 0.6,
+            "horizontal_flip": 0.5,
+            "auto_bf16": False,
+        }
+        if not self.request.is_pretrained:
+            return TaskDefaults(Duration(epochs=40, min_steps=1000), arguments)
+        arguments.update(learning_rate=3e-5, layer_decay=0.8, head_learning_rate=2e-3, auto_bf16=True)
+        return TaskDefaults(Duration(epochs=5, min_steps=200), arguments)
+
+
+@dataclass(eq=False)
+class Segmentation(Result):
+    """`mask` is (height, width), and holds indices into `class_names`."""
+
+    mask: np.ndarray = field(repr=False)
+    class_names: list[str] = field(repr=False)
+
+    @property
+    def fractions(self) -> dict[str, float]:
+        """How much of the image each class covers."""
+        areas = np.bincount(self.mask.ravel()).tolist()
+        return {self.class_names[index]: area / self.mask.size for index, area in enumerate(areas) if area}
+
+    def _record(self) -> dict[str, Any]:
+        return {"shares": self.fractions}
+
+    def plot(self) -> Image.Image:
+        return overlay(self.input, self.mask, self.class_names)
+
+    def render(self, key: str) -> Image.Image:
+        return mask_image(self.mask, len(self.class_names)) if key == "mask" else self.plot()
+
+    def files(self) -> dict[str, Image.Image]:
+        return {"mask": self.render("mask")}
+
+
 class SegmentationInference(TaskInference):
     def __init__(self, config: VisionConfig, processor: VisionImageProcessor) -> None:
         super().__init__(config, _without_crop(processor))
@@ -236,7 +261,7 @@ class SegmentationInference(TaskInference):
         return {"label": self.config.class_names}
 
     def export_facts(self) -> dict[str, Any]:
-        return super().export_facts() | {"colors": class_colors(self.config.num_labels).tolist()}
+        return super().export_facts() | {"output_kind": "mask", "colors": class_colors(self.config.num_labels).tolist()}
 
     def predict(self, model: Model, images: Sequence[Decoded], **options: Any) -> list[Segmentation]:
         sizes, names = [image.pixels.shape[-2:] for image in images], self.config.class_names
@@ -253,15 +278,16 @@ SEGMENTATION = Task(
     default_model="facebook/dinov2-small",
     metrics=dict.fromkeys(("mean_iou", "pixel_accuracy", "iou/"), HIGHER),
     data=SegmentationData,
+    training=SegmentationTraining,
     inference=SegmentationInference,
     usage=pipeline_usage(
         "image-segmentation", 'for part in pipe("photo.jpg"):\n    print(part["label"], part["mask"].getbbox())'
     ),
     # RandAugment would warp the image alone, and mixing would leave pixels without one true class.
-    training_options=(
+    training_arguments=(
         *(*FLIPS, *CROPS_AND_COLORS, *FINE_TUNING, "random_shift", "random_erasing"),
         *("label_smoothing_factor", "class_weights", "lora_rank"),
     ),
-    predicts_places=True,
+    needs_full_resolution=True,
     takes_teacher=True,
 )

@@ -13,7 +13,8 @@ from ..distributed import is_launched
 from ..hardware import has_accelerator, has_fast_bf16, has_nccl, process_device
 from ..models.errors import InputError, as_input_error
 from ..tasks import TASKS
-from ..tasks.task import LOWER, TASK_ARGUMENTS
+from ..tasks.base.options import TASK_ARGUMENTS
+from ..tasks.base.task import LOWER
 
 _FRACTIONS_UNDER_ONE = ("ema_decay", "patch_dropout", "label_smoothing_factor", "adam_beta1", "adam_beta2")
 _NOT_NEGATIVE = (

@@ -17,7 +17,7 @@ from ..data.rows import seed_from
 from ..distributed import world_size
 from ..models.errors import InputError
 from ..outputs.folders import OutputFolder
-from ..tasks.task import SampleRequest, TaskInference
+from ..tasks.base.inference import SampleRequest, TaskInference
 
 logger = logging.getLogger(__name__)
 

@@ -9,19 +9,20 @@ import numpy as np
 from torch import nn
 from transformers import Trainer, TrainerCallback
 
-from ..data.census import image_keys
 from ..data.rows import ImageRows
+from ..data.split_record import SplitRecord
 from ..models.base_model import VisionPreTrainedModel
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import ExistsError, InputError, NotFoundError
 from ..models.remote_code import saved_code
 from ..outputs.files import explain_write_errors
 from ..outputs.folders import OutputFolder, remove
-from ..outputs.ownership import MODEL, checkpoints_in, is_own_checkpoint, is_whole, named_as_checkpoints, step_of
+from ..outputs.integrity import find_checkpoint_damage, has_trainer_state
+from ..outputs.ownership import MODEL, checkpoints_in, is_own_checkpoint, named_as_checkpoints, step_of
 from .callbacks import DivergedError
 from .ema import EMACallback
 from .lora import adapter_rank, merged_copy, unwrapped
-from .resuming import TrainedOn, check_classes, check_preprocessing, check_task, check_tensors
+from .resuming import check_classes, check_preprocessing, check_task, check_tensors, warn_of_changed_images
 
 
 class RoomForCheckpoints(TrainerCallback):
@@ -45,7 +46,9 @@ class Rotation(TrainerCallback):
         self.limit = limit
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if is_whole(best := Path(args.output_dir, f"checkpoint-{state.best_global_step}")):  # the run may have moved
+        if has_trainer_state(
+            best := Path(args.output_dir, f"checkpoint-{state.best_global_step}")
+        ):  # the run may have moved
             state.best_model_checkpoint = str(best)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -64,7 +67,7 @@ class CheckpointsMixin(Trainer):
     ema: EMACallback | None = None
     eval_dataset: Any
     _saves_checkpoint = False
-    _trained_on: TrainedOn | None = None
+    _split_record: SplitRecord | None = None
 
     @property
     def network(self) -> VisionPreTrainedModel:
@@ -114,6 +117,7 @@ class CheckpointsMixin(Trainer):
                 output.spared = {"preprocessor_config.json", *(file.name for file in saved_code(folder))}
             with output.replacing(MODEL) as staging:
                 self._write_model(staging)
+                self.split_record.save(staging)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save")
 
@@ -127,15 +131,14 @@ class CheckpointsMixin(Trainer):
             with explain_write_errors(folder, ". Earlier checkpoints are kept: make room, then resume"):
                 if self.args.should_save:
                     remove(folder)  # an earlier try's state would vouch for this one
-                    self._trained_on = self._trained_on or self._images_in_use()
-                    self._trained_on.save(folder)
+                    self.split_record.save(folder)
                     if self.ema is not None and not self.args.save_only_model:
                         self.ema.save_training_weights(folder)
                 self.accelerator.wait_for_everyone()
                 with self._averaged():
                     super()._save_checkpoint(model, trial)
         except OSError:
-            if not is_whole(folder):
+            if not has_trainer_state(folder):
                 remove(folder)
             raise
         finally:
@@ -145,13 +148,22 @@ class CheckpointsMixin(Trainer):
         super()._save_rng_state(output_dir)
         self.accelerator.wait_for_everyone()  # the state is written next, and marks every process's files as whole
 
-    def _images_in_use(self) -> TrainedOn:
-        splits = self.train_dataset, self.eval_dataset
-        return TrainedOn(*(image_keys(rows.source if isinstance(rows, ImageRows) else None) for rows in splits))
+    @property
+    def split_record(self) -> SplitRecord:
+        """Which images the model is trained on, and which it is validated on."""
+        if self._split_record is None:
+            self._split_record = SplitRecord.from_splits(**self._raw_splits())
+        return self._split_record
+
+    def _raw_splits(self) -> dict[str, object]:
+        """The datasets of raw images. One that holds a user's own model inputs is None."""
+        splits = {"train": self.train_dataset, "validation": self.eval_dataset}
+        return {name: rows.source if isinstance(rows, ImageRows) else None for name, rows in splits.items()}
 
     def _prepare_to_resume(self, checkpoint: Path) -> None:
-        if not is_whole(checkpoint):
-            raise NotFoundError(f"{checkpoint} is no checkpoint, or was cut short while it was written")
+        damage = find_checkpoint_damage(checkpoint)
+        if damage is not None:
+            raise NotFoundError(f"{checkpoint} is no checkpoint, or was cut short while it was written: {damage}")
         saved_rank, config = adapter_rank(checkpoint), self.network.config
         if saved_rank != (None if self.network is self.model else self.model.active_peft_config.r):
             raise InputError(f"{checkpoint} was trained with lora_rank={saved_rank}; resume it with the same")
@@ -163,11 +175,19 @@ class CheckpointsMixin(Trainer):
             check_tensors(checkpoint, {name: tuple(value.shape) for name, value in self.model.state_dict().items()})
         if self.ema is not None:
             self.ema.resume_from = checkpoint
-        if (before := TrainedOn.load(checkpoint)) is not None:
-            now = self._images_in_use()
-            before.warn_of_changes(now)
-            if not (kept := before.may_validate(now.validation)).all():
-                if not kept.any():
-                    raise InputError(f"cannot resume {checkpoint}: it was trained on every image of eval_dataset")
-                self.eval_dataset = self._as_rows(self.eval_dataset.source.select(np.flatnonzero(kept)))
-            self._trained_on = TrainedOn(np.union1d(before.train, now.train), now.validation[kept])
+        self._resume_split(checkpoint)
+
+    def _resume_split(self, checkpoint: Path) -> None:
+        """Never validate on an image that the checkpoint was trained on."""
+        before = SplitRecord.load(checkpoint, self._raw_splits())
+        if before is None:
+            return
+        now = SplitRecord.from_splits(**self._raw_splits())
+        warn_of_changed_images(before, now)
+        is_trained = before.is_trained_only(now.validation_keys)
+        if is_trained.any():
+            if is_trained.all():
+                raise InputError(f"cannot resume {checkpoint}: it was trained on every image of eval_dataset")
+            self.eval_dataset = self._as_rows(self.eval_dataset.source.select(np.flatnonzero(~is_trained)))
+            now = SplitRecord.from_splits(**self._raw_splits())
+        self._split_record = before.extended_by(now)

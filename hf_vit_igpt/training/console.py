@@ -6,16 +6,7 @@ from typing import Any
 from tqdm import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..distributed import is_main_process
-
-
-def print_status(text: str) -> None:
-    if is_main_process():
-        tqdm.write(text, sys.stderr)
-
-
-def score_text(name: str, value: float) -> str:
-    return f"{name.replace('_', ' ')} {value:.3f}"
+from ..console import format_score, print_status
 
 
 class Console(TrainerCallback):
@@ -43,7 +34,7 @@ class Console(TrainerCallback):
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         logs = kwargs["logs"]
         if "loss" in logs:
-            self.loss_text = score_text("loss", logs["loss"])
+            self.loss_text = format_score("loss", logs["loss"])
             self.bar.set_postfix_str(self.loss_text, refresh=False)
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
@@ -55,7 +46,7 @@ class Console(TrainerCallback):
         metrics = kwargs["metrics"]
         name = self.metric if f"eval_{self.metric}" in metrics else "loss"
         if f"eval_{name}" in metrics:
-            line += f", validation {score_text(name, metrics[f'eval_{name}'])}"
+            line += f", validation {format_score(name, metrics[f'eval_{name}'])}"
         print_status(line)
 
     def close(self) -> None:

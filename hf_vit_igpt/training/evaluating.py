@@ -11,8 +11,9 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from ..models.base_model import VisionPreTrainedModel
 from ..models.losses import IGNORED
-from ..tasks.task import REFERENCES, Batch, TaskData, TaskInference
-from .scoring import Scorer, Summary
+from ..tasks.base.data import REFERENCES, Batch, TaskData
+from ..tasks.base.inference import TaskInference
+from ..tasks.base.scoring import Scorer, Summary
 from .sharing import split_scores
 
 

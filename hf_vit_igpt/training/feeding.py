@@ -17,7 +17,9 @@ from ..data.workers import worker_context
 from ..models.base_model import VisionPreTrainedModel
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
-from ..tasks.task import Task, TaskData, TaskInference
+from ..tasks.base.data import TaskData
+from ..tasks.base.inference import TaskInference
+from ..tasks.base.task import Task
 from .batches import EpochSampler, StreamLoader, WeightedCollator
 from .overrides import override_attributes
 
@@ -58,7 +60,7 @@ class FeedingMixin(Trainer):
         if not isinstance(self.processing_class, VisionImageProcessor):
             raise InputError("raw images need this package's image processor, passed as processing_class")
         self._check_metric_for_best_model(task)
-        task.check_options(self.args.enabled_task_options(), task.training_options)
+        task.check_options(self.args.enabled_task_options(), task.training_arguments)
 
         augmentation = Augmentation(**{field.name: getattr(self.args, field.name) for field in fields(Augmentation)})
         self.task_data = task.data(self.model.config, self.processing_class, augmentation)

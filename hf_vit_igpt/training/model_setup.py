@@ -7,7 +7,7 @@ from ..models.backbone import BackboneMixin
 from ..models.base_model import VisionPreTrainedModel
 from ..models.errors import InputError
 from ..models.vit_classification import PatchViTForImageClassification
-from ..tasks.task import Task
+from ..tasks.base.task import Task
 from .arguments import VisionTrainingArguments
 from .lora import add_lora, unwrapped
 
@@ -32,7 +32,7 @@ def set_up_model(model: nn.Module, args: VisionTrainingArguments, task: Task | N
     if args.lora_rank is None:
         return model
     if task is not None:
-        task.check_options(["lora_rank"], task.training_options)
+        task.check_options(["lora_rank"], task.training_arguments)
     torch.manual_seed(args.seed)  # the adapters start from random values
     return add_lora(network, args.lora_rank, args.lora_alpha)
 

@@ -1,25 +1,14 @@
 """Keeping several processes on one model and one dataset."""
 
 import logging
-from typing import Any
 
-from accelerate import PartialState
 from accelerate.utils import gather_object
 from transformers.training_args import ParallelMode, TrainingArguments
 
-from ..distributed import broadcast_from_main, is_main_process, world_size
+from ..distributed import broadcast_from_main, world_size
 from ..models.errors import InputError
 
 logger = logging.getLogger(__name__)
-
-num_processes_launched = world_size
-is_first_process = is_main_process
-
-
-def of_first_process(value: Any, use_cpu: bool) -> Any:
-    if world_size() > 1:
-        PartialState(cpu=use_cpu)  # joins the others
-    return broadcast_from_main(value)
 
 
 def check_launch(args: TrainingArguments) -> None:

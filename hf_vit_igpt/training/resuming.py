@@ -1,69 +1,53 @@
-"""What a checkpoint was trained on, and whether a run that resumes it still has the same."""
+"""Finding the checkpoint to resume, and checking that the run which resumes it is still the same."""
 
 import logging
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import numpy as np
-from datasets import Dataset, DatasetDict, concatenate_datasets
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import load_file, save
 
-from ..data.census import image_keys
 from ..data.labels import are_same_classes, format_list
+from ..data.split_record import SplitRecord
 from ..models.base_processor import VisionImageProcessor
-from ..models.errors import InputError, as_input_error
+from ..models.errors import FileError, InputError, as_input_error
 from ..models.remote_code import read_json
-from ..outputs.files import replacing_file
-from ..outputs.ownership import TRAINED_ON_NAME
+from ..outputs.integrity import find_checkpoint_damage, has_trainer_state
+from ..outputs.ownership import checkpoints_in
 
 logger = logging.getLogger(__name__)
 
 
-class TrainedOn(NamedTuple):
-    """The keys of every image that a run has trained on, and of those that it validates on."""
-
-    train: np.ndarray
-    validation: np.ndarray
-
-    @classmethod
-    def load(cls, checkpoint: Path) -> Self | None:
-        """None for a checkpoint of the first release."""
-        with as_input_error(f"{checkpoint} is damaged", SafetensorError):
-            return cls(**load_file(file)) if (file := checkpoint / TRAINED_ON_NAME).exists() else None
-
-    def save(self, checkpoint: Path) -> None:
-        with replacing_file(checkpoint / TRAINED_ON_NAME) as file:
-            file.write_bytes(save(self._asdict()))
-
-    def may_validate(self, keys: np.ndarray) -> np.ndarray:
-        return np.isin(keys, self.validation) | ~np.isin(keys, self.train)
-
-    def warn_of_changes(self, now: Self) -> None:
-        before, after = (np.union1d(each.train, each.validation) for each in (self, now))
-        added, removed = np.setdiff1d(after, before), np.setdiff1d(before if len(now.validation) else self.train, after)
-        if len(added) or len(removed):
-            logger.warning(
-                f"The data changed since this checkpoint: {len(added):,} images were added and {len(removed):,} "
-                "removed. No image that was trained on is used for validation."
-            )
+def find_latest_checkpoint(folder: Path) -> Path | None:
+    """The newest complete checkpoint, or None if none was ever written to its end."""
+    damages = []
+    for checkpoint in reversed(checkpoints_in(folder)):
+        damage = find_checkpoint_damage(checkpoint)
+        if damage is None:
+            if damages:
+                logger.warning(f"An earlier checkpoint is resumed, since {damages[0]}.")
+            return checkpoint
+        if has_trainer_state(checkpoint):
+            damages.append(damage)
+    if damages:  # starting again would delete weights that may well be sound
+        raise FileError(
+            f"cannot resume the run in {folder}: {damages[0]}. If the checkpoint's weights are whole, start a new run "
+            "from it with --model"
+        )
+    return None
 
 
-def with_split_of(checkpoint: Path, splits: DatasetDict) -> DatasetDict:
-    """Each image on the side where the run had it. Adding one would otherwise shuffle the automatic split anew."""
-    before, train, validation = TrainedOn.load(checkpoint), splits["train"], splits.get("validation")
-    if before is None or validation is None or not isinstance(train, Dataset) or train.features != validation.features:
-        return splits
-    train_keys = image_keys(train)
-    returning = np.isin(train_keys, before.validation) & ~np.isin(train_keys, before.train)
-    staying = before.may_validate(image_keys(validation))
-    if staying.all() and not returning.any():
-        return splits
-    pooled, held_out = concatenate_datasets([train, validation]), np.concatenate([returning, staying])
-    parts = {"train": pooled.select(np.flatnonzero(~held_out)), "validation": pooled.select(np.flatnonzero(held_out))}
-    return DatasetDict(
-        {name: split for name, split in {**splits, **parts}.items() if name != "validation" or len(split)}
-    )
+def warn_of_changed_images(before: SplitRecord, now: SplitRecord) -> None:
+    keys_before = np.union1d(before.train_keys, before.validation_keys)
+    keys_now = np.union1d(now.train_keys, now.validation_keys)
+    num_added = len(np.setdiff1d(keys_now, keys_before))
+    expected_keys = keys_before if len(now.validation_keys) else before.train_keys  # it may resume with no evaluation
+    num_removed = len(np.setdiff1d(expected_keys, keys_now))
+    if num_added or num_removed:
+        logger.warning(
+            f"The data changed since this checkpoint: {num_added:,} images were added and {num_removed:,} "
+            "removed. No image that was trained on is used for validation."
+        )
 
 
 def refuse_change(checkpoint: Path, difference: str) -> InputError:

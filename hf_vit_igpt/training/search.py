@@ -11,7 +11,7 @@ from typing import Any
 from transformers import Trainer
 
 from ..models.errors import InputError
-from ..tasks.task import Task
+from ..tasks.base.task import Task
 from .arguments import is_lower_better
 
 

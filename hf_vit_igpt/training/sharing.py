@@ -22,7 +22,7 @@ from ..outputs.files import write
 from ..outputs.folders import OutputFolder
 from ..outputs.ownership import CARD_NAME
 from ..plots.curves import History, plot_learning_curves
-from ..tasks.task import Task, card_facts
+from ..tasks.base.task import Task, card_facts
 
 logger = logging.getLogger(__name__)
 

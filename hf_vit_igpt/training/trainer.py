@@ -16,14 +16,14 @@ from transformers.trainer_utils import TrainOutput, has_length
 from ..data.workers import unwrap_worker_errors
 from ..models.base_model import VisionPreTrainedModel
 from ..models.errors import InputError, NotFoundError
-from ..outputs.ownership import latest_complete_checkpoint
+from ..outputs.locking import lock_folder
 from ..tasks import get_task, task_of
-from ..tasks.task import Batch
+from ..tasks.base.class_weights import resolve_class_weights
+from ..tasks.base.data import Batch
 from .arguments import VisionTrainingArguments
 from .batches import LOSS_SCALE, StreamLoader
 from .callbacks import SaveOnSignal, SavePreviews, SeedEachStep, StopOnDivergence
 from .checkpoints import CheckpointsMixin
-from .class_weights import resolve_class_weights
 from .clock import SCHEDULE_LENGTH, TimeLimitCallback
 from .ema import EMACallback
 from .evaluating import EvaluationMixin
@@ -33,6 +33,7 @@ from .model_setup import set_up_model
 from .optimizer import MuonAndAdamW, block_matrices, split_by_learning_rate
 from .overrides import override_attributes
 from .processes import check_launch, check_processes_agree, limit_to_one_gpu, sync_processor
+from .resuming import find_latest_checkpoint
 from .search import SearchMixin
 from .sharing import SharingMixin
 from .step_count import check_takes_steps, count_batches
@@ -171,16 +172,18 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin, EvaluationMixi
             self._start_from_new_model(trial)
         self.scores_since_training = {}
         if resume_from_checkpoint is True:  # Trainer would take the newest, whole or not
-            resume_from_checkpoint = latest_complete_checkpoint(Path(self.args.output_dir))
+            resume_from_checkpoint = find_latest_checkpoint(Path(self.args.output_dir))
             if resume_from_checkpoint is None:
                 raise NotFoundError(f"there is no checkpoint to resume in {self.args.output_dir}")
-        self._trained_on = self.network.config.familiarity = None  # the features are about to change
-        self.network.config.needs_split_record = False
+        self.network.remove_ood_detector()  # the features are about to change
+        self._split_record = None
         if resume_from_checkpoint:
             self._prepare_to_resume(Path(resume_from_checkpoint))
+        self.split_record.attach_to(self.network)
         checkpoint = str(resume_from_checkpoint) if resume_from_checkpoint else None
         try:
             with (
+                lock_folder(Path(self.args.output_dir)),
                 self._signals.listening(),
                 self._own_rotation(),
                 unwrap_worker_errors(),

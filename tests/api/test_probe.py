@@ -9,7 +9,7 @@ from sklearn.preprocessing import StandardScaler
 from transformers import AutoModel, pipeline
 
 from hf_vit_igpt import load_images, probe
-from hf_vit_igpt.training.linear_probe import fit_probe
+from hf_vit_igpt.tasks.classification.linear_probe import LinearProbe, fit_linear_probe
 
 
 @pytest.mark.parametrize("source", ["classifier", "next_pixel_model", "masked_pixel_model"])
@@ -38,14 +38,15 @@ def test_the_test_split_chooses_nothing_and_its_score_survives_saving(cli, class
     assert spoiled["accuracy"] < result["accuracy"] / 2
 
 
-@pytest.mark.parametrize("classes", [[0, 1, 2], [0, 2]])
-def test_the_folded_weights_agree_with_scikit_learn(classes):
+@pytest.mark.parametrize("classes", [[0, 1, 2], [0, 2, 3]], ids=["every class", "a class with no image"])
+def test_a_probe_on_standardised_features_agrees_with_scikit_learn(classes):
     random = np.random.default_rng(0)
     labels = random.choice(classes, 300)
     features = (random.normal(size=(300, 4)) + labels[:, None]) * [1, 10, 0.1, 3] + 5
-    fitted = fit_probe((features[:200], labels[:200]), (features[200:], labels[200:]), num_classes=3)
-    reference = make_pipeline(StandardScaler(), LogisticRegression(C=fitted.inverse_strength)).fit(
-        features[:200], labels[:200]
+    vectors = torch.from_numpy(features).float()
+    prior = LinearProbe.zeros(num_classes=max(classes) + 1, num_dimensions=4)
+    fitted = fit_linear_probe(
+        vectors, torch.from_numpy(labels), prior, C=1.0, feature_scale=vectors.std(0), max_iterations=500
     )
-    shares = torch.from_numpy(features @ fitted.weight.T + fitted.bias).softmax(1)[:, classes]
-    np.testing.assert_allclose(shares, reference.predict_proba(features), atol=0.01)
+    reference = make_pipeline(StandardScaler(), LogisticRegression(C=1.0, tol=1e-8)).fit(features, labels)
+    np.testing.assert_allclose(fitted(vectors).softmax(1)[:, classes], reference.predict_proba(features), atol=0.01)

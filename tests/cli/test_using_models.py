@@ -15,9 +15,9 @@ from tiny import noise_image, save_image, vit_config, vit_processor
 from transformers import AutoImageProcessor, AutoModel, AutoModelForCausalLM, pipeline
 
 from hf_vit_igpt import PatchViTForImageClassification, explain
-from hf_vit_igpt.api.explain import attention_rollout
 from hf_vit_igpt.cli.commands import COMMANDS
 from hf_vit_igpt.cli.main import main
+from hf_vit_igpt.tasks.base.explanation import attention_rollout
 
 
 @pytest.mark.parametrize("command", COMMANDS)

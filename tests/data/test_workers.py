@@ -19,7 +19,7 @@ from hf_vit_igpt.data import workers
 from hf_vit_igpt.data.augmentation import Augmentation
 from hf_vit_igpt.data.rows import Example, ImageRows
 from hf_vit_igpt.models.images import read_image
-from hf_vit_igpt.tasks.task import TaskData
+from hf_vit_igpt.tasks.base.data import TaskData
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 

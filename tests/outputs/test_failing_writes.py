@@ -85,8 +85,8 @@ def visible(folder="out"):
 def quick_plots(monkeypatch):
     """A command runs again for each of its writes, and real plots would take most of that time."""
     for name in ("confusion_matrix", "mistakes", "reliability", "thresholds"):
-        monkeypatch.setattr(f"hf_vit_igpt.metrics.classification_report.plot_{name}", lambda *_: Image.new("L", (1, 1)))
-    monkeypatch.setattr("hf_vit_igpt.api.saving.plot_learning_curves", lambda *_: Image.new("L", (1, 1)))
+        monkeypatch.setattr(f"hf_vit_igpt.tasks.classification.report.plot_{name}", lambda *_: Image.new("L", (1, 1)))
+    monkeypatch.setattr("hf_vit_igpt.run.saving.plot_learning_curves", lambda *_: Image.new("L", (1, 1)))
 
 
 @pytest.fixture
@@ -122,7 +122,7 @@ def assert_whole_or_refused(folder, old, new):
 
 
 @pytest.mark.parametrize("replacing", COMMANDS, indirect=True)
-def test_at_every_moment_and_after_every_failure_a_result_is_whole_or_refused(replacing, capsys):
+def test_at_every_moment_and_after_every_failure_a_result_has_trainer_state_or_refused(replacing, capsys):
     moments = []
     assert watched(lambda _: moments.append(shutil.copytree("out", f"moment-{len(moments)}")), replacing) == 0
     old, new = visible("old"), visible()

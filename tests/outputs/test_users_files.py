@@ -21,8 +21,6 @@ from hf_vit_igpt import (
     load_images,
     train,
 )
-from hf_vit_igpt.api import export as exporting
-from hf_vit_igpt.outputs.ownership import MANIFEST
 from hf_vit_igpt.plots import text
 from hf_vit_igpt.training.console import Console
 
@@ -37,12 +35,6 @@ def write(*names):
     for name in names:
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text('{"mine": true}')
-
-
-def as_first_release(folder):
-    for name in (MANIFEST, "trained_on.safetensors", "validation_split.safetensors", "report.html"):
-        for file in Path(folder).rglob(name):
-            file.unlink()
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
@@ -116,8 +108,7 @@ def test_no_output_replaces_an_input_or_an_image_of_the_users(cli, request, comm
     assert contents(".") == before
 
 
-@pytest.mark.parametrize("is_old", [False, True], ids=["", "format 1"])
-def test_every_command_runs_again_into_the_same_place(cli, shades, classifier, segmenter, is_old):
+def test_every_command_runs_again_into_the_same_place(cli, shades, classifier, segmenter):
     small = ("--hidden_size", 16, "--num_colors", 4, "--max_steps", 2, "--data", shades, "--overwrite_output_dir")
     commands = [
         ("train", "next-pixel", "--output_dir", "igpt", *small),
@@ -132,8 +123,6 @@ def test_every_command_runs_again_into_the_same_place(cli, shades, classifier, s
     for _ in range(2):
         for command in commands:
             cli(*command)
-        if is_old:
-            as_first_release(".")
         listings.append(set(contents(".")))
     assert listings[0] == listings[1]
 
@@ -158,15 +147,10 @@ def test_a_run_that_fails_leaves_the_earlier_one_whole_and_can_be_resumed(shades
     assert sorted(path.name for path in Path("out").glob("*[-]*") if path.is_dir()) == ["checkpoint-2", "checkpoint-4"]
 
 
-def test_a_graph_stands_beside_its_own_model_and_no_other(classifier, segmenter, shades, monkeypatch):
-    def write_graph(model, processor, folder):
-        (folder / "model.onnx").write_text(type(model).__name__)
-        model.config.save_pretrained(folder)
-        return {}
-
-    monkeypatch.setitem(exporting._WRITERS, "onnx", write_graph)
+def test_a_graph_stands_beside_its_own_model_and_no_other(classifier, segmenter, shades):
     shutil.copytree(classifier, "out")
     export("out", "out", overwrite_output_dir=True)
+    assert Path("out/model.onnx").exists()
     assert evaluate("out", shades)["accuracy"] == 1
     train("classification", shades, "out", overwrite_output_dir=True, **SMALL)
     assert not Path("out/model.onnx").exists()
@@ -174,15 +158,12 @@ def test_a_graph_stands_beside_its_own_model_and_no_other(classifier, segmenter,
     assert not Path("out/model.safetensors").exists()
 
 
-@pytest.mark.parametrize("is_old", [False, True], ids=["", "format 1"])
 @pytest.mark.parametrize("place", ["data", "data/dark", "data/run"])
-def test_our_outputs_never_come_back_as_data(cli, classifier, segmenter, next_pixel_model, place, is_old):
+def test_our_outputs_never_come_back_as_data(cli, classifier, segmenter, next_pixel_model, place):
     data = write_class_folders(Path("data"), 5)
     before = load_images(data, validation_fraction=0)["train"].to_dict()
     train("classification", data, place, **SMALL)
     cli("evaluate", classifier, "--data", data, "--report_dir", "data/scores")
-    if is_old:
-        as_first_release(data)
     cli("predict", segmenter, data, "--output_dir", "data/predictions")
     cli("predict", segmenter, data / "bright", "--output_dir", data / "bright")
     cli("sample", next_pixel_model, "--output", "data/sheets/a.png")

@@ -9,12 +9,12 @@ import pytest
 import torch
 import transformers
 from cases import CASES
+from hf_vit_igpt.api.defaults import for_hardware
 from PIL import Image
 from tiny import vit_config
 from torch.nn import functional as F
 
 from hf_vit_igpt import PatchViTForImageClassification, Predictor, VisionTrainer, VisionTrainingArguments, sample
-from hf_vit_igpt.api.defaults import for_hardware
 from hf_vit_igpt.cli.launching import processes_to_launch
 from hf_vit_igpt.global_state import restore_global_state
 from hf_vit_igpt.models.images import read_image

@@ -19,7 +19,8 @@ from transformers import TrainerCallback
 
 from hf_vit_igpt import PatchViTForImageClassification, VisionTrainer, VisionTrainingArguments, load_images
 from hf_vit_igpt.cli.main import main
-from hf_vit_igpt.outputs.ownership import checkpoints_in, is_whole
+from hf_vit_igpt.outputs.integrity import has_trainer_state
+from hf_vit_igpt.outputs.ownership import checkpoints_in
 from hf_vit_igpt.plots.page import Report
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has loaded PyTorch")
@@ -35,8 +36,8 @@ RUNS = {
 @pytest.fixture(autouse=True)
 def no_images(monkeypatch):
     """Drawing them would take most of these tests' time."""
-    monkeypatch.setattr("hf_vit_igpt.api.saving.plot_learning_curves", lambda *_: Image.new("L", (1, 1)))
-    monkeypatch.setattr("hf_vit_igpt.tasks.classification.classification_report", lambda *_: Report({}, []))
+    monkeypatch.setattr("hf_vit_igpt.run.saving.plot_learning_curves", lambda *_: Image.new("L", (1, 1)))
+    monkeypatch.setattr("hf_vit_igpt.tasks.classification.inference.classification_report", lambda *_: Report({}, []))
 
 
 def run(kind, data, folder, *flags, prepare=lambda: None):
@@ -103,7 +104,7 @@ def test_killed_at_any_moment_a_run_resumes_to_the_same_weights(cli, kind, shade
         folder = f"{trial}-run"
         kill = at_moment(moment, lambda _: os.kill(os.getpid(), signal.SIGKILL))
         assert run(kind, shades, folder, prepare=kill)[0] == -signal.SIGKILL
-        num_cut_short += not all(map(is_whole, checkpoints_in(Path(folder))))
+        num_cut_short += not all(map(has_trainer_state, checkpoints_in(Path(folder))))
         status, log = run(kind, shades, folder, "--resume_from_checkpoint")
         assert status == 0, log
         assert_ends_like(folder, "unbroken")
@@ -148,7 +149,7 @@ def test_a_disk_that_takes_no_more_keeps_the_last_good_checkpoint(shades, larges
     status, log = run("vit", shades, "run", "--disable_tqdm", "--logging_steps", "99", prepare=at_step(3, fill_disk))
     assert status == 1
     assert log.splitlines()[-1].startswith("error: could not write run/checkpoint-4")
-    assert [(path.name, is_whole(path)) for path in checkpoints_in(Path("run"))] == [("checkpoint-2", True)]
+    assert [(path.name, has_trainer_state(path)) for path in checkpoints_in(Path("run"))] == [("checkpoint-2", True)]
 
 
 def test_spoiled_weights_are_not_saved_and_python_resumes_past_a_broken_checkpoint(shades):

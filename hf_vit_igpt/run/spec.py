@@ -1,0 +1,262 @@
+"""The first stage: sort what `train` was given, and make every refusal that needs no data."""
+
+import os
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from ..console import print_status
+from ..data.loading import DATA_OPTIONS, Source
+from ..distributed import world_size
+from ..hardware import COMMAND_STARTED, process_device, resolve_device
+from ..hub.loading import ModelClass, is_adapter, preset_family, saved_family
+from ..models.auto import Family
+from ..models.base_processor import VisionImageProcessor
+from ..models.errors import InputError
+from ..outputs.folders import OutputFolder
+from ..outputs.integrity import STATE_NAME
+from ..outputs.ownership import PAGE_NAME, RESULTS_NAME, SPLIT_NAME
+from ..outputs.recipes import read_saved_recipe
+from ..tasks import TASKS, model_class_for
+from ..tasks.base.task import Task
+from ..tasks.base.training import Recipe, RunRequest, TaskTraining
+from ..tasks.loading import Device, ModelSource, as_saved_model
+from ..training.arguments import VisionTrainingArguments
+from ..training.distillation import Teacher
+from ..training.resuming import check_task, refuse_change
+from .folder import RunFolder
+
+# What the recipe has in the place of a teacher or a dataset that was given as an object.
+_IN_MEMORY = "IN_MEMORY"
+# A resumed run does not read these back. They say where one command runs and what it publishes, and not what it trains.
+_PER_COMMAND_PREFIXES = ("push_to_hub", "hub_", "report_to", "use_cpu", "ddp_", "fsdp", "deepspeed")
+# The arguments of `train` that are no training argument, data option, config field or option of a task.
+_RUN_OPTIONS = ("model", "data", "class_names", "folds", "teacher", "unlabelled_data")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSpec:
+    task: Task
+    folder: RunFolder
+    request: RunRequest
+    device: Device  # as the user named it
+    options: Mapping[str, Any]  # the user's, with those that a resumed run read back
+    given_arguments: Mapping[str, Any]  # the training arguments among them that this command gave
+    saved_recipe: Recipe | None  # of the checkpoint that is resumed
+
+    data: Source
+    data_options: Mapping[str, Any]
+    class_names: list[str] | None
+    folds: int | None
+
+    model_name: str | None  # as the user gave it; None for a model in memory
+    source: str  # a preset, a folder or a Hub id
+    family: Family
+    model_class: ModelClass
+    teacher: Teacher | None
+    unlabelled_data: Source | None
+
+    @property
+    def seed(self) -> int:
+        return self.request.training_arguments.get("seed", int(VisionTrainingArguments.seed))
+
+    def make_task_training(self) -> TaskTraining:
+        return self.task.training(self.task.data, self.request)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SortedOptions:
+    task_options: dict[str, Any]
+    training_arguments: dict[str, Any]
+    data_options: dict[str, Any]
+    config_fields: dict[str, Any]
+
+
+def find_deadline(time_limit: float | None) -> float | None:
+    """By `time.monotonic`. A command's time counts from the start of its process."""
+    if time_limit is None:
+        return None
+    if not time_limit > 0:
+        raise InputError(f"time_limit={time_limit} must be over 0")
+    return (COMMAND_STARTED.get() or time.monotonic()) + time_limit
+
+
+def parse_spec(
+    task: Task,
+    data: Source,
+    folder: RunFolder,
+    given: Mapping[str, Any],
+    *,
+    processor: VisionImageProcessor | None,
+    device: Device,
+    cleanup: ExitStack,
+) -> RunSpec:
+    """`given` has the keywords of `train`. `cleanup` deletes the temporary copy of a model that was given in memory."""
+    given = {name: value for name, value in given.items() if value is not None}
+    saved = _read_back_recipe(task, folder)
+    _check_same_teacher(folder, saved, given)
+    options = saved | given
+    deadline = find_deadline(options.get("time_limit"))
+
+    model: ModelSource = options.get("model") or folder.checkpoint or task.default_model
+    if "model" not in given:
+        print_status(f"No model was named, so this run starts from {model}.")
+    source = cleanup.enter_context(as_saved_model(model, processor))
+    family = _find_family(task, source, folder.checkpoint)
+    model_class = model_class_for(task, family)
+    if folder.checkpoint is not None:
+        check_task(folder.checkpoint, task.name, model_class)
+
+    sorted_options = _sort_options(options, task, family)
+    arguments = sorted_options.training_arguments
+    _check_device(device, arguments)
+    request = RunRequest(
+        task_options=sorted_options.task_options,
+        training_arguments=arguments,
+        config_fields=sorted_options.config_fields,
+        is_pretrained=preset_family(source) is None,
+        is_resumed=folder.checkpoint is not None,
+        has_teacher="teacher" in options,
+        is_streaming=bool(options.get("streaming")),
+        deadline=deadline,
+        device=process_device("cpu" if arguments.get("use_cpu") else device),
+        num_workers=arguments.get("dataloader_num_workers"),
+    )
+    _check_request(task, request, options, source)
+    folder.check_not_source(source, needs_source=bool(arguments.get("lora_rank")))
+    OutputFolder(folder.path).check(_output_names(task, family, model_class, arguments))
+
+    saved_recipe = None
+    if folder.checkpoint is not None and saved:
+        sorted_saved = _sort_options(saved, task, family)
+        saved_recipe = Recipe(
+            training_arguments=sorted_saved.training_arguments, task_options=sorted_saved.task_options
+        )
+    return RunSpec(
+        task=task,
+        folder=folder,
+        request=request,
+        device=device,
+        options=options,
+        given_arguments={name: value for name, value in arguments.items() if name in given},
+        saved_recipe=saved_recipe,
+        data=data,
+        data_options=sorted_options.data_options,
+        class_names=options.get("class_names"),
+        folds=options.get("folds"),
+        model_name=name_of(model),
+        source=source,
+        family=family,
+        model_class=model_class,
+        teacher=Teacher.load(options["teacher"], task, request.device) if request.has_teacher else None,
+        unlabelled_data=options.get("unlabelled_data"),
+    )
+
+
+def name_of(source: object) -> str | None:
+    """The path or the Hub id of a model or a dataset. One in memory has none."""
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else None
+
+
+def recorded_name(source: object) -> str | None:
+    """How the recipe records a teacher or its unlabelled data."""
+    if source is None:
+        return None
+    return name_of(source) or _IN_MEMORY
+
+
+def _read_back_recipe(task: Task, folder: RunFolder) -> dict[str, Any]:
+    if folder.recipe_folder is None:
+        return {}
+    saved = read_saved_recipe(folder.recipe_folder, task.name)
+    return {name: value for name, value in saved.items() if not name.startswith(_PER_COMMAND_PREFIXES)}
+
+
+def _check_same_teacher(folder: RunFolder, saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    """A resumed run must learn from what it learned from before. What was in memory cannot be read back."""
+    if folder.checkpoint is None or not saved:
+        return
+    for name in ("teacher", "unlabelled_data"):
+        before = saved.get(name)
+        now = recorded_name(given.get(name))
+        if now is None and before != _IN_MEMORY:
+            continue
+        if before is None or now is None or Path(before).resolve() != Path(now).resolve():
+            raise refuse_change(folder.checkpoint, f"its {name} was {before or 'none'}, and is now {now or 'none'}")
+
+
+def _find_family(task: Task, source: str, checkpoint: Path | None) -> Family:
+    if preset_family(source) is None and checkpoint is not None and not is_adapter(checkpoint):
+        return saved_family(str(checkpoint), task.model_classes)  # the model that the run started from may be gone
+    return preset_family(source) or saved_family(source, task.model_classes)
+
+
+def _sort_options(options: Mapping[str, Any], task: Task, family: Family) -> _SortedOptions:
+    rest = {name: value for name, value in options.items() if name not in _RUN_OPTIONS}
+
+    def take(names: Any) -> dict[str, Any]:
+        return {name: rest.pop(name) for name in names if name in rest}
+
+    task_options = take(option.name for any_task in TASKS for option in any_task.train_options)
+    task.check_values(task_options, task.train_options)
+    for option in task.train_options:  # giving an option's default is the same as not giving it
+        if option.name in task_options and task_options[option.name] == option.default:
+            del task_options[option.name]
+    sorted_options = _SortedOptions(
+        task_options=task_options,
+        training_arguments=take(field.name for field in fields(VisionTrainingArguments)),
+        data_options=take(DATA_OPTIONS),
+        config_fields=take(field.name for field in family.config_class.own_fields()),
+    )
+    if rest:
+        raise InputError(f"{', '.join(rest)}: not a training argument, a data option or a field of {family.name}")
+    return sorted_options
+
+
+def _check_device(device: Device, arguments: Mapping[str, Any]) -> None:
+    if device is None:
+        return
+    named = resolve_device(device)
+    if named.type != "cpu" and (arguments.get("use_cpu") or (named.index and world_size() > 1)):
+        raise InputError(f"device={named} goes with neither use_cpu nor several processes, which each take a GPU")
+
+
+def _check_request(task: Task, request: RunRequest, options: Mapping[str, Any], source: str) -> None:
+    if options.get("lora_rank") and not request.is_pretrained:
+        raise InputError(f"lora_rank adapts a trained model, but {source} is an untrained preset")
+    if request.is_streaming and options.get("max_steps", 0) < 1 and request.deadline is None:
+        raise InputError("a stream has no known length, so streaming needs max_steps or time_limit")
+    if "folds" in options:
+        _check_folds(task, request, options["folds"])
+    if "unlabelled_data" in options and not request.has_teacher:
+        raise InputError("unlabelled_data needs a teacher; without one, pre-train on those images first")
+    if request.has_teacher and not task.takes_teacher:
+        raise InputError(f"teacher does not apply to the {task.name} task")
+    if request.has_teacher and request.is_streaming:
+        raise InputError("a teacher does not go with streaming")
+    task.training(task.data, request).check_request()
+
+
+def _check_folds(task: Task, request: RunRequest, folds: int) -> None:
+    if not task.training.supports_folds:
+        raise InputError(f"folds does not apply to the {task.name} task")
+    if folds < 2:
+        raise InputError(f"folds={folds} must be at least 2")
+    if request.is_streaming or world_size() > 1:
+        raise InputError("folds needs stored data, and runs in one process")
+
+
+def _output_names(task: Task, family: Family, model_class: ModelClass, arguments: Mapping[str, Any]) -> list[str]:
+    """What the run will write, but for the card and the recipe, which give way to the user's."""
+    code_files = [*model_class._code_files(), *family.processor_class._code_files()]
+    names = [file.name for file in code_files]
+    names += ["config.json", "training_args.bin", STATE_NAME, RESULTS_NAME, "curves.png", SPLIT_NAME]
+    names += [f"report/{name}" for name in (PAGE_NAME, *task.report_files, *task.data_report_files)]
+    if task.num_card_samples or task.num_card_completions:
+        names.append("samples.png")
+    if arguments.get("lora_rank"):
+        names.append("adapter/config.json")
+    return names

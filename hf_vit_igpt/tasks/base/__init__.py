@@ -1,0 +1,1 @@
+"""What every task is built from: its interface, and the loading, feature extraction and scoring that all share."""

@@ -1,0 +1,53 @@
+"""The report of a run or of an evaluation, as one page."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from PIL import Image
+
+from ...plots.page import Section, page
+from .task import Task
+
+_NOT_IN_TABLE = ("remark", "folds")
+
+
+def render_report_page(
+    task: Task,
+    title: str,
+    scores: Mapping[str, Mapping[str, Any]],
+    plots: Mapping[str, Image.Image],
+    sections: Sequence[Section],
+) -> str:
+    """`scores` are by split. `sections` are about the last of those splits."""
+    notes = []
+    for split, split_scores in scores.items():
+        notes.append(task.inference.score_warning(split, split_scores))
+        notes.append(split_scores.get("remark"))
+    if scores and plots and sections:
+        notes.append(f"What follows the curves is about the {list(scores)[-1]} split.")
+    distinct_notes = [note for note in dict.fromkeys(notes) if note]
+
+    score_section = Section("Scores", distinct_notes, table=_score_table(scores))
+    plot_sections = [Section(name.title(), plots=[plot]) for name, plot in plots.items()]
+    return page(title, [score_section, *plot_sections, *sections])
+
+
+def _score_table(scores: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
+    if not scores:
+        return []
+    names = dict.fromkeys(name for split_scores in scores.values() for name in split_scores)
+    table = [["", *scores]]
+    for name in names:
+        if name not in _NOT_IN_TABLE:
+            table.append([name, *(_format_cell(split_scores.get(name)) for split_scores in scores.values())])
+    return table
+
+
+def _format_cell(value: Any) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, list):  # an interval
+        return " to ".join(map(_format_cell, value))
+    if isinstance(value, float):
+        return f"{value:.3f}"
+    return f"{value:,}"

@@ -1,0 +1,96 @@
+"""Scoring a model. The trainer's evaluations, the end of a run and `evaluate` all go through `Scorer`."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from accelerate.utils import send_to_device
+from datasets import Dataset
+from torch import Tensor
+
+from ...data.groups import group_numbers
+from ...plots.page import Report
+from .data import Batch, TaskData
+from .features import map_batches
+from .inference import Model, TaskInference
+from .task import Task
+
+Summary = tuple[Tensor, Tensor]  # a metric's predictions and references, with one row for each image
+
+
+class Scorer:
+    """Feeds a task's metric batch by batch. `gather` joins the rows of several processes."""
+
+    def __init__(self, inference: TaskInference, gather: Callable[[Summary], Summary] | None = None) -> None:
+        self.inference = inference
+        self.gather = gather
+        self.metric = inference.metric()
+
+    @torch.no_grad()
+    def add(self, model: Model, batch: Batch, logits: Any = None) -> Summary:
+        """If a pass for the loss has given the `logits` already, the model does not run again."""
+        summary = self.inference.assess(model, batch) if logits is None else self.inference.summarise(logits, batch)
+        predictions, references = summary if self.gather is None else self.gather(summary)
+        self.metric.add_batch(predictions=predictions.tolist(), references=references.tolist())
+        return summary
+
+    def compute(self) -> dict[str, float]:
+        return self.metric.compute()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    scores: dict[str, Any]
+    report: Report
+    batch_seconds: list[float]  # each batch's time in the model and the metric
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluator:
+    """Scores a model on whole datasets, in one process."""
+
+    task: Task
+    task_data: TaskData
+    inference: TaskInference
+    batch_size: int
+    num_workers: int | None
+
+    def evaluate(self, model: Model, dataset: Dataset, with_report: bool = False, warm_up: bool = False) -> Evaluation:
+        """`warm_up` runs the first batch twice, so that building an engine does not count in `batch_seconds`."""
+        rows = self.task_data.rows(dataset)
+        scorer = Scorer(self.inference)
+        batch_seconds: list[float] = []
+
+        def score_batch(batch: Batch) -> Summary:
+            if warm_up and not batch_seconds:
+                self.inference.assess(model, batch)
+            started = time.perf_counter()
+            summary = scorer.add(model, batch)
+            batch_seconds.append(time.perf_counter() - started)
+            return summary
+
+        summaries = []
+        for summary in map_batches(
+            model,
+            rows,
+            collate=self.task_data.collate,
+            forward=score_batch,
+            title="Scoring",
+            batch_size=self.inference.batch_size(self.batch_size),
+            num_workers=self.num_workers,
+        ):
+            if with_report:
+                summaries.append(send_to_device(summary, "cpu"))
+
+        scores: dict[str, Any] = {"num_images": len(rows), **scorer.compute()}
+        if self.task.remark:
+            scores["remark"] = self.task.remark
+        scores |= self.inference.confidence_intervals(scores, group_numbers(dataset))
+        report = Report({}, [])
+        if with_report:
+            predictions = torch.cat([predictions for predictions, _ in summaries])
+            references = torch.cat([references for _, references in summaries])
+            report = self.inference.report(rows, predictions, references)
+        return Evaluation(scores=scores, report=report, batch_seconds=batch_seconds)

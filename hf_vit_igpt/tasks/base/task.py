@@ -1,0 +1,73 @@
+"""`Task`: everything that the rest of the package knows of a task."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ...hub.model_card import CardFacts, Usage
+from ...models.errors import InputError
+from .data import TaskData
+from .inference import Model, TaskInference
+from .options import Option
+from .training import TaskTraining
+
+# The direction in which a metric is better.
+HIGHER = True
+LOWER = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    name: str
+    model_classes: tuple[type[Model], ...]
+    default_model: str
+    # The main metric comes first. A name that ends in / stands for one score per class.
+    metrics: Mapping[str, bool]
+    data: type[TaskData]
+    training: type[TaskTraining]
+    inference: type[TaskInference]
+
+    # Those of TASK_ARGUMENTS that the task can use.
+    training_arguments: tuple[str, ...]
+    # The task's own options, by the function that takes them. Those of `evaluate` are fields of the model's config.
+    train_options: tuple[Option, ...] = ()
+    predict_options: tuple[Option, ...] = ()
+    sample_options: tuple[Option, ...] = ()
+    evaluate_options: tuple[Option, ...] = ()
+
+    takes_teacher: bool = False
+    stock_teacher_class: Any = None  # the Auto class of transformers that loads a teacher of another architecture
+    trains_in_fp16: bool = True  # on a GPU without bf16
+    # Whether results are in the image's own pixels, so that a large image must be decoded at its full size.
+    needs_full_resolution: bool = False
+
+    page_tabs: tuple[str, ...] = ("predict",)  # of the demo page; the others are generate, complete and inpaint
+    report_files: tuple[str, ...] = ()  # what `TaskInference.report` may write
+    data_report_files: tuple[str, ...] = ()  # what `TaskTraining.report_on_data` may write
+    usage: Usage  # the example on the model card
+    # What a run shows on its card: so many samples, or so many of its own images completed.
+    num_card_samples: int = 0
+    num_card_completions: int = 0
+    remark: str | None = None  # printed with the scores
+
+    @property
+    def main_metric(self) -> str:
+        return next(iter(self.metrics))
+
+    def check_options(self, given: Iterable[str], accepted: Collection[str]) -> None:
+        refused = sorted(set(given) - set(accepted))
+        if refused:
+            raise InputError(f"{refused[0]} does not apply to the {self.name} task")
+
+    def check_values(self, given: Mapping[str, Any], declared: Collection[Option]) -> None:
+        """Refuse an option that is not declared, or a value outside its range."""
+        self.check_options(given, [option.name for option in declared])
+        for option in declared:
+            if option.name in given:
+                option.check(given[option.name])
+
+
+def card_facts(task: Task | None, name: str, **facts: Any) -> CardFacts:
+    if task is None:
+        return CardFacts(name, **facts)
+    return CardFacts(name, task.name, task.usage, task.remark, **facts)

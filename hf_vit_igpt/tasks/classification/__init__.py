@@ -1,0 +1,65 @@
+"""The `classification` task: one label for each image, or several."""
+
+from transformers import AutoModelForImageClassification
+
+from ...hub.model_card import pipeline_usage
+from ...models.cvt import StagedCvTForImageClassification
+from ...models.igpt_heads import IGPTForImageClassification
+from ...models.tnt import TNTForImageClassification
+from ...models.vit_classification import PatchViTForImageClassification
+from ..base.options import CROPS_AND_COLORS, FINE_TUNING, FLIPS, Option
+from ..base.task import HIGHER, LOWER, Task
+from .data import ClassificationData
+from .inference import Classification, ClassificationInference
+from .label_errors import LABEL_ISSUES_NAME
+from .recipe import TRAIN_OPTIONS
+from .report import REPORT_FILES
+from .training import ClassificationTraining
+
+__all__ = ["CLASSIFICATION", "Classification"]
+
+CLASSIFICATION = Task(
+    name="classification",
+    model_classes=(
+        PatchViTForImageClassification,
+        IGPTForImageClassification,
+        StagedCvTForImageClassification,
+        TNTForImageClassification,
+    ),
+    default_model="facebook/dinov2-small",
+    metrics={
+        "accuracy": HIGHER,
+        "macro_f1": HIGHER,
+        "balanced_accuracy": HIGHER,
+        "top5_accuracy": HIGHER,
+        "micro_f1": HIGHER,
+        "map": HIGHER,
+        "log_loss": LOWER,
+        "calibration_error": LOWER,
+    },
+    data=ClassificationData,
+    training=ClassificationTraining,
+    inference=ClassificationInference,
+    training_arguments=(
+        *FLIPS,
+        *CROPS_AND_COLORS,
+        *FINE_TUNING,
+        "random_shift",
+        "randaugment_magnitude",
+        "random_erasing",
+        "mixup_alpha",
+        "cutmix_alpha",
+        "label_smoothing_factor",
+        "class_weights",
+        "patch_dropout",
+        "lora_rank",
+        "progressive_resizing",
+    ),
+    train_options=TRAIN_OPTIONS,
+    predict_options=(Option(name="top_k", type=int, help="how many classes to give", default=5, minimum=1),),
+    takes_teacher=True,
+    stock_teacher_class=AutoModelForImageClassification,
+    report_files=REPORT_FILES,
+    data_report_files=(LABEL_ISSUES_NAME,),
+    usage=pipeline_usage("image-classification", 'print(pipe("photo.jpg"))'),
+)

@@ -1,0 +1,96 @@
+"""Likely label errors, by confident learning (Northcutt, Jiang and Chuang, 2021)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+from torch import Tensor
+
+from ...data.rows import download_if_remote, image_names, without_decoding
+from ...models.images import read_image, to_pil
+from ...plots.page import Report, Section, Tile, thumbnail
+from .linear_probe import OutOfFoldPredictions
+
+LABEL_ISSUES_NAME = "label_issues.json"
+_LISTED_FRACTION = 0.2
+_MAX_LISTED = 1000
+_MAX_THUMBNAILS = 18
+_MAX_USEFUL_ERROR_RATE = 0.35  # a probe that is wrong more often cannot tell wrong labels from hard images
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelIssue:
+    row: int
+    given: int
+    suggested: int
+    margin: float  # the given label's probability, less the suggested one's
+    is_likely: bool  # the suggested class is at least as probable here as on its own images, on average
+
+
+def rank_label_issues(logits: Tensor, labels: Tensor) -> list[LabelIssue]:
+    """Every image, the most suspect first. `logits` are out-of-fold predictions."""
+    probabilities = logits.softmax(1).numpy()  # (images, classes)
+    given = labels.numpy()
+    rows = np.arange(len(given))
+    num_classes = probabilities.shape[1]
+
+    self_confidence = probabilities[rows, given]
+    class_sizes = np.bincount(given, minlength=num_classes)
+    class_thresholds = np.bincount(given, self_confidence, num_classes) / np.maximum(1, class_sizes)
+    class_thresholds[class_sizes == 0] = np.inf
+
+    probabilities[rows, given] = -1  # leaves the other classes
+    suggested = probabilities.argmax(1)
+    suggested_confidence = probabilities.max(1)
+    margins = self_confidence - suggested_confidence
+    is_likely = (margins < 0) & (suggested_confidence >= class_thresholds[suggested])
+    return [
+        LabelIssue(
+            row=row,
+            given=int(given[row]),
+            suggested=int(suggested[row]),
+            margin=float(margins[row]),
+            is_likely=bool(is_likely[row]),
+        )
+        for row in margins.argsort(kind="stable").tolist()
+    ]
+
+
+def report_label_errors(predictions: OutOfFoldPredictions, images: Dataset, class_names: Sequence[str]) -> Report:
+    """`images` has the rows of the features that `predictions` were made from."""
+    ranked = rank_label_issues(predictions.logits, predictions.labels)
+    num_likely = sum(issue.is_likely for issue in ranked)
+    num_listed = max(round(_LISTED_FRACTION * len(ranked)), num_likely)
+    listed = ranked[: min(num_listed, _MAX_LISTED)]
+    image_rows = [int(predictions.rows[issue.row]) for issue in listed]
+    undecoded_images = without_decoding(images)
+
+    records: list[dict[str, Any]] = []
+    table: list[list[str]] = [["File", "Labelled", "Suggested", "Margin", "Likely"]]
+    tiles: list[Tile] = []
+    for issue, row, path in zip(listed, image_rows, image_names(images, image_rows), strict=True):
+        given = class_names[issue.given]
+        suggested = class_names[issue.suggested]
+        short_path = "/".join(PurePath(path).parts[-2:])
+        records.append(
+            {"path": path, "label": given, "suggested": suggested, "margin": issue.margin, "likely": issue.is_likely}
+        )
+        table.append([short_path, given, suggested, f"{issue.margin:.2f}", "yes" if issue.is_likely else ""])
+        if issue.is_likely and len(tiles) < _MAX_THUMBNAILS:
+            pixels = read_image(download_if_remote(undecoded_images[row]["image"]))
+            tiles.append(Tile(thumbnail(to_pil(pixels)), f"{short_path}\nlabelled: {given}\nsuggested: {suggested}"))
+
+    summary = (
+        f"{num_likely:,} of {len(ranked):,} labels look wrong to a linear classifier that saw neither the image nor "
+        "its group. Hard images look the same to it, so check each before you change it."
+    )
+    if predictions.error_rate > _MAX_USEFUL_ERROR_RATE:
+        summary += f" It gets {predictions.error_rate:.0%} of them wrong, so on this data the list says little."
+    sections = [
+        Section("Likely label errors", [summary], strips=[("", tiles)]),
+        Section("The most suspect labels", table=table),
+    ]
+    return Report({LABEL_ISSUES_NAME: records}, sections)

@@ -1,0 +1,56 @@
+"""Fitting the out-of-distribution detector, which sets `unfamiliar` for an image unlike the training data.
+
+The test is the PCA reconstruction error of the image's features: those of a familiar image lie mostly within the
+principal directions of the training images' features.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ...models.ood import OODDetector
+from ..base.inference import Model
+from .features import Features
+
+_MAX_DIRECTIONS = 64
+_IMAGES_PER_DIRECTION = 4  # with more directions than that, any single image would be reconstructed well
+_NUM_FOLDS = 5
+# The threshold lies below the 5th percentile by this fraction of its distance from the median, and by at least 0.02.
+_RELATIVE_MARGIN = 0.25
+_MIN_MARGIN = 0.02
+
+
+def fit_ood_detector(model: Model, train: Features, validation: Features | None) -> None:
+    """The threshold comes from images whose group had no part in the directions."""
+    points = F.normalize(train.vectors)
+    num_directions = int(np.clip(min(points.shape) // _IMAGES_PER_DIRECTION, 1, _MAX_DIRECTIONS))
+    directions = _principal_directions(points, num_directions)
+
+    group_names, group_ids = np.unique(train.groups, return_inverse=True)
+    if len(group_names) < _NUM_FOLDS:
+        group_ids = np.arange(len(points))
+    folds = group_ids % _NUM_FOLDS
+    similarities = []
+    for fold in np.unique(folds):
+        is_held_out = torch.from_numpy(folds == fold)
+        fold_directions = _principal_directions(points[~is_held_out], num_directions)
+        similarities.append(OODDetector(fold_directions, 0).similarity(points[is_held_out]))
+    if validation is not None:
+        similarities.append(OODDetector(directions, 0).similarity(validation.vectors))
+
+    low, median = torch.cat(similarities).quantile(torch.tensor([0.05, 0.5])).tolist()
+    margin = max(_RELATIVE_MARGIN * (median - low), _MIN_MARGIN)
+    model.set_ood_detector(directions, low - margin)
+
+
+def _principal_directions(points: Tensor, count: int) -> Tensor:
+    """Orthonormal rows, (count, dimensions)."""
+    if not len(points):
+        return torch.zeros(count, points.shape[1])
+    # A full SVD of wide features would take minutes. The randomised one is seeded, so that it repeats.
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        rank = min(2 * count, *points.shape)
+        _, _, right_vectors = torch.svd_lowrank(points.nan_to_num(), rank, niter=4)
+    return right_vectors[:, :count].T.contiguous()
