@@ -16,7 +16,7 @@ from hf_vit_igpt import IGPTForCausalImageModeling, IGPTImageProcessor, load_ima
 
 def decoded_logits(model, ids):
     if not model.config.is_original:
-        logits, positions = model.sampler.fast.logits(ids, num_turns=None)
+        logits, positions = model.sampler.fast.logits(ids, num_steps=None)
         return logits[:, positions.argsort()]
     step = model.sampler.fast.decoder.start(torch.zeros(len(ids), model.config.hidden_size), ids.shape[1])
     previous = F.pad(ids, (1, -1), value=model.config.start_token_id).split(1, dim=1)

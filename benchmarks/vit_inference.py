@@ -22,8 +22,8 @@ from turns import apart, arguments, print_hardware, print_table, race
 
 from hf_vit_igpt import PatchViTConfig, PatchViTForImageClassification, PatchViTImageProcessor, optimize
 from hf_vit_igpt.convert.runtime import onnxruntime
-from hf_vit_igpt.convert.state_dicts import renamed
-from hf_vit_igpt.convert.to_openvino import import_silently
+from hf_vit_igpt.convert.state_dicts import rename_tensors
+from hf_vit_igpt.convert.to_openvino import import_without_telemetry
 from hf_vit_igpt.data.files import expand_images
 from hf_vit_igpt.hardware import has_fast_bf16
 
@@ -68,7 +68,7 @@ def with_our_weights(build, names):
     source = PatchViTForImageClassification.from_pretrained(MODEL)
     with torch.device("meta"):
         model = build()
-    model.load_state_dict(renamed(source.state_dict(), names), assign=True)
+    model.load_state_dict(rename_tensors(source.state_dict(), names), assign=True)
     for layer in model.modules():
         if isinstance(layer, torch.nn.LayerNorm):
             layer.eps = source.config.layer_norm_eps
@@ -84,7 +84,7 @@ def export_stock(source, folder, files):
     torch.onnx.export(model, (pixels[:2],), dynamic_shapes=shapes, verbose=False).save(folder / "float32.onnx")
     # Quantising the convolution too would make this peer slower.
     quantize_dynamic(folder / "float32.onnx", folder / "int8.onnx", ["MatMul"], per_channel=True)
-    ov, nncf = import_silently("openvino"), import_silently("nncf")
+    ov, nncf = import_without_telemetry("openvino"), import_without_telemetry("nncf")
     graph = ov.convert_model(model, example_input=pixels[:2], input=[-1, *pixels.shape[1:]])
     ov.save_model(graph, folder / "float32.xml", compress_to_fp16=False)
     samples = nncf.Dataset([image[None].numpy() for image in pixels])
@@ -93,7 +93,7 @@ def export_stock(source, folder, files):
 
 def openvino(file, **settings):
     settings |= {"INFERENCE_NUM_THREADS": torch.get_num_threads()}
-    compiled = import_silently("openvino").Core().compile_model(file, "CPU", settings)
+    compiled = import_without_telemetry("openvino").Core().compile_model(file, "CPU", settings)
     return lambda pixels: torch.from_numpy(compiled(pixels.numpy())[0])
 
 
@@ -122,7 +122,7 @@ def main():
     work = NUM_PHOTOS * block_operations(config, 1 + prod(config.patch_grid(*size)))
     # Every process starts with all the libraries, so that its memory is the model's alone.
     for name in ("openvino", "nncf"):
-        import_silently(name)
+        import_without_telemetry(name)
 
     with tempfile.TemporaryDirectory() as temporary:
         exports = options.exports or Path(temporary)

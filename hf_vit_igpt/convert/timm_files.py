@@ -20,6 +20,8 @@ _COMMON_ARGUMENTS = (
 
 
 class TimmFiles:
+    """A model that timm saved, in a folder or on the Hub."""
+
     def __init__(self, source: str) -> None:
         self.source = source
         self._saved, _ = PreTrainedConfig.get_config_dict(source)
@@ -27,28 +29,37 @@ class TimmFiles:
         self.arguments: dict[str, Any] = self._saved.get("model_args", {})
         self._preprocessing = self._saved.get("pretrained_cfg", self._saved)
 
-    def check_arguments(self, family: str, understood: str, neutral: Mapping[str, Any]) -> None:
-        """Any other argument must be off, or have its value in `neutral`."""
+    def check_arguments(self, family: str, understood: str, harmless_values: Mapping[str, Any]) -> None:
+        """Refuse a constructor argument that `family` cannot represent.
+
+        Each must match the regular expression `understood`, have its value in `harmless_values`, or else be off.
+        """
         for name, value in self.arguments.items():
-            is_understood = re.fullmatch(f"{_COMMON_ARGUMENTS}|{understood}", name)
-            if not is_understood and (value or False) != neutral.get(name, False):
+            if re.fullmatch(f"{_COMMON_ARGUMENTS}|{understood}", name):
+                continue
+            is_harmless = value == harmless_values[name] if name in harmless_values else not value
+            if not is_harmless:
                 raise InputError(f"{self.source} was built with {name}={value}, which {family} cannot represent")
 
-    def pooling(self, *others: str) -> str:
-        """`others` are those that the family has under timm's own names."""
-        ours = {"token": "cls", "avg": "mean"} | {name: name for name in others}
+    def pooling(self, *extra_poolings: str) -> str:
+        """Our name for the model's pooling. `extra_poolings` are those that the family has under timm's own names."""
+        our_names = {"token": "cls", "avg": "mean"} | {name: name for name in extra_poolings}
         pooling = self.arguments.get("global_pool") or self._saved.get("global_pool") or "token"
-        if pooling not in ours:
-            raise InputError(f"{self.source} pools by {pooling!r}; only timm's {', '.join(ours)} can be represented")
-        return ours[pooling]
+        if pooling not in our_names:
+            known = ", ".join(our_names)
+            raise InputError(f"{self.source} pools by {pooling!r}; only timm's {known} can be represented")
+        return our_names[pooling]
 
     def image_size(self) -> list[int]:
-        return list(height_and_width(self.arguments.get("img_size") or self._preprocessing["input_size"][1:]))
+        size = self.arguments.get("img_size") or self._preprocessing["input_size"][1:]
+        return list(height_and_width(size))
 
-    def tensors(self) -> StateDict:
+    def load_tensors(self) -> StateDict:
         with as_input_error(f"cannot load {self.source}", OSError):
             file = cached_file(self.source, "model.safetensors", _raise_exceptions_for_missing_entries=False)
-            return read_state_dict(Path(file or cached_file(self.source, "pytorch_model.bin")))
+            if file is None:
+                file = cached_file(self.source, "pytorch_model.bin")
+            return read_state_dict(Path(file))
 
     def class_names(self) -> list[str] | None:
         names = self._saved.get("label_names") or self._saved.get("labels")
@@ -59,14 +70,14 @@ class TimmFiles:
     def processor_options(self) -> dict[str, Any]:
         settings = self._preprocessing
         height, width = settings["input_size"][1:]
-        scaled = [math.floor(side / settings.get("crop_pct", 0.875)) for side in (height, width)]
+        resize_size = [math.floor(side / settings.get("crop_pct", 0.875)) for side in (height, width)]
         crop_mode = settings.get("crop_mode", "center")
         if crop_mode == "border" or (crop_mode == "center" and height != width):
             raise InputError(
                 f"{self.source} uses crop_mode={crop_mode} at {height}x{width}, which the processor cannot repeat"
             )
         return {
-            "size": scaled if crop_mode == "squash" else {"shortest_edge": scaled[0]},
+            "size": resize_size if crop_mode == "squash" else {"shortest_edge": resize_size[0]},
             "resample": Resampling[settings.get("interpolation", "bicubic").upper()],
             "do_center_crop": True,
             "crop_size": (height, width),

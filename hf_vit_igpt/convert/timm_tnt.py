@@ -1,13 +1,12 @@
 """timm's TNTs."""
 
-from typing import Any
-
 import torch
 
+from ..models.base_model import VisionPreTrainedModel
 from ..models.errors import InputError
 from ..models.tnt import TNTForImageClassification, TNTModel
 from ..models.tnt_config import TNTConfig
-from .state_dicts import StateDict, assembled, label_fields, num_blocks, renamed
+from .state_dicts import StateDict, build_model, count_blocks, label_fields, rename_tensors
 from .timm_files import TimmFiles
 
 # Weights do not show the number of heads.
@@ -36,31 +35,35 @@ _RENAMINGS = (
 )
 
 
-def _with_joined_qkv(tensors: StateDict) -> StateDict:
-    joined = dict(tensors)
+def _fuse_qkv(tensors: StateDict) -> StateDict:
+    """timm's TNT has one layer for queries and keys, and another for values."""
+    fused = dict(tensors)
     for name in tensors:
-        if ".qk." in name and (values := name.replace(".qk.", ".v.")) in tensors:
-            joined[name.replace(".qk.", ".qkv.")] = torch.cat([joined.pop(name), joined.pop(values)])
-    return joined
+        value_name = name.replace(".qk.", ".v.")
+        if ".qk." in name and value_name in tensors:
+            fused[name.replace(".qk.", ".qkv.")] = torch.cat([fused.pop(name), fused.pop(value_name)])
+    return fused
 
 
-def from_timm_tnt(saved: TimmFiles) -> Any:
+def from_timm_tnt(saved: TimmFiles) -> VisionPreTrainedModel:
     if saved.architecture not in _OUTER_HEADS:
         raise InputError(f"timm's {saved.architecture} is none of the TNTs known here: {', '.join(_OUTER_HEADS)}")
     saved.check_arguments("TNT", _UNDERSTOOD_ARGUMENTS, {})
-    arguments, tensors = saved.arguments, renamed(_with_joined_qkv(saved.tensors()), _RENAMINGS)
-    needed = ("embeddings.word_positions", "embeddings.patchify.weight", "blocks.0.outer.mlp.fc1.weight")
-    if absent := [name for name in needed if f"tnt.{name}" not in tensors]:
-        raise InputError(f"{saved.source} is not a TNT in timm's layout: nothing corresponds to {absent[0]}")
-    word_positions, patchify, widening = (tensors[f"tnt.{name}"] for name in needed)
-    # (1, inner width, height, width) to (1, words, inner width)
-    tensors["tnt.embeddings.word_positions"] = word_positions.flatten(2).mT.contiguous()
+    arguments = saved.arguments
+    tensors = rename_tensors(_fuse_qkv(saved.load_tensors()), _RENAMINGS)
+    for name in ("embeddings.word_positions", "embeddings.patchify.weight", "blocks.0.outer.mlp.fc1.weight"):
+        if f"tnt.{name}" not in tensors:
+            raise InputError(f"{saved.source} is not a TNT in timm's layout: nothing corresponds to {name}")
+    word_positions = tensors["tnt.embeddings.word_positions"]  # (1, inner width, rows, columns)
+    tensors["tnt.embeddings.word_positions"] = word_positions.flatten(2).mT.contiguous()  # (1, words, inner width)
+    inner_width, num_channels, _, _ = tensors["tnt.embeddings.patchify.weight"].shape
+    intermediate_size, width = tensors["tnt.blocks.0.outer.mlp.fc1.weight"].shape
     config = TNTConfig(
-        hidden_size=widening.shape[1],
-        intermediate_size=len(widening),
-        num_hidden_layers=num_blocks(tensors),
+        hidden_size=width,
+        intermediate_size=intermediate_size,
+        num_hidden_layers=count_blocks(tensors),
         num_attention_heads=arguments.get("num_heads_outer", _OUTER_HEADS[saved.architecture]),
-        inner_hidden_size=len(patchify),
+        inner_hidden_size=inner_width,
         num_inner_heads=arguments.get("num_heads_inner", 4),
         qkv_bias="tnt.blocks.0.outer.attention.qkv.bias" in tensors,
         pooling=saved.pooling(),
@@ -68,7 +71,7 @@ def from_timm_tnt(saved: TimmFiles) -> Any:
         image_size=saved.image_size(),
         patch_size=arguments.get("patch_size", 16),
         word_stride=arguments.get("first_stride", 4),
-        num_channels=patchify.shape[1],
+        num_channels=num_channels,
         **label_fields(tensors, saved.class_names()),
     )
-    return assembled(config, tensors, TNTForImageClassification, TNTModel, f"{saved.source} is not a TNT as ours are")
+    return build_model(config, tensors, TNTForImageClassification, TNTModel, f"{saved.source} is not a TNT as ours are")

@@ -1,1 +1,5 @@
-"""`optimize` and its back ends: ONNX Runtime and OpenVINO on a CPU, PyTorch for bf16 and accelerators."""
+"""`optimize` and its engines: ONNX Runtime and OpenVINO on a CPU, PyTorch for bf16 and accelerators.
+
+Start at `optimizing.py`. It turns a mode into techniques (`techniques.py`), gives the model the engines that
+implement them (`engines.py`), and compares the result with the plain model (`guarding.py`).
+"""

@@ -9,7 +9,9 @@ from ..models.base_model import VisionPreTrainedModel
 
 
 def run_in_bf16(model: VisionPreTrainedModel) -> None:
-    """Products are computed in bf16, and outputs come back in float32."""
+    """Make the model compute its matrix products in bf16, and return its outputs in float32."""
     for name in model._inference_methods:
-        method = torch.autocast(model.device.type, torch.bfloat16)(getattr(type(model), name))
-        setattr(model, name, MethodType(convert_outputs_to_fp32(method), model))  # a deep copy binds it anew
+        autocast = torch.autocast(model.device.type, torch.bfloat16)
+        function = convert_outputs_to_fp32(autocast(getattr(type(model), name)))
+        # A deep copy of the model binds a method to the copy. A closure would go on calling the original.
+        setattr(model, name, MethodType(function, model))

@@ -1,18 +1,17 @@
-"""Built engines on disk. Whatever goes wrong with the cache, the engine is built again."""
+"""A disk cache of built engines. Whatever goes wrong with the cache, the engine is built again."""
 
 import hashlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from huggingface_hub import cached_assets_path, constants
+from huggingface_hub import constants
 from torch import nn
 
 from ..outputs.files import replacing_file
@@ -20,54 +19,81 @@ from .memory import as_bytes
 
 Arrays = dict[str, np.ndarray]
 
-_MAX_BYTES = 4 << 30
+MAX_CACHE_BYTES = 4 * 2**30
 
 
-@cache
-def _own_code() -> list[str]:
-    """The package's version stays the same between commits, so the code that builds engines stands for it."""
-    files = (file for name in ("models", "convert", "speed") for file in Path(__file__).parents[1].glob(f"{name}/*.py"))
-    return [hashlib.sha256(file.read_bytes()).hexdigest() for file in sorted(files)]
+def load_or_build(build: Callable[[], Arrays], key: Sequence[object], libraries: Sequence[str]) -> Arrays:
+    """Return the cached result of `build`, or call it and cache the result.
+
+    `key` holds all that `build` reads: modules, tensors and options. `libraries` are those that it calls.
+    """
+    versions = [version(name) for name in ("torch", "transformers", *libraries)]
+    # Not `hardware.cache_folder`: a read-only cache can still be read, and a temporary one would never be read again.
+    folder = Path(constants.HF_ASSETS_CACHE, "hf_vit_igpt", "engines").expanduser()
+    file = folder / f"{_fingerprint(_source_hashes(), versions, *key)}.npz"
+    arrays = _read_entry(file)
+    if arrays is None:
+        arrays = build()
+        with suppress(OSError, ValueError):  # a full or read-only disk
+            _write_entry(file, arrays)
+            _evict_least_recently_used(folder)
+    return arrays
 
 
-def fingerprint(*parts: Any) -> str:
-    """Of modules, tensors and plain values."""
-    digest = hashlib.sha256()
-    for part in parts:
-        if isinstance(part, nn.Module):
-            config = part.config.to_dict() if hasattr(part, "config") else {}  # type: ignore[operator,union-attr]
-            settings = json.dumps(config | {"_name_or_path": None}, default=repr)
-            digest.update(fingerprint(repr(part), settings, *part.parameters(), *part.buffers()).encode())
-        elif isinstance(part, torch.Tensor):
-            digest.update(repr((part.shape, part.dtype)).encode())
-            digest.update(as_bytes(part))
-        else:
-            digest.update(repr(part).encode())
-    return digest.hexdigest()
+def _read_entry(file: Path) -> Arrays | None:
+    """Return None if the file is missing, damaged, or another entry's."""
+    try:
+        with np.load(file) as saved:  # the zip format checks each array's CRC
+            arrays = dict(saved)
+        contents = arrays.pop("contents").tolist()
+    except Exception:  # NumPy and zipfile raise many kinds of error for a damaged file
+        return None
+    if contents != [file.stem, *arrays]:
+        return None
+    with suppress(OSError):
+        file.touch()  # marks it as recently used
+    return arrays
 
 
-def _make_room(folder: Path) -> None:
-    total = 0
-    for file in sorted(folder.glob("*.npz"), key=os.path.getmtime, reverse=True):
-        if (total := total + file.stat().st_size) > _MAX_BYTES:
+def _write_entry(file: Path, arrays: Arrays) -> None:
+    with replacing_file(file) as partial:
+        np.savez(partial, allow_pickle=False, contents=[file.stem, *arrays], **arrays)
+
+
+def _evict_least_recently_used(folder: Path) -> None:
+    total_bytes = 0
+    for file in sorted(folder.rglob("*.npz"), key=os.path.getmtime, reverse=True):
+        total_bytes += file.stat().st_size
+        if total_bytes > MAX_CACHE_BYTES:
             file.unlink()
 
 
-def cached(build: Callable[[], Arrays], libraries: tuple[str, ...], *key: Any) -> Arrays:
-    """`key` holds all that `build` reads: weights, options and inputs."""
-    name = fingerprint(_own_code(), [version(each) for each in ("torch", "transformers", *libraries)], *key)
+@cache
+def _source_hashes() -> list[str]:
+    """Hash the code that builds engines, since the package's version stays the same between commits."""
+    package = Path(__file__).parents[1]
+    files = [file for name in ("models", "convert", "speed") for file in package.glob(f"{name}/*.py")]
+    return [hashlib.sha256(file.read_bytes()).hexdigest() for file in sorted(files)]
 
-    def place() -> Path:
-        return cached_assets_path("hf_vit_igpt", "engines", assets_dir=constants.HF_ASSETS_CACHE) / f"{name}.npz"
 
-    with suppress(Exception), np.load(place()) as saved:  # the zip format checks each array's CRC
-        if (arrays := dict(saved)).pop("contents").tolist() == [name, *arrays]:
-            with suppress(OSError):
-                place().touch()
-            return arrays
-    arrays = build()
-    with suppress(OSError, ValueError):
-        with replacing_file(place()) as partial:
-            np.savez(partial, allow_pickle=False, contents=[name, *arrays], **arrays)
-        _make_room(place().parent)
-    return arrays
+def _fingerprint(*values: object) -> str:
+    """Hash modules, tensors and plain values."""
+    digest = hashlib.sha256()
+    for value in values:
+        if isinstance(value, nn.Module):
+            module_hash = _fingerprint(repr(value), _config_text(value), *value.parameters(), *value.buffers())
+            digest.update(module_hash.encode())
+        elif isinstance(value, torch.Tensor):
+            digest.update(repr((value.shape, value.dtype)).encode())
+            digest.update(as_bytes(value))
+        else:
+            digest.update(repr(value).encode())
+    return digest.hexdigest()
+
+
+def _config_text(module: nn.Module) -> str:
+    """The module's config without its path, so that a model keeps its engines when it is moved."""
+    config = getattr(module, "config", None)
+    if config is None:
+        return ""
+    return json.dumps(config.to_dict() | {"_name_or_path": None}, default=repr)

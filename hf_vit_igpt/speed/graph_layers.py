@@ -1,17 +1,20 @@
-"""The layers of `models/layers.py` as ONNX nodes, in float32 or with int8 matrix products."""
+"""The layers of `models/layers.py` as ONNX nodes, in float32 or with dynamically quantized int8 matrix products."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..convert.runtime import onnxruntime
 from ..hardware import int8_overflows
-from .cache import cached
+from ..models.layers import Block, LayerScale
+from .cache import load_or_build
 from .graph import Graph, start_session
 from .memory import release_memory
 
+# The operator and its attributes, by transformers' name.
 _ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "gelu": ("Gelu", {}),
     "gelu_new": ("FastGelu", {}),
@@ -23,99 +26,125 @@ _ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def has_activation(name: str) -> bool:
+def supports_activation(name: str) -> bool:
     return name in _ACTIVATIONS
 
 
-def _largest_weight() -> int:
-    return 64 if int8_overflows() else 127
+def build_session(
+    make_graph: Callable[[], Graph], int8: bool, cache_key: Sequence[object], num_threads: int
+) -> onnxruntime.InferenceSession:
+    """Only int8 graphs are cached, because a float32 one is written faster than it is read from disk."""
+    if int8:
+        key = [*cache_key, int8_overflows()]
+        arrays = load_or_build(lambda: make_graph().serialize(), key, libraries=["onnx"])
+    else:
+        arrays = make_graph().serialize()
+    session = start_session(arrays, num_threads)
+    del arrays
+    release_memory()
+    return session
 
 
-def _in_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Whole numbers, (inputs, outputs), and each output's step."""
-    steps = weight.abs().amax(1).clamp(min=1e-12) / _largest_weight()
-    return (weight.T / steps).round().to(torch.int8), steps
+def _quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """From (outputs, inputs) floats to (inputs, outputs) integers, and a scale for each output channel."""
+    max_integer = 64 if int8_overflows() else 127
+    scales = weight.abs().amax(1).clamp(min=1e-12) / max_integer
+    return (weight.T / scales).round().to(torch.int8), scales
 
 
 class LayerGraph(Graph):
-    """Tokens are (batch, tokens, width) throughout.
+    """Hidden states are (batch, tokens, width) throughout.
 
-    With `shared_step`, tokens of like size are rounded to int8 by one step for the whole call, which is faster. Such a
-    call must hold one image whose tokens all see each other, or results would depend on what they must not.
+    In int8, each token has its own activation scale. With `per_tensor_scale`, most layers use one scale for the whole
+    call, which is faster. Such a call must hold a single image without a causal mask. Otherwise the rounding of a
+    token would depend on other images, or on later tokens.
     """
 
-    def __init__(self, activation: str, int8: bool, shared_step: bool = False) -> None:
+    def __init__(self, activation: str, int8: bool, per_tensor_scale: bool = False) -> None:
         super().__init__()
-        self.activation, self.int8, self.shared_step = activation, int8, shared_step
-        self.outputs: list[str] = []
-
-    @classmethod
-    def session(cls, model: nn.Module, int8: bool, *options: Any, num_threads: int) -> Any:
-        """For a subclass, which takes these arguments. A float32 graph is written faster than it is read from disk."""
-
-        def build() -> dict[str, np.ndarray]:
-            graph = cls(model, int8, *options)  # type: ignore[arg-type]
-            return graph.arrays(graph.outputs)
-
-        key = cls.__name__, model, options, int8_overflows()
-        session = start_session(cached(build, ("onnx",), *key) if int8 else build(), num_threads)
-        release_memory()
-        return session
+        self.activation = activation
+        self.int8 = int8
+        self.per_tensor_scale = per_tensor_scale
 
     def norm(self, hidden: str, layer: Any) -> str:
         if isinstance(layer, nn.LayerNorm):
-            return self("LayerNormalization", hidden, layer.weight, layer.bias, epsilon=layer.eps)
-        return self("RMSNormalization", hidden, layer.weight, epsilon=layer.eps)
+            return self.node("LayerNormalization", hidden, layer.weight, layer.bias, epsilon=layer.eps)
+        return self.node("RMSNormalization", hidden, layer.weight, epsilon=layer.eps)
 
-    def linear(self, hidden: str, layer: Any, scale: nn.Module | None = None, spiky: bool = False) -> str:
-        """A LayerScale that follows is folded into the weights."""
-        factors = getattr(scale, "weight", torch.ones(layer.out_features))
-        weight = layer.weight * factors[:, None] if hasattr(scale, "weight") else layer.weight
-        bias = None if layer.bias is None else layer.bias * factors
-        if self.int8 and self.shared_step and not spiky:
-            return self("DynamicQuantizeMatMul", hidden, *_in_int8(weight), None, bias)
-        product = self._product_by_token(hidden, weight) if self.int8 else self("MatMul", hidden, weight.T)
-        return product if bias is None else self("Add", product, bias)
+    def linear(
+        self, hidden: str, layer: nn.Linear, layer_scale: nn.Module | None = None, has_outliers: bool = False
+    ) -> str:
+        """A `LayerScale` that follows the layer is folded into its weights."""
+        weight: Tensor = layer.weight
+        bias: Tensor | None = layer.bias
+        if isinstance(layer_scale, LayerScale):
+            weight = weight * layer_scale.weight[:, None]
+            bias = None if bias is None else bias * layer_scale.weight
+        if self.int8 and self.per_tensor_scale and not has_outliers:
+            integer_weight, weight_scales = _quantize_weight(weight)
+            return self.node("DynamicQuantizeMatMul", hidden, integer_weight, weight_scales, None, bias)
+        product = self._per_token_matmul(hidden, weight) if self.int8 else self.node("MatMul", hidden, weight.T)
+        return product if bias is None else self.node("Add", product, bias)
 
-    def _product_by_token(self, hidden: str, weight: Tensor) -> str:
-        whole_weight, steps = _in_int8(weight)
-        rows = self("Flatten", hidden, axis=2)  # (batch * tokens, width)
-        highest, lowest = (self(name, rows, [1], keepdims=0) for name in ("ReduceMax", "ReduceMin"))
-        row_steps = self("Mul", self("Max", highest, self("Neg", lowest), 1e-12), 1 / 127)
-        middle = np.array(128, np.uint8)
-        whole_rows = self("QuantizeLinear", rows, row_steps, self("Expand", middle, self("Shape", row_steps)), axis=0)
-        product = self("MatMulIntegerToFloat", whole_rows, whole_weight, 1.0, steps, middle)
-        product = self("Mul", product, self("Unsqueeze", row_steps, [1]))
-        return self("Reshape", product, self("Concat", self("Shape", hidden, end=2), [len(weight)], axis=0))
+    def _per_token_matmul(self, hidden: str, weight: Tensor) -> str:
+        """An int8 product, with a symmetric scale for each token."""
+        rows = self.node("Flatten", hidden, axis=2)  # (batch * tokens, width)
+        maxima = self.node("ReduceMax", rows, [1], keepdims=0)
+        minima = self.node("ReduceMin", rows, [1], keepdims=0)
+        magnitudes = self.node("Max", maxima, self.node("Neg", minima), 1e-12)
+        row_scales = self.node("Mul", magnitudes, 1 / 127)  # (batch * tokens,)
+        zero_point = np.array(128, np.uint8)
+        zero_points = self.node("Expand", zero_point, self.node("Shape", row_scales))
+        integer_rows = self.node("QuantizeLinear", rows, row_scales, zero_points, axis=0)
 
-    def attend(self, hidden: str, block: Any, mix: Callable[[str], str]) -> str:
-        """`mix` turns the fused queries, keys and values into the heads' outputs."""
-        mixed = mix(self.linear(self.norm(hidden, block.norm1), block.attention.qkv))
-        return self("Add", hidden, self.linear(mixed, block.attention.out, block.scale1))
+        integer_weight, weight_scales = _quantize_weight(weight)
+        product = self.node("MatMulIntegerToFloat", integer_rows, integer_weight, 1.0, weight_scales, zero_point)
+        product = self.node("Mul", product, self.node("Unsqueeze", row_scales, [1]))
+        output_shape = self.node("Concat", self.node("Shape", hidden, end=2), [len(weight)], axis=0)
+        return self.node("Reshape", product, output_shape)  # (batch, tokens, outputs)
 
-    def attend_from_first(self, hidden: str, block: Any, bias: str | None) -> str:
-        """The first token's output alone.
+    def attention(self, hidden: str, block: Block, attend: Callable[[str], str]) -> str:
+        """The first half of a block. `attend` turns the fused queries, keys and values into the heads' outputs."""
+        qkv = self.linear(self.norm(hidden, block.norm1), block.attention.qkv)  # (batch, tokens, 3 * width)
+        update = self.linear(attend(qkv), block.attention.out, block.scale1)
+        return self.node("Add", hidden, update)
 
-        With one query, the key matrix can be applied to that query and the value matrix to the weighted mean of the
-        tokens, so no matrix meets every token. The keys' bias shifts all scores alike, and drops out.
+    def first_token_attention(self, hidden: str, block: Block, score_bias: str | None) -> str:
+        """`attention` for the first token alone, (batch, 1, width).
+
+        With one query, the key matrix can be applied to that query, and the value matrix to the weighted mean of the
+        tokens. So no weight matrix is applied to every token. The keys' bias shifts all scores alike, and drops out.
         """
-        attention = block.attention
+        qkv = block.attention.qkv
+        num_heads = block.attention.num_heads
         # Each is (heads, head width, width).
-        query, key, value = attention.qkv.weight.unflatten(0, (3, attention.num_heads, -1))
-        biases = torch.zeros(attention.qkv.out_features) if attention.qkv.bias is None else attention.qkv.bias
-        query_bias, _, value_bias = biases.chunk(3)
-        normed = self.norm(hidden, block.norm1)
-        asked = self("Add", self("MatMul", self("Slice", normed, [0], [1], [1]), query.flatten(0, 1).T), query_bias)
-        asked = self("Reshape", asked, [0, attention.num_heads, 1, -1])
-        sought = self("Squeeze", self("MatMul", asked, key), [2])  # (batch, heads, width)
-        scores = self("FusedMatMul", sought, normed, transB=1, alpha=key.shape[1] ** -0.5)  # (batch, heads, tokens)
-        means = self("MatMul", self("Softmax", scores if bias is None else self("Add", scores, bias)), normed)
-        mixed = self("Reshape", self("MatMul", self("Unsqueeze", means, [2]), value.mT), [0, 1, -1])
-        attended = self.linear(self("Add", mixed, value_bias), attention.out, block.scale1)
-        return self("Add", self("Slice", hidden, [0], [1], [1]), attended)
+        query_weight, key_weight, value_weight = qkv.weight.unflatten(0, (3, num_heads, -1))
+        qkv_bias = torch.zeros(qkv.out_features) if qkv.bias is None else qkv.bias
+        query_bias, _, value_bias = qkv_bias.chunk(3)
+        head_width = key_weight.shape[1]
 
-    def feed_forward(self, hidden: str, block: Any) -> str:
+        normed = self.norm(hidden, block.norm1)
+        query = self.node("MatMul", self._first_token(normed), query_weight.flatten(0, 1).T)
+        query = self.node("Add", query, query_bias)
+        query = self.node("Reshape", query, [0, num_heads, 1, -1])  # (batch, heads, 1, head width)
+        query = self.node("Squeeze", self.node("MatMul", query, key_weight), [2])  # (batch, heads, width)
+        scores = self.node("FusedMatMul", query, normed, transB=1, alpha=head_width**-0.5)  # (batch, heads, tokens)
+        if score_bias is not None:
+            scores = self.node("Add", scores, score_bias)
+        means = self.node("MatMul", self.node("Softmax", scores), normed)  # (batch, heads, width)
+        values = self.node("MatMul", self.node("Unsqueeze", means, [2]), value_weight.mT)
+        values = self.node("Add", self.node("Reshape", values, [0, 1, -1]), value_bias)  # (batch, 1, width)
+        update = self.linear(values, block.attention.out, block.scale1)
+        return self.node("Add", self._first_token(hidden), update)
+
+    def _first_token(self, hidden: str) -> str:
+        return self.node("Slice", hidden, [0], [1], [1])  # starts, ends, axes
+
+    def feed_forward(self, hidden: str, block: Block) -> str:
+        """The second half of a block."""
         operator, attributes = _ACTIVATIONS[self.activation]
-        inner = self(operator, self.linear(self.norm(hidden, block.norm2), block.mlp.fc1), **attributes)
+        inner = self.linear(self.norm(hidden, block.norm2), block.mlp.fc1)
+        inner = self.node(operator, inner, **attributes)
         # Here a few tokens of a trained ViT are far larger than the rest.
-        return self("Add", hidden, self.linear(inner, block.mlp.fc2, block.scale2, spiky=True))
+        update = self.linear(inner, block.mlp.fc2, block.scale2, has_outliers=True)
+        return self.node("Add", hidden, update)

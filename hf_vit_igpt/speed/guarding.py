@@ -1,6 +1,6 @@
-"""What keeps a fast path honest: it declines blocks that it does not know, and must agree with the plain model."""
+"""Checks on an engine: it must know every layer that it replaces, and its outputs must match the plain model's."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,85 +13,109 @@ from ..models.base_config import height_and_width
 from ..models.base_model import VisionPreTrainedModel
 from ..models.layers import MLP, Block, DropPath, LayerScale, RMSNorm, SelfAttention
 
-# All that the ONNX graphs and token merging can stand in for. A part of any other name or class is declined.
-_KNOWN_PARTS: dict[str, tuple[type, ...]] = {
+# The layers of a block that the ONNX graphs and token merging implement, by name and class.
+_SUPPORTED_LAYERS: dict[str, tuple[type, ...]] = {
     "": (Block,),
+    "norm1": (nn.LayerNorm, RMSNorm),
     "attention": (SelfAttention,),
+    "attention.qkv": (nn.Linear,),
+    "attention.query_norm": (nn.Identity,),
+    "attention.key_norm": (nn.Identity,),
+    "attention.out": (nn.Linear,),
+    "scale1": (nn.Identity, LayerScale),
+    "norm2": (nn.LayerNorm, RMSNorm),
     "mlp": (MLP,),
+    "mlp.fc1": (nn.Linear,),
+    "mlp.fc2": (nn.Linear,),
+    "scale2": (nn.Identity, LayerScale),
     "dropout": (nn.Dropout,),
     "drop_path": (DropPath,),
-    **dict.fromkeys(("norm1", "norm2"), (nn.LayerNorm, RMSNorm)),
-    **dict.fromkeys(("scale1", "scale2"), (nn.Identity, LayerScale)),
-    **dict.fromkeys(("attention.query_norm", "attention.key_norm"), (nn.Identity,)),
-    **dict.fromkeys(("attention.qkv", "attention.out", "mlp.fc1", "mlp.fc2"), (nn.Linear,)),
 }
-_MAX_PATCHES_A_SIDE, _MAX_PIXELS = 16, 128
+_MAX_PROBE_PATCHES_A_SIDE = 16
+_MAX_PROBE_PIXELS = 128
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return any(part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part) for part in module.modules())
+    """Whether any of its layers has a forward hook, or a `forward` that replaces that of its class."""
+    return any(each._forward_hooks or each._forward_pre_hooks or "forward" in vars(each) for each in module.modules())
 
 
-def unknown_part(backbone: Any) -> str | None:
-    """Of the blocks, in words."""
+def find_unsupported_layer(backbone: VisionPreTrainedModel) -> str | None:
+    """Describe the first thing in the blocks that only PyTorch can run, or return None."""
     if has_hooks(backbone.blocks):
         return "a forward hook"
-    if getattr(backbone.config, "rotary_base", None) and backbone.main_input_name != "input_ids":
+    is_igpt = backbone.main_input_name == "input_ids"  # its sampler implements rotary positions
+    if getattr(backbone.config, "rotary_base", None) and not is_igpt:
         return "rotary positions"
-    known = _KNOWN_PARTS | {"mlp.activation": (type(ACT2FN[backbone.config.hidden_act]),)}
-    for name, part in (each for block in backbone.blocks for each in block.named_modules()):
-        if type(part) not in known.get(name, ()):
-            return f"{type(part).__name__} as {name or 'a block'}"
+    activation = ACT2FN[backbone.config.hidden_act]
+    supported = _SUPPORTED_LAYERS | {"mlp.activation": (type(activation),)}
+    for block in backbone.blocks:
+        for name, layer in block.named_modules():
+            if type(layer) not in supported.get(name, ()):
+                return f"{type(layer).__name__} as {name or 'a block'}"
     return None
 
 
 class UnlessHooked:
-    """A fast path that gives way to the plain one while `watched` has a hook, which it would not call."""
+    """Calls `fast`, or `plain` while `watched` has a hook, because an engine would not call the hook."""
 
-    def __init__(self, fast: Any, plain: Callable[..., Tensor], watched: nn.Module) -> None:
-        self.fast, self.plain, self.watched = fast, plain, watched
+    def __init__(self, fast: Callable[..., Tensor], plain: Callable[..., Tensor], watched: nn.Module) -> None:
+        self.fast = fast
+        self.plain = plain
+        self.watched = watched
 
     def __call__(self, *inputs: Any, **options: Any) -> Tensor:
-        return (self.plain if has_hooks(self.watched) else self.fast)(*inputs, **options)
-
-
-def _probe(model: VisionPreTrainedModel) -> Tensor:
-    config, generator = model.config, torch.Generator().manual_seed(0)
-    if model.main_input_name == "input_ids":
-        count = config.num_pixels if config.reads_neighbours else min(_MAX_PIXELS, config.num_pixels)
-        return torch.randint(config.num_colors, (1, count), generator=generator)
-    size = [min(side, _MAX_PATCHES_A_SIDE * config.patch_size) for side in height_and_width(config.image_size)]
-    blotches = torch.randn(1, config.num_channels, 8, 8, generator=generator)  # more like a photo than noise is
-    return F.interpolate(blotches, size, mode="bilinear")
+        function = self.plain if has_hooks(self.watched) else self.fast
+        return function(*inputs, **options)
 
 
 @torch.no_grad()
-def disagreement(optimized: VisionPreTrainedModel, is_lossy: bool, is_merging: bool) -> str | None:
-    """How far the fast paths are from the model's own modules on a probe input, if that is too far.
-
-    A merged patch has its partner's features, so merging answers only for the pooled output.
-    """
-    judged = "pooler_output" if is_merging else "last_hidden_state"
-    backbone, probe = optimized.base_model, _probe(optimized).to(optimized.device)
-    engine, backbone.engine = backbone.engine, None
-    expected = backbone(probe, pooled_only=True, return_dict=True)[judged]
-    sampler = getattr(optimized, "sampler", None)
+def probe_block_engines(model: VisionPreTrainedModel, is_lossy: bool, is_merging: bool) -> str | None:
+    """Run the backbone's engine and the sampler beside the plain blocks. Describe a mismatch, or return None."""
+    backbone = model.base_model
+    engine = getattr(backbone, "engine", None)
+    if engine is None:
+        return None
+    probe = _make_probe_input(model).to(model.device)
+    found = dict(backbone(probe, pooled_only=True, return_dict=True))
+    backbone.engine = None
+    expected = dict(backbone(probe, pooled_only=True, return_dict=True))
     backbone.engine = engine
-    pairs = [(backbone(probe, pooled_only=True, return_dict=True)[judged], expected)]
+
+    sampler = getattr(model, "sampler", None)
     if sampler is not None:
-        logits, positions = sampler.fast.logits(probe)
-        pairs.append((logits, optimized.lm_head(expected[:, positions])))
-    return difference(pairs, is_lossy)
+        found["logits"], positions = sampler.fast.logits(probe)
+        expected["logits"] = model.lm_head(expected["last_hidden_state"][:, positions])
+    return describe_mismatch(found, expected, is_lossy, is_merging)
 
 
-def difference(pairs: Iterable[tuple[Tensor, Tensor]], is_lossy: bool) -> str | None:
-    """Between what a fast path found and what the plain model gives, if it is too large."""
-    for found, wanted in pairs:
-        error, size = (found - wanted).float(), wanted.float()
-        if is_lossy or wanted.dtype != torch.float32:
-            is_near = error.norm() <= LOSSY_TOLERANCE * size.norm()
+def _make_probe_input(model: VisionPreTrainedModel) -> Tensor:
+    config = model.config
+    generator = torch.Generator().manual_seed(0)
+    if model.main_input_name == "input_ids":
+        num_pixels = config.num_pixels if config.reads_neighbours else min(_MAX_PROBE_PIXELS, config.num_pixels)
+        return torch.randint(config.num_colors, (1, num_pixels), generator=generator)
+    max_side = _MAX_PROBE_PATCHES_A_SIDE * config.patch_size
+    size = [min(side, max_side) for side in height_and_width(config.image_size)]
+    # Enlarged noise is smooth, and so more like a photo than white noise is.
+    noise = torch.randn(1, config.num_channels, 8, 8, generator=generator)
+    return F.interpolate(noise, size, mode="bilinear")
+
+
+def describe_mismatch(
+    found: Mapping[str, Tensor], expected: Mapping[str, Tensor], is_lossy: bool, is_merging: bool
+) -> str | None:
+    """Compare an engine's named outputs with the plain model's. Describe too large a difference, or return None."""
+    # A merged patch gets the features of its group, and rounding changes which patches merge. Single tokens may
+    # therefore differ widely, so token merging is judged by the pooled output alone.
+    names = ["pooler_output"] if is_merging else list(expected)
+    for name in names:
+        reference = expected[name].float()
+        error = found[name].float() - reference
+        if is_lossy or expected[name].dtype != torch.float32:
+            is_close = error.norm() <= LOSSY_TOLERANCE * reference.norm()
         else:
-            is_near = error.abs().max() <= TOLERANCE * max(1.0, float(size.abs().max()))
-        if not is_near:
+            is_close = error.abs().max() <= TOLERANCE * max(1.0, float(reference.abs().max()))
+        if not is_close:
             return f"its outputs differ from the plain model's by {float(error.abs().max()):.2g} on a probe input"
     return None

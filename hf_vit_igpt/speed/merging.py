@@ -1,88 +1,128 @@
 """Token merging (Bolya et al., 2023): a few blocks average the pairs of patches whose keys are most alike.
 
-Patches take turns as sources and targets. A merged token stands for several patches, so attention adds the log of that
-number to its scores. The same steps are written for PyTorch and for the ONNX graph.
+Patches are alternately sources and targets, and a source may merge into its most similar target. A merged token stands
+for several patches, so attention adds the log of that number to its scores. The same steps are written here for
+PyTorch and for the ONNX graph.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from onnx import TensorProto
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..models.layers import Block
 from .graph import Graph
 
-_END = torch.iinfo(torch.int64).max
-# How far up the stack, and the fraction of the patches that leaves there. Merging in every block costs more to run.
-_STAGES = ((0.3, 0.2), (0.6, 0.25))
+_SLICE_END = torch.iinfo(torch.int64).max
+# From a relative depth to the fraction of the patches that is merged there. Merging in every block costs more to run.
+_SCHEDULE = {0.3: 0.2, 0.6: 0.25}
 
 
-class Merging(NamedTuple):
-    first: int  # the class token and the registers come before this, and are never merged
-    num_needed: int | None  # what the classifier asks of the blocks; other calls are not merged
+@dataclass(frozen=True)
+class Merging:
+    num_prefix_tokens: int  # the class token and the registers, which are never merged
+    num_needed: int | None  # the tokens that the classifier asks of the blocks; other calls are not merged
 
 
 def merge_counts(num_patches: int, depth: int) -> list[int]:
-    """The tokens that each block drops. The last drops none."""
+    """How many tokens each block removes. The last block removes none."""
     counts = [0] * depth
-    for height, fraction in _STAGES if depth > 1 else ():
-        index = min(int(height * depth), depth - 2)
-        counts[index] = min(counts[index] + int(fraction * num_patches), (num_patches - sum(counts[:index])) // 2)
+    if depth < 2:
+        return counts
+    for relative_depth, fraction in _SCHEDULE.items():
+        index = min(int(relative_depth * depth), depth - 2)
+        num_left = num_patches - sum(counts[:index])
+        counts[index] = min(counts[index] + int(fraction * num_patches), num_left // 2)
     return counts
 
 
-def assignment(keys: Tensor, first: int, count: int) -> Tensor:
-    """From (batch, tokens, head width): ones where a token goes, (batch, tokens - count, tokens). The `first` stay."""
-    keys, places = F.normalize(keys, dim=-1), torch.arange(int(keys.shape[1]), device=keys.device)
-    likeness, nearest = (keys[:, first::2] @ keys[:, first + 1 :: 2].mT).max(-1)  # (batch, sources)
-    order = likeness.topk(int(likeness.shape[1])).indices
-    leaving, staying = first + 2 * order[:, :count], first + 2 * order[:, count:]
-    owners = places.expand(keys.shape[0], -1)
-    kept = torch.cat([owners[:, :first], staying, owners[:, first + 1 :: 2]], dim=1)
-    owners = owners.scatter(1, leaving, first + 1 + 2 * nearest.gather(1, order[:, :count]))
-    return (kept[:, :, None] == owners[:, None]).to(keys.dtype)
+def match_tokens(keys: Tensor, num_prefix_tokens: int, count: int) -> Tensor:
+    """Choose `count` tokens to merge into others, by their keys, (batch, tokens, head width).
+
+    Returns an assignment matrix, (batch, tokens - count, tokens), whose rows have a one for each token that they hold.
+    """
+    batch_size = keys.shape[0]
+    first_source = num_prefix_tokens
+    first_target = num_prefix_tokens + 1
+    keys = F.normalize(keys, dim=-1)
+    cosines = keys[:, first_source::2] @ keys[:, first_target::2].mT  # (batch, sources, targets)
+    best_cosines, best_targets = cosines.max(-1)  # (batch, sources)
+    # `int` keeps the number of tokens constant in a traced graph.
+    order = best_cosines.topk(int(best_cosines.shape[1])).indices
+    merged_sources = order[:, :count]
+    kept_sources = order[:, count:]
+
+    indices = torch.arange(int(keys.shape[1]), device=keys.device).expand(batch_size, -1)  # (batch, tokens)
+    kept = torch.cat([indices[:, :first_source], first_source + 2 * kept_sources, indices[:, first_target::2]], dim=1)
+    merged_targets = best_targets.gather(1, merged_sources)
+    destinations = indices.scatter(1, first_source + 2 * merged_sources, first_target + 2 * merged_targets)
+    return (kept[:, :, None] == destinations[:, None]).to(keys.dtype)
 
 
-def run_merging(blocks: Any, hidden: Tensor, first: int, num_needed: int | None) -> Tensor:
-    """The first `num_needed` tokens' outputs or, without that, all: each patch gets that of its merged token."""
-    sizes: Tensor | None = None  # (batch, tokens, 1)
-    steps = []
-    for block, count in zip(blocks, merge_counts(int(hidden.shape[1]) - first, len(blocks)), strict=True):
-        attention = block.attention
-        query, key, value = attention.project(block.norm1(hidden))
+def match_tokens_in_graph(graph: Graph, keys: str, num_prefix_tokens: int, count: str) -> str:
+    """`match_tokens` as ONNX nodes."""
+    node = graph.node
+    first_source = num_prefix_tokens
+    first_target = num_prefix_tokens + 1
+
+    def every_other(tokens: str, start: int) -> str:
+        return node("Slice", tokens, [start], [_SLICE_END], [1], [2])  # starts, ends, axes, steps
+
+    def token_indices(indices: str, start: int) -> str:
+        return node("Add", node("Mul", indices, 2), start)
+
+    keys = node("LpNormalization", keys)
+    sources = every_other(keys, first_source)
+    targets = every_other(keys, first_target)
+    cosines = node("FusedMatMul", sources, targets, transB=1)  # (batch, sources, targets)
+    best_cosines = node("ReduceMax", cosines, [2], keepdims=0)
+    best_targets = node("ArgMax", cosines, axis=2, keepdims=0)
+    _, order = graph.multi_output_node(2, "TopK", best_cosines, node("Shape", cosines, start=1, end=2))
+    merged_sources = node("Slice", order, [0], count, [1])
+    kept_sources = node("Slice", order, count, [_SLICE_END], [1])
+
+    num_tokens = node("Gather", node("Shape", keys), 1)
+    indices = node("Expand", node("Range", 0, num_tokens, 1), node("Shape", keys, end=2))  # (batch, tokens)
+    prefix = node("Slice", indices, [0], [first_source], [1])
+    kept = node("Concat", prefix, token_indices(kept_sources, first_source), every_other(indices, first_target), axis=1)
+    merged_targets = node("GatherElements", best_targets, merged_sources, axis=1)
+    destinations = node(
+        "ScatterElements",
+        indices,
+        token_indices(merged_sources, first_source),
+        token_indices(merged_targets, first_target),
+        axis=1,
+    )
+    assignment = node("Equal", node("Unsqueeze", kept, [2]), node("Unsqueeze", destinations, [1]))
+    return node("Cast", assignment, to=TensorProto.FLOAT)
+
+
+def run_blocks_with_merging(blocks: Sequence[Block], hidden: Tensor, merging: Merging) -> Tensor:
+    """Return the outputs of the first `num_needed` tokens. If all are needed, each patch gets that of its group."""
+    num_needed = merging.num_needed
+    counts = merge_counts(int(hidden.shape[1]) - merging.num_prefix_tokens, len(blocks))
+    sizes: Tensor | None = None  # the number of patches in each token, (batch, tokens, 1)
+    assignments = []
+    for block, count in zip(blocks, counts, strict=True):
+        query, key, value = block.attention.project(block.norm1(hidden))  # (batch, heads, tokens, head width)
         if block is blocks[-1]:
-            hidden, query = hidden[:, :num_needed], query[:, :, :num_needed]
-        bias = None if sizes is None else sizes.log().mT[:, None].to(query.dtype)
-        mixed = F.scaled_dot_product_attention(query, key, value, bias)
-        hidden = hidden + block.scale1(attention.out(mixed.transpose(1, 2).flatten(2)))
+            hidden = hidden[:, :num_needed]
+            query = query[:, :, :num_needed]
+        score_bias = None if sizes is None else sizes.log().mT[:, None].to(query.dtype)  # (batch, 1, 1, tokens)
+        attended = F.scaled_dot_product_attention(query, key, value, score_bias)
+        hidden = hidden + block.scale1(block.attention.out(attended.transpose(1, 2).flatten(2)))
         if count:
             with torch.autocast(hidden.device.type, enabled=False):  # bf16 would tie most of the cosines
-                steps.append(assignment(key.to(hidden.dtype).mean(1), first, count))
-                weights = steps[-1] if sizes is None else steps[-1] * sizes.mT
+                assignment = match_tokens(key.to(hidden.dtype).mean(1), merging.num_prefix_tokens, count)
+                assignments.append(assignment)
+                weights = assignment if sizes is None else assignment * sizes.mT
                 sizes = weights.sum(-1, keepdim=True)
-                hidden = weights / sizes @ hidden
+                hidden = (weights / sizes) @ hidden  # (batch, tokens - count, width)
         hidden = block.feed_forward(hidden)
-    for step in reversed(steps) if num_needed is None else ():
-        hidden = step.mT @ hidden
+    if num_needed is None:
+        for assignment in reversed(assignments):
+            hidden = assignment.mT @ hidden
     return hidden
-
-
-def assignment_in_graph(g: Graph, keys: str, first: int, count: str) -> str:
-    """`assignment` as nodes."""
-
-    def part(tokens: str, start: int) -> str:
-        return g("Slice", tokens, [start], [_END], [1], [2])
-
-    def places(indices: str, start: int) -> str:
-        return g("Add", g("Mul", indices, 2), start)
-
-    keys = g("LpNormalization", keys)
-    cosines = g("FusedMatMul", part(keys, first), part(keys, first + 1), transB=1)  # (batch, sources, targets)
-    _, order = g.several(2, "TopK", g("ReduceMax", cosines, [2], keepdims=0), g("Shape", cosines, start=1, end=2))
-    leaving, staying = g("Slice", order, [0], count, [1]), g("Slice", order, count, [_END], [1])
-    nearest = g("GatherElements", g("ArgMax", cosines, axis=2, keepdims=0), leaving, axis=1)
-    owners = g("Expand", g("Range", 0, g("Gather", g("Shape", keys), 1), 1), g("Shape", keys, end=2))
-    kept = g("Concat", g("Slice", owners, [0], [first], [1]), places(staying, first), part(owners, first + 1), axis=1)
-    owners = g("ScatterElements", owners, places(leaving, first), places(nearest, first + 1), axis=1)
-    return g("Cast", g("Equal", g("Unsqueeze", kept, [2]), g("Unsqueeze", owners, [1])), to=TensorProto.FLOAT)

@@ -1,158 +1,209 @@
-"""Any module's `forward`, run by OpenVINO. Each kind of call is traced when it first comes."""
+"""Any module's `forward`, run by OpenVINO. A graph is traced for each call signature, when that is first seen."""
 
 import inspect
 import logging
 from collections.abc import Sequence
+from dataclasses import dataclass
 from threading import RLock
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..convert.checking import calibration_inputs
-from ..convert.to_openvino import Call, as_arrays, core, import_silently, quantized, traced
+from ..convert.to_openvino import TracedFunction, get_core, import_without_telemetry, quantize, serialize, trace
 from ..hardware import int8_overflows
-from .cache import cached
-from .guarding import difference, has_hooks
-from .memory import paged, release_memory
+from .cache import Arrays, load_or_build
+from .guarding import describe_mismatch, has_hooks
+from .memory import memory_mapped_copies, release_memory
 from .merging import Merging
 
 logger = logging.getLogger(__name__)
 
-_MAX_GRAPHS = 3  # each holds the weights
-_MAX_FREE_PIXELS = 2048**2  # a graph checks no limits, so the model's own code gets larger images
-_VALUES_PER_CALL = 1 << 21  # of input; more would take memory and gain no speed
-_INSIDES = ("output_hidden_states", "output_attentions")
+_MAX_GRAPHS = 3  # each holds a copy of the weights
+_MAX_PIXELS = 2048**2  # a graph for any size checks no limits, so larger images go to the model's own code
+_MAX_INPUT_VALUES_PER_CALL = 2**21  # more would take memory and gain no speed
+_INTERMEDIATE_OUTPUT_FLAGS = ("output_hidden_states", "output_attentions")
 
 
-class Plan(NamedTuple):
-    is_lossy: bool = False  # bf16 where the CPU has it
-    calibration: Sequence[Tensor] = ()  # for int8: `pixel_values` of one image each
-    is_any_size: bool = False  # the module's code has no branch or constant that depends on the image's size
-    merging: Merging | None = None
+@dataclass(frozen=True)
+class OpenVinoOptions:
+    is_lossy: bool  # allows bf16 where the CPU has it
+    calibration: Sequence[Tensor]  # for int8: the `pixel_values` of one image each
+    is_any_size: bool  # the module's code has no branch or constant that depends on the image's size
+    merging: Merging | None
 
 
-class _Graph(NamedTuple):
-    request: Any
-    output_class: type
+@dataclass(frozen=True)
+class _CompiledGraph:
+    request: Any  # an `openvino.InferRequest`
+    weights: Tensor  # the request reads them, and does not keep them alive
+    output_class: type  # `Tensor` or a `ModelOutput`
     output_names: list[str]
 
-    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        per_call = max(1, _VALUES_PER_CALL // inputs[0][0].numel())
-        chunks = zip(*(each.detach().contiguous().split(per_call) for each in inputs), strict=True)
-        results = [self.request.infer([each.numpy() for each in chunk]).to_tuple() for chunk in chunks]
-        return [torch.cat([*map(torch.from_numpy, parts)]) for parts in zip(*results, strict=True)]
+    def __call__(self, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
+        values_per_image = inputs[0][0].numel()
+        images_per_call = max(1, _MAX_INPUT_VALUES_PER_CALL // values_per_image)
+        split_inputs = [tensor.detach().contiguous().split(images_per_call) for tensor in inputs]
+        results = []
+        for chunk in zip(*split_inputs, strict=True):
+            results.append(self.request.infer([tensor.numpy() for tensor in chunk]))
+        return {
+            name: torch.cat([torch.from_numpy(result[index]) for result in results])
+            for index, name in enumerate(self.output_names)
+        }
+
+
+def _named_outputs(output: Any) -> dict[str, Tensor]:
+    return {"output": output} if isinstance(output, Tensor) else dict(output)
 
 
 class OpenVinoForward:
-    """Stands in for `part.forward`, which still serves the calls that a graph cannot."""
+    """Replaces `module.forward`. The module's own method still serves the calls that a graph cannot."""
 
-    def __init__(self, part: nn.Module, plan: Plan) -> None:
-        self.part, self.plan, self.lock = part, plan, RLock()
-        self.graphs: dict[str, _Graph | None] = {}
-        self.weights: list[Tensor] = []  # a graph does not keep its own alive
+    def __init__(self, module: Any, options: OpenVinoOptions) -> None:
+        self.module = module
+        self.options = options
+        self.lock = RLock()
+        self.graphs: dict[str, _CompiledGraph | None] = {}  # by signature; None for one that failed its check
         self.valid_ids: set[tuple[str, int]] = set()
 
     def __reduce__(self) -> tuple[type, tuple]:
-        return type(self), (self.part, self.plan)
-
-    def _plain(self, *args: Any, **kwargs: Any) -> Any:
-        return type(self.part).forward(self.part, *args, **kwargs)
-
-    def _can_run(self, tensors: dict[str, Tensor], options: dict[str, Any]) -> bool:
-        config, inputs = getattr(self.part, "config", None), list(tensors.values())
-        return (
-            len({each.shape[:1] for each in inputs}) == 1
-            and all(each.is_cpu and each.ndim and each.numel() for each in inputs)
-            and not (torch.is_grad_enabled() and any(each.requires_grad for each in inputs))
-            and inputs[0].dtype == next(self.part.parameters()).dtype == torch.float32
-            and not (self.plan.is_any_size and inputs[0].shape[-2:].numel() > _MAX_FREE_PIXELS)
-            and all(isinstance(each, bool | str) for each in options.values())
-            and not any(options.get(name, getattr(config, name, False)) for name in _INSIDES)
-            and not any(map(has_hooks, self.part.children()))
-            and not torch.compiler.is_compiling()
-        )
+        return type(self), (self.module, self.options)  # graphs and locks cannot be copied
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(type(self.part).forward).bind(None, *args, **kwargs).arguments
-        given = {name: value for name, value in (given.pop("kwargs", {}) | given).items() if value is not None}
-        tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
-        options = {name: value for name, value in given.items() if name not in tensors}
-        if not self._can_run(tensors, options):
-            return self._plain(*args, **kwargs)
-        wants_dict = True
-        if hasattr(self.part, "config"):
-            wants_dict, options["return_dict"] = options.get("return_dict", self.part.config.return_dict), True  # type: ignore[union-attr]
-        end = -2 if self.plan.is_any_size else None
-        kind = repr(
-            [sorted(options.items()), *((name, v.ndim, v.shape[1:end], v.dtype) for name, v in tensors.items())]
-        )
+        tensors, flags = self._split_arguments(args, kwargs)
+        if not self._can_run(tensors, flags):
+            return self._plain_forward(*args, **kwargs)
+        return_dict = True
+        if hasattr(self.module, "config"):  # one graph serves both forms of output
+            return_dict = flags.get("return_dict", self.module.config.return_dict)
+            flags["return_dict"] = True
+        signature = self._signature(tensors, flags)
         with self.lock:
-            if kind not in self.graphs and len(self.graphs) < _MAX_GRAPHS:
-                self.graphs[kind] = self._checked_graph(kind, tensors, options)
+            if signature not in self.graphs and len(self.graphs) < _MAX_GRAPHS:
+                self.graphs[signature] = self._build_checked_graph(signature, tensors, flags)
                 release_memory()
-            if (graph := self.graphs.get(kind)) is None:
-                return self._plain(*args, **kwargs)
-            self._check_ids(tensors, options)
-            values = graph(list(tensors.values()))
+            graph = self.graphs.get(signature)
+            if graph is None:
+                return self._plain_forward(*args, **kwargs)
+            self._check_ids(tensors, flags)
+            outputs = graph(list(tensors.values()))
         if graph.output_class is Tensor:
-            return values[0]
-        output = graph.output_class(**dict(zip(graph.output_names, values, strict=True)))
-        return output if wants_dict else output.to_tuple()
+            return outputs["output"]
+        output = graph.output_class(**outputs)
+        return output if return_dict else output.to_tuple()
 
-    def _check_ids(self, tensors: dict[str, Tensor], options: dict[str, Any]) -> None:
-        """A graph takes any camera's number. The module refuses those that it lacks, so it sees each one once."""
+    def _plain_forward(self, *args: Any, **kwargs: Any) -> Any:
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+    def _split_arguments(self, args: tuple, kwargs: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Name a call's arguments, and separate the tensors from the rest. Those that are None are dropped."""
+        arguments = inspect.signature(type(self.module).forward).bind(None, *args, **kwargs).arguments
+        extra_arguments = arguments.pop("kwargs", {})
+        tensors = {}
+        flags = {}
+        for name, value in (extra_arguments | arguments).items():
+            if isinstance(value, Tensor):
+                tensors[name] = value
+            elif value is not None:
+                flags[name] = value
+        return tensors, flags
+
+    def _can_run(self, tensors: dict[str, Tensor], flags: dict[str, Any]) -> bool:
+        inputs = list(tensors.values())
+        batch_sizes = {tensor.shape[:1] for tensor in inputs}
+        if len(batch_sizes) != 1 or not all(tensor.is_cpu and tensor.ndim and tensor.numel() for tensor in inputs):
+            return False
+        if inputs[0].dtype != torch.float32 or next(self.module.parameters()).dtype != torch.float32:
+            return False
+        if self.options.is_any_size and inputs[0].shape[-2:].numel() > _MAX_PIXELS:
+            return False
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+            return False
+        return self._supports_flags(flags) and not self._is_observed()
+
+    def _supports_flags(self, flags: dict[str, Any]) -> bool:
+        config = getattr(self.module, "config", None)
+        for name in _INTERMEDIATE_OUTPUT_FLAGS:
+            if flags.get(name, getattr(config, name, False)):
+                return False
+        return all(isinstance(value, bool | str) for value in flags.values())
+
+    def _is_observed(self) -> bool:
+        """Whether a hook or torch.compile expects the module's own layers to run."""
+        return any(has_hooks(child) for child in self.module.children()) or torch.compiler.is_compiling()
+
+    def _signature(self, tensors: dict[str, Tensor], flags: dict[str, Any]) -> str:
+        """Describe all that is constant in a graph: the flags, the dtypes, and the sizes of the fixed axes."""
+        fixed_axes = slice(1, -2) if self.options.is_any_size else slice(1, None)
+        inputs = [(name, tensor.ndim, tensor.shape[fixed_axes], tensor.dtype) for name, tensor in tensors.items()]
+        return repr([sorted(flags.items()), inputs])
+
+    def _check_ids(self, tensors: dict[str, Tensor], flags: dict[str, Any]) -> None:
+        """Show each new camera or view id to the module, which refuses an unknown one. A graph would accept it."""
         for name, ids in tensors.items():
-            for row, number in enumerate(ids.tolist() if ids.ndim == 1 else ()):
-                if (name, number) not in self.valid_ids:
-                    self._plain(**{name: value[[row]] for name, value in tensors.items()}, **options)
-                    self.valid_ids.add((name, number))
+            if ids.ndim != 1:
+                continue
+            for row, value in enumerate(ids.tolist()):
+                if (name, value) not in self.valid_ids:
+                    one_row = {key: tensor[[row]] for key, tensor in tensors.items()}
+                    self._plain_forward(**one_row, **flags)
+                    self.valid_ids.add((name, value))
 
     @torch.inference_mode(False)
     @torch.no_grad()
     @torch.autocast("cpu", enabled=False)
-    def _checked_graph(self, kind: str, tensors: dict[str, Tensor], options: dict[str, Any]) -> _Graph | None:
-        def forward(*inputs: Tensor) -> Any:
-            return self._plain(**dict(zip(tensors, inputs, strict=True)), **options)
-
-        def flat(output: Any) -> tuple[Tensor, ...]:
-            return (output,) if isinstance(output, Tensor) else output.to_tuple()
-
-        example = {name: value[:1].clone() for name, value in tensors.items()}
-        expected = forward(*example.values())  # outside the `try`, as it also refuses bad input
+    def _build_checked_graph(
+        self, signature: str, tensors: dict[str, Tensor], flags: dict[str, Any]
+    ) -> _CompiledGraph | None:
+        """Return None, with a warning, if the graph cannot be built or differs from the module on the first image."""
+        example = {name: tensor[:1].clone() for name, tensor in tensors.items()}
+        plain_output = self._plain_forward(**example, **flags)  # outside the `try`, as it also refuses bad input
+        expected = _named_outputs(plain_output)
+        options = self.options
+        key = [self.module, signature, options.is_any_size, options.merging, int8_overflows(), *options.calibration]
         try:
-            request = self._request(kind, Call(self.part, lambda *inputs: flat(forward(*inputs))), example)
-            graph = _Graph(request, type(expected), [] if isinstance(expected, Tensor) else list(expected))
-            pairs = list(zip(graph([*example.values()]), flat(expected), strict=True))
-            # Rounding changes which patches merge, so single tokens may then differ widely. The pooled output is last.
-            reason = difference(pairs[-1:] if self.plan.merging else pairs, self.plan.is_lossy)
+            arrays = load_or_build(lambda: self._convert(example, flags), key, libraries=["openvino", "nncf"])
+            # OpenVINO reads the weights only once, to repack them.
+            (weights,) = memory_mapped_copies([torch.from_numpy(arrays.pop("weights"))])
+            request = self._compile(arrays["graph"].tobytes(), weights)
+            graph = _CompiledGraph(request, weights, output_class=type(plain_output), output_names=list(expected))
+            found = graph(list(example.values()))
+            problem = describe_mismatch(found, expected, options.is_lossy, is_merging=options.merging is not None)
         except Exception as error:  # the converter has no error class of its own
-            reason = " ".join(str(error).split())[-200:]
-        if reason:
-            logger.warning(f"OpenVINO is not used for this {type(self.part).__name__}, which runs as it is: {reason}.")
-        return None if reason else graph
+            problem = " ".join(str(error).split())[-200:]  # its messages are long, and end with the cause
+        if problem is not None:
+            name = type(self.module).__name__
+            logger.warning(f"OpenVINO is not used for this {name}, which runs as it is: {problem}.")
+            return None
+        return graph
 
-    def _request(self, kind: str, call: Call, example: dict[str, Tensor]) -> Any:
-        ov, plan = import_silently("openvino"), self.plan
+    def _convert(self, example: dict[str, Tensor], flags: dict[str, Any]) -> Arrays:
+        logger.info(f"Building an OpenVINO engine for {type(self.module).__name__}. It is kept for the next start.")
 
-        def build() -> dict[str, Any]:
-            logger.info(f"Building an OpenVINO engine for {type(self.part).__name__}. It is kept for the next start.")
-            graph = traced(call, [*example.values()], plan.is_any_size)
+        def forward(*inputs: Tensor) -> tuple[Tensor, ...]:
+            output = self._plain_forward(**dict(zip(example, inputs, strict=True)), **flags)
+            return tuple(_named_outputs(output).values())
+
+        is_any_size = self.options.is_any_size
+        graph = trace(TracedFunction(self.module, forward), list(example.values()), is_any_size)
+        if self.options.calibration:
             samples = [
-                calibration_inputs(example, image, plan.is_any_size, **self.part._calibration_ids(index))  # type: ignore[operator]
-                for index, image in enumerate(plan.calibration)
+                calibration_inputs(example, image, is_any_size, **self.module._calibration_ids(index))
+                for index, image in enumerate(self.options.calibration)
             ]
-            return as_arrays(quantized(graph, samples, int8_overflows()) if samples else graph)
+            graph = quantize(graph, samples, reduce_range=int8_overflows())
+        return serialize(graph)
 
-        key = self.part, kind, plan.is_any_size, plan.merging, int8_overflows(), *plan.calibration
-        arrays = cached(build, ("openvino", "nncf"), *key)
-        (weights,) = paged([torch.from_numpy(arrays.pop("weights"))])  # the engine reads them once, to repack them
-        self.weights.append(weights)
-        graph = core().read_model(arrays["graph"].tobytes(), ov.Tensor(weights.numpy(), shared_memory=True))
+    def _compile(self, xml: bytes, weights: Tensor) -> Any:
+        openvino = import_without_telemetry("openvino")
+        graph = get_core().read_model(xml, openvino.Tensor(weights.numpy(), shared_memory=True))
         settings = {
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_NUM_THREADS": torch.get_num_threads(),
             "ENABLE_CPU_PINNING": False,  # two processes would pin their threads to the same cores
-            **({} if plan.is_lossy else {"INFERENCE_PRECISION_HINT": "f32"}),
         }
-        return core().compile_model(graph, "CPU", settings).create_infer_request()
+        if not self.options.is_lossy:
+            settings["INFERENCE_PRECISION_HINT"] = "f32"
+        return get_core().compile_model(graph, "CPU", settings).create_infer_request()

@@ -13,7 +13,7 @@ from transformers import AutoImageProcessor, AutoModel, AutoModelForImageClassif
 from transformers.activations import ACT2FN
 
 from hf_vit_igpt import InputError
-from hf_vit_igpt.convert.timm_vit import unseen_fields
+from hf_vit_igpt.convert.timm_vit import fields_from_name
 
 SMALL = {"embed_dim": 24, "depth": 2, "img_size": 32, "patch_size": 8}
 
@@ -58,7 +58,8 @@ def assert_same_pixels(transform):
     ids=str,
 )
 def test_timm_classifiers(cli, architecture, arguments):
-    source, pixels = save_timm(architecture, **arguments), torch.randn(2, 3, 32, 32)
+    source = save_timm(architecture, **arguments)
+    pixels = torch.randn(2, 3, 32, 32)
     cli("convert", "timm", "--to", "native", "--output_dir", "native")
     model = AutoModelForImageClassification.from_pretrained("native")
     torch.testing.assert_close(model(pixels).logits, source(pixels), atol=1e-4, rtol=0)
@@ -77,7 +78,8 @@ def test_timm_classifiers(cli, architecture, arguments):
     ids=str,
 )
 def test_timm_tnts(cli, architecture, arguments):
-    source, pixels = save_timm(architecture, inner_dim=8, **arguments), torch.randn(2, 3, 32, 32)
+    source = save_timm(architecture, inner_dim=8, **arguments)
+    pixels = torch.randn(2, 3, 32, 32)
     cli("convert", "timm", "--to", "native", "--output_dir", "native")
     if source.num_classes:
         found = AutoModelForImageClassification.from_pretrained("native")(pixels).logits
@@ -91,22 +93,23 @@ def test_what_no_tensor_shows_is_right_for_every_name_that_is_taken():
     taken = 0
     for name in timm.list_models(["vit_*", "deit*"]):
         try:
-            fields = unseen_fields(name, {})
+            fields = fields_from_name(name, {})
         except InputError:
             continue
         with torch.device("meta"):
             (block,) = timm.create_model(name, depth=1).blocks
-        values, taken = torch.linspace(-3, 3, 7), taken + 1
+        taken += 1
+        values = torch.linspace(-3, 3, 7)
         assert type(block) is timm.models.vision_transformer.Block, name
-        assert (block.attn.num_heads, block.norm1.eps) == (fields["num_attention_heads"], fields["layer_norm_eps"]), (
-            name
-        )
+        assert block.attn.num_heads == fields["num_attention_heads"], name
+        assert block.norm1.eps == fields["layer_norm_eps"], name
         torch.testing.assert_close(ACT2FN[fields["hidden_act"]](values), block.mlp.act(values), msg=name)
     assert taken > 100
 
 
 def test_a_timm_hub_id(cli, hub):
-    source, pixels = save_timm("vit_tiny_patch16_224"), torch.randn(2, 3, 32, 32)
+    source = save_timm("vit_tiny_patch16_224")
+    pixels = torch.randn(2, 3, 32, 32)
     hub.add("timm/tiny", {file.name: file.read_bytes() for file in Path("timm").iterdir()})
     cli("convert", "timm/tiny", "--to", "native", "--output_dir", "native")
     model = AutoModelForImageClassification.from_pretrained("native")
@@ -114,7 +117,8 @@ def test_a_timm_hub_id(cli, hub):
 
 
 def test_a_timm_backbone(cli):
-    source, pixels = save_timm("vit_small_patch14_dinov2", num_classes=0), torch.randn(2, 3, 32, 32)
+    source = save_timm("vit_small_patch14_dinov2", num_classes=0)
+    pixels = torch.randn(2, 3, 32, 32)
     cli("convert", "timm", "--to", "native", "--output_dir", "native")
     torch.testing.assert_close(
         AutoModel.from_pretrained("native")(pixels).pooler_output, source(pixels), atol=1e-4, rtol=0
@@ -146,7 +150,8 @@ def test_tensors_that_the_config_does_not_mention_are_refused(cli):
 
 
 def test_a_torchvision_file(cli):
-    source, pixels = scrambled(VisionTransformer(224, 16, 1, 12, 768, 32), 0.02), torch.randn(1, 3, 224, 224)
+    source = scrambled(VisionTransformer(224, 16, 1, 12, 768, 32), 0.02)
+    pixels = torch.randn(1, 3, 224, 224)
     torch.save(source.state_dict(), "vit.pth")
     cli("convert", "vit.pth", "--to", "native", "--output_dir", "native")
     model = AutoModelForImageClassification.from_pretrained("native")
@@ -156,7 +161,8 @@ def test_a_torchvision_file(cli):
 
 
 def test_a_torchvision_file_of_another_size_needs_its_heads(cli):
-    source, pixels = scrambled(VisionTransformer(16, 4, 2, 2, 16, 32, num_classes=4)), torch.randn(1, 3, 16, 16)
+    source = scrambled(VisionTransformer(16, 4, 2, 2, 16, 32, num_classes=4))
+    pixels = torch.randn(1, 3, 16, 16)
     torch.save({"model": source.state_dict(), "epoch": 3}, "vit.pth")
     command = ("convert", "vit.pth", "--to", "native", "--output_dir", "native")
     assert "--num_attention_heads" in cli(*command, fails=True).error

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from rounding import assert_only_rounded
 from scipy.stats import chisquare
 from tiny import BLOCKS, assert_same_weights, igpt_config, noise_image, save_image, scrambled
 from torch.nn import functional as F
@@ -22,7 +23,7 @@ from hf_vit_igpt import (
     train,
 )
 from hf_vit_igpt.models.igpt_sampling import ColorChooser
-from hf_vit_igpt.speed.turn_sampler import TurnSampler
+from hf_vit_igpt.speed.stepwise import StepwiseSampler
 from hf_vit_igpt.training.optimizer import MuonAndAdamW
 
 VARIANTS = {
@@ -101,7 +102,7 @@ def test_every_sampler_gives_the_plain_twins_images(variant, num_kept, guidance_
         optimize(model),
         copy.copy(model),
     )
-    in_torch.sampler = TurnSampler(model, optimize(model).igpt.engine.plain, False)
+    in_torch.sampler = StepwiseSampler(model, optimize(model).igpt.engine.plain, False)
     assert not caplog.text
     for each in (model, optimized, in_torch):
         found = each.sample(3, prefix=prefix, class_ids=class_ids, guidance_scale=guidance_scale, generator=seeded())
@@ -113,8 +114,7 @@ def test_every_sampler_gives_the_plain_twins_images(variant, num_kept, guidance_
 def test_fast_decoding_gives_nearly_the_models_logits(mode):
     model, pixels = model_of("all", std=0.1), torch.randint(5, (3, 15))
     logits, positions = optimize(model, mode).sampler.fast.logits(pixels)
-    expected = model(pixels).logits[:, positions]
-    assert 0 < (logits - expected).norm() < 0.05 * expected.norm()
+    assert_only_rounded(logits, lambda: model(pixels).logits[:, positions], mode)
 
 
 @every_variant

@@ -1,38 +1,72 @@
-"""The generic engine beside the plain model."""
+"""The OpenVINO engine beside the plain model."""
 
 import copy
 import ctypes
+import functools
 import gc
-import subprocess
+import logging
 import sys
+import time
 
 import pytest
 import torch
 from cases import CASES, main_output
+from rounding import assert_only_rounded
+from shallow import shallow_model
+from spies import record_pytorch_calls
 from tiny import detr_config, gan_config, reid_config, scrambled, tnt_config, vit_config
 
 import hf_vit_igpt as ours
 from hf_vit_igpt import InputError, optimize
-from hf_vit_igpt.convert.to_openvino import core
-from hf_vit_igpt.speed.openvino_forward import OpenVinoForward, _Graph
+from hf_vit_igpt.convert.to_openvino import get_core
+from hf_vit_igpt.models.layers import MLP
+from hf_vit_igpt.speed.guarding import describe_mismatch
+from hf_vit_igpt.speed.merging import Merging
+from hf_vit_igpt.speed.torch_stack import TorchStack
 
-HEADS = [case for case in CASES if case.has_head and case.model()._traced_parts()]
+# A masked autoencoder reads other patches in every call, and an iGPT reads no pixel values.
+HEADS = [
+    case
+    for case in CASES
+    if case.has_head
+    and case.model_class.main_input_name == "pixel_values"
+    and case.model_class is not ours.PatchViTForMaskedImageModeling
+]
+INT8_TYPES = {"i8", "u8"}
 
 
-def graphs(model):
-    """Those that were built and passed their check."""
-    engines = [part.forward for part in model.modules() if isinstance(part.forward, OpenVinoForward)]
-    found = [graph for engine in engines for graph in engine.graphs.values()]
-    assert None not in found
-    return found
+@pytest.fixture
+def compiled(monkeypatch):
+    """The list of the models that OpenVINO compiles during the test."""
+    models = []
+    core = get_core()
+    compile_model = core.compile_model
+
+    def record(*arguments):
+        models.append(compile_model(*arguments))
+        return models[-1]
+
+    monkeypatch.setattr(core, "compile_model", record)
+    return models
 
 
-def relative_error(found, expected):
-    return float((found - expected).norm() / expected.norm())
+def layers_of(compiled_model):
+    """Each layer's type and the precision that it runs in."""
+    infos = [layer.get_rt_info() for layer in compiled_model.get_runtime_model().get_ops()]
+    return [(info["layerType"].astype(str), info["runtimePrecision"].astype(str)) for info in infos]
 
 
-def inputs(case, size):
-    return {name: value for name, value in case.batch(size).items() if name != "labels"}
+def assert_runs_in_openvino(run, traced_module):
+    """Call this after a first run, which checks the graph against PyTorch."""
+    with record_pytorch_calls() as modules:
+        run()
+    inner_layers = set(traced_module.modules()) - {traced_module}
+    assert traced_module in modules
+    assert inner_layers.isdisjoint(modules)
+
+
+def inputs_of(case, batch_size):
+    return {name: value for name, value in case.batch(batch_size).items() if name != "labels"}
 
 
 @pytest.fixture
@@ -48,73 +82,94 @@ def tnt():
 def test_exact_gives_the_same_outputs(case):
     model = scrambled(case.model(), 0.1).requires_grad_(False)
     optimized = optimize(model)
-    for size in (3, 1):
-        batch = inputs(case, size)
-        expected, found = model(**batch), optimized(**batch)
+    for batch_size in (3, 1):
+        batch = inputs_of(case, batch_size)
+        expected = model(**batch)
+        found = optimized(**batch)
         assert type(found) is type(expected)
         torch.testing.assert_close(dict(found), dict(expected), atol=1e-4, rtol=0)
     torch.testing.assert_close(optimized(**batch, return_dict=False), expected.to_tuple(), atol=1e-4, rtol=0)
-    assert graphs(optimized)
+    assert_runs_in_openvino(lambda: optimized(**batch), optimized.base_model)
 
 
 @pytest.mark.parametrize("case", list({case.model_class: case for case in HEADS}.values()), ids=str)
-def test_calibrated_int8_is_near(case):
-    model, batch = scrambled(case.model(), 0.1).requires_grad_(False), inputs(case, 4)
-    optimized = optimize(model, "int8", calibration_data=case.batch(8)["pixel_values"])
-    assert 1e-5 < relative_error(main_output(optimized(**batch)), main_output(model(**batch))) < 0.1
-    layers = graphs(optimized)[0].request.get_compiled_model().get_runtime_model().get_ops()
-    assert {"i8", "u8"} & {layer.get_rt_info()["runtimePrecision"].astype(str) for layer in layers}
-
-
-def test_a_convolution_with_a_folded_norm_is_quantized():
-    model, images = scrambled(ours.QueryDETRForObjectDetection(detr_config()), 0.1), torch.randn(4, 3, 32, 32)
-    optimized = optimize(model, "int8", calibration_data=images)
-    optimized(images)
-    layers = [
-        op.get_rt_info() for op in graphs(optimized)[0].request.get_compiled_model().get_runtime_model().get_ops()
-    ]
-    precisions = {each["runtimePrecision"].astype(str) for each in layers if each["layerType"] == "Convolution"}
-    assert precisions and precisions <= {"i8", "u8"}
+def test_calibrated_int8_is_near(case, compiled):
+    model = scrambled(shallow_model(case), 0.1).requires_grad_(False)
+    batch = inputs_of(case, 8)
+    optimized = optimize(model, "int8", calibration_data=batch["pixel_values"])
+    assert_only_rounded(main_output(optimized(**batch)), lambda: main_output(model(**batch)), "int8")
+    layers = layers_of(compiled[0])
+    assert INT8_TYPES & {precision for _, precision in layers}
+    if case.model_class is ours.QueryDETRForObjectDetection:  # its convolutions have frozen batch norms folded in
+        precisions = {precision for kind, precision in layers if kind == "Convolution"}
+        assert precisions and precisions <= INT8_TYPES
 
 
 def test_a_gans_generator_is_traced():
-    model, latents = scrambled(ours.TransGANModel(gan_config()), 0.05), torch.randn(3, 4)
+    model = scrambled(ours.TransGANModel(gan_config()), 0.05)
     optimized = optimize(model)
+    latents = torch.randn(3, 4)
     torch.testing.assert_close(optimized.sample(latents=latents), model.sample(latents=latents), atol=1e-4, rtol=0)
-    assert graphs(optimized)
+    assert_runs_in_openvino(lambda: optimized.sample(latents=latents), optimized.generator)
 
 
-def test_one_detr_graph_serves_every_size_and_padding():
+def test_one_detr_graph_serves_every_size_and_padding(compiled):
     model = scrambled(ours.QueryDETRForObjectDetection(detr_config()), 0.1).requires_grad_(False)
     optimized = optimize(model)
     for size in ((16, 24), (37, 19)):
-        images, mask = torch.randn(2, 3, *size), torch.ones(2, *size, dtype=torch.long)
+        images = torch.randn(2, 3, *size)
+        mask = torch.ones(2, *size, dtype=torch.long)
         mask[1, 9:] = 0
         torch.testing.assert_close(dict(optimized(images, mask)), dict(model(images, mask)), atol=1e-4, rtol=0)
-    assert len(graphs(optimized)) == 1
+    assert_runs_in_openvino(lambda: optimized(images, mask), optimized.base_model)
+    assert len(compiled) == 1
 
 
 @pytest.mark.parametrize("pooling", ["cls", "cls_mean"])
-def test_merging_is_traced_too(pooling):
+def test_merging_is_traced_too(pooling, compiled):
     config = vit_config(image_size=32, num_hidden_layers=3, pooling=pooling)
-    model, images = scrambled(ours.PatchViTForImageClassification(config), 0.1), torch.randn(3, 3, 32, 32)
+    model = scrambled(ours.PatchViTForImageClassification(config), 0.1)
+    # Rounding changes which patches merge in some images. With many, the reference meets such changes too.
+    images = torch.randn(16, 3, 32, 32)
     optimized = optimize(model, "int8,merge", calibration_data=images)
-    assert relative_error(optimized(images).logits, optimize(model, "merge")(images).logits) < 0.1
-    assert "TopK" in str(graphs(optimized)[0].request.get_compiled_model().get_runtime_model().get_ops())
+    merging = Merging(num_prefix_tokens=1, num_needed=1 if pooling == "cls" else None)
+    model.vit.engine = TorchStack(model.vit, merging=merging)
+    assert_only_rounded(optimized(images).logits, lambda: model(images).logits, "int8")
+    assert_runs_in_openvino(lambda: optimized(images), optimized.vit)
+    assert "TopK" in {kind for kind, _ in layers_of(compiled[0])}
 
 
-@pytest.mark.parametrize(("spoiled", "is_kept"), [(0, True), (1, False)], ids=["tokens", "pooled"])
-def test_a_merging_graph_is_judged_by_its_pooled_output(spoiled, is_kept, monkeypatch, caplog):
-    config = vit_config(image_size=32, num_hidden_layers=3, pooling="cls_mean")
-    model, images = scrambled(ours.PatchViTForImageClassification(config), 0.1), torch.randn(3, 3, 32, 32)
-    run = _Graph.__call__
-    monkeypatch.setattr(_Graph, "__call__", lambda *each: [-x if i == spoiled else x for i, x in enumerate(run(*each))])
-    optimize(model, "int8,merge", calibration_data=images)(images)
-    assert ("OpenVINO is not used" not in caplog.text) == is_kept
+def test_a_merging_graph_whose_tokens_differ_is_kept(monkeypatch):
+    """The traced graph negates the patches' features, which a head on the pooled output never sees."""
+    forward = ours.PatchViTModel.forward
+
+    @functools.wraps(forward)
+    def spoil_when_traced(*arguments, **options):
+        output = forward(*arguments, **options)
+        if torch.jit.is_tracing():
+            output["last_hidden_state"] = -output["last_hidden_state"]
+        return output
+
+    monkeypatch.setattr(ours.PatchViTModel, "forward", spoil_when_traced)
+    model = scrambled(ours.PatchViTForImageClassification(vit_config(image_size=16, pooling="cls_mean")), 0.1)
+    images = torch.randn(2, 3, 16, 16)
+    optimized = optimize(model, "int8,merge", calibration_data=images)
+    optimized(images)
+    assert_runs_in_openvino(lambda: optimized(images), optimized.vit)
+
+
+@pytest.mark.parametrize("is_merging", [True, False])
+def test_merging_is_judged_by_the_pooled_output(is_merging):
+    expected = {"last_hidden_state": torch.ones(1, 5, 4), "pooler_output": torch.ones(1, 4)}
+    other_tokens = expected | {"last_hidden_state": -expected["last_hidden_state"]}
+    other_pooled = expected | {"pooler_output": -expected["pooler_output"]}
+    assert (describe_mismatch(other_tokens, expected, is_lossy=True, is_merging=is_merging) is None) == is_merging
+    assert "outputs differ" in describe_mismatch(other_pooled, expected, is_lossy=True, is_merging=is_merging)
 
 
 def test_what_a_graph_cannot_do_goes_to_the_plain_model(tnt):
-    optimized, images = optimize(tnt), torch.randn(2, 3, 8, 8)
+    optimized = optimize(tnt)
+    images = torch.randn(2, 3, 8, 8)
     optimized(images)
     options = {"output_hidden_states": True, "output_attentions": True}
     torch.testing.assert_close(dict(optimized(images, **options)), dict(tnt(images, **options)))
@@ -128,32 +183,49 @@ def test_what_a_graph_cannot_do_goes_to_the_plain_model(tnt):
 
 
 def test_an_unknown_camera_is_still_refused():
-    optimized, images = optimize(ours.TransReIDModel(reid_config())), torch.randn(2, 3, 8, 8)
+    optimized = optimize(ours.TransReIDModel(reid_config()))
+    images = torch.randn(2, 3, 8, 8)
     optimized(images, torch.tensor([0, 1]))
     with pytest.raises(RuntimeError, match="Class values"):
         optimized(images, torch.tensor([0, 99]))
 
 
-def test_a_graph_that_disagrees_is_dropped_with_a_message(tnt, monkeypatch, caplog):
-    forward = torch.nn.LayerNorm.forward
-    monkeypatch.setattr(torch.nn.LayerNorm, "forward", lambda *each: forward(*each) + torch.jit.is_tracing())
-    tnt.tnt.norm.bias += 0.125  # no other test's graph is in the cache for these weights
+@pytest.mark.parametrize(
+    "traced_only",
+    [lambda hidden: hidden + 1, lambda hidden: hidden + torch.linalg.eigvals(hidden[..., :1, :1]).abs()[..., None]],
+    ids=["disagrees", "cannot be converted"],
+)
+def test_a_graph_that_fails_is_dropped_with_a_message(traced_only, monkeypatch, caplog):
+    forward = MLP.forward
+
+    def change_when_traced(self, hidden):
+        return forward(self, traced_only(hidden) if torch.jit.is_tracing() else hidden)
+
+    monkeypatch.setattr(MLP, "forward", change_when_traced)
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", "empty-cache")
+    model = scrambled(ours.PatchViTModel(vit_config()))
     images = torch.randn(2, 3, 8, 8)
-    torch.testing.assert_close(optimize(tnt)(images).logits, tnt(images).logits)
+    root_level = logging.root.level
+    torch.testing.assert_close(dict(optimize(model)(images)), dict(model(images)))
     assert "OpenVINO is not used" in caplog.text
+    assert logging.root.level == root_level
 
 
-def test_the_commands_calibrate_and_report_what_it_gains(cli, classifier, shades):
+def test_the_commands_calibrate_and_report_what_it_gains(cli, classifier, shades, monkeypatch):
     flags = "--optimize", "fast", "--calibration_data", shades
-    plain, fast = (cli("evaluate", classifier, "--data", shades, *each) for each in ((), flags))
+    plain = cli("evaluate", classifier, "--data", shades)
+    with record_pytorch_calls() as modules, monkeypatch.context() as patch:
+        patch.setattr(time, "perf_counter", lambda: float(len(modules)))  # each PyTorch layer takes a second
+        fast = cli("evaluate", classifier, "--data", shades, *flags)
     assert "Building an OpenVINO engine" in fast.log
-    assert fast.result["speedup"] > 0
+    assert fast.result["speedup"] > 2  # only the head is left to PyTorch
     change = fast.result["score_change"]["log_loss"]
-    assert 0 != change == pytest.approx(fast.result["log_loss"] - plain.result["log_loss"], abs=1e-6)
+    assert change != 0
+    assert change == pytest.approx(fast.result["log_loss"] - plain.result["log_loss"], abs=1e-6)
     again = cli("predict", classifier, shades / "test/dark/0.png", *flags)
     assert again.result["label"] == "dark"
     assert "Building" not in again.log
-    assert "is for" in cli("predict", classifier, shades, *flags[2:], fails=True).error
+    assert "is for" in cli("predict", classifier, shades, "--calibration_data", shades, fails=True).error
 
 
 def test_calibration_data_that_cannot_serve_says_why(tnt, classifier, shades, monkeypatch, caplog):
@@ -167,39 +239,26 @@ def test_calibration_data_that_cannot_serve_says_why(tnt, classifier, shades, mo
     ):
         with pytest.raises(InputError, match=message):
             optimize(model, mode, calibration_data=data)
-    monkeypatch.setattr("hf_vit_igpt.speed.optimizing.has_openvino", lambda: False)
+    monkeypatch.setitem(sys.modules, "nncf", None)  # as if it were not installed
     optimize(saved, "fast", calibration_data=shades)
     assert "[openvino] extra" in caplog.text
 
 
-def test_nothing_reports_home(classifier, tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
-    monkeypatch.delenv("CI", raising=False)  # which would turn the telemetry off by itself
-    home.mkdir()
-    program = f"""
-import sys
-sys.addaudithook(lambda event, _: event in ("socket.connect", "socket.getaddrinfo") and __import__("os")._exit(3))
-import hf_vit_igpt as ours, torch
-model, images = ours.PatchViTForImageClassification.from_pretrained({str(classifier)!r}), torch.randn(2, 3, 8, 8)
-ours.optimize(model, "int8", calibration_data=images)(images)
-assert "nncf" in sys.modules and not any(name.startswith("openvino_telemetry") for name in sys.modules)
-"""
-    subprocess.run([sys.executable, "-c", program], check=True)
-    assert not (home / "intel").exists()
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="asks the kernel")
-def test_freed_engines_leave_the_stack_for_signals_in_place(tnt):
-    def stack():
-        ctypes.CDLL(None).sigaltstack(None, found := ctypes.create_string_buffer(64))
-        return found.raw[:8]
+def test_freed_engines_leave_the_stack_for_signals_in_place():
+    def stack_address():
+        stack = ctypes.create_string_buffer(64)
+        ctypes.CDLL(None).sigaltstack(None, stack)
+        return stack.raw[:8]
 
+    plain = scrambled(ours.PatchViTModel(vit_config(num_hidden_layers=1)))
     images = torch.randn(2, 3, 8, 8)
-    core()
-    before, models = stack(), [optimize(tnt), optimize(tnt, "int8", calibration_data=images)]
+    get_core()
+    before = stack_address()
+    models = [optimize(plain), optimize(plain, "int8", calibration_data=images)]
     for model in models:
         model(images)
-        assert stack() == before
+        assert stack_address() == before
     del model, models
     gc.collect()
-    assert stack() == before
+    assert stack_address() == before

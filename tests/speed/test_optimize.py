@@ -1,6 +1,7 @@
-"""Each fast path beside its plain twin."""
+"""The ONNX Runtime and PyTorch engines beside the plain model."""
 
 import copy
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,18 @@ import pytest
 import torch
 from cases import CASES, main_output
 from PIL import ExifTags, Image
-from tiny import assert_same_weights, gan_config, igpt_config, ipt_config, noise_image, scrambled, vit_config
+from rounding import MARGIN, assert_only_rounded, simulate_rounding
+from spies import record_pytorch_calls
+from tiny import (
+    assert_same_weights,
+    gan_config,
+    igpt_config,
+    ipt_config,
+    noise_image,
+    scrambled,
+    vit_config,
+    vit_processor,
+)
 from transformers import AutoImageProcessor, AutoModel
 
 from hf_vit_igpt import (
@@ -17,36 +29,40 @@ from hf_vit_igpt import (
     IPTForImageRestoration,
     PatchViTConfig,
     PatchViTForImageClassification,
+    PatchViTForSemanticSegmentation,
     PatchViTImageProcessor,
     TransGANModel,
     optimize,
 )
-from hf_vit_igpt.models.layers import MLP
-from hf_vit_igpt.speed.graph_layers import _largest_weight
-from hf_vit_igpt.speed.merging import Merging, assignment, merge_counts
-from hf_vit_igpt.speed.onnx_stack import OnnxStack
+from hf_vit_igpt.models.layers import MLP, run_blocks
+from hf_vit_igpt.speed.merging import Merging, match_tokens, merge_counts
+from hf_vit_igpt.speed.onnx_decoder import OnnxDecoder
+from hf_vit_igpt.speed.predictive import PredictiveSampler
 from hf_vit_igpt.speed.torch_decoder import TorchDecoder
 from hf_vit_igpt.speed.torch_stack import TorchStack
 
-every_model = pytest.mark.parametrize("case", CASES, ids=str)
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.fixture(autouse=True)
 def without_openvino(monkeypatch):
-    monkeypatch.setattr("hf_vit_igpt.speed.optimizing.has_openvino", lambda: False)
+    monkeypatch.setitem(sys.modules, "nncf", None)  # as if the extra were not installed
 
 
 def has_engine(case):
     return case.model_class.base_model_prefix == "igpt" or case.model_class.config_class is PatchViTConfig
 
 
+def has_onnx_engine(case):
+    return has_engine(case) and "rotary_base" not in case.fields
+
+
 def seeded(seed=0):
     return torch.Generator().manual_seed(seed)
 
 
-def relative_error(found, expected):
-    return float((found - expected).norm() / expected.norm())
+def assert_same_samples(model, other):
+    assert torch.equal(model.sample(3, generator=seeded()), other.sample(3, generator=seeded()))
 
 
 def classifier_of(**fields):
@@ -64,53 +80,61 @@ def test_exact_says_when_it_has_nothing_to_do(case, caplog):
     assert "nothing to speed up" in caplog.text
 
 
-def test_bf16_reaches_a_gans_samples_and_an_ipts_tiles():
-    gan, ipt = scrambled(TransGANModel(gan_config()), 0.05), scrambled(IPTForImageRestoration(ipt_config()), 0.05)
-    latents, image = torch.randn(2, 4), torch.rand(3, 12, 12)
-    for model, run in ((gan, lambda m: m.sample(latents=latents)), (ipt, lambda m: next(m.restored_bands(image)))):
-        assert 1e-4 < relative_error(run(optimize(model, "bf16")), run(model)) < 0.05
+def test_bf16_reaches_a_gans_samples():
+    model = scrambled(TransGANModel(gan_config()), 0.05)
+    latents = torch.randn(2, 4)
+    assert_only_rounded(optimize(model, "bf16").sample(latents=latents), lambda: model.sample(latents=latents), "bf16")
+
+
+def test_bf16_reaches_an_ipts_tiles():
+    model = scrambled(IPTForImageRestoration(ipt_config()), 0.05)
+    image = torch.rand(3, 12, 12)
+    found = next(optimize(model, "bf16").restored_bands(image))
+    assert_only_rounded(found, lambda: next(model.restored_bands(image)), "bf16")
 
 
 @pytest.mark.parametrize("case", list(filter(has_engine, CASES)), ids=str)
 def test_exact_gives_the_same_outputs_and_leaves_the_model_alone(case):
     model = scrambled(case.model()).train()
-    before, optimized = copy.deepcopy(model), optimize(model)
-    optimized.base_model.engine.plain = lambda *_, **__: pytest.fail("the plain blocks ran")
-    assert isinstance(optimized.base_model.engine.fast, OnnxStack) == ("rotary_base" not in case.fields)
-    for size in (1, 3, 4):
-        batch = case.batch(size)
-        expected, found = before.eval()(**batch), optimized(**batch)
+    before = copy.deepcopy(model).eval()
+    optimized = optimize(model)
+    for batch_size in (1, 3, 4):
+        batch = case.batch(batch_size)
+        expected = before(**batch)
+        with record_pytorch_calls() as modules:
+            found = optimized(**batch)
         assert type(found) is type(expected)
         torch.testing.assert_close(dict(found), dict(expected), atol=1e-4, rtol=0)
+        assert (optimized.base_model.blocks[0] not in modules) == has_onnx_engine(case)
     assert_same_weights(model, before)
     assert model.training
     assert all(parameter.requires_grad for parameter in model.parameters())
 
 
 @pytest.mark.parametrize(
-    ("case", "mode"),
-    [
-        (case, mode)
-        for case in CASES
-        for mode in ("bf16", "fast")[: 1 + (has_engine(case) and "rotary_base" not in case.fields)]
-    ],
+    ("case", "mode", "precision"),
+    [(case, "bf16", "bf16") for case in CASES] + [(case, "fast", "int8") for case in filter(has_onnx_engine, CASES)],
     ids=str,
 )
-def test_fast_outputs_are_near(case, mode):
-    model, batch = scrambled(case.model(), 0.1).requires_grad_(False), case.batch(4)
+def test_fast_outputs_are_near(case, mode, precision):
+    model = scrambled(case.model(), 0.1).requires_grad_(False)
+    batch = case.batch(8)
     found = main_output(optimize(model, mode)(**batch))
     assert found.dtype == torch.float32
-    assert 0 < relative_error(found, main_output(model(**batch))) < 0.05
+    assert_only_rounded(found, lambda: main_output(model(**batch)), precision)
 
 
 @pytest.mark.parametrize("activation", ["gelu_new", "gelu_pytorch_tanh", "quick_gelu", "relu", "silu", "swish", "mish"])
 def test_exact_with_other_activations_sizes_and_no_biases(activation):
-    model, images = classifier_of(hidden_act=activation, qkv_bias=False), torch.randn(2, 3, 12, 20)
+    model = classifier_of(hidden_act=activation, qkv_bias=False)
+    images = torch.randn(2, 3, 12, 20)
     torch.testing.assert_close(optimize(model)(images).logits, model(images).logits, atol=1e-4, rtol=0)
 
 
 def test_the_class_token_alone_leaves_the_last_block_unless_more_is_asked_for():
-    model, images, lengths = classifier_of(), torch.randn(2, 3, 8, 8), []
+    model = classifier_of()
+    images = torch.randn(2, 3, 8, 8)
+    lengths = []
     model.vit.blocks[-1].mlp.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[1]))
     torch.testing.assert_close(model(images).logits, model(images, output_hidden_states=True).logits)
     assert lengths == [1, 5]
@@ -129,51 +153,62 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_changed_block_is_declined_with_a_message(change, caplog, generator_model):
-    model, images = classifier_of(), torch.randn(2, 3, 8, 8)
+    model = classifier_of()
+    images = torch.randn(2, 3, 8, 8)
     for each in (model, generator_model):
         CHANGES[change](each.base_model.blocks[0])
     torch.testing.assert_close(optimize(model)(images).logits, model(images).logits, atol=1e-4, rtol=0)
     assert change in caplog.text
-    assert torch.equal(*(each.sample(3, generator=seeded()) for each in (generator_model, optimize(generator_model))))
+    assert_same_samples(optimize(generator_model), generator_model)
     for mode in ("int8", "merge"):
         with pytest.raises(ValueError, match=change):
             optimize(model, mode)
 
 
 def test_a_hook_on_an_optimized_model_is_called(generator_model):
-    model, images = classifier_of(), torch.randn(2, 3, 8, 8)
-    optimized, sampler = optimize(model), optimize(generator_model)
+    model = classifier_of()
+    images = torch.randn(2, 3, 8, 8)
+    optimized = optimize(model)
+    sampler = optimize(generator_model)
     for each in (model, optimized, generator_model, sampler):
         each.base_model.blocks[0].mlp.register_forward_hook(_doubled)
     torch.testing.assert_close(optimized(images).logits, model(images).logits)
-    assert torch.equal(*(each.sample(3, generator=seeded()) for each in (generator_model, sampler)))
+    assert_same_samples(sampler, generator_model)
 
 
-def test_the_probe_finds_what_the_structure_does_not_show(monkeypatch, caplog, generator_model):
+def test_the_probe_finds_a_sampler_that_differs(monkeypatch, caplog, generator_model):
     embed = type(generator_model.igpt.embeddings).forward
     monkeypatch.setattr(type(generator_model.igpt.embeddings), "forward", lambda *inputs: 2 * embed(*inputs))
-    assert torch.equal(*(each.sample(3, generator=seeded()) for each in (generator_model, optimize(generator_model))))
+    assert_same_samples(optimize(generator_model), generator_model)
+    assert "on a probe input" in caplog.text
+
+
+def test_the_probe_finds_blocks_that_differ(monkeypatch, caplog):
     monkeypatch.setattr(MLP, "forward", lambda self, hidden: -9 * self.fc2(self.fc1(hidden)))
-    model, images = classifier_of(), torch.randn(2, 3, 8, 8)
+    model = classifier_of()
+    images = torch.randn(2, 3, 8, 8)
     torch.testing.assert_close(optimize(model)(images).logits, model(images).logits)
-    assert caplog.text.count("on a probe input") == 2
+    assert "on a probe input" in caplog.text
     with pytest.raises(ValueError, match="on a probe input"):
         optimize(model, "int8")
 
 
 def test_an_optimized_model_still_gives_the_insides_of_its_blocks():
-    model, images = classifier_of(), torch.randn(2, 3, 8, 8)
+    model = classifier_of()
+    images = torch.randn(2, 3, 8, 8)
     optimized = optimize(model)
     options = {"output_hidden_states": True, "output_attentions": True}
     torch.testing.assert_close(dict(optimized(images, **options)), dict(model(images, **options)))
 
 
 def test_an_optimized_model_is_a_snapshot_that_saves_copies_and_does_not_train():
-    model, images = classifier_of(), torch.randn(2, 3, 8, 8)
-    original, optimized = copy.deepcopy(model), optimize(model, "int8")
+    model = classifier_of()
+    images = torch.randn(16, 3, 8, 8)
+    original = copy.deepcopy(model)
+    optimized = optimize(model, "int8")
     scrambled(model)
     logits = optimized(images).logits
-    assert 0 < relative_error(logits, original(images).logits) < 0.05
+    assert_only_rounded(logits, lambda: original(images).logits, "int8")
     torch.testing.assert_close(copy.deepcopy(optimized)(images).logits, logits)
     torch.testing.assert_close(optimize(optimized)(images).logits, original(images).logits, atol=1e-4, rtol=0)
     optimized.save_pretrained("saved")
@@ -182,21 +217,21 @@ def test_an_optimized_model_is_a_snapshot_that_saves_copies_and_does_not_train()
         optimized.train()(images)
 
 
-@pytest.mark.parametrize("num_tokens", [5, 130])  # long sequences share a rounding step
+@pytest.mark.parametrize("num_tokens", [5, 130])  # long sequences have one scale for each tensor
 def test_int8_does_not_let_one_large_token_or_image_blur_the_others(num_tokens):
     model = classifier_of(hidden_size=64)
     engine = optimize(model, "int8").vit.engine
     tokens = torch.randn(3, num_tokens, 64)
     alone = engine(tokens[:1])
-    change = optimize(model, "exact").vit.engine(tokens[:1]) - tokens[:1]
-    assert 0 < (alone - tokens[:1] - change).norm() < 0.05 * 127 / _largest_weight() * change.norm()
+    assert_only_rounded(alone, lambda: run_blocks(model.vit.blocks, tokens[:1]), "int8")
     tokens[1:, 2, 7] = 1e4
     torch.testing.assert_close(engine(tokens)[:1], alone)
 
 
 def test_merging_joins_the_closest_pair():
     keys = torch.tensor([[0.0, 1], [1, 0.5], [1, 0], [0, 2], [0, 1]])[None]
-    assert [row.nonzero()[:, 0].tolist() for row in assignment(keys, first=1, count=1)[0]] == [[0], [1], [2], [3, 4]]
+    (assignment,) = match_tokens(keys, num_prefix_tokens=1, count=1)
+    assert [row.nonzero()[:, 0].tolist() for row in assignment] == [[0], [1], [2], [3, 4]]
 
 
 @pytest.mark.parametrize("depth", [1, 2, 3, 12])
@@ -212,11 +247,14 @@ def test_no_block_merges_more_than_half_its_patches(depth):
 @pytest.mark.parametrize("pooling", ["cls", "cls_mean"])
 def test_merging_in_the_graph_agrees_with_pytorch(size, pooling):
     model = classifier_of(num_hidden_layers=3, num_register_tokens=2, layer_scale=0.5, pooling=pooling)
-    twin, images = copy.deepcopy(model), torch.randn(3, 3, *size)
-    twin.vit.engine = TorchStack(twin.vit, False, Merging(3, None if model.config.pools_patches else 1))
+    images = torch.randn(3, 3, *size)
+    in_pytorch = copy.deepcopy(model)
+    merging = Merging(num_prefix_tokens=3, num_needed=1 if pooling == "cls" else None)
+    in_pytorch.vit.engine = TorchStack(in_pytorch.vit, merging=merging)
     merged = optimize(model, "merge")(images).logits
-    torch.testing.assert_close(merged, twin(images).logits, atol=1e-4, rtol=0)
-    assert (relative_error(merged, model(images).logits) > 1e-4) == (size[0] > 8)
+    torch.testing.assert_close(merged, in_pytorch(images).logits, atol=1e-4, rtol=0)
+    has_too_few_patches = size[0] <= 8
+    assert torch.allclose(merged, model(images).logits, atol=1e-5) == has_too_few_patches
 
 
 @pytest.mark.parametrize("pooling", ["cls", "mean", "attention"])
@@ -241,6 +279,13 @@ def test_a_mode_that_does_not_apply_says_so(fields, mode, message):
         optimize(classifier_of(**fields), mode)
 
 
+def with_decoder(model, decoder, window):
+    decoder.window = lambda batch_size: window
+    sampling_model = copy.deepcopy(model)
+    sampling_model.sampler = PredictiveSampler(model.config, decoder)
+    return sampling_model
+
+
 @pytest.mark.parametrize("backend", ["onnx", "torch"])
 @pytest.mark.parametrize("window", [1, 2, 5])
 @pytest.mark.parametrize(
@@ -255,10 +300,11 @@ def test_a_mode_that_does_not_apply_says_so(fields, mode, message):
     ids=["free", "shaped", "greedy", "prefix", "whole"],
 )
 def test_predictive_sampling_draws_the_plain_samplers_images(generator_model, backend, window, options):
-    optimized = optimize(generator_model)
-    if backend == "torch":
-        optimized.sampler.fast.decoder = TorchDecoder(optimized, TorchStack(optimized.igpt, False, None))
-    optimized.sampler.fast.decoder.window = lambda batch: window
+    if backend == "onnx":
+        decoder = OnnxDecoder(generator_model, int8=False)
+    else:
+        decoder = TorchDecoder(generator_model, TorchStack(generator_model.igpt))
+    optimized = with_decoder(generator_model, decoder, window)
     count = 1 if backend == "onnx" and window > 1 else 3
     options = {name: value[:count] if torch.is_tensor(value) else value for name, value in options.items()}
     expected = generator_model.sample(count, generator=seeded(), **options)
@@ -267,30 +313,37 @@ def test_predictive_sampling_draws_the_plain_samplers_images(generator_model, ba
 
 def test_right_guesses_save_passes(generator_model):
     generator_model.lm_head.weight.data.zero_()  # no pixel depends on another
-    optimized, passes = optimize(generator_model), []
-    decoder, start = optimized.sampler.fast.decoder, optimized.sampler.fast.decoder.start
-
-    def counted(*arguments):
-        step = start(*arguments)
-        return lambda *inputs: passes.append(1) or step(*inputs)
-
-    decoder.start, decoder.window = counted, lambda batch: 4
-    optimized.sample(1)
-    assert len(passes) == 1 + 36 // 4
+    decoder = TorchDecoder(generator_model, TorchStack(generator_model.igpt))
+    with record_pytorch_calls() as modules:
+        with_decoder(generator_model, decoder, window=4).sample(1)
+    assert modules.count(generator_model.lm_head) == 1 + 36 // 4
 
 
-@pytest.mark.parametrize("mode", ["int8", "bf16"])
-def test_fast_decoding_gives_nearly_the_models_logits(generator_model, mode):
+@pytest.mark.parametrize("precision", ["int8", "bf16"])
+@torch.no_grad()
+def test_fast_decoding_gives_nearly_the_models_logits(generator_model, precision):
+    if precision == "int8":
+        decoder = OnnxDecoder(generator_model, int8=True)
+    else:
+        decoder = TorchDecoder(generator_model, TorchStack(generator_model.igpt, bf16=True))
+    step = decoder.start(condition=torch.zeros(3, 16), capacity=36)
     ids = generator_model.sample(3)
-    step = optimize(generator_model, mode).sampler.fast.decoder.start(torch.zeros(3, 16), 36)
-    previous = torch.cat([torch.full((3, 1), 5), ids], dim=1)
+    previous = torch.cat([torch.full((3, 1), generator_model.config.start_token_id), ids], dim=1)
     logits = torch.cat([step(previous[:, [pixel]], torch.full((3,), pixel)) for pixel in range(36)], dim=1)
-    assert 0 < relative_error(logits, generator_model(ids).logits.detach()) < 0.05
+    assert_only_rounded(logits, lambda: generator_model(ids).logits, precision)
+
+
+def test_an_optimized_igpt_samples_without_pytorchs_blocks(generator_model):
+    optimized = optimize(generator_model)
+    with record_pytorch_calls() as modules:
+        assert_same_samples(optimized, generator_model)
+    assert optimized.igpt.blocks[0] not in modules
 
 
 @needs_cuda
 def test_the_replayed_cuda_step_draws_the_plain_samplers_images(generator_model):
-    model, prefix = generator_model.cuda(), torch.randint(5, (3, 7))
+    model = generator_model.cuda()
+    prefix = torch.randint(5, (3, 7))
     expected = model.sample(3, prefix=prefix, generator=seeded())
     assert torch.equal(optimize(model).sample(3, prefix=prefix, generator=seeded()), expected)
     assert optimize(model, "fast").sample(3).shape == expected.shape
@@ -302,40 +355,56 @@ def test_the_commands_take_a_mode(cli, shades, classifier, next_pixel_model):
         for flags in ((), ("--optimize", "exact"), ("--optimize", "fast"))
     )
     assert exact == pytest.approx(plain, abs=1e-4)
-    assert 0 < abs(fast - plain) < 0.01 * plain
+    model = IGPTForCausalImageModeling.from_pretrained(next_pixel_model)
+    ids = AutoImageProcessor.from_pretrained(next_pixel_model)(sorted(shades.glob("test/*/*.png")))["input_ids"]
+    with simulate_rounding("int8"):
+        rounded_logits = model(ids).logits
+    assert 0 < abs(fast - plain) < MARGIN * (rounded_logits - model(ids).logits).abs().mean()
     cli("sample", next_pixel_model, "--output", "plain.png")
     cli("sample", next_pixel_model, "--output", "exact.png", "--optimize", "exact")
     assert Path("plain.png").read_bytes() == Path("exact.png").read_bytes()
     assert "must be exact, fast" in cli("predict", classifier, shades, "--optimize", "quick", fails=True).error
 
 
-def test_fast_prediction_decodes_less_of_a_jpeg_unless_it_answers_in_pixels(cli, classifier, segmenter, monkeypatch):
-    turned, shapes, frame = Image.Exif(), [], PatchViTImageProcessor.resize_and_crop
-    turned[ExifTags.Base.Orientation] = 6
-    noise_image(40, 320, low=170).save("photo.jpg", exif=turned)
-    monkeypatch.setattr(
-        PatchViTImageProcessor,
-        "resize_and_crop",
-        lambda self, pixels: shapes.append(pixels.shape[1:]) or frame(self, pixels),
-    )
+def test_fast_prediction_decodes_less_of_a_jpeg_unless_it_answers_in_pixels(cli, classifier, monkeypatch):
+    shapes = []
+    resize_and_crop = PatchViTImageProcessor.resize_and_crop
+
+    def record_shape(self, pixels):
+        shapes.append(pixels.shape[1:])
+        return resize_and_crop(self, pixels)
+
+    monkeypatch.setattr(PatchViTImageProcessor, "resize_and_crop", record_shape)
+    rotated = Image.Exif()
+    rotated[ExifTags.Base.Orientation] = 6
+    noise_image(40, 320, low=170).save("photo.jpg", exif=rotated)
     for mode in ("exact", "fast"):
         assert cli("predict", classifier, "photo.jpg", "--optimize", mode).result["label"] == "bright"
-    cli("predict", segmenter, "photo.jpg", "--optimize", "fast")
+    PatchViTForSemanticSegmentation(vit_config()).save_pretrained("segmenter")
+    vit_processor().save_pretrained("segmenter")
+    cli("predict", "segmenter", "photo.jpg", "--optimize", "fast")
     assert shapes == [(320, 40), (80, 10), (320, 40)]
 
 
 @pytest.mark.parametrize("source", ["classifier", "next_pixel_model"])
-@pytest.mark.parametrize(("mode", "tolerance"), [("exact", 1e-4), ("fast", 0.1)])
-def test_embed_gives_a_layers_features_in_either_mode(cli, shades, source, mode, tolerance, request):
-    folder, photo = request.getfixturevalue(source), shades / "test/dark/0.png"
-    inputs = AutoImageProcessor.from_pretrained(folder)(photo, return_tensors="pt")
-    expected = AutoModel.from_pretrained(folder).features(**inputs, layers=[1], form="pooled")[0]
-    cli("embed", folder, photo, "--output", "found.npz", "--layer", 1, "--optimize", mode)
-    torch.testing.assert_close(torch.tensor(np.load("found.npz")["embeddings"]), expected, atol=tolerance, rtol=0)
+def test_embed_gives_a_layers_features_in_either_mode(cli, shades, source, request):
+    folder = request.getfixturevalue(source)
+    photos = sorted(shades.glob("test/*/[01].png"))
+    inputs = AutoImageProcessor.from_pretrained(folder)(photos, return_tensors="pt")
+    backbone = AutoModel.from_pretrained(folder)
+
+    def plain_features():
+        return backbone.features(**inputs, layers=[1], form="pooled")[0]
+
+    def embed(mode):
+        cli("embed", folder, *photos, "--output", f"{mode}.npz", "--layer", 1, "--optimize", mode)
+        return torch.tensor(np.load(f"{mode}.npz")["embeddings"])
+
+    torch.testing.assert_close(embed("exact"), plain_features(), atol=1e-4, rtol=0)
+    assert_only_rounded(embed("fast"), plain_features, "int8")
 
 
 def test_an_igpt_with_heads_of_an_odd_width_samples_the_same():
     config = IGPTConfig(hidden_size=24, num_hidden_layers=1, num_attention_heads=2, image_size=4, num_colors=8)
     model = IGPTForCausalImageModeling(config).eval()
-    drawn = [each.sample(2, generator=torch.Generator().manual_seed(0)) for each in (model, optimize(model))]
-    torch.testing.assert_close(*drawn)
+    assert_same_samples(optimize(model), model)
