@@ -19,7 +19,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ..extras import import_extra
 from ..models.logs import suppress_logs
@@ -88,15 +87,6 @@ def _restore_signal_stack() -> Iterator[None]:
         sigaltstack(stack, None)
 
 
-class _ReplaceMT(TorchFunctionMode):
-    """Turns `tensor.mT`, which OpenVINO cannot convert, into `tensor.transpose(-2, -1)`."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == Tensor.mT.__get__:  # type: ignore[attr-defined]
-            return args[0].transpose(-2, -1)
-        return func(*args, **(kwargs or {}))
-
-
 class TracedFunction(nn.Module):
     """`function` takes tensors and returns a tuple of them. It reads no weights but those of `module`."""
 
@@ -106,8 +96,7 @@ class TracedFunction(nn.Module):
         self.function = function
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        with _ReplaceMT():
-            return self.function(*inputs)
+        return self.function(*inputs)
 
 
 def trace(function: TracedFunction, example: Sequence[Tensor], is_any_size: bool = False) -> Any:

@@ -12,7 +12,7 @@ from ..models.backbone import BackboneMixin
 from ..models.base_model import VisionPreTrainedModel
 from ..models.detr import QueryDETRModel
 from ..models.igpt_sampling import SamplingMixin
-from ..models.layers import run_blocks
+from ..models.layers import has_custom_attention, run_blocks
 from .guarding import UnlessHooked, has_hooks
 from .memory import memory_mapped_copies
 from .merging import Merging
@@ -72,7 +72,8 @@ def install_block_engines(model: VisionPreTrainedModel, engines: Engines, techni
     # Blocks that already have hooks get the PyTorch stack, which calls them. Only later hooks need the fallback.
     watched = nn.Module() if has_hooks(backbone.blocks) else backbone.blocks
     backbone.engine = UnlessHooked(fast=stack, plain=partial(run_blocks, backbone.blocks), watched=watched)
-    if isinstance(model, SamplingMixin):
+    # A custom attention function may expect the plain sampler's cache, which has no empty slots.
+    if isinstance(model, SamplingMixin) and not has_custom_attention(model.config):
         sampler = _make_sampler(model, stack if isinstance(stack, TorchStack) else None, techniques.int8)
         watched = nn.ModuleList([*backbone.children(), model.lm_head])
         model.sampler = UnlessHooked(fast=sampler, plain=model._sample_pixels, watched=watched)

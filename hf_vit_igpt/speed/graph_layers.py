@@ -1,7 +1,7 @@
 """The layers of `models/layers.py` as ONNX nodes, in float32 or with dynamically quantized int8 matrix products."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..convert.runtime import onnxruntime
 from ..hardware import int8_overflows
-from ..models.layers import Block, LayerScale
+from ..models.layers import Block, LayerScale, SelfAttention
 from .cache import load_or_build
 from .graph import Graph, start_session
 from .memory import release_memory
@@ -105,8 +105,9 @@ class LayerGraph(Graph):
 
     def attention(self, hidden: str, block: Block, attend: Callable[[str], str]) -> str:
         """The first half of a block. `attend` turns the fused queries, keys and values into the heads' outputs."""
-        qkv = self.linear(self.norm(hidden, block.norm1), block.attention.qkv)  # (batch, tokens, 3 * width)
-        update = self.linear(attend(qkv), block.attention.out, block.scale1)
+        attention = cast(SelfAttention, block.attention)
+        qkv = self.linear(self.norm(hidden, block.norm1), attention.qkv)  # (batch, tokens, 3 * width)
+        update = self.linear(attend(qkv), attention.out, block.scale1)
         return self.node("Add", hidden, update)
 
     def first_token_attention(self, hidden: str, block: Block, score_bias: str | None) -> str:
@@ -115,8 +116,9 @@ class LayerGraph(Graph):
         With one query, the key matrix can be applied to that query, and the value matrix to the weighted mean of the
         tokens. So no weight matrix is applied to every token. The keys' bias shifts all scores alike, and drops out.
         """
-        qkv = block.attention.qkv
-        num_heads = block.attention.num_heads
+        attention = cast(SelfAttention, block.attention)
+        qkv = attention.qkv
+        num_heads = attention.num_heads
         # Each is (heads, head width, width).
         query_weight, key_weight, value_weight = qkv.weight.unflatten(0, (3, num_heads, -1))
         qkv_bias = torch.zeros(qkv.out_features) if qkv.bias is None else qkv.bias
@@ -134,7 +136,7 @@ class LayerGraph(Graph):
         means = self.node("MatMul", self.node("Softmax", scores), normed)  # (batch, heads, width)
         values = self.node("MatMul", self.node("Unsqueeze", means, [2]), value_weight.mT)
         values = self.node("Add", self.node("Reshape", values, [0, 1, -1]), value_bias)  # (batch, 1, width)
-        update = self.linear(values, block.attention.out, block.scale1)
+        update = self.linear(values, attention.out, block.scale1)
         return self.node("Add", self._first_token(hidden), update)
 
     def _first_token(self, hidden: str) -> str:

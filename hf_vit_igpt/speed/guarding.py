@@ -11,7 +11,7 @@ from transformers.activations import ACT2FN
 from ..convert.checking import LOSSY_TOLERANCE, TOLERANCE
 from ..models.base_config import height_and_width
 from ..models.base_model import VisionPreTrainedModel
-from ..models.layers import MLP, Block, DropPath, LayerScale, RMSNorm, SelfAttention
+from ..models.layers import MLP, Block, DropPath, LayerScale, RMSNorm, SelfAttention, has_custom_attention
 
 # The layers of a block that the ONNX graphs and token merging implement, by name and class.
 _SUPPORTED_LAYERS: dict[str, tuple[type, ...]] = {
@@ -44,6 +44,8 @@ def find_unsupported_layer(backbone: VisionPreTrainedModel) -> str | None:
     """Describe the first thing in the blocks that only PyTorch can run, or return None."""
     if has_hooks(backbone.blocks):
         return "a forward hook"
+    if has_custom_attention(backbone.config):
+        return "a custom attention function"
     is_igpt = backbone.main_input_name == "input_ids"  # its sampler implements rotary positions
     if getattr(backbone.config, "rotary_base", None) and not is_igpt:
         return "rotary positions"

@@ -2,18 +2,19 @@
 
 Patches are alternately sources and targets, and a source may merge into its most similar target. A merged token stands
 for several patches, so attention adds the log of that number to its scores. The same steps are written here for
-PyTorch and for the ONNX graph.
+PyTorch and for the ONNX graph. OpenVINO traces the PyTorch version, and cannot convert `Tensor.mT`.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from onnx import TensorProto
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..models.layers import Block
+from ..models.layers import Block, SelfAttention
 from .graph import Graph
 
 _SLICE_END = torch.iinfo(torch.int64).max
@@ -48,7 +49,7 @@ def match_tokens(keys: Tensor, num_prefix_tokens: int, count: int) -> Tensor:
     first_source = num_prefix_tokens
     first_target = num_prefix_tokens + 1
     keys = F.normalize(keys, dim=-1)
-    cosines = keys[:, first_source::2] @ keys[:, first_target::2].mT  # (batch, sources, targets)
+    cosines = keys[:, first_source::2] @ keys[:, first_target::2].transpose(1, 2)  # (batch, sources, targets)
     best_cosines, best_targets = cosines.max(-1)  # (batch, sources)
     # `int` keeps the number of tokens constant in a traced graph.
     order = best_cosines.topk(int(best_cosines.shape[1])).indices
@@ -107,22 +108,25 @@ def run_blocks_with_merging(blocks: Sequence[Block], hidden: Tensor, merging: Me
     sizes: Tensor | None = None  # the number of patches in each token, (batch, tokens, 1)
     assignments = []
     for block, count in zip(blocks, counts, strict=True):
-        query, key, value = block.attention.project(block.norm1(hidden))  # (batch, heads, tokens, head width)
+        attention = cast(SelfAttention, block.attention)
+        query, key, value = attention.project(block.norm1(hidden))  # (batch, heads, tokens, head width)
         if block is blocks[-1]:
             hidden = hidden[:, :num_needed]
             query = query[:, :, :num_needed]
-        score_bias = None if sizes is None else sizes.log().mT[:, None].to(query.dtype)  # (batch, 1, 1, tokens)
+        score_bias = None
+        if sizes is not None:
+            score_bias = sizes.log().transpose(1, 2)[:, None].to(query.dtype)  # (batch, 1, 1, tokens)
         attended = F.scaled_dot_product_attention(query, key, value, score_bias)
-        hidden = hidden + block.scale1(block.attention.out(attended.transpose(1, 2).flatten(2)))
+        hidden = hidden + block.scale1(attention.out(attended.transpose(1, 2).flatten(2)))
         if count:
             with torch.autocast(hidden.device.type, enabled=False):  # bf16 would tie most of the cosines
                 assignment = match_tokens(key.to(hidden.dtype).mean(1), merging.num_prefix_tokens, count)
                 assignments.append(assignment)
-                weights = assignment if sizes is None else assignment * sizes.mT
+                weights = assignment if sizes is None else assignment * sizes.transpose(1, 2)
                 sizes = weights.sum(-1, keepdim=True)
                 hidden = (weights / sizes) @ hidden  # (batch, tokens - count, width)
         hidden = block.feed_forward(hidden)
     if num_needed is None:
         for assignment in reversed(assignments):
-            hidden = assignment.mT @ hidden
+            hidden = assignment.transpose(1, 2) @ hidden
     return hidden

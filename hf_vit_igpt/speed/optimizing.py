@@ -19,7 +19,7 @@ from .techniques import Techniques, refuse_if_obstructed, select_techniques, sta
 
 logger = logging.getLogger(__name__)
 
-Model = TypeVar("Model", bound=nn.Module)
+Model = TypeVar("Model", bound=VisionPreTrainedModel)
 
 
 def inference_copy(model: Model) -> Model:

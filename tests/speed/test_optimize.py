@@ -22,6 +22,7 @@ from tiny import (
     vit_processor,
 )
 from transformers import AutoImageProcessor, AutoModel
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from hf_vit_igpt import (
     IGPTConfig,
@@ -163,6 +164,18 @@ def test_a_changed_block_is_declined_with_a_message(change, caplog, generator_mo
     for mode in ("int8", "merge"):
         with pytest.raises(ValueError, match=change):
             optimize(model, mode)
+
+
+def test_a_custom_attention_function_is_not_bypassed(caplog, generator_model, monkeypatch):
+    def attend_to_self(module, query, key, value, *_, **__):
+        return value[:, :, -query.shape[2] :].transpose(1, 2), None
+
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS, "to_self", attend_to_self)
+    generator_model.set_attn_implementation("to_self")
+    assert_same_samples(optimize(generator_model), generator_model)
+    assert "a custom attention function" in caplog.text
+    with pytest.raises(ValueError, match="a custom attention function"):
+        optimize(generator_model, "int8")
 
 
 def test_a_hook_on_an_optimized_model_is_called(generator_model):
