@@ -39,12 +39,21 @@ class Usage:
 
     pipeline_tag: str  # the Hub's name for the task
     example: str  # Python code, in which SOURCE stands for the line that sets `name` and `revision`
+    multiband_example: str | None = None  # replaces an example that works only for grey and RGB images
 
 
 def pipeline_usage(tag: str, lines: str) -> Usage:
-    """`lines` may use `pipe`."""
+    """`lines` may use `pipe` and `image`."""
     load = f'pipe = pipeline("{tag}", name, revision=revision, trust_remote_code=True)'
-    return Usage(pipeline_tag=tag, example=f"from transformers import pipeline\n\nSOURCE\n{load}\n{lines}")
+    start = f"from transformers import pipeline\n\nSOURCE\n{load}"
+    # Given a path, a pipeline would ignore colour profiles and transparency, and clip 16-bit values.
+    read = 'image = pipe.image_processor.load_image("photo.jpg")  # reads the file as training did'
+    lines = lines.replace('pipe("photo.jpg")', "pipe(image)")
+    multiband = (
+        "# A pipeline takes only grey and RGB images, so its processor and its model are called directly.\n"
+        'print(pipe.model(**pipe.image_processor("image.tif", return_tensors="pt").to(pipe.device)))'
+    )
+    return Usage(pipeline_tag=tag, example=f"{start}\n{read}\n{lines}", multiband_example=f"{start}\n{multiband}")
 
 
 def auto_class_usage(tag: str, auto_class: str, lines: str) -> Usage:
@@ -99,7 +108,7 @@ def card_text(model: VisionPreTrainedModel, processor: VisionImageProcessor | No
         f"# {escape_markdown(facts.name)}",
         _summary(model, processor, facts),
         "## Use",
-        _code_block("python", facts.usage.example.replace("SOURCE", LOCAL_SOURCE)),
+        _code_block("python", _example(processor, facts.usage).replace("SOURCE", LOCAL_SOURCE)),
         "The model's code is saved with it. After `import hf_vit_igpt`, `trust_remote_code` is not needed.",
     ]
     if facts.scores:
@@ -124,6 +133,12 @@ def _code_block(language: str, code: str) -> str:
     longest_run = max(map(len, re.findall("`+", code)), default=0)
     fence = "`" * max(3, longest_run + 1)
     return f"{fence}{language}\n{code.strip()}\n{fence}"
+
+
+def _example(processor: VisionImageProcessor | None, usage: Usage) -> str:
+    if processor is not None and processor.num_channels not in (1, 3) and usage.multiband_example:
+        return usage.multiband_example
+    return usage.example
 
 
 def _public_plots(facts: CardFacts) -> list[str]:

@@ -14,7 +14,7 @@ from functools import lru_cache
 from typing import IO, Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps, UnidentifiedImageError
 
 # The stored values that mean black and white, for "integer" and for "float" images of more than 8 bits.
 PixelRanges = Mapping[str, Sequence[float]]
@@ -23,6 +23,7 @@ LUMA = (0.299, 0.587, 0.114)
 DEFAULT_RANGES = {"integer": (0, 65535), "float": (0, 1)}
 
 _GREY_MODES = ("1", "L", "LA", "La")
+_DEEP_MODES = ("I", "F")  # how their names begin
 _RANGE_TOLERANCE = 1e-3  # floats overshoot 0 and 1 by rounding errors
 _MAX_CLIPPED_FRACTION = 0.9  # of an image's distinct values
 
@@ -49,6 +50,7 @@ class ImageHeader:
     width: int  # of the upright image
     height: int
     num_values: int  # that decoding would hold: pixels times bands
+    is_deep: bool  # whether a value is decoded to more than 8 bits
 
 
 def allow_heif() -> None:
@@ -57,7 +59,7 @@ def allow_heif() -> None:
         importlib.import_module("pillow_heif").register_heif_opener()
 
 
-def open_with_pillow(file: IO[bytes]) -> Image.Image:
+def open_with_pillow(file: IO[bytes]) -> ImageFile.ImageFile:
     """Only the header is read. The HEIF plugin is slow to import, so it is loaded when a file needs it."""
     try:
         return Image.open(file)
@@ -78,7 +80,10 @@ def decode_header(file: IO[bytes]) -> ImageHeader:
     if image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in _TRANSPOSED:
         width, height = height, width
     num_values = width * height * len(image.getbands())
-    return ImageHeader(format=str(image.format), mode=image.mode, width=width, height=height, num_values=num_values)
+    is_deep = image.mode.startswith(_DEEP_MODES) or _is_16_bit_color_png(image)
+    return ImageHeader(
+        format=str(image.format), mode=image.mode, width=width, height=height, num_values=num_values, is_deep=is_deep
+    )
 
 
 def _find_png_exif(file: IO[bytes]) -> bytes:
@@ -107,7 +112,7 @@ def _decode_with_pillow(file: IO[bytes], min_side: int | None = None) -> StoredI
     if min_side is not None:
         image.draft(None, (min_side, min_side))
     profile = image.info.get("icc_profile")
-    if image.format == "PNG" and image.tile[0].args in ("RGB;16B", "RGBA;16B", "LA;16B"):
+    if _is_16_bit_color_png(image):
         return _convert_to_srgb(_decode_16_bit_png(file, str(image.tile[0].args)), profile)
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode == "CMYK":
@@ -118,7 +123,7 @@ def _decode_with_pillow(file: IO[bytes], min_side: int | None = None) -> StoredI
 
 def from_pillow(image: Image.Image) -> StoredImage:
     # Pillow's own conversion would clip these modes to 8 bits.
-    if image.mode.startswith(("I", "F")):
+    if image.mode.startswith(_DEEP_MODES):
         return StoredImage(pixels=np.array(image)[..., None], has_alpha=False)
     has_alpha = image.has_transparency_data
     mode = "L" if image.mode in _GREY_MODES else "RGB"
@@ -127,6 +132,10 @@ def from_pillow(image: Image.Image) -> StoredImage:
     if image.mode != mode:
         image = image.convert(mode)
     return StoredImage(pixels=np.atleast_3d(np.array(image)), has_alpha=has_alpha)
+
+
+def _is_16_bit_color_png(image: ImageFile.ImageFile) -> bool:
+    return image.format == "PNG" and any(tile.args in ("RGB;16B", "RGBA;16B", "LA;16B") for tile in image.tile)
 
 
 def _decode_16_bit_png(file: IO[bytes], raw_mode: str) -> StoredImage:
@@ -202,8 +211,9 @@ def _tiff_header(pages: Sequence[Any]) -> ImageHeader:
         width, height = height, width
     # A tile is decoded whole, even if it is larger than the image.
     num_values = sum(max(page.size, math.prod(page.chunks)) for page in pages)
+    is_deep = first.dtype not in (np.uint8, bool)
     mode = f"{len(pages) * first.samplesperpixel} x {first.dtype}"
-    return ImageHeader(format="TIFF", mode=mode, width=width, height=height, num_values=num_values)
+    return ImageHeader(format="TIFF", mode=mode, width=width, height=height, num_values=num_values, is_deep=is_deep)
 
 
 def _check_size(header: ImageHeader) -> None:

@@ -34,7 +34,7 @@ from .image_files import (
 CHANNELS_FIRST, CHANNELS_LAST = "channels_first", "channels_last"
 
 
-def _is_file(source: Any) -> bool:
+def is_file(source: Any) -> bool:
     """A path, a file's bytes, or a `datasets` record of `bytes` and `path`."""
     return isinstance(source, str | os.PathLike | bytes | bytearray | dict)
 
@@ -145,7 +145,7 @@ def decode_image(
     with _name_errors(source):
         if isinstance(source, Image.Image):
             image = from_pillow(ImageOps.exif_transpose(source))
-        elif source is None or _is_file(source):
+        elif source is None or is_file(source):
             with _open_file(source) as file:
                 image = decode_file(file, min_side)
         else:
@@ -165,7 +165,7 @@ def holds_bytes(source: Any, image: StoredImage) -> bool:
 
 
 def _is_plain_integer_array(source: Any, pixels: np.ndarray) -> bool:
-    is_array = not _is_file(source) and not isinstance(source, Image.Image)
+    is_array = not is_file(source) and not isinstance(source, Image.Image)
     return is_array and range_key(pixels) == "integer" and pixels.dtype not in (np.uint8, np.uint16)
 
 
@@ -216,7 +216,7 @@ def read_image(
 
 def read_mask(source: Any) -> Tensor:
     """A segmentation mask as int64 class ids, (height, width). A palette file gives its indices, not its colours."""
-    is_encoded = _is_file(source) or isinstance(source, Image.Image)
+    is_encoded = is_file(source) or isinstance(source, Image.Image)
     ids = _as_array(open_image(source) if is_encoded else source)
     if ids.ndim == 3 and ids.shape[-1] in (1, 3) and (ids == ids[..., :1]).all():
         ids = ids[..., 0]
@@ -224,7 +224,7 @@ def read_mask(source: Any) -> Tensor:
         ids = ids[0]
     has_fractions = ids.dtype.kind == "f" and (ids != ids.round()).any()
     if ids.ndim != 2 or has_fractions:
-        name = describe_source(source) if _is_file(source) else "a mask"
+        name = describe_source(source) if is_file(source) else "a mask"
         raise InputError(f"{name} must hold one class id per pixel, not colours or fractions")
     return torch.from_numpy(ids.astype(np.int64))
 
@@ -233,7 +233,7 @@ def as_list(images: Any, image_axes: int = 3) -> list[Any]:
     """One image, or any batch of them, as a list."""
     if isinstance(images, np.ndarray | Tensor):
         return list(images) if images.ndim > image_axes else [images]
-    if _is_file(images) or not isinstance(images, Iterable):
+    if is_file(images) or not isinstance(images, Iterable):
         return [images]
     return list(images)
 

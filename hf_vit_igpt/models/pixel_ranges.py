@@ -8,7 +8,7 @@ import numpy as np
 
 from .errors import FileError, InputError
 from .image_files import DEFAULT_RANGES, PixelRanges, color_bands, range_key
-from .images import decode_image, holds_bytes
+from .images import decode_image, holds_bytes, is_file, read_header
 
 _EXTREMES_PER_IMAGE = 8  # at each end
 _OUTLIER_FRACTION = 0.01
@@ -22,7 +22,9 @@ def fit_pixel_ranges(images: Iterable[Any], num_channels: int | None = None) -> 
     extremes: dict[str, set[float]] = {}
     for source in images:
         try:
-            image = decode_image(source, num_channels, min_side=1)  # only JPEG files shrink, and they have 8 bits
+            if is_file(source) and not read_header(source).is_deep:
+                continue
+            image = decode_image(source, num_channels)
         except FileError:
             continue  # it is reported where it is used
         if holds_bytes(source, image):

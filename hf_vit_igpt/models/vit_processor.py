@@ -155,6 +155,8 @@ class PatchViTImageProcessor(VisionImageProcessor):
 
     def for_fine_tuning(self, overrides: Settings) -> tuple[Self, Settings]:
         settings = {"num_channels": overrides.get("num_channels", self.num_channels)}
+        if self.do_reduce_labels:  # a run finds the meaning of the masks' values in its own data
+            settings["do_reduce_labels"] = False
         if "image_size" in overrides:
             settings.update(size=overrides["image_size"], do_resize=True)
         processor = self.replace(**settings)

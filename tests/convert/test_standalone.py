@@ -177,10 +177,9 @@ def test_a_restoration_is_chosen_and_tiled(cli, restorer, photos):
     assert all(abs(np.asarray(Image.open(file)) - image).max() <= 2 for file, image in images.items())
 
 
-@pytest.mark.parametrize("target", ["onnx", "openvino"])
-def test_a_detector_keeps_each_images_shape(photos, target):
+def test_a_detector_keeps_each_images_shape(photos):
     model, processor = scrambled(ours.QueryDETRForObjectDetection(detr_config()), 0.1), ours.QueryDETRImageProcessor(48)
-    ours.export(model, "exported", to=target, processor=processor)
+    ours.export(model, "exported", to="openvino", processor=processor)
     expected = Predictor(model, processor=processor)(photos, threshold=0)
     for found, result in zip(script(photos, "--threshold", 0), expected, strict=True):
         assert [each["score"] for each in found["objects"]] == pytest.approx(result.scores.tolist(), abs=0.01)

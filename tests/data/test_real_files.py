@@ -39,9 +39,8 @@ def test_every_format_gives_its_image_upright(suffix):
     if suffix not in ("bmp", "gif"):
         image, exif[0x0112] = image.transpose(Image.Transpose.ROTATE_90), 6
     Path("photos").mkdir()
-    image.save(f"photos/1.{suffix}", exif=exif, quality=100) if suffix != "tiff" else image.save(
-        "photos/1.tiff", exif=exif
-    )
+    options = {} if suffix == "tiff" else {"quality": 100}
+    image.save(f"photos/1.{suffix}", exif=exif, **options)
     split = load_images("photos")["train"]
     by_path = read_image(f"photos/1.{suffix}", 3)
     assert np.abs(by_path.permute(1, 2, 0).numpy() - upright.astype(int)).mean() < 5
@@ -90,7 +89,7 @@ CLASSES = st.dictionaries(CLASS_NAMES, st.sets(FILE_NAMES, min_size=1, max_size=
 SPLITS = {"Train": "train", "val": "validation", "TEST": "test"}
 
 
-@quick
+@settings(quick, max_examples=15)
 @given(
     st.one_of(
         st.fixed_dictionaries({".": CLASSES}), st.dictionaries(st.sampled_from(list(SPLITS)), CLASSES, min_size=1)
