@@ -8,23 +8,25 @@ from pathlib import Path
 
 import torch
 import yaml
+from timing import make_parser, print_hardware, print_table, run_in_subprocess, time_contenders
 from transformers import AutoModelForImageClassification
-from turns import apart, arguments, print_hardware, print_table, race
 
 from hf_vit_igpt.models.auto import FAMILIES
 
-BATCH_SIZE, NUM_BATCHES = 64, 10
-SIZE, NUM_CHANNELS, NUM_CLASSES = (28, 28), 1, 10
+BATCH_SIZE = 64
+NUM_BATCHES = 10
+SIZE = (28, 28)
+NUM_CHANNELS = 1
+NUM_CLASSES = 10
 
 
 def build(recipe):
     settings = yaml.safe_load(recipe.read_text())
     preset = settings["model"]
-    kind = next(family.config_class for family in FAMILIES if preset in family.config_class.presets)
-    fields = {name: value for name, value in settings.items() if name in kind.__dataclass_fields__}
-    config = kind.from_preset(
-        preset, **kind.fields_for_data(preset, SIZE, NUM_CHANNELS) | fields, num_labels=NUM_CLASSES
-    )
+    config_class = next(family.config_class for family in FAMILIES if preset in family.config_class.presets)
+    fields = config_class.fields_for_data(preset, SIZE, NUM_CHANNELS)
+    fields |= {name: value for name, value in settings.items() if name in config_class.__dataclass_fields__}
+    config = config_class.from_preset(preset, **fields, num_labels=NUM_CLASSES)
     return AutoModelForImageClassification.from_config(config)
 
 
@@ -32,9 +34,11 @@ def count_parameters(recipe):
     return build(recipe).num_parameters()
 
 
-def on_noise(recipe):
-    model, pixels = build(recipe), torch.randn(BATCH_SIZE, NUM_CHANNELS, *SIZE)
-    labels, optimizer = torch.arange(BATCH_SIZE) % NUM_CLASSES, torch.optim.AdamW(model.parameters(), fused=True)
+def set_up(recipe):
+    model = build(recipe)
+    pixels = torch.randn(BATCH_SIZE, NUM_CHANNELS, *SIZE)
+    labels = torch.arange(BATCH_SIZE) % NUM_CLASSES
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 
     def run(work):
         model.train(work == "Training")
@@ -50,13 +54,13 @@ def on_noise(recipe):
 
 
 def main():
-    parser = arguments(__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("recipes", type=Path, nargs="+")
     options = parser.parse_args()
     print_hardware()
-    sizes = {recipe.stem: apart(count_parameters, recipe) for recipe in options.recipes}
-    contenders = {recipe.stem: partial(on_noise, recipe) for recipe in options.recipes}
-    for work, results in race(contenders, ("Inference", "Training"), options.turns):
+    sizes = {recipe.stem: run_in_subprocess(count_parameters, recipe) for recipe in options.recipes}
+    contenders = {recipe.stem: partial(set_up, recipe) for recipe in options.recipes}
+    for work, results in time_contenders(contenders, ("Inference", "Training"), options.rounds):
         print_table(
             work,
             results,

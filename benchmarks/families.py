@@ -8,7 +8,7 @@ int8 is calibrated on DATA's training split, and the scores are on its test spli
 import argparse
 import json
 
-from turns import print_hardware
+from timing import print_hardware
 
 from hf_vit_igpt import evaluate
 
@@ -22,8 +22,9 @@ def main():
         for calibration_data in (None, data):
             scores = evaluate(model, data, optimize="fast", calibration_data=calibration_data)
             row = {"model": model, "calibrated": bool(calibration_data), "speedup": round(scores["speedup"], 2)}
-            changes = {name: [round(scores[name] - by, 4), round(by, 4)] for name, by in scores["score_change"].items()}
-            print(json.dumps(row | changes), flush=True)
+            for name, change in scores["score_change"].items():
+                row[name] = {"plain": round(scores[name] - change, 4), "change": round(change, 4)}
+            print(json.dumps(row), flush=True)
 
 
 if __name__ == "__main__":

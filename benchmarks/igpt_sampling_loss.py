@@ -20,7 +20,8 @@ def decoded_logits(model, ids):
         return logits[:, positions.argsort()]
     step = model.sampler.fast.decoder.start(torch.zeros(len(ids), model.config.hidden_size), ids.shape[1])
     previous = F.pad(ids, (1, -1), value=model.config.start_token_id).split(1, dim=1)
-    return torch.cat([step(pixels, torch.full((len(ids),), place)) for place, pixels in enumerate(previous)], dim=1)
+    logits = [step(pixels, torch.full((len(ids),), position)) for position, pixels in enumerate(previous)]
+    return torch.cat(logits, dim=1)
 
 
 @torch.no_grad()

@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-NUM_CLASSES, COPY_EVERY = 20, 100
+NUM_CLASSES = 20
+COPY_EVERY = 100
 # Timed from after the imports, whose fixed cost would flatter the ratio.
 CHILD = """
 import json, resource, sys, time

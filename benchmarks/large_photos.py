@@ -1,8 +1,9 @@
-"""A folder of 12-megapixel JPEGs through ViT-B/16: `predict` beside the stock pipeline. Each turn loads the model anew.
+"""A folder of 12-megapixel JPEGs through ViT-B/16: `predict` beside the stock pipeline.
 
 python benchmarks/large_photos.py FOLDER
 
 FOLDER's photos are enlarged to 4000x3000, and given grain so that they weigh what a camera's files do.
+Each round loads the model anew.
 """
 
 import tempfile
@@ -11,12 +12,12 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from timing import make_parser, print_hardware, print_table, time_contenders
 from transformers import pipeline
-from turns import arguments, print_hardware, print_table, race
 
 from hf_vit_igpt import Predictor
 from hf_vit_igpt.data.files import expand_images
-from hf_vit_igpt.hub.loading import located
+from hf_vit_igpt.hub.loading import resolve_model_path
 
 MODEL = "google/vit-base-patch16-224"
 SIZE = 4000, 3000
@@ -30,30 +31,33 @@ def enlarge(files, folder):
     return sorted(folder.iterdir())
 
 
-def stock(model):
+def set_up_stock(model):
     def run(files):
         classify = pipeline("image-classification", model, device="cpu")
-        return [best["label"] for (best,) in classify([*map(str, files)], batch_size=8, top_k=1)]
+        return [best["label"] for (best,) in classify([str(file) for file in files], batch_size=8, top_k=1)]
 
     return run
 
 
-def ours(model, mode):
+def set_up_ours(model, mode):
     return lambda files: [result.label for result in Predictor(model, optimize=mode).stream(files)]
 
 
 def main():
-    parser = arguments(__doc__, turns=3)
+    parser = make_parser(__doc__, rounds=3)
     parser.add_argument("folder")
     parser.add_argument("--num_images", type=int, default=64)
     options = parser.parse_args()
     print_hardware()
-    model = located(f"{MODEL}@main")  # a local folder, so that no turn waits for the Hub
-    contenders = {"pipeline": partial(stock, model), "predict --optimize fast": partial(ours, model, "fast")}
+    model = resolve_model_path(f"{MODEL}@main")  # a local folder, so that no round waits for the Hub
+    contenders = {
+        "pipeline": partial(set_up_stock, model),
+        "predict --optimize fast": partial(set_up_ours, model, "fast"),
+    }
     with tempfile.TemporaryDirectory() as folder:
         files = enlarge(expand_images([options.folder])[: options.num_images], Path(folder))
         megabytes = sum(file.stat().st_size for file in files) / len(files) / 1e6
-        for _, results in race(contenders, [files], options.turns):
+        for _, results in time_contenders(contenders, [files], options.rounds):
             expected = np.array(results["pipeline"].output)
             print_table(
                 f"{len(files)} photos of {megabytes:.1f} MB",

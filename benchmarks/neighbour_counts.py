@@ -16,7 +16,7 @@ from hf_vit_igpt import IGPTImageProcessor, load_images
 STRENGTHS = (1, 3, 10, 30, 100, 300)
 
 
-def neighbourhoods(processor, dataset):
+def read_neighbours(processor, dataset):
     """Left, upper and own colour of every pixel. Beyond the edge lies a colour of its own."""
     ids = np.concatenate([processor(batch["image"], return_tensors="np")["input_ids"] for batch in dataset.iter(256)])
     grid = ids.reshape(-1, *processor.output_size)
@@ -24,7 +24,7 @@ def neighbourhoods(processor, dataset):
     return padded[:, 1:, :-1].ravel(), padded[:, :-1, 1:].ravel(), grid.ravel()
 
 
-def normalised(counts):
+def normalise(counts):
     return counts / counts.sum(-1, keepdims=True)
 
 
@@ -37,14 +37,17 @@ def main():
 
     processor = IGPTImageProcessor.from_pretrained(options.model)
     splits = load_images(options.data, validation_fraction=options.validation_fraction)
-    pixels = {name: neighbourhoods(processor, split) for name, split in splits.items()}
+    pixels = {name: read_neighbours(processor, split) for name, split in splits.items()}
     num_colors = processor.num_colors
     counts = np.zeros((num_colors + 1, num_colors + 1, num_colors), dtype=np.float32)  # (left, upper, own)
     np.add.at(counts, pixels["train"], 1)
-    fallback = (normalised(counts.sum(1, keepdims=True) + 0.1) + normalised(counts.sum(0, keepdims=True) + 0.1)) / 2
+    given_left = normalise(counts.sum(1, keepdims=True) + 0.1)
+    given_upper = normalise(counts.sum(0, keepdims=True) + 0.1)
+    fallback = (given_left + given_upper) / 2
 
     def nats(strength, split):
-        return float(-np.log(normalised(counts + strength * fallback)[pixels[split]]).mean(dtype=np.float64))
+        probabilities = normalise(counts + strength * fallback)[pixels[split]]
+        return float(-np.log(probabilities).mean(dtype=np.float64))
 
     strength = min(STRENGTHS, key=lambda strength: nats(strength, "validation"))
     print(json.dumps({"strength": strength, "test_nats_per_pixel": nats(strength, "test")}))

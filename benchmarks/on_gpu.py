@@ -27,13 +27,14 @@ def compare(work, own, peer):
     )
 
 
-def inference(model, images, autocast=False):
+def make_inference(model, images, autocast=False):
     precision = torch.autocast(images.device.type, enabled=autocast)
     return torch.inference_mode()(precision(lambda: model(images)))
 
 
-def training(model, images):
-    optimizer, labels = torch.optim.AdamW(model.train().parameters()), images.new_zeros(len(images), dtype=torch.long)
+def make_training_step(model, images):
+    optimizer = torch.optim.AdamW(model.train().parameters())
+    labels = images.new_zeros(len(images), dtype=torch.long)
 
     def step():
         with torch.autocast(images.device.type, torch.bfloat16):
@@ -52,18 +53,24 @@ def main():
     parser.add_argument("--batch_size", type=int, default=64)
     parser.add_argument("--no_tests", action="store_true")
     options = parser.parse_args()
-    device, depth = torch.empty(0, device=options.device).device, options.layers
+    device = torch.empty(0, device=options.device).device
+    depth = options.layers
     if not options.no_tests:
         subprocess.run([sys.executable, "-m", "pytest", "-n0", TESTS / "training/test_devices.py"], check=True)
     print(torch.cuda.get_device_name(device) if device.type == "cuda" else device, f"with PyTorch {torch.__version__}")
     print("| Work | Milliseconds | transformers' | Speed |\n|---|---|---|---|")
     own = ours.PatchViTForImageClassification(ours.PatchViTConfig(num_hidden_layers=depth)).to(device).eval()
     peer = hf.ViTForImageClassification(hf.ViTConfig(num_hidden_layers=depth)).to(device).eval()
-    for images in (torch.randn(size, 3, 224, 224, device=device) for size in (1, options.batch_size)):
-        compare(f"ViT-B/16, exact, batch {len(images)}", inference(ours.optimize(own), images), inference(peer, images))
-        fast = inference(ours.optimize(own, "fast"), images)
-        compare(f"ViT-B/16, fast and autocast, batch {len(images)}", fast, inference(peer, images, autocast=True))
-    compare("ViT-B/16, a training step in bf16", training(own, images), training(peer, images))
+    for batch_size in (1, options.batch_size):
+        images = torch.randn(batch_size, 3, 224, 224, device=device)
+        compare(
+            f"ViT-B/16, exact, batch {batch_size}",
+            make_inference(ours.optimize(own), images),
+            make_inference(peer, images),
+        )
+        fast = make_inference(ours.optimize(own, "fast"), images)
+        compare(f"ViT-B/16, fast and autocast, batch {batch_size}", fast, make_inference(peer, images, autocast=True))
+    compare("ViT-B/16, a training step in bf16", make_training_step(own, images), make_training_step(peer, images))
 
     config = ours.IGPTConfig.from_preset("igpt-wave-small", num_hidden_layers=max(1, depth // 2))
     own = ours.optimize(ours.IGPTForCausalImageModeling(config).to(device), "fast")

@@ -1,4 +1,4 @@
-"""Is a ViT classifier wasteful to ignore its patch tokens? Train each pooling's head on a frozen backbone.
+"""Test accuracy of a head with each kind of pooling, on a frozen ViT.
 
 python benchmarks/pooling.py --data uoft-cs/cifar10
 
@@ -7,6 +7,7 @@ rate that does best on validation data with the first seed, and is then scored o
 """
 
 import argparse
+import math
 import statistics
 
 import torch
@@ -17,16 +18,17 @@ from tqdm.auto import tqdm
 from hf_vit_igpt import PatchViTImageProcessor, PatchViTModel, load_images
 from hf_vit_igpt.models.layers import output_layer
 from hf_vit_igpt.models.vit_classification import AttentionPooling
-from hf_vit_igpt.models.vit_config import POOLINGS
 
+POOLINGS = ("cls", "mean", "cls_mean", "attention")  # `map` and `distilled` need a backbone that was built for them
 LEARNING_RATES = (3e-4, 1e-3, 3e-3)
 SEEDS = (0, 1, 2)
-EPOCHS, BATCH_SIZE = 10, 64
+EPOCHS = 10
+BATCH_SIZE = 64
 
 
 @torch.no_grad()
 def output_tokens(backbone, processor, dataset):
-    batches = tqdm(dataset.iter(64), total=-(-len(dataset) // 64), leave=False)
+    batches = tqdm(dataset.iter(64), total=math.ceil(len(dataset) / 64), leave=False)
     tokens = [backbone(**processor(batch["image"])).last_hidden_state for batch in batches]
     return torch.cat(tokens), torch.tensor(dataset["label"][:])
 
@@ -61,16 +63,17 @@ def accuracy(head, inputs, labels):
 
 
 def table_row(backbone, pooling, features):
-    train, validation, test = (
-        (head_inputs(backbone, pooling, features[split][0]), features[split][1])
-        for split in ("train", "validation", "test")
-    )
-    first = {rate: train_head(backbone, *train, rate, SEEDS[0]) for rate in LEARNING_RATES}
-    rate = max(first, key=lambda rate: accuracy(first[rate], *validation))
-    heads = [first[rate], *(train_head(backbone, *train, rate, seed) for seed in SEEDS[1:])]
-    scores = [accuracy(head, *test) for head in heads]
+    splits = {name: (head_inputs(backbone, pooling, tokens), labels) for name, (tokens, labels) in features.items()}
+    candidates = {
+        learning_rate: train_head(backbone, *splits["train"], learning_rate, SEEDS[0])
+        for learning_rate in LEARNING_RATES
+    }
+    best = max(candidates, key=lambda learning_rate: accuracy(candidates[learning_rate], *splits["validation"]))
+    heads = [candidates[best]]
+    heads += [train_head(backbone, *splits["train"], best, seed) for seed in SEEDS[1:]]
+    scores = [accuracy(head, *splits["test"]) for head in heads]
     size = sum(parameter.numel() for parameter in heads[0].parameters())
-    return f"| `{pooling}` | {statistics.mean(scores):.4f} | {statistics.stdev(scores):.4f} | {rate:g} | {size:,} |"
+    return f"| `{pooling}` | {statistics.mean(scores):.4f} | {statistics.stdev(scores):.4f} | {best:g} | {size:,} |"
 
 
 def main():

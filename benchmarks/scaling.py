@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from turns import apart, arguments, peak_megabytes, print_hardware
+from timing import make_parser, peak_megabytes, print_hardware, run_in_subprocess
 
 from hf_vit_igpt import load_images
 from hf_vit_igpt.cli.main import main as run_command
@@ -43,16 +43,23 @@ def measure(command, folder):
 
 
 def main():
-    parser = arguments(__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("data")
     options = parser.parse_args()
     print_hardware()
     print(f"\n| {COUNTS[0]:,}, then {COUNTS[1]:,} images | Seconds | Ratio | Peak MB |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as root:
-        apart(write_folders, options.data, Path(root))
+        run_in_subprocess(write_folders, options.data, Path(root))
         for command in COMMANDS:
-            (few, least), (many, most) = (apart(measure, command, Path(root, str(count))) for count in COUNTS)
-            print(f"| `{command.split()[0]}` | {few:.1f}, {many:.1f} | {many / few:.1f} | {least:.0f}, {most:.0f} |")
+            small_seconds, small_peak = run_in_subprocess(measure, command, Path(root, str(COUNTS[0])))
+            large_seconds, large_peak = run_in_subprocess(measure, command, Path(root, str(COUNTS[1])))
+            cells = [
+                f"`{command.split()[0]}`",
+                f"{small_seconds:.1f}, {large_seconds:.1f}",
+                f"{large_seconds / small_seconds:.1f}",
+                f"{small_peak:.0f}, {large_peak:.0f}",
+            ]
+            print(f"| {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss // 1024)
 def run(*command):
     began = time.perf_counter()
     *lines, megabytes = subprocess.check_output([sys.executable, "-c", MEASURE, *command]).splitlines()
-    return [*map(json.loads, lines)], time.perf_counter() - began, int(megabytes)
+    return [json.loads(line) for line in lines], time.perf_counter() - began, int(megabytes)
 
 
 def main():
@@ -33,7 +33,9 @@ def main():
         parser.add_argument(name)
     options = parser.parse_args()
     files = [file for file in sorted(Path(options.folder).rglob("*")) if file.suffix.lower() in (".jpg", ".jpeg")]
-    files, ours = files[:: max(1, len(files) // 100)][:100], [sys.executable, "-m", "hf_vit_igpt"]
+    stride = max(1, len(files) // 100)
+    files = files[::stride][:100]
+    ours = [sys.executable, "-m", "hf_vit_igpt"]
     with TemporaryDirectory() as root:
         commands = {"hf-vit-igpt": [*ours, "predict", options.model]}
         for target in ("onnx", "openvino"):
@@ -43,7 +45,9 @@ def main():
         expected = None
         for name, command in commands.items():
             found, seconds, _ = run(*command, *files)
-            pairs = list(zip(found, expected := expected or found, strict=True))
+            if expected is None:  # the first command is our own `predict`
+                expected = found
+            pairs = list(zip(found, expected, strict=True))
             _, start, megabytes = run(*command, files[0])
             print(
                 f"{name}: one photo in {start:.1f} s and {megabytes} MB; {len(files)} in {seconds:.1f} s, with",

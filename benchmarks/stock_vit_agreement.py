@@ -1,4 +1,4 @@
-"""Do we get what transformers gets from the same ViT checkpoint?
+"""Our logits and accuracy beside transformers', from the same ViT checkpoint.
 
 python benchmarks/stock_vit_agreement.py FOLDER
 
@@ -23,7 +23,8 @@ NUM_COMPARED = 50
 
 @torch.no_grad()
 def logits_of(model_class, processor_class, name, files):
-    model, processor = model_class.from_pretrained(name), processor_class.from_pretrained(name)
+    model = model_class.from_pretrained(name)
+    processor = processor_class.from_pretrained(name)
     batches = (files[start : start + 10] for start in tqdm(range(0, len(files), 10), leave=False))
     images = ([Image.open(file).convert("RGB") for file in batch] for batch in batches)
     return torch.cat([model(**processor(batch, return_tensors="pt")).logits for batch in images])

@@ -8,15 +8,15 @@ The palette has ImageGPT's form, with colours from -1 to 1.
 from functools import partial
 
 import numpy as np
+from timing import make_parser, print_hardware, print_table, time_contenders
 from transformers import ImageGPTImageProcessor
-from turns import arguments, print_hardware, print_table, race
 
 from hf_vit_igpt import IGPTImageProcessor, load_images
 
 NUM_IMAGES = 512
 
 
-def tokenising(processor_class, clusters, images):
+def set_up(processor_class, clusters, images):
     processor = processor_class(clusters=clusters, size={"height": 32, "width": 32})
 
     def run(size):
@@ -27,16 +27,19 @@ def tokenising(processor_class, clusters, images):
 
 
 def main():
-    parser = arguments(__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("data")
     parser.add_argument("--palette", required=True)
     options = parser.parse_args()
     print_hardware()
     images = load_images(options.data)["train"].shuffle(seed=0)[:NUM_IMAGES]["image"]
-    images, clusters = [image.convert("RGB").resize((32, 32)) for image in images], np.load(options.palette)
+    images = [image.convert("RGB").resize((32, 32)) for image in images]
+    clusters = np.load(options.palette)
     classes = {"transformers": ImageGPTImageProcessor, "ours": IGPTImageProcessor}
-    contenders = {name: partial(tokenising, kind, clusters.tolist(), images) for name, kind in classes.items()}
-    for size, results in race(contenders, (8, 64), options.turns):
+    contenders = {
+        name: partial(set_up, processor_class, clusters.tolist(), images) for name, processor_class in classes.items()
+    }
+    for size, results in time_contenders(contenders, (8, 64), options.rounds):
         expected = results["transformers"].output
         print_table(
             f"{len(images)} images in batches of {size}",

@@ -7,7 +7,6 @@ of the limit counts every product of the plain model, so skipping work can take 
 `hf-vit-igpt evaluate --optimize`. OpenVINO's int8 has NNCF's settings for transformers, and bf16 where the CPU does.
 """
 
-import logging
 import tempfile
 from functools import partial
 from math import prod
@@ -17,8 +16,8 @@ import timm
 import torch
 import torchvision
 from limits import block_operations, measure_limits
+from timing import make_parser, print_hardware, print_table, run_in_subprocess, time_contenders
 from transformers import AutoModelForImageClassification
-from turns import apart, arguments, print_hardware, print_table, race
 
 from hf_vit_igpt import PatchViTConfig, PatchViTForImageClassification, PatchViTImageProcessor, optimize
 from hf_vit_igpt.convert.runtime import onnxruntime
@@ -26,9 +25,11 @@ from hf_vit_igpt.convert.state_dicts import rename_tensors
 from hf_vit_igpt.convert.to_openvino import import_without_telemetry
 from hf_vit_igpt.data.files import expand_images
 from hf_vit_igpt.hardware import has_fast_bf16
+from hf_vit_igpt.models.logs import suppress_logs
 
 MODEL = "google/vit-base-patch16-224"
-NUM_PHOTOS, NUM_CALIBRATING = 8, 32
+NUM_PHOTOS = 8
+NUM_CALIBRATION_PHOTOS = 32
 TIMM_NAMES = (
     (r"^vit\.", ""),
     (r"^embeddings\.patchify", "patch_embed.proj"),
@@ -53,18 +54,18 @@ TORCHVISION_NAMES = (
 )
 
 
-def ours(source, mode=None, **options):
+def load_ours(source, mode=None, **options):
     model = PatchViTForImageClassification.from_pretrained(source)
     model = optimize(model, mode, **options) if mode else model
     return lambda pixels: model(pixels).logits
 
 
-def stock(source, dtype=torch.float32):
+def load_stock(source, dtype=torch.float32):
     model = AutoModelForImageClassification.from_pretrained(source, dtype=dtype)
     return lambda pixels: model(pixels.to(dtype)).logits.float()
 
 
-def with_our_weights(build, names):
+def load_with_our_weights(build, names):
     source = PatchViTForImageClassification.from_pretrained(MODEL)
     with torch.device("meta"):
         model = build()
@@ -78,47 +79,60 @@ def with_our_weights(build, names):
 def export_stock(source, folder, files):
     from onnxruntime.quantization import quantize_dynamic
 
-    logging.disable(logging.WARNING)
-    model, shapes = AutoModelForImageClassification.from_pretrained(source), ({0: "batch"},)
+    model = AutoModelForImageClassification.from_pretrained(source)
+    shapes = ({0: "batch"},)
     pixels = PatchViTImageProcessor.from_pretrained(source)(files)["pixel_values"]
     torch.onnx.export(model, (pixels[:2],), dynamic_shapes=shapes, verbose=False).save(folder / "float32.onnx")
     # Quantising the convolution too would make this peer slower.
-    quantize_dynamic(folder / "float32.onnx", folder / "int8.onnx", ["MatMul"], per_channel=True)
-    ov, nncf = import_without_telemetry("openvino"), import_without_telemetry("nncf")
+    with suppress_logs(""):
+        quantize_dynamic(folder / "float32.onnx", folder / "int8.onnx", ["MatMul"], per_channel=True)
+    ov = import_without_telemetry("openvino")
+    nncf = import_without_telemetry("nncf")
     graph = ov.convert_model(model, example_input=pixels[:2], input=[-1, *pixels.shape[1:]])
     ov.save_model(graph, folder / "float32.xml", compress_to_fp16=False)
     samples = nncf.Dataset([image[None].numpy() for image in pixels])
     ov.save_model(nncf.quantize(graph, samples, model_type=nncf.ModelType.TRANSFORMER), folder / "int8.xml")
 
 
-def openvino(file, **settings):
+def load_openvino(file, **settings):
     settings |= {"INFERENCE_NUM_THREADS": torch.get_num_threads()}
     compiled = import_without_telemetry("openvino").Core().compile_model(file, "CPU", settings)
     return lambda pixels: torch.from_numpy(compiled(pixels.numpy())[0])
 
 
-def runtime(file):
+def load_onnx(file):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
     return lambda pixels: torch.from_numpy(session.run(None, {"pixel_values": pixels.numpy()})[0])
 
 
-def on_photos(source, load, files):
-    pixels, classify = PatchViTImageProcessor.from_pretrained(source)(files)["pixel_values"], load()
+def set_up(source, load, files):
+    pixels = PatchViTImageProcessor.from_pretrained(source)(files)["pixel_values"]
+    classify = load()
     return torch.inference_mode()(lambda size: torch.cat([classify(batch) for batch in pixels.split(size)]))
 
 
+def fraction_of_limit(num_operations, limits, name, result):
+    """The last word of a contender's name tells its precision."""
+    precision = {"int8": "int8", "fast": "int8", "bf16": "bf16"}.get(name.split()[-1], "float32")
+    return f"{num_operations / result.median / limits[precision]:.0%}"
+
+
 def main():
-    parser = arguments(__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--exports", type=Path, help="keep the peers' files here, for the next run")
     options = parser.parse_args()
     print_hardware()
-    limits, source, files = measure_limits(), options.model, expand_images([options.folder])
-    files, calibrating = files[:NUM_PHOTOS], files[-NUM_CALIBRATING:]
-    config, size = PatchViTConfig.from_pretrained(source), PatchViTImageProcessor.from_pretrained(source).output_size
+    limits = measure_limits()
+    source = options.model
+    files = expand_images([options.folder])
+    calibration_files = files[-NUM_CALIBRATION_PHOTOS:]
+    files = files[:NUM_PHOTOS]
+    config = PatchViTConfig.from_pretrained(source)
+    size = PatchViTImageProcessor.from_pretrained(source).output_size
     work = NUM_PHOTOS * block_operations(config, 1 + prod(config.patch_grid(*size)))
     # Every process starts with all the libraries, so that its memory is the model's alone.
     for name in ("openvino", "nncf"):
@@ -128,45 +142,40 @@ def main():
         exports = options.exports or Path(temporary)
         if not (exports / "int8.xml").exists():
             exports.mkdir(exist_ok=True)
-            apart(export_stock, source, exports, calibrating)
+            run_in_subprocess(export_stock, source, exports, calibration_files)
         exact_peers = {
-            "transformers": partial(stock, source),
-            "ONNX Runtime": partial(runtime, exports / "float32.onnx"),
-            "OpenVINO": partial(openvino, exports / "float32.xml", INFERENCE_PRECISION_HINT="f32"),
+            "transformers": partial(load_stock, source),
+            "ONNX Runtime": partial(load_onnx, exports / "float32.onnx"),
+            "OpenVINO": partial(load_openvino, exports / "float32.xml", INFERENCE_PRECISION_HINT="f32"),
         }
         if source == MODEL:
             exact_peers |= {
-                "timm": partial(with_our_weights, partial(timm.create_model, "vit_base_patch16_224"), TIMM_NAMES),
-                "torchvision": partial(with_our_weights, torchvision.models.vit_b_16, TORCHVISION_NAMES),
+                "timm": partial(load_with_our_weights, partial(timm.create_model, "vit_base_patch16_224"), TIMM_NAMES),
+                "torchvision": partial(load_with_our_weights, torchvision.models.vit_b_16, TORCHVISION_NAMES),
             }
         fast_peers = {
-            "OpenVINO, int8": partial(openvino, exports / "int8.xml"),
-            "ONNX Runtime, int8": partial(runtime, exports / "int8.onnx"),
+            "OpenVINO, int8": partial(load_openvino, exports / "int8.xml"),
+            "ONNX Runtime, int8": partial(load_onnx, exports / "int8.onnx"),
         }
         if has_fast_bf16(on_cpu=True):
-            fast_peers["transformers, bf16"] = partial(stock, source, torch.bfloat16)
-        exact = {"ours, exact": partial(ours, source, "exact")}
+            fast_peers["transformers, bf16"] = partial(load_stock, source, torch.bfloat16)
+        exact = {"ours, exact": partial(load_ours, source, "exact")}
         fast = {
-            "ours, fast": partial(ours, source, "fast"),
-            "ours, calibrated, fast": partial(ours, source, "fast", calibration_data=calibrating),
+            "ours, fast": partial(load_ours, source, "fast"),
+            "ours, calibrated, fast": partial(load_ours, source, "fast", calibration_data=calibration_files),
         }
         loaders = exact_peers | exact | fast_peers | fast
-        contenders = {name: partial(on_photos, source, load, files) for name, load in loaders.items()}
-        precisions = {"int8": "int8", "fast": "int8", "bf16": "bf16"}
+        contenders = {name: partial(set_up, source, load, files) for name, load in loaders.items()}
         for batch_size in (1, 8):  # in new processes, or the second would hold the first's engines too
-            ((_, results),) = race(contenders, [batch_size], options.turns)
+            ((_, results),) = time_contenders(contenders, [batch_size], options.rounds)
             expected = results["transformers"].output
             columns = {
-                "fraction_of_limit": lambda name, result: (
-                    f"{work / result.median / limits[precisions.get(name.split()[-1], 'float32')]:.0%}"
-                ),
+                "fraction_of_limit": partial(fraction_of_limit, work, limits),
                 "largest_difference": lambda _, result, logits=expected: f"{abs(result.output - logits).max():.1g}",
             }
             for peers, own in ((exact_peers, exact), (fast_peers, fast)):
-                title, fastest = (
-                    f"{NUM_PHOTOS} photos in batches of {batch_size}",
-                    min(peers, key=lambda name: results[name].median),
-                )
+                title = f"{NUM_PHOTOS} photos in batches of {batch_size}"
+                fastest = min(peers, key=lambda name: results[name].median)
                 print_table(title, {name: results[name] for name in peers | own}, fastest, **columns)
 
 
