@@ -86,9 +86,8 @@ def main():
     options = parser.parse_args()
     print_hardware()
     if options.only != "speed":
-        print(
-            f"Largest differences in batches of 1, 2 and 3 photos: {run_in_subprocess(largest_differences, options.data)}"
-        )
+        differences = run_in_subprocess(largest_differences, options.data)
+        print(f"Largest differences in batches of 1, 2 and 3 photos: {differences}")
         print(f"AP of transformers: {run_in_subprocess(stock_average_precision, options.data):.4f}")
         print(f"AP of ours: {run_in_subprocess(evaluate, MODEL, options.data)['map']:.4f}")
     if options.only != "agreement":

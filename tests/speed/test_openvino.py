@@ -5,8 +5,11 @@ import ctypes
 import functools
 import gc
 import logging
+import re
+import shutil
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +17,7 @@ from cases import CASES, main_output
 from rounding import assert_only_rounded
 from shallow import shallow_model
 from spies import record_pytorch_calls
-from tiny import detr_config, gan_config, reid_config, scrambled, tnt_config, vit_config
+from tiny import detr_config, gan_config, noise_image, reid_config, scrambled, tnt_config, vit_config
 
 import hf_vit_igpt as ours
 from hf_vit_igpt import InputError, optimize
@@ -262,3 +265,14 @@ def test_freed_engines_leave_the_stack_for_signals_in_place():
     del model, models
     gc.collect()
     assert stack_address() == before
+
+
+def test_the_examples_in_the_docs_run(cli, classifier, shades, capsys):
+    shutil.copytree(classifier, "my-vit")
+    shutil.copytree(shades / "test", "photos")
+    noise_image().save("photo.jpg")
+    page = (Path(__file__).parents[2] / "docs/speed.md").read_text(encoding="utf-8")
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL).group(1), {})
+    assert capsys.readouterr().out.startswith("tensor([[")
+    command = re.search(r"```sh\nhf-vit-igpt (.*)", page).group(1)
+    assert {"speedup", "score_change"} <= cli(*command.split()).result.keys()
