@@ -12,7 +12,7 @@ from PIL import Image
 from scipy.cluster.hierarchy import DisjointSet
 from tqdm.auto import tqdm
 
-from ..models import images as image_reading
+from ..models import image_files, images
 from . import fingerprints as fingerprinting
 from . import neighbors, pixel_comparison
 from .array_cache import ArrayCache
@@ -35,6 +35,7 @@ _RESULT = np.dtype([("group", np.int64), ("pixel_hash", np.int64)])
 class Duplicates:
     """Each array has one entry for each row of the searched datasets, one after another."""
 
+    keys: np.ndarray
     groups: np.ndarray  # a number that an image shares with its copies
     pixel_hashes: np.ndarray  # equal for exact copies
 
@@ -58,12 +59,12 @@ def find_duplicates(datasets: Sequence[Dataset], fingerprints: np.ndarray | None
         if fingerprints["is_readable"].all():  # a file that cannot be read now may be readable next time
             cache.save(keys, result)
     result = result[key_of_row]
-    return Duplicates(groups=renumber_groups(result["group"]), pixel_hashes=result["pixel_hash"])
+    return Duplicates(keys=row_keys, groups=renumber_groups(result["group"]), pixel_hashes=result["pixel_hash"])
 
 
 def _search_version() -> str:
     """The search's source code and the decoder's version. The cache gives no result of any other."""
-    modules = (image_reading, fingerprinting, neighbors, pixel_comparison)
+    modules = (image_files, images, fingerprinting, neighbors, pixel_comparison)
     files = [__file__, *(str(module.__file__) for module in modules)]
     return PIL.__version__ + "".join(Path(file).read_text(encoding="utf-8") for file in files)
 

@@ -21,7 +21,8 @@ T = TypeVar("T")
 
 DESCRIPTOR_NORM = 250  # descriptors are integers, so that their dot products are the same on every machine
 _DESCRIPTOR_SIDE = 16
-_DECODED_SIDE = 64  # a larger JPEG file is decoded at a reduced size
+# A large JPEG file is decoded at a reduced size, which is rounded up. At a smaller one, that would shift the thumbnail.
+_DECODED_SIDE = 256
 _MIN_CONTRAST = 0.5  # in grey levels
 _MAX_THREADS = 8
 _BATCH_SIZE = 64
@@ -51,12 +52,9 @@ def read_pixels(image: Any, min_side: int = _DECODED_SIDE) -> torch.Tensor:
 
 
 def to_8_bits(pixels: torch.Tensor) -> Image.Image:
-    """(channels, height, width) as a grey or RGB image. Pixels of more bits are stretched to their own extremes."""
+    """(channels, height, width) as a grey or RGB image. Any other number of channels is averaged."""
     if len(pixels) not in (1, 3):
-        pixels = pixels.float().mean(dim=0, keepdim=True)
-    if pixels.is_floating_point():
-        low, high = pixels.aminmax()
-        pixels = ((pixels - low) / (high - low)).nan_to_num()
+        pixels = pixels.float().mean(dim=0, keepdim=True).to(pixels.dtype)
     return to_pil(pixels)
 
 

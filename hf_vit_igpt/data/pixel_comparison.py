@@ -14,17 +14,20 @@ COMPARED_SIDE = 256
 _PREVIEW_SIDE = 80  # most pairs already differ at this size, which takes a tenth of the time
 
 # Differences are in grey levels from 0 to 255. docs/splits.md has the false and missed copies that these limits give.
-_MAX_LOCAL_DIFFERENCE = 8
+_MAX_LOCAL_DIFFERENCE = 9
 _EDGE_TOLERANCE = 0.2  # of the local contrast, since resampling and JPEG change edges most
 _CLIPPING_TOLERANCE = 0.4  # of the gain in brightness
-_MIN_HIGHLIGHT_LEVEL = 128
+_MIN_HIGHLIGHT_LEVEL = 100
+_MAX_SMALL_SIDE = 64
 _MAX_RELATIVE_DIFFERENCE = 0.25  # of the whole image's contrast, which matters where that is faint
-_MAX_COLOR_DIFFERENCE = 18
+_MAX_COLOR_DIFFERENCE = 20
 _COLOR_WINDOW = 7  # in pixels, since JPEG stores colour coarsely
 
-_TONE_BASIS = np.linspace(0, 1, 256)[:, None] ** [0, 1, 0.5]  # an offset, a gain and roughly a gamma
+# A tone curve is a weighted sum of these powers of the grey level: an offset and a gain, and roughly a gamma.
+_LINEAR_CURVES = np.linspace(0, 1, 256)[:, None] ** [0, 1]
+_GAMMA_CURVES = np.linspace(0, 1, 256)[:, None] ** [0, 1, 0.5]
 _TONE_SLOPES = (0.4, 4.0)  # a flatter curve could erase a mark that only one image has
-_UNCLIPPED_LEVELS = (5, 250)
+_UNCLIPPED_LEVELS = (5, 235)
 _TONE_SAMPLES = 4096
 
 _ALIGNED_SIDE = 48
@@ -106,12 +109,14 @@ def _pixels_agree(first: Image.Image, second: Image.Image, margins: np.ndarray) 
     blurred_darker = _blur(darker)
     blurred_brighter = _blur(brighter)
     # Clipping is matched exactly before blurring. Where resizing softened one image, the curve fits only after it.
-    if _difference_is_small(blurred_darker, _blur(_match_tones(darker, brighter)), blurred_brighter):
+    matched = _blur(_match_tones(darker, brighter, _LINEAR_CURVES))
+    if _difference_is_small(blurred_darker, matched, blurred_brighter):
         return True
-    return _difference_is_small(blurred_darker, _match_tones(blurred_darker, blurred_brighter), blurred_brighter)
+    matched = _match_tones(blurred_darker, blurred_brighter, _GAMMA_CURVES)
+    return _difference_is_small(blurred_darker, matched, blurred_brighter)
 
 
-def _match_tones(source: np.ndarray, target: np.ndarray) -> np.ndarray:
+def _match_tones(source: np.ndarray, target: np.ndarray, basis: np.ndarray) -> np.ndarray:
     """`source`, through the smooth and rising tone curve that brings it closest to `target`.
 
     All channels share the curve, so an object in another colour stays different.
@@ -126,7 +131,7 @@ def _match_tones(source: np.ndarray, target: np.ndarray) -> np.ndarray:
     inputs = inputs[is_unclipped]
     outputs = outputs[is_unclipped]
 
-    curve = _TONE_BASIS @ np.linalg.lstsq(_TONE_BASIS[inputs], outputs)[0]
+    curve = basis @ np.linalg.lstsq(basis[inputs], outputs)[0]
     curve = np.diff(curve, prepend=curve[0]).clip(*_TONE_SLOPES).cumsum()
     curve += np.mean(outputs - curve[inputs])
     return curve.clip(0, 255).astype(np.float32)[source_levels]
@@ -140,14 +145,15 @@ def _difference_is_small(source: np.ndarray, matched: np.ndarray, target: np.nda
     if np.sqrt(np.mean(difference**2)) > _MAX_RELATIVE_DIFFERENCE * grey_target.std():
         return False
 
-    tolerance = _MAX_LOCAL_DIFFERENCE + _EDGE_TOLERANCE * ndimage.morphological_gradient(grey_target, size=5)
-    if max(target.shape) >= _PREVIEW_SIDE:
-        # Brightening a large image clips highlights that are too fine to show here, so it gains less than predicted.
+    # Brightening a large image clips highlights that are too fine to show at this size, and no tone curve follows that.
+    clipping_tolerance = np.zeros_like(difference)
+    if max(target.shape) > _MAX_SMALL_SIDE:
         gain = (grey_matched - _to_grey(source)).clip(min=0)
-        tolerance += _CLIPPING_TOLERANCE * gain * (grey_matched > np.maximum(grey_target, _MIN_HIGHLIGHT_LEVEL))
-    if (difference > tolerance).any():
+        clipping_tolerance = _CLIPPING_TOLERANCE * gain * (grey_matched > _MIN_HIGHLIGHT_LEVEL)
+    edge_tolerance = _EDGE_TOLERANCE * ndimage.morphological_gradient(grey_target, size=5)
+    if (difference > _MAX_LOCAL_DIFFERENCE + edge_tolerance + clipping_tolerance).any():
         return False
 
     color_difference = (matched - grey_matched[..., None]) - (target - grey_target[..., None])
     color_difference = ndimage.uniform_filter(color_difference, _COLOR_WINDOW, axes=(0, 1))
-    return bool(np.abs(color_difference).max() <= _MAX_COLOR_DIFFERENCE)
+    return bool((np.abs(color_difference) <= _MAX_COLOR_DIFFERENCE + clipping_tolerance[..., None]).all())

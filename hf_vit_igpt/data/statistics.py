@@ -13,7 +13,6 @@ from ..models.errors import InputError
 from ..models.images import read_header
 from .duplicate_search import Duplicates, find_duplicates
 from .fingerprints import FINGERPRINT, UNREADABLE, make_fingerprint, map_images, read_pixels
-from .objects import upright_size
 from .rows import download_if_remote
 
 _MODE_OF_CHANNELS = {1: "L", 3: "RGB"}
@@ -34,29 +33,19 @@ class _ImageSummary:
     fingerprint: tuple
 
 
-def _stored_mode(image: Any) -> str | None:
-    """Pillow's name for how the pixels are stored. None for an array."""
-    if isinstance(image, Image.Image):
-        return image.mode
-    if not isinstance(image, dict):
-        return None
-    return read_header(image).mode
-
-
 def _summarize(image: Any) -> _ImageSummary | InputError:
     try:
         image = download_if_remote(image)
         pixels = read_pixels(image)
     except InputError as error:
         return error
+    fingerprint = make_fingerprint(pixels)
+    if isinstance(image, dict):  # a large JPEG file was decoded at a reduced size, so the header has the true one
+        header = read_header(image)
+        return _ImageSummary(size=(header.width, header.height), mode=header.mode, fingerprint=fingerprint)
     channels, height, width = pixels.shape
-    # A large JPEG file was decoded at a reduced size, so its header has the true one.
-    stored_size = upright_size(image) if isinstance(image, dict) else None
-    return _ImageSummary(
-        size=stored_size or (width, height),
-        mode=_stored_mode(image) or _MODE_OF_CHANNELS.get(channels, f"{channels} channels"),
-        fingerprint=make_fingerprint(pixels),
-    )
+    mode = image.mode if isinstance(image, Image.Image) else _MODE_OF_CHANNELS.get(channels, f"{channels} channels")
+    return _ImageSummary(size=(width, height), mode=mode, fingerprint=fingerprint)
 
 
 def collect_statistics(datasets: Sequence[Dataset]) -> DatasetStatistics:
