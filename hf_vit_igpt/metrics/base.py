@@ -22,20 +22,25 @@ class LocalMetric(evaluate.Metric):
         return evaluate.MetricInfo(description=self.__doc__ or "", citation="", features=Features(self.inputs))
 
 
+def _to_bytes(rows: Any) -> list[bytes]:
+    return [np.asarray(row, np.float32).tobytes() for row in rows]
+
+
+def _from_bytes(rows: list[bytes]) -> np.ndarray:
+    return np.stack([np.frombuffer(row, np.float32) for row in rows])
+
+
 class VectorMetric(LocalMetric):
-    """For long rows of floats. They wait as bytes, since `evaluate` hands lists back at eight times the memory."""
+    """For long rows of floats. They are kept as bytes, since `evaluate` hands lists back at eight times the memory."""
 
     inputs = {"predictions": Value("large_binary"), "references": Value("large_binary")}
 
     def add_batch(self, *, predictions: Any = None, references: Any = None, **kwargs: Any) -> None:
-        """Rows of floats. `evaluate` appends to this text, and fails without it."""
-        packed = [[np.asarray(row, np.float32).tobytes() for row in rows] for rows in (predictions, references)]
-        super().add_batch(predictions=packed[0], references=packed[1])
+        """Rows of floats. `evaluate` appends to this docstring, and fails without one."""
+        super().add_batch(predictions=_to_bytes(predictions), references=_to_bytes(references))
 
     def _compute(self, predictions: Any, references: Any) -> dict[str, float]:
-        return self.score(
-            *(np.stack([np.frombuffer(row, np.float32) for row in rows]) for rows in (predictions, references))
-        )
+        return self.score(_from_bytes(predictions), _from_bytes(references))
 
     def score(self, predictions: np.ndarray, references: np.ndarray) -> dict[str, float]:
         raise NotImplementedError

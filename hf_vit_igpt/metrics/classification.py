@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from .base import LocalMetric
 from .calibration import calibration_error
 
-_RANKS_KEPT = 5
+_TOP_K = 5
 
 
 class Accuracy(LocalMetric):
@@ -22,26 +22,34 @@ class Accuracy(LocalMetric):
 
     def add_batch(self, *, predictions: Any = None, references: Any = None, **kwargs: Any) -> None:
         """Keeps each image's loss, its highest probability and its likeliest classes, not all its logits."""
-        logits, truth = torch.as_tensor(predictions).double(), torch.as_tensor(references)
-        ranked = logits.argsort(dim=-1, descending=True, stable=True)[:, : _RANKS_KEPT + 1]
-        rows = torch.column_stack([F.cross_entropy(logits, truth, reduction="none"), logits.softmax(1).amax(1), ranked])
-        super().add_batch(predictions=rows.tolist(), references=truth.tolist())
+        logits = torch.as_tensor(predictions).double()
+        labels = torch.as_tensor(references)
+        losses = F.cross_entropy(logits, labels, reduction="none")
+        confidences = logits.softmax(1).amax(1)
+        likeliest = logits.argsort(dim=-1, descending=True, stable=True)[:, : _TOP_K + 1]
+        rows = torch.column_stack([losses, confidences, likeliest])
+        super().add_batch(predictions=rows.tolist(), references=labels.tolist())
 
     def _compute(self, predictions: Any, references: Any) -> dict[str, float]:
-        rows, truth = np.array(predictions), np.array(references)
-        ranked, present = rows[:, 2:].astype(int), np.unique(truth)
-        hits = ranked == truth[:, None]
+        rows = np.array(predictions)
+        labels = np.array(references)
+        losses = rows[:, 0]
+        confidences = rows[:, 1]
+        likeliest = rows[:, 2:].astype(int)  # (images, up to 6)
+        is_hit = likeliest == labels[:, None]
+        is_right = is_hit[:, 0]
+        present_classes = np.unique(labels)
+        recalls = [is_right[labels == label].mean() for label in present_classes]
         scores = {
-            "accuracy": float(hits[:, 0].mean()),
-            "balanced_accuracy": float(np.mean([hits[truth == each, 0].mean() for each in present])),
-            "macro_f1": float(f1_score(truth, ranked[:, 0], labels=present, average="macro")),
+            "accuracy": float(is_right.mean()),
+            "balanced_accuracy": float(np.mean(recalls)),
+            "macro_f1": float(f1_score(labels, likeliest[:, 0], labels=present_classes, average="macro")),
         }
-        if ranked.shape[1] > _RANKS_KEPT:  # with five classes or fewer it would always be 1
-            scores["top5_accuracy"] = float(hits[:, :_RANKS_KEPT].any(1).mean())
-        return scores | {
-            "log_loss": float(rows[:, 0].mean()),
-            "calibration_error": calibration_error(rows[:, 1], hits[:, 0]),
-        }
+        if likeliest.shape[1] > _TOP_K:  # with five classes or fewer it would always be 1
+            scores["top5_accuracy"] = float(is_hit[:, :_TOP_K].any(1).mean())
+        scores["log_loss"] = float(losses.mean())
+        scores["calibration_error"] = calibration_error(confidences, is_right)
+        return scores
 
 
 class MultiLabelScores(LocalMetric):
@@ -53,21 +61,28 @@ class MultiLabelScores(LocalMetric):
     inputs = {"predictions": List(Value("float32")), "references": List(Value("float32"))}
 
     def _compute(self, predictions: Any, references: Any) -> dict[str, float]:
-        logits, truth = np.array(predictions), np.array(references) > 0.5
-        chosen, present = logits > 0, np.flatnonzero(truth.any(0))
-        right = chosen == truth
-        recalls = [
-            np.mean([right[truth[:, c] == kind, c].mean() for kind in set(truth[:, c])]) for c in range(len(truth.T))
-        ]
+        logits = np.array(predictions)  # (images, labels)
+        is_true = np.array(references) > 0.5
+        is_predicted = logits > 0
+        is_right = is_predicted == is_true
+        balanced_accuracies = [_balanced_accuracy(*columns) for columns in zip(is_true.T, is_right.T, strict=True)]
         scores = {
-            "accuracy": float(right.all(1).mean()),
-            "balanced_accuracy": float(np.mean(recalls)),
-            "micro_f1": float(f1_score(truth.ravel(), chosen.ravel(), zero_division=0)),
+            "accuracy": float(is_right.all(1).mean()),
+            "balanced_accuracy": float(np.mean(balanced_accuracies)),
+            "micro_f1": float(f1_score(is_true.ravel(), is_predicted.ravel(), zero_division=0)),
         }
-        if len(present):
-            scores["macro_f1"] = float(np.mean([f1_score(truth[:, c], chosen[:, c]) for c in present]))
-            scores["map"] = float(np.mean([average_precision_score(truth[:, c], logits[:, c]) for c in present]))
-        return scores | {
-            "log_loss": float(np.logaddexp(0, np.where(truth, -logits, logits)).mean()),
-            "calibration_error": calibration_error(expit(np.abs(logits)).ravel(), right.ravel()),
-        }
+        present_labels = np.flatnonzero(is_true.any(0))
+        if len(present_labels):
+            f1_scores = [f1_score(is_true[:, label], is_predicted[:, label]) for label in present_labels]
+            precisions = [average_precision_score(is_true[:, label], logits[:, label]) for label in present_labels]
+            scores["macro_f1"] = float(np.mean(f1_scores))
+            scores["map"] = float(np.mean(precisions))
+        wrong_answer_logits = np.where(is_true, -logits, logits)
+        scores["log_loss"] = float(np.logaddexp(0, wrong_answer_logits).mean())
+        scores["calibration_error"] = calibration_error(expit(np.abs(logits)).ravel(), is_right.ravel())
+        return scores
+
+
+def _balanced_accuracy(is_true: np.ndarray, is_right: np.ndarray) -> float:
+    """Of one label: the mean of the recall of "yes" and that of "no", as far as each occurs."""
+    return float(np.mean([is_right[is_true == answer].mean() for answer in np.unique(is_true)]))

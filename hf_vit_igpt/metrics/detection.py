@@ -50,10 +50,13 @@ class AveragePrecision(LocalMetric):
         self.class_names = class_names
 
     def _compute(self, predictions: Any, references: Any) -> dict[str, float]:
-        count = len(self.class_names)
+        num_classes = len(self.class_names)
         with contextlib.redirect_stdout(io.StringIO()):  # it prints its progress, and standard output is for results
-            run = COCOeval(_as_coco(references, count, "iscrowd"), _as_coco(predictions, count, "score"), "bbox")
-            run.params.areaRng, run.params.maxDets = run.params.areaRng[:1], [100]
+            truth = _as_coco(references, num_classes, "iscrowd")
+            detections = _as_coco(predictions, num_classes, "score")
+            run = COCOeval(truth, detections, "bbox")
+            run.params.areaRng = run.params.areaRng[:1]  # all sizes together
+            run.params.maxDets = [100]
             run.evaluate()
             run.accumulate()
         recall = run.eval["recall"][..., 0, 0]  # (overlaps from 0.5 to 0.95, classes)

@@ -14,7 +14,7 @@ from ..models.ipt_config import Restoration
 from .base import LocalMetric
 
 _SSIM_WINDOW = 11
-_HIGHEST_PSNR = 100.0  # one perfect image would otherwise make the mean infinite
+_MAX_PSNR = 100.0  # one perfect image would otherwise make the mean infinite
 
 
 def psnr_and_ssim(image: Tensor, clean: Tensor, restoration: Restoration) -> list[float]:
@@ -28,7 +28,7 @@ def psnr_and_ssim(image: Tensor, clean: Tensor, restoration: Restoration) -> lis
     pair = [each[:, border : height - border, border : width - border].cpu().numpy() for each in (image, clean)]
     if len(clean) == 3 and not restoration.noise:
         pair = [rgb2ycbcr(each, channel_axis=0)[:1] / 255 for each in pair]
-    error = max(np.square(pair[0] - pair[1]).mean(dtype=np.float64), 10 ** (-_HIGHEST_PSNR / 10))
+    error = max(np.square(pair[0] - pair[1]).mean(dtype=np.float64), 10 ** (-_MAX_PSNR / 10))
     ssim = structural_similarity(
         *pair, data_range=1, channel_axis=0, gaussian_weights=True, use_sample_covariance=False
     )
@@ -47,7 +47,9 @@ class RestorationScores(LocalMetric):
     def _compute(self, predictions: Any, references: Any) -> dict[str, float]:
         columns = {}
         for prefix, rows in (("", predictions), ("input_", references)):
-            columns[f"{prefix}psnr"], columns[f"{prefix}ssim"] = np.mean(rows, axis=0).reshape(-1, 2).T
+            means = np.mean(rows, axis=0).reshape(-1, 2)  # (restorations, PSNR and SSIM)
+            columns[f"{prefix}psnr"] = means[:, 0]
+            columns[f"{prefix}ssim"] = means[:, 1]
         scores = {key: float(values.mean()) for key, values in columns.items()}
         for index, name in enumerate(self.names):
             scores |= {f"{key}/{name}": float(values[index]) for key, values in columns.items()}

@@ -19,15 +19,22 @@ class RetrievalScores(VectorMetric):
 
     def score(self, predictions: np.ndarray, references: np.ndarray) -> dict[str, float]:
         identities, cameras, roles = references.T
-        queries, gallery = np.flatnonzero(roles != GALLERY), np.flatnonzero(roles != QUERY)
-        gallery_vectors, precisions, first_ranks = predictions[gallery], [], []
-        for chunk in np.array_split(queries, 1 + len(queries) * len(gallery) // _PAIRS_PER_CHUNK):
-            ranked = gallery[(-predictions[chunk] @ gallery_vectors.T).argsort(1, kind="stable")]  # (queries, gallery)
-            own = chunk[:, None]
-            same = identities[ranked] == identities[own]
-            hidden = (ranked == own) | (same & (cameras[ranked] == cameras[own]) & (cameras[own] != NO_CAMERA))
-            for matches, is_hidden in zip(same, hidden, strict=True):
-                if len(ranks := 1 + np.flatnonzero(matches[~is_hidden])):
+        queries = np.flatnonzero(roles != GALLERY)
+        gallery = np.flatnonzero(roles != QUERY)
+        gallery_vectors = predictions[gallery]
+        precisions = []
+        first_ranks = []
+        num_chunks = 1 + len(queries) * len(gallery) // _PAIRS_PER_CHUNK
+        for chunk in np.array_split(queries, num_chunks):
+            similarities = predictions[chunk] @ gallery_vectors.T  # (queries, gallery)
+            ranked = gallery[(-similarities).argsort(1, kind="stable")]
+            query = chunk[:, None]
+            is_same_identity = identities[ranked] == identities[query]
+            is_same_camera = (cameras[ranked] == cameras[query]) & (cameras[query] != NO_CAMERA)
+            is_ignored = (ranked == query) | (is_same_identity & is_same_camera)
+            for is_match, ignored in zip(is_same_identity, is_ignored, strict=True):
+                ranks = 1 + np.flatnonzero(is_match[~ignored])
+                if len(ranks):
                     precisions.append(np.mean(np.arange(1, len(ranks) + 1) / ranks))
                     first_ranks.append(ranks[0])
         if not precisions:

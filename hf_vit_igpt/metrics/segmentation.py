@@ -14,10 +14,12 @@ from .base import LocalMetric
 
 def class_areas(predicted: Tensor, truth: Tensor, num_classes: int, ignored: int) -> tuple[Tensor, Tensor]:
     """One image's labelled pixels by class: (2, classes) rightly predicted and predicted, and (classes,) true."""
-    labelled = truth != ignored
-    predicted, truth = predicted[labelled], truth[labelled]
-    hits, claimed, true = (ids.bincount(minlength=num_classes) for ids in (truth[predicted == truth], predicted, truth))
-    return torch.stack([hits, claimed]), true
+    is_labelled = truth != ignored
+    predicted = predicted[is_labelled]
+    truth = truth[is_labelled]
+    intersection = truth[predicted == truth].bincount(minlength=num_classes)
+    predicted_area = predicted.bincount(minlength=num_classes)
+    return torch.stack([intersection, predicted_area]), truth.bincount(minlength=num_classes)
 
 
 class MeanIoU(LocalMetric):
@@ -28,17 +30,19 @@ class MeanIoU(LocalMetric):
     def __init__(self, class_names: Sequence[str], unused: Sequence[int] = ()) -> None:
         """The `unused` ids are gaps in the numbering, and no classes."""
         super().__init__()
-        self.class_names, self.unused = class_names, list(unused)
+        self.class_names = class_names
+        self.unused = list(unused)
 
     def _compute(self, predictions: Any, references: Any) -> dict[str, float]:
-        (hits, claimed), true = np.sum(predictions, axis=0), np.sum(references, axis=0)
-        if not true.any():
+        intersection, predicted_area = np.sum(predictions, axis=0)
+        true_area = np.sum(references, axis=0)
+        if not true_area.any():
             raise InputError("the masks have no labelled pixel to score")
-        union = claimed + true - hits
-        union[[index for index in self.unused if not true[index]]] = 0
-        ious = {index: float(hits[index] / union[index]) for index in np.flatnonzero(union).tolist()}
+        union = predicted_area + true_area - intersection
+        union[[index for index in self.unused if not true_area[index]]] = 0
+        ious = {index: float(intersection[index] / union[index]) for index in np.flatnonzero(union).tolist()}
         return {
             "mean_iou": float(np.mean(list(ious.values()))),
-            "pixel_accuracy": float(hits.sum() / true.sum()),
+            "pixel_accuracy": float(intersection.sum() / true_area.sum()),
             **{f"iou/{self.class_names[index]}": iou for index, iou in ious.items()},
         }

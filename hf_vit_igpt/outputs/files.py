@@ -22,11 +22,12 @@ def _nearest_existing(path: Path) -> Path:
 
 @contextmanager
 def explain_write_errors(target: Path, advice: str = "") -> Iterator[None]:
-    """PyTorch and safetensors report a full disk in errors of their own, PyTorch without saying so."""
+    """Turn a failed write into a clear error. On a full disk, safetensors and `torch.save` raise no OSError."""
     try:
         yield
     except (SafetensorError, RuntimeError, OSError) as error:
-        if isinstance(error, InputError) or (isinstance(error, RuntimeError) and "inline_container" not in str(error)):
+        is_other_runtime_error = isinstance(error, RuntimeError) and "inline_container" not in str(error)
+        if isinstance(error, InputError) or is_other_runtime_error:
             raise
         free = shutil.disk_usage(_nearest_existing(target)).free // 10**6
         raise FileError(f"could not write {target}, whose disk has {free:,} MB free ({error}){advice}") from error
@@ -35,13 +36,14 @@ def explain_write_errors(target: Path, advice: str = "") -> Iterator[None]:
 def check_writable(folder: Path) -> None:
     with as_input_error(f"cannot write to {folder}", OSError):
         folder.exists()  # raises for a name that is too long
-    if not (existing := _nearest_existing(folder)).is_dir():
+    existing = _nearest_existing(folder)
+    if not existing.is_dir():
         raise ExistsError(f"{existing} is a file, where a folder is needed")
     if not os.access(existing, os.W_OK):
         raise FileError(f"cannot write to {existing}: permission denied, or the disk is read-only")
 
 
-def _identities(files: Iterable[object]) -> Iterator[tuple[tuple[int, int], object]]:
+def _inodes(files: Iterable[object]) -> Iterator[tuple[tuple[int, int], object]]:
     for file in files:
         if isinstance(file, str | os.PathLike):
             with suppress(OSError):
@@ -50,9 +52,11 @@ def _identities(files: Iterable[object]) -> Iterator[tuple[tuple[int, int], obje
 
 
 def check_not_inputs(outputs: Iterable[Path], inputs: Iterable[object]) -> None:
-    """Under any name or link."""
-    existing = dict(_identities(outputs))
-    for identity, file in _identities(inputs if existing else ()):
+    """Refuse an output that is one of the inputs, under any name or link."""
+    existing = dict(_inodes(outputs))
+    if not existing:
+        return
+    for identity, file in _inodes(inputs):
         if identity in existing:
             raise ExistsError(f"writing {existing[identity]} would replace the input {file}; choose another output")
 
@@ -93,12 +97,13 @@ def fill(file: Path, content: Content) -> None:
         content.save(file)
     elif isinstance(content, bytes):
         file.write_bytes(content)
+    elif isinstance(content, str):
+        file.write_text(content, encoding="utf-8", errors="backslashreplace")
     else:
-        text = content if isinstance(content, str) else json.dumps(content, indent=2, ensure_ascii=False) + "\n"
-        file.write_text(text, encoding="utf-8", errors="backslashreplace")
+        fill(file, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 
 
 def write(path: Path, content: Content) -> None:
-    """An image, text, or JSON."""
+    """Write an image, bytes, text or JSON. A failure leaves any earlier file whole."""
     with replacing_file(path) as partial:
         fill(partial, content)

@@ -18,14 +18,14 @@ _ROWS_IN_MEMORY = 4096
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def _flat(value: Any, kinds: tuple[type, ...]) -> Any:
+def _json_if(value: Any, kinds: tuple[type, ...]) -> Any:
     return json.dumps(value, ensure_ascii=False) if isinstance(value, kinds) else value
 
 
 def _cell(value: Any) -> Any:
     """A spreadsheet would run text that starts as a formula does."""
     is_formula = isinstance(value, str) and (value.startswith(_FORMULA_STARTS) or value.lstrip().startswith("="))
-    return f"'{value}" if is_formula else _flat(value, (dict, list))
+    return f"'{value}" if is_formula else _json_if(value, (dict, list))
 
 
 def _write_csv(file: Path, records: Iterator[dict], columns: list[str]) -> None:
@@ -37,8 +37,10 @@ def _write_csv(file: Path, records: Iterator[dict], columns: list[str]) -> None:
 
 def _write_parquet(file: Path, records: Iterator[dict], columns: list[str]) -> None:
     parts = []
-    while chunk := list(islice(records, _ROWS_IN_MEMORY)):  # the keys of a dict differ from row to row
-        parts.append(pa.table({name: [_flat(record.get(name), (dict,)) for record in chunk] for name in columns}))
+    while chunk := list(islice(records, _ROWS_IN_MEMORY)):
+        # A dict is stored as JSON text, since its keys differ from row to row.
+        values = {name: [_json_if(record.get(name), (dict,)) for record in chunk] for name in columns}
+        parts.append(pa.table(values))
     pq.write_table(pa.concat_tables(parts, promote_options="permissive"), file)
 
 
@@ -54,5 +56,7 @@ def write_table(records: Iterable[dict], path: Path) -> Iterator[dict]:
         if file.suffix == ".jsonl":
             with file.open("w") as table:
                 table.writelines(spool)
+        elif file.suffix == ".csv":
+            _write_csv(file, map(json.loads, spool), list(columns))
         else:
-            (_write_csv if file.suffix == ".csv" else _write_parquet)(file, map(json.loads, spool), list(columns))
+            _write_parquet(file, map(json.loads, spool), list(columns))

@@ -19,7 +19,7 @@ from ..data.files import expand_images
 from ..data.identities import IdentityRows, camera_in, place_name, places_in
 from ..data.identity_sampler import IdentitySampler
 from ..data.label_maps import LabelMap
-from ..data.labels import is_multi_label
+from ..data.labels import is_multi_label, match_classes
 from ..data.rows import ImageRows
 from ..hub.model_card import auto_class_usage
 from ..metrics.base import LocalMetric
@@ -101,13 +101,20 @@ class ReidData(TaskData):
 
     def sampler(self, rows: ImageRows, seed: int, batch_size: int, num_processes: int) -> Sampler:
         """Only rows that are trained on get a sampler, so this is where their identities are numbered for the model."""
-        labels = _identities_in(rows.source)
+        rows.class_ids = self._model_ids(rows.source)
+        return IdentitySampler(rows, seed, batch_size, self.config.images_per_identity, num_processes)
+
+    def _model_ids(self, dataset: Dataset) -> dict[int, int]:
+        """The model's class for each label. Identities are matched by name only if the user gave the model names."""
+        labels = _identities_in(dataset)
+        if self.config.class_names[0] != "LABEL_0":
+            names, _ = checked_classes(dataset)
+            return match_classes(names, self.config.class_names, labels)
         if len(labels) > self.config.num_labels:
             raise InputError(
                 f"the data has {len(labels):,} identities, but the model has num_labels={self.config.num_labels}"
             )
-        rows.class_ids = {label: model_id for model_id, label in enumerate(labels)}
-        return IdentitySampler(rows, seed, batch_size, self.config.images_per_identity, num_processes)
+        return {label: model_id for model_id, label in enumerate(labels)}
 
     def collate(self, examples: Sequence[Any]) -> Batch:
         batch = self.collate_inputs(examples)
