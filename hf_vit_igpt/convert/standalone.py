@@ -10,9 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from ..metrics.familiarity import Familiarity
 from ..models import image_files
 from ..models.base_config import height_and_width
 from ..models.base_model import VisionPreTrainedModel
@@ -29,13 +27,6 @@ Runner = Callable[[dict[str, np.ndarray]], Sequence[np.ndarray]]  # from named i
 
 _NUM_COMPARED = 8  # calibration images on which an int8 graph is checked
 _SCRIPT_INPUTS = {"pixel_values", "pixel_mask", "input_ids"}  # those that the script can make from an image
-_OUTPUT_KINDS = {
-    "classification": "class_scores",
-    "segmentation": "mask",
-    "detection": "boxes",
-    "restoration": "restored_image",
-    "reid": "embedding",
-}
 
 
 def script_source() -> str:
@@ -59,20 +50,18 @@ class Exported(nn.Module):
         self.processor = processor
         self.is_any_size = isinstance(processor, QueryDETRImageProcessor) and not processor.output_size
         self.example = model._export_inputs(trial_inputs(model, processor, 2))
-        summary = getattr(model.config, "familiarity", None) if model.base_model is not model else None
-        self.familiarity = summary and Familiarity.from_dict(summary)
         self.output_names = list(self.outputs(self.example))
         first = {name: value[:1] for name, value in self.example.items()}
         self.samples = [calibration_inputs(first, image, self.is_any_size) for image in calibration]
 
     def outputs(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        if not self.familiarity:
+        """The model's exported outputs and, if it has an out-of-distribution detector, `unfamiliar` as 0 or 1."""
+        if self.model.ood_detector is None:
             return self.model._export_outputs(**inputs)
-        read: list[Tensor] = []
-        with self.model.classifier.register_forward_pre_hook(lambda _, given: read.append(given[0])):
+        features: list[Tensor] = []  # the detector reads what the classifier reads
+        with self.model.classifier.register_forward_pre_hook(lambda _, args: features.append(args[0])):
             outputs = self.model._export_outputs(**inputs)
-        similarity = F.linear(F.normalize(read[0]), self.familiarity.directions).norm(dim=1)
-        return outputs | {"unfamiliar": (similarity < self.familiarity.threshold).float()}
+        return outputs | {"unfamiliar": self.model.ood_detector(features[0]).float()}
 
     def forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         named = dict(zip(self.example, inputs, strict=True))
@@ -140,7 +129,5 @@ class Exported(nn.Module):
         }
         if task is None:  # a backbone
             settings["output_kind"] = "embedding"
-        elif task in _OUTPUT_KINDS:
-            settings.setdefault("output_kind", _OUTPUT_KINDS[task])
         (folder / standalone_predict.SETTINGS_NAME).write_text(json.dumps(settings, indent=1))
         (folder / SCRIPT_NAME).write_text(script_source(), encoding="utf-8")

@@ -212,6 +212,8 @@ def _find_conversion(model: VisionPreTrainedModel) -> _Conversion:
 def to_stock(model: VisionPreTrainedModel, processor: VisionImageProcessor, folder: Path) -> dict[str, Any]:
     """Write a checkpoint that transformers loads without this package, and compare the two models."""
     conversion = _find_conversion(model)
+    if processor.pixel_ranges:
+        _refuse("image processors", "the pixel_ranges of a model for 16-bit or float images")
     config, tensors = conversion.convert_model(model)
     config.save_pretrained(folder)
     conversion.convert_processor(processor).save_pretrained(folder)

@@ -48,7 +48,6 @@ def pipeline_usage(tag: str, lines: str) -> Usage:
     start = f"from transformers import pipeline\n\nSOURCE\n{load}"
     # Given a path, a pipeline would ignore colour profiles and transparency, and clip 16-bit values.
     read = 'image = pipe.image_processor.load_image("photo.jpg")  # reads the file as training did'
-    lines = lines.replace('pipe("photo.jpg")', "pipe(image)")
     multiband = (
         "# A pipeline takes only grey and RGB images, so its processor and its model are called directly.\n"
         'print(pipe.model(**pipe.image_processor("image.tif", return_tensors="pt").to(pipe.device)))'

@@ -8,7 +8,8 @@ from typing import Any
 
 from transformers import set_seed
 
-from ..data.summary import image_shape, shuffled_images
+from ..data.processor_fitting import fit_new_processor, fit_pretrained_processor
+from ..data.summary import image_shape
 from ..hub.loading import is_adapter, load_processor, load_weights
 from ..models.base_config import height_and_width
 from ..models.base_model import VisionPreTrainedModel
@@ -64,7 +65,7 @@ def _build_preset(spec: RunSpec, splits: Splits, config_fields: Mapping[str, Any
     config_class = spec.family.config_class
     data_fields = config_class.fields_for_data(spec.source, image_size, num_channels)
     config = config_class.from_preset(spec.source, **{**data_fields, **config_fields})
-    processor = spec.family.processor_class.for_new_model(config, shuffled_images(train, spec.seed), spec.seed)
+    processor = fit_new_processor(spec.family.processor_class, config, train, spec.seed)
     set_seed(spec.seed)
     model = spec.model_class(config)
     model.load_pretrained_part()
@@ -79,6 +80,7 @@ def _load_pretrained(
     set_seed(spec.seed)
     model = task_training.load_pretrained(spec.model_class, spec.source, matching_fields | config_fields)
     if spec.folder.checkpoint is None:
+        processor = fit_pretrained_processor(processor, splits.datasets["train"], spec.seed)
         processor = task_training.adapt_to_data(model, processor, splits.datasets)
     else:
         processor = load_processor(spec.family, str(spec.folder.checkpoint))

@@ -133,6 +133,11 @@ class SegmentationData(TaskData):
     def rows(self, dataset: Dataset) -> ImageRows:
         if not self.can_score(dataset):
             raise InputError(_NO_MASKS)
+        if getattr(self.processor, "do_reduce_labels", False):
+            raise InputError(
+                "the processor has do_reduce_labels=True, but a dataset's masks are read by the model's mask_values; "
+                "turn it off, and give masks that hold the model's own class ids"
+            )
         config = self.config
         may_be_white = config.mask_values is None and config.num_labels == 2 and isinstance(dataset, Dataset)
         if may_be_white and all(
@@ -281,7 +286,7 @@ SEGMENTATION = Task(
     training=SegmentationTraining,
     inference=SegmentationInference,
     usage=pipeline_usage(
-        "image-segmentation", 'for part in pipe("photo.jpg"):\n    print(part["label"], part["mask"].getbbox())'
+        "image-segmentation", 'for part in pipe(image):\n    print(part["label"], part["mask"].getbbox())'
     ),
     # RandAugment would warp the image alone, and mixing would leave pixels without one true class.
     training_arguments=(

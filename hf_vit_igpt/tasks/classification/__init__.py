@@ -61,5 +61,5 @@ CLASSIFICATION = Task(
     stock_teacher_class=AutoModelForImageClassification,
     report_files=REPORT_FILES,
     data_report_files=(LABEL_ISSUES_NAME,),
-    usage=pipeline_usage("image-classification", 'print(pipe("photo.jpg"))'),
+    usage=pipeline_usage("image-classification", "print(pipe(image))"),
 )
