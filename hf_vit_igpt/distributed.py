@@ -6,9 +6,12 @@ arguments, and the ranks are needed earlier: to parse a command, to set up loggi
 """
 
 import os
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
+
+from .models.errors import InputError
 
 T = TypeVar("T")
 
@@ -33,9 +36,14 @@ def local_rank() -> int:
     return int(os.environ.get("LOCAL_RANK", 0))
 
 
+def global_rank() -> int:
+    """This process's number among those of all hosts."""
+    return int(os.environ.get("RANK", 0))
+
+
 def is_main_process() -> bool:
     """True for one process of all: the first one on the first host."""
-    return int(os.environ.get("RANK", 0)) == 0
+    return global_rank() == 0
 
 
 def has_process_group() -> bool:
@@ -51,3 +59,19 @@ def broadcast_from_main(value: T) -> T:
     values = [value]
     torch.distributed.broadcast_object_list(values, src=0)
     return values[0]
+
+
+def run_on_main(function: Callable[[], T]) -> T:
+    """Call `function` in the main process alone. Its result, or its InputError, reaches every process."""
+    if world_size() == 1:
+        return function()
+    outcome: Any = None
+    if is_main_process():
+        try:
+            outcome = function()
+        except InputError as error:
+            outcome = error
+    outcome = broadcast_from_main(outcome)
+    if isinstance(outcome, InputError):
+        raise outcome
+    return outcome

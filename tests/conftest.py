@@ -29,6 +29,7 @@ from hf_vit_igpt.cli.main import main
 
 def pytest_addoption(parser):
     parser.addoption("--download", action="store_true", help="also run the tests that fetch published checkpoints")
+    parser.addoption("--hosts", action="store_true", help="also run the slow tests that train on two pretend hosts")
 
 
 def pytest_configure(config):
@@ -39,8 +40,9 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if "download" in item.keywords and not config.getoption("--download"):
-            item.add_marker(pytest.mark.skip(reason="needs --download"))
+        for name in ("download", "hosts"):
+            if item.get_closest_marker(name) and not config.getoption(f"--{name}"):
+                item.add_marker(pytest.mark.skip(reason=f"needs --{name}"))
 
 
 @pytest.fixture(scope="module", autouse=True)

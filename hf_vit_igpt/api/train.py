@@ -70,9 +70,9 @@ def train(
         "unlabelled_data": unlabelled_data,
         **options,
     }
+    join_process_group(options, device)
     with open_run_folder(output_dir, resume, overwrite_output_dir) as folder, ExitStack() as cleanup:
         spec = parse_spec(get_task(task), data, folder, options, processor=processor, device=device, cleanup=cleanup)
-        join_process_group(spec)
         splits = load_and_split(spec)
         cross_validation = cross_validate(spec, splits)
 

@@ -67,6 +67,17 @@ def _implied_classifier_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return implied
 
 
+# Trainer states
+
+
+def migrate_trainer_state(callback_states: dict[str, Any], log_history: list[dict[str, Any]]) -> None:
+    """Format 2 kept a time limit's progress in the log. Move it to the callbacks' states, changing both in place."""
+    entries = [entry for entry in log_history if entry.keys() == {"progress", "step"}]
+    if entries:
+        callback_states["TimeLimitCallback"] = {"args": {}, "attributes": {"progress": entries[-1]["progress"]}}
+        log_history[:] = [entry for entry in log_history if entry.keys() != {"progress", "step"}]
+
+
 # Manifests
 
 

@@ -16,8 +16,8 @@ from ..outputs.folders import remove
 from ..tasks.base.inference import Model
 from ..tasks.base.scoring import Evaluator
 from ..tasks.base.training import InitialModel, Recipe, TaskTraining
-from ..training.checkpoints import RoomForCheckpoints
 from ..training.console import Console
+from ..training.rotation import ProtectUserFolders
 from ..training.trainer import VisionTrainer
 from .arguments import build_training_arguments
 from .recipe import recipe_text
@@ -48,14 +48,15 @@ def fit_model(
         spec.folder.begin(recipe_text(spec, splits, recipe))
     trainer.accelerator.wait_for_everyone()
 
-    if recipe.takes_steps and trainer._clock is not None:
+    if recipe.takes_steps and trainer.args.time_limit is not None:
         num_images = task_training.num_images_to_finalize(initial, splits.datasets, recipe)
-        trainer._clock.seconds = seconds_for_steps(spec, trainer.network, splits, evaluator, num_images)
+        trainer.args.time_limit = seconds_for_steps(spec, trainer.network, splits, evaluator, num_images)
     started = time.monotonic()
     try:
         task_training.fit(partial(_take_steps, spec, trainer), initial, splits.datasets, recipe)
     except InputError:
-        spec.folder.abandon()
+        if trainer.is_world_process_zero():
+            spec.folder.abandon()
         raise
     seconds = time.monotonic() - started
     return FittedModel(model=_write_and_reload(spec, trainer), trainer=trainer, evaluator=evaluator, seconds=seconds)
@@ -63,7 +64,7 @@ def fit_model(
 
 def _build_trainer(spec: RunSpec, initial: InitialModel, splits: Splits, recipe: Recipe) -> VisionTrainer:
     train = splits.datasets["train"] if splits.distillation_set is None else splits.distillation_set
-    args = build_training_arguments(spec, recipe.training_arguments, train)
+    args = build_training_arguments(spec, recipe.training_arguments, train, initial.model.config)
     with explain_write_errors(spec.folder.path), as_input_error("a training argument is wrong", ValueError):
         trainer = VisionTrainer(
             initial.model,
@@ -74,7 +75,7 @@ def _build_trainer(spec: RunSpec, initial: InitialModel, splits: Splits, recipe:
             task=spec.task.name,
         )
     trainer.remove_callback(PrinterCallback if args.disable_tqdm else DEFAULT_PROGRESS_CALLBACK)
-    trainer.add_callback(RoomForCheckpoints(spec.folder.path))
+    trainer.add_callback(ProtectUserFolders(spec.folder.path))
     return trainer
 
 
@@ -103,7 +104,7 @@ def _write_and_reload(spec: RunSpec, trainer: VisionTrainer) -> Model:
         if trainer.is_world_process_zero():
             remove(staging)
             staging.mkdir(parents=True)
-        trainer._write_model(staging)  # under FSDP, every process hands over its part
+        trainer.write_model(staging)  # under FSDP, every process hands over its part
     if not trainer.is_world_process_zero():
         return trainer.network
     return load_weights(spec.model_class, str(staging)).to(trainer.args.device)

@@ -6,16 +6,18 @@ import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ..console import print_status
-from ..distributed import is_main_process
+from ..distributed import run_on_main
 from ..models.errors import FileError, InputError, NotFoundError
 from ..outputs.files import explain_write_errors, write
 from ..outputs.folders import OutputFolder, remove
 from ..outputs.integrity import find_checkpoint_damage, has_trainer_state
 from ..outputs.ownership import DESCRIPTION, MODEL, RECIPE_NAME, RUN, checkpoints_in, own_recipe
+from ..training.checkpoint_transfer import checkpoint_on_every_host
 from ..training.resuming import find_latest_checkpoint
 
 logger = logging.getLogger(__name__)
@@ -81,30 +83,41 @@ class RunFolder:
 def open_run_folder(
     output_dir: str | os.PathLike | None, resume: Resume = None, overwrite: bool = False
 ) -> Iterator[RunFolder]:
-    """Lock the folder for the length of the run. Without `output_dir`, the folder is a temporary one."""
-    with ExitStack() as stack:
-        is_temporary = output_dir is None
-        output = OutputFolder(stack.enter_context(TemporaryDirectory()) if output_dir is None else output_dir)
-        existed = output.path.is_dir()
-        stack.enter_context(output.locked())
+    """Lock the folder for the length of the run. Without `output_dir`, the folder is a temporary one.
 
-        resume_word = str(resume).lower()
-        if resume_word in ("true", "latest"):
-            folder = _resume_latest(output.path, existed)
-        elif resume_word in ("none", "false"):
-            folder = RunFolder(path=output.path, work=output.path)
-        else:
-            folder = _resume_named(output.path, Path(str(resume)).expanduser())
-
-        work = folder.work
-        if not folder.resumes_in_place and work == output.path:
-            output.check_free(overwrite)
-            if output.holds_model():
-                work = output.path / _UNFINISHED_FOLDER
-        folder = replace(folder, work=work, is_temporary=is_temporary)
-        if is_main_process():
-            stack.callback(shutil.rmtree, folder.staging, ignore_errors=True)
+    In a distributed run, the main process's folder is the one that counts. Other hosts get a copy of its checkpoint.
+    """
+    with ExitStack() as cleanup:
+        folder = run_on_main(partial(_claim_folder, output_dir, resume, overwrite, cleanup))
+        if folder.checkpoint is not None:
+            checkpoint = cleanup.enter_context(checkpoint_on_every_host(folder.checkpoint))
+            folder = replace(folder, checkpoint=checkpoint)
         yield folder
+
+
+def _claim_folder(
+    output_dir: str | os.PathLike | None, resume: Resume, overwrite: bool, cleanup: ExitStack
+) -> RunFolder:
+    output = OutputFolder(cleanup.enter_context(TemporaryDirectory()) if output_dir is None else output_dir)
+    existed = output.path.is_dir()
+    cleanup.enter_context(output.locked())
+
+    resume_word = str(resume).lower()
+    if resume_word in ("true", "latest"):
+        folder = _resume_latest(output.path, existed)
+    elif resume_word in ("none", "false"):
+        folder = RunFolder(path=output.path, work=output.path)
+    else:
+        folder = _resume_named(output.path, Path(str(resume)).expanduser())
+
+    work = folder.work
+    if not folder.resumes_in_place and work == output.path:
+        output.check_free(overwrite)
+        if output.holds_model():
+            work = output.path / _UNFINISHED_FOLDER
+    folder = replace(folder, work=work, is_temporary=output_dir is None)
+    cleanup.callback(shutil.rmtree, folder.staging, ignore_errors=True)
+    return folder
 
 
 def _resume_latest(path: Path, existed: bool) -> RunFolder:

@@ -5,12 +5,13 @@ import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..console import print_status
 from ..data.loading import DATA_OPTIONS, Source
-from ..distributed import world_size
+from ..distributed import run_on_main, world_size
 from ..hardware import COMMAND_STARTED, process_device, resolve_device
 from ..hub.loading import ModelClass, is_adapter, preset_family, saved_family
 from ..models.auto import Family
@@ -171,7 +172,7 @@ def recorded_name(source: object) -> str | None:
 def _read_back_recipe(task: Task, folder: RunFolder) -> dict[str, Any]:
     if folder.recipe_folder is None:
         return {}
-    saved = read_saved_recipe(folder.recipe_folder, task.name)
+    saved = run_on_main(partial(read_saved_recipe, folder.recipe_folder, task.name))  # other hosts lack the file
     return {name: value for name, value in saved.items() if not name.startswith(_PER_COMMAND_PREFIXES)}
 
 

@@ -137,7 +137,7 @@ class VisionTrainingArguments(Augmentation, TrainingArguments):
         # The first step of a warm-up has a learning rate of 0, so a run of one step would learn nothing.
         return 0 if num_training_steps == 1 else super().get_warmup_steps(num_training_steps)
 
-    def _place_on(self, device: torch.device) -> None:
+    def place_on(self, device: torch.device) -> None:
         """Train on this one accelerator. Trainer would take the first GPU, and spread each batch over all of them."""
         device = process_device(device)
         torch.accelerator.set_device_index(device)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from accelerate.utils import reduce
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_callback import ExportableState
 
 NO_END = 10**9  # a number of steps that no run reaches
 SCHEDULE_LENGTH = 1000  # the learning rate's schedule is built for this many steps, and stretched over the time
@@ -14,23 +15,26 @@ _NUM_LOGS = 50
 _NUM_SAVES = 3
 
 
-class TimeLimitCallback(TrainerCallback):
-    """`progress` goes from 0 to 1 in `seconds`, or with the steps if those run out first.
+class TimeLimitCallback(TrainerCallback, ExportableState):
+    """`progress` goes from 0 to 1 in `args.time_limit` seconds, or with the steps if those run out first.
 
-    A resumed run fits the rest of its schedule into the same fraction of `seconds`.
+    A resumed run fits the rest of its schedule into the same fraction of the limit.
     """
 
-    def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
+    def __init__(self) -> None:
         self.progress = 0.0
+
+    def state(self) -> dict[str, Any]:
+        return {"args": {}, "attributes": {"progress": self.progress}}
 
     def drive(self, schedule: Callable[..., float]) -> Callable[[int], float]:
         """Wrap a `LambdaLR` function so that it is called with the progress, whatever the step."""
         return lambda _step: schedule(max(1, self.progress * SCHEDULE_LENGTH))
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        logged = [entry["progress"] for entry in state.log_history if "progress" in entry]
-        self.progress = logged[-1] if logged else state.global_step / state.max_steps
+        if state.global_step == 0:
+            self.progress = 0.0
+        self.progress = max(self.progress, state.global_step / state.max_steps)
         self._initial_progress = self.progress
         self._start_time = time.monotonic()
         self._last_step_end = self._start_time
@@ -41,7 +45,7 @@ class TimeLimitCallback(TrainerCallback):
         self._longest_pause = max(self._longest_pause, time.monotonic() - self._last_step_end)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        by_time = self._measure_progress()
+        by_time = self._measure_progress(args.time_limit)
         if args.world_size > 1:  # all processes must stop at the same step
             by_time = reduce(torch.tensor(min(by_time, 1.5), device=args.device), "mean").item()
         by_steps = state.global_step / state.max_steps
@@ -55,19 +59,15 @@ class TimeLimitCallback(TrainerCallback):
             control.should_log |= args.logging_strategy != "no"
         if self.progress == 1:
             control.should_training_stop = True
-        entries = state.log_history
-        if entries and entries[-1].keys() == {"progress", "step"}:
-            entries.pop()
-        entries.append({"progress": self.progress, "step": state.global_step})
 
-    def _measure_progress(self) -> float:
+    def _measure_progress(self, time_limit: float) -> float:
         now = time.monotonic()
         step_seconds = now - self._last_step_end
         self._last_step_end = now
         # Half a step is added, so that the run ends at the step that is nearest to the limit.
         elapsed = now - self._start_time + step_seconds / 2
         remaining_fraction = 1 - self._initial_progress
-        available = self.seconds * remaining_fraction - self._longest_pause
+        available = time_limit * remaining_fraction - self._longest_pause
         return self._initial_progress + remaining_fraction * elapsed / max(1e-9, available)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor, nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
@@ -66,4 +66,5 @@ class EMACallback(TrainerCallback):
 
     def save_training_weights(self, checkpoint: Path) -> None:
         checkpoint.mkdir(parents=True, exist_ok=True)
-        save_file({name: value.contiguous() for name, value in self.live.items()}, checkpoint / TRAINING_WEIGHTS_NAME)
+        content = save({name: value.contiguous() for name, value in self.live.items()})
+        (checkpoint / TRAINING_WEIGHTS_NAME).write_bytes(content)  # `save_file` would ignore the umask

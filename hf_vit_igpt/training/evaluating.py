@@ -22,7 +22,7 @@ class EvaluationMixin(Trainer):
     network: VisionPreTrainedModel
     task_data: TaskData | None
     inference: TaskInference | None
-    _averaged: Callable[[], AbstractContextManager]
+    _use_ema_weights: Callable[[], AbstractContextManager]
 
     # The scores of the weights that the model holds now, by split, for the model card.
     scores_since_training: dict[str, dict[str, Any]]
@@ -38,7 +38,7 @@ class EvaluationMixin(Trainer):
             if not self.args.prediction_loss_only:
                 self._scorer = Scorer(self.inference, self._gather_summary)
             kwargs["prediction_loss_only"] = None  # Trainer sets it whenever there is no `compute_metrics`
-        with self._averaged():
+        with self._use_ema_weights():
             output = super().evaluation_loop(dataloader, description, metric_key_prefix=metric_key_prefix, **kwargs)
         if self._scorer is not None:
             for name, value in self._scorer.compute().items():

@@ -1,8 +1,6 @@
 """Low-rank adapters, through `peft`."""
 
 import copy
-import json
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +8,11 @@ from torch import nn
 from transformers.utils import ADAPTER_CONFIG_NAME
 
 from ..extras import import_extra
-from ..hub.loading import is_adapter, load_weights
+from ..hub.loading import load_weights
 from ..models.base_model import VisionPreTrainedModel
 from ..models.errors import InputError
+from ..models.logs import suppress_logs
+from ..models.remote_code import read_json
 
 _ADAPTED_LAYERS = ["qkv", "query", "key", "value", "out", "fc1", "fc2"]
 
@@ -31,30 +31,27 @@ def add_lora(model: VisionPreTrainedModel, rank: int, alpha: float | None) -> nn
     return peft.get_peft_model(model, config)
 
 
-def unwrapped(model: Any) -> VisionPreTrainedModel:
+def unwrap_lora(model: Any) -> VisionPreTrainedModel:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-def merged_copy(adapted: Any) -> VisionPreTrainedModel:
-    return copy.deepcopy(adapted.base_model).merge_and_unload()
+def merge_into_copy(peft_model: Any) -> VisionPreTrainedModel:
+    return copy.deepcopy(peft_model.base_model).merge_and_unload()
 
 
-def adapter_rank(folder: Path) -> int | None:
-    return json.loads((Path(folder) / ADAPTER_CONFIG_NAME).read_bytes()).get("r") if is_adapter(folder) else None
+def read_adapter_rank(folder: Path) -> int | None:
+    """None if `folder` holds no adapter."""
+    return read_json(folder / ADAPTER_CONFIG_NAME).get("r")
 
 
 def merge_adapter(model_class: type[VisionPreTrainedModel], folder: str) -> VisionPreTrainedModel:
-    """An adapter's base model, built to the config saved beside the adapter, with the adapter folded in."""
+    """Load an adapter's base model with the config that lies beside the adapter, and merge the adapter into it."""
     peft = import_extra("peft", "lora")
-    source = json.loads((Path(folder) / ADAPTER_CONFIG_NAME).read_bytes())["base_model_name_or_path"]
+    source = read_json(Path(folder, ADAPTER_CONFIG_NAME)).get("base_model_name_or_path")
     if not source:
         raise InputError(
             f"{folder} was trained on a model that had never been saved, so there is nothing to merge into"
         )
-    logger = logging.getLogger("hf_vit_igpt.models.base_model")
-    logger.disabled = True  # it would call the head untrained, which the adapter is about to fill
-    try:
+    with suppress_logs(VisionPreTrainedModel.__module__):  # the head is untrained only until the adapter fills it
         base = load_weights(model_class, source, config=folder)
-    finally:
-        logger.disabled = False
     return peft.PeftModel.from_pretrained(base, folder).merge_and_unload()

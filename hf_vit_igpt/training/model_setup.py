@@ -9,12 +9,12 @@ from ..models.errors import InputError
 from ..models.vit_classification import PatchViTForImageClassification
 from ..tasks.base.task import Task
 from .arguments import VisionTrainingArguments
-from .lora import add_lora, unwrapped
+from .lora import add_lora, unwrap_lora
 
 
 def set_up_model(model: nn.Module, args: VisionTrainingArguments, task: Task | None) -> nn.Module:
     """Change `model` in place and return it, inside a PEFT wrapper if `lora_rank` is set."""
-    network = unwrapped(model)
+    network = unwrap_lora(model)
     if task is not None:
         if not isinstance(network, task.model_classes):
             raise InputError(f"{type(network).__name__} does not fit the {task.name} task")

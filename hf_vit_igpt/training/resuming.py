@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from accelerate.utils.constants import FSDP_MODEL_NAME
 from safetensors import SafetensorError, safe_open
 
 from ..data.labels import are_same_classes, format_list
@@ -56,53 +57,74 @@ def refuse_change(checkpoint: Path, difference: str) -> InputError:
     )
 
 
+def check_fsdp(checkpoint: Path, uses_fsdp: bool) -> None:
+    """FSDP saves the optimizer's state in a format of its own."""
+    saved_by_fsdp = any(checkpoint.glob(f"{FSDP_MODEL_NAME}*"))
+    if saved_by_fsdp != uses_fsdp:
+        raise refuse_change(checkpoint, f"it was saved {'with' if saved_by_fsdp else 'without'} FSDP's state")
+
+
 def check_task(checkpoint: Path, task: str | None, model_class: type) -> None:
     saved = read_json(checkpoint / "config.json")
     if task and saved.get("task") not in (None, task):
         raise refuse_change(checkpoint, f"it was trained for the {saved['task']} task, not {task}")
-    if (names := saved.get("architectures")) and not {each.__name__ for each in model_class.__mro__} & set(names):
+    saved_classes = saved.get("architectures")
+    own_classes = {base.__name__ for base in model_class.__mro__}  # the user may train a subclass
+    if saved_classes and own_classes.isdisjoint(saved_classes):
         raise refuse_change(
-            checkpoint, f"it holds a {names[0]}, not the {model_class.__name__} of {task or 'this run'}"
+            checkpoint, f"it holds a {saved_classes[0]}, not the {model_class.__name__} of {task or 'this run'}"
         )
 
 
 def check_classes(checkpoint: Path, names: list[str], any_order: bool = False) -> None:
-    labels = read_json(checkpoint / "config.json").get("id2label") or {}
-    saved = [str(labels[index]) for index in sorted(labels, key=int)]
-    if (
-        not saved
-        or are_same_classes(saved, names)
-        or any(each == [f"LABEL_{index}" for index in range(len(each))] for each in (saved, names))
-    ):
+    id2label = read_json(checkpoint / "config.json").get("id2label") or {}
+    saved = [str(id2label[index]) for index in sorted(id2label, key=int)]
+    if _are_unnamed(saved) or _are_unnamed(names) or are_same_classes(saved, names):
         return
-    gone, new = [name for name in saved if name not in names], [name for name in names if name not in saved]
-    differences = [f"the data {verb} {format_list(each)}" for verb, each in (("lacks", gone), ("adds", new)) if each]
-    if differences or not (any_order or saved == names):
-        reason = " and ".join(differences) or f"their order was {format_list(saved)}"
-        raise refuse_change(checkpoint, f"it was trained on other classes: {reason}")
+    differences = []
+    missing = [name for name in saved if name not in names]
+    if missing:
+        differences.append(f"the data lacks {format_list(missing)}")
+    added = [name for name in names if name not in saved]
+    if added:
+        differences.append(f"the data adds {format_list(added)}")
+    if not differences and not any_order and saved != names:
+        differences.append(f"their order was {format_list(saved)}")
+    if differences:
+        raise refuse_change(checkpoint, f"it was trained on other classes: {' and '.join(differences)}")
 
 
-def _differs(first: Any, second: Any) -> bool:
-    if isinstance(first, list) and np.shape(first) == np.shape(second):  # fitted values round otherwise on another CPU
-        return not np.allclose(first, second, atol=1e-4)
-    return first != second
+def _are_unnamed(classes: list[str]) -> bool:
+    """True for transformers' placeholders, and for no classes at all."""
+    return classes == [f"LABEL_{index}" for index in range(len(classes))]
 
 
 def check_preprocessing(checkpoint: Path, processor: VisionImageProcessor) -> None:
-    saved, current = read_json(checkpoint / "preprocessor_config.json"), processor.to_dict()
+    saved = read_json(checkpoint / "preprocessor_config.json")
+    current = processor.to_dict()
     for name in processor._settings():
-        if name in saved and _differs(saved[name], current.get(name)):
+        if name in saved and not _is_same_setting(saved[name], current.get(name)):
             values = "" if name == "palette" else f" was {saved[name]}, and is now {current.get(name)}"
             raise refuse_change(checkpoint, f"the preprocessing differs: its {name}{values}")
 
 
-def check_tensors(checkpoint: Path, expected: dict[str, tuple[int, ...]]) -> None:
-    """Trainer would only warn of those that are missing."""
-    if not (files := sorted(checkpoint.glob("model*.safetensors"))):
+def _is_same_setting(saved: Any, current: Any) -> bool:
+    if isinstance(saved, list) and np.shape(saved) == np.shape(current):
+        return np.allclose(saved, current, atol=1e-4)  # fitted statistics round differently on another CPU
+    return saved == current
+
+
+def check_tensors(checkpoint: Path, expected_shapes: dict[str, tuple[int, ...]]) -> None:
+    """Trainer would load a checkpoint that lacks some tensors, and only warn."""
+    files = sorted(checkpoint.glob("model*.safetensors"))
+    if not files:  # an adapter
         return
-    found: dict[str, tuple[int, ...]] = {}
+    saved_shapes = {}
     for file in files:
         with as_input_error(f"{file} is damaged", SafetensorError), safe_open(file, "pt") as saved:
-            found |= {name: tuple(saved.get_slice(name).get_shape()) for name in saved.keys()}  # noqa: SIM118
-    if strays := sorted({name for name, _ in found.items() ^ expected.items()}):
-        raise InputError(f"the checkpoint is of another model: {len(strays)} tensors differ, such as {strays[0]}")
+            for name in saved.keys():  # noqa: SIM118
+                saved_shapes[name] = tuple(saved.get_slice(name).get_shape())
+    names = sorted(saved_shapes.keys() | expected_shapes.keys())
+    different = [name for name in names if saved_shapes.get(name) != expected_shapes.get(name)]
+    if different:
+        raise InputError(f"the checkpoint is of another model: {len(different)} tensors differ, such as {different[0]}")

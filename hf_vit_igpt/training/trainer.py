@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sized
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,14 @@ from torch.nn import functional as F
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from torch.utils.data import DataLoader
 from transformers import EarlyStoppingCallback, ProgressCallback, TrainerCallback, TrainingArguments, set_seed
+from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import TrainOutput, has_length
 
 from ..data.workers import unwrap_worker_errors
 from ..models.base_model import VisionPreTrainedModel
-from ..models.errors import InputError, NotFoundError
+from ..models.errors import InputError
 from ..outputs.locking import lock_folder
+from ..outputs.migrations import migrate_trainer_state
 from ..tasks import get_task, task_of
 from ..tasks.base.class_weights import resolve_class_weights
 from ..tasks.base.data import Batch
@@ -28,12 +31,11 @@ from .clock import SCHEDULE_LENGTH, TimeLimitCallback
 from .ema import EMACallback
 from .evaluating import EvaluationMixin
 from .feeding import FeedingMixin
-from .lora import unwrapped
+from .lora import unwrap_lora
 from .model_setup import set_up_model
 from .optimizer import MuonAndAdamW, block_matrices, split_by_learning_rate
 from .overrides import override_attributes
 from .processes import check_launch, check_processes_agree, limit_to_one_gpu, sync_processor
-from .resuming import find_latest_checkpoint
 from .search import SearchMixin
 from .sharing import SharingMixin
 from .step_count import check_takes_steps, count_batches
@@ -93,7 +95,7 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin, EvaluationMixi
     # Setting up
 
     def _set_up_model(self, model: nn.Module) -> nn.Module:
-        network = unwrapped(model)
+        network = unwrap_lora(model)
         if not isinstance(network, VisionPreTrainedModel):
             raise TypeError(f"VisionTrainer trains this package's models, not {type(network).__name__}")
         self.task = self.task or task_of(network)
@@ -131,7 +133,7 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin, EvaluationMixi
     def _set_up_callbacks(self) -> None:
         args = self.args
         self.ema = EMACallback(args.ema_decay) if args.ema_decay else None
-        self._clock = TimeLimitCallback(args.time_limit) if args.time_limit else None
+        self._clock = TimeLimitCallback() if args.time_limit else None
         self._signals = SaveOnSignal()
 
         callbacks: list[TrainerCallback] = []
@@ -171,29 +173,41 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin, EvaluationMixi
         if self.model_init is not None:
             self._start_from_new_model(trial)
         self.scores_since_training = {}
-        if resume_from_checkpoint is True:  # Trainer would take the newest, whole or not
-            resume_from_checkpoint = find_latest_checkpoint(Path(self.args.output_dir))
-            if resume_from_checkpoint is None:
-                raise NotFoundError(f"there is no checkpoint to resume in {self.args.output_dir}")
         self.network.remove_ood_detector()  # the features are about to change
         self._split_record = None
-        if resume_from_checkpoint:
-            self._prepare_to_resume(Path(resume_from_checkpoint))
-        self.split_record.attach_to(self.network)
-        checkpoint = str(resume_from_checkpoint) if resume_from_checkpoint else None
-        try:
-            with (
-                lock_folder(Path(self.args.output_dir)),
-                self._signals.listening(),
-                self._own_rotation(),
-                unwrap_worker_errors(),
-                override_attributes(self, model_init=None),  # it has been called above
-            ):
-                return super().train(checkpoint, trial, *args, **kwargs)
-        finally:  # after a failure, an open bar would cover the error message
-            for callback in self.callback_handler.callbacks:
-                if isinstance(callback, ProgressCallback) and callback.training_bar is not None:
-                    callback.training_bar.close()
+        with ExitStack() as stack:
+            stack.enter_context(lock_folder(Path(self.args.output_dir)))
+            checkpoint = None
+            if resume_from_checkpoint:
+                checkpoint = str(self._prepare_to_resume(resume_from_checkpoint, stack))
+            self.split_record.attach_to(self.network)
+
+            stack.callback(self._close_progress_bar)  # after a failure, an open bar would cover the error message
+            stack.enter_context(self._signals.listening())
+            stack.enter_context(self._manage_checkpoints(Path(self._get_output_dir(trial))))
+            stack.enter_context(unwrap_worker_errors())
+            stack.enter_context(override_attributes(self, model_init=None))  # it has been called above
+            return super().train(checkpoint, trial, *args, **kwargs)
+
+    def _close_progress_bar(self) -> None:
+        for callback in self.callback_handler.callbacks:
+            if isinstance(callback, ProgressCallback) and callback.training_bar is not None:
+                callback.training_bar.close()
+
+    def _load_callback_state(self) -> None:
+        """Restore the time limit's progress in place.
+
+        Trainer restores callbacks only on request, and then as new objects, which the scheduler would not follow.
+        """
+        saved_states = self.state.stateful_callbacks
+        migrate_trainer_state(saved_states, self.state.log_history)
+        clock_state = saved_states.pop(TimeLimitCallback.__name__, None)
+        if self._clock is not None:
+            self._clock.progress = TimeLimitCallback.from_state(clock_state).progress if clock_state else 0.0
+        super()._load_callback_state()
+        for callback in self.callback_handler.callbacks:
+            if isinstance(callback, ExportableState):  # Trainer cannot save a callback that the checkpoint lacked
+                saved_states.setdefault(type(callback).__name__, callback.state())
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: DataLoader) -> tuple:
         # A trial or the user may have changed the arguments or the data since `__init__` checked them.

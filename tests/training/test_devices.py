@@ -9,16 +9,16 @@ import pytest
 import torch
 import transformers
 from cases import CASES
-from hf_vit_igpt.api.defaults import for_hardware
 from PIL import Image
-from tiny import vit_config
+from tiny import gan_config, igpt_config, vit_config
 from torch.nn import functional as F
 
-from hf_vit_igpt import PatchViTForImageClassification, Predictor, VisionTrainer, VisionTrainingArguments, sample
+from hf_vit_igpt import PatchViTForImageClassification, Predictor, VisionTrainer, VisionTrainingArguments, sample, train
 from hf_vit_igpt.cli.launching import processes_to_launch
 from hf_vit_igpt.global_state import restore_global_state
 from hf_vit_igpt.models.images import read_image
 from hf_vit_igpt.models.layers import attend
+from hf_vit_igpt.run.arguments import choose_gpu_precision
 from hf_vit_igpt.speed.autocast import run_in_bf16
 from hf_vit_igpt.tasks import get_task
 
@@ -64,24 +64,28 @@ def four_gpus(monkeypatch):
     monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
 
 
+def count_processes(wanted, **options):
+    return processes_to_launch(wanted, {"task": "classification", **options})
+
+
 def test_the_command_takes_every_gpu_that_it_can_use(four_gpus, monkeypatch):
-    assert [processes_to_launch(wanted, {}) for wanted in (None, 1, 2)] == [4, 1, 2]
+    assert [count_processes(wanted) for wanted in (None, 1, 2)] == [4, 1, 2]
     for options in ({"device": "cuda:1"}, {"use_cpu": True}, {"method": "head"}, {"folds": 3}):
-        assert processes_to_launch(None, options) == 1
+        assert count_processes(None, **options) == 1
     with pytest.raises(ValueError, match="number of GPUs"):
-        processes_to_launch(5, {})
+        count_processes(5)
     monkeypatch.setenv("WORLD_SIZE", "4")
-    assert processes_to_launch(4, {}) == 1
+    assert count_processes(4) == 1
 
 
 def test_gpus_without_a_usable_driver_get_no_processes(four_gpus, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert processes_to_launch(None, {}) == 1
+    assert count_processes(None) == 1
 
 
 def test_without_nccl_several_gpus_are_used_on_request_and_through_gloo(four_gpus, monkeypatch):
     monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: False)
-    assert [processes_to_launch(wanted, {}) for wanted in (None, 2)] == [1, 2]
+    assert [count_processes(wanted) for wanted in (None, 2)] == [1, 2]
 
     def join(backend, **kwargs):
         raise ConnectionError(f"joined through {backend}")
@@ -105,19 +109,50 @@ def test_a_launched_process_stays_on_its_gpu_after_training(monkeypatch, is_laun
 
 
 @pytest.mark.parametrize(
-    ("has_bf16", "task", "given", "expected"),
+    ("has_bf16", "task", "config", "expected"),
     [
-        (True, "gan", {}, {"bf16": True}),
-        (False, "classification", {}, {"fp16": True}),
-        (False, "gan", {}, {"fp16": False}),
-        (True, "classification", {"bf16": False}, {}),
-        (True, "classification", {"fp16": True}, {}),
+        (True, "gan", gan_config(), {"bf16": True}),
+        (False, "gan", gan_config(), {"fp16": False}),
+        (False, "classification", vit_config(), {"fp16": True}),
+        (False, "classification", vit_config(rotary_base=100.0), {"fp16": False}),  # as DINOv3 loads
+        (False, "next-pixel", igpt_config(rotary_base=100.0), {"fp16": True}),
     ],
 )
-def test_a_gpu_decides_the_precision_unless_told(monkeypatch, has_bf16, task, given, expected):
-    monkeypatch.delenv("ACCELERATE_MIXED_PRECISION", raising=False)
-    monkeypatch.setattr("hf_vit_igpt.api.defaults.has_fast_bf16", lambda on_cpu: has_bf16)
-    assert for_hardware(given, get_task(task), torch.device("cuda"), 0) == expected
+def test_the_gpu_the_task_and_the_model_decide_the_precision(monkeypatch, has_bf16, task, config, expected):
+    monkeypatch.setattr("hf_vit_igpt.run.arguments.has_fast_bf16", lambda on_cpu: has_bf16)
+    assert choose_gpu_precision(get_task(task), config) == expected
+
+
+@pytest.mark.parametrize(
+    ("given", "launcher", "expected"),
+    [
+        ({}, "no", {"bf16": True}),
+        ({"bf16": False}, "no", {"bf16": False}),
+        ({"fp16": True}, "no", {"fp16": True}),
+        ({}, "fp16", {}),
+    ],
+)
+def test_the_user_and_the_launcher_overrule_the_gpus_precision(monkeypatch, shades, given, launcher, expected):
+    def stop(**arguments):
+        raise InterruptedError({name: arguments[name] for name in ("bf16", "fp16") if name in arguments})
+
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", launcher)
+    monkeypatch.setattr("hf_vit_igpt.run.spec.process_device", lambda _: torch.device("cuda", 0))
+    monkeypatch.setattr("hf_vit_igpt.run.arguments.has_fast_bf16", lambda on_cpu: True)
+    monkeypatch.setattr("hf_vit_igpt.run.arguments.VisionTrainingArguments", stop)
+    with pytest.raises(InterruptedError) as stopped:
+        train("masked-patch", shades, model="vit-nano", **given)
+    assert stopped.value.args == (expected,)
+
+
+def test_the_backend_reaches_the_process_group_before_anything_is_read(monkeypatch):
+    def join(backend, **kwargs):
+        raise ConnectionError(f"joined through {backend}")
+
+    monkeypatch.setattr(transformers.training_args, "PartialState", join)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ConnectionError, match="mpi"):
+        train("classification", "no-such-data", ddp_backend="mpi")
 
 
 def test_no_fused_attention_gets_more_sequences_than_a_gpu_takes(monkeypatch):

@@ -1,4 +1,6 @@
 import copy
+import os
+import stat
 from pathlib import Path
 
 import pytest
@@ -34,7 +36,7 @@ def test_train_resume_save_and_merge(cli, task, base, data, options, request):
     cli("convert", "run/adapter", "--to", "native", "--output_dir", "merged")
     model, resumed, merged, start = (Predictor(folder).model for folder in ("run", "resumed", "merged", base))
     assert_same_weights(resumed, model)
-    assert_same_weights(merged, model, atol=1e-6)
+    torch.testing.assert_close(dict(merged.named_parameters()), dict(model.named_parameters()), atol=1e-6, rtol=0)
 
     before, after = start.base_model.blocks[0], model.base_model.blocks[0]
     assert torch.equal(after.norm1.weight, before.norm1.weight)
@@ -70,3 +72,19 @@ def test_a_preset_has_nothing_to_adapt(shades):
     with pytest.raises(ValueError, match="untrained preset"):
         train("classification", shades, "run", model="vit-nano", lora_rank=2)
     assert not Path("run").exists()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a umask")
+@pytest.mark.parametrize("options", [{"ema_decay": 0.9}, {"ema_decay": 0.9, "lora_rank": 2}], ids=["whole", "adapter"])
+def test_every_file_of_a_checkpoint_and_a_model_follows_the_umask(shades, options):
+    model = PatchViTForImageClassification(vit_config(num_labels=2))
+    args = VisionTrainingArguments("run", max_steps=1, **options)
+    original_umask = os.umask(0o027)
+    try:
+        trainer = VisionTrainer(model, args, None, load_images(shades)["train"], None, vit_processor())
+        trainer.train()
+        trainer.save_model()
+    finally:
+        os.umask(original_umask)
+    assert Path("run/checkpoint-1/training_weights.safetensors").exists()
+    assert {stat.S_IMODE(path.stat().st_mode) for path in Path("run").rglob("*")} == {0o640, 0o750}

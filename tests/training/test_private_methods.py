@@ -12,12 +12,17 @@ OVERRIDDEN = {
     "_run_epoch": "_inner_training_loop",
     "_save_checkpoint": "_maybe_log_save_evaluate",
     "_save_rng_state": "_save_checkpoint",
+    "_load_callback_state": "_init_training_state",
+    "_load_best_model": "_finalize_training",
     "_push_from_checkpoint": "_save_checkpoint",
     "_get_dataloader": "get_train_dataloader",
     "_get_train_sampler": "get_train_dataloader",
 }
 CALLED = [
-    *((Trainer, name) for name in ("_prepare_inputs", "_get_output_dir", "_finish_current_push")),
+    *(
+        (Trainer, name)
+        for name in ("_prepare_inputs", "_get_output_dir", "_finish_current_push", "_hp_search_setup", "_save")
+    ),
     (TrainingArguments, "_setup_devices"),
     (PreTrainedModel, "_upload_modified_files"),
 ]

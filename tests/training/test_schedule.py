@@ -1,13 +1,17 @@
 """How long a run is: never no steps, and under a time limit about that long."""
 
 import copy
+import json
+import shutil
 import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from tiny import vit_config, vit_processor
+from safetensors.torch import load_file
+from saved_formats import FIXTURES
+from tiny import vit_config, vit_processor, write_class_folders
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from hf_vit_igpt import (
@@ -110,3 +114,18 @@ def test_a_resumed_run_takes_the_time_that_was_left(clock, images, restores_call
 def test_a_time_limit_may_be_added_on_resuming(clock, images):
     trainer_for(images, max_steps=4, save_steps=2).train()
     assert trainer_for(images, max_steps=4, time_limit=100).train("run/checkpoint-2").global_step == 4
+
+
+@pytest.mark.parametrize(("progress", "num_steps"), [(0.75, 1), (1.0, 0)])
+def test_a_timed_checkpoint_of_format_2_resumes_from_its_progress(cli, progress, num_steps):
+    """The fixture's steps ran out before its time. Had the time run out at its last step, there would be none left."""
+    shutil.copytree(FIXTURES / "format-2/timed-run", "run")
+    state_file = Path("run/checkpoint-3/trainer_state.json")
+    state_file.write_text(state_file.read_text().replace('"progress": 0.75', f'"progress": {progress}'))
+    write_class_folders(Path("data"), 10)
+    cli("train", "classification", "--config", "run/recipe.yaml", "--output_dir", "run", "--resume_from_checkpoint")
+    assert json.loads(Path("run/trainer_state.json").read_text())["global_step"] == 3 + num_steps
+    if num_steps:
+        ended, expected = load_file("run/model.safetensors"), load_file("run/expected.safetensors")
+        del expected["vit.blocks.0.attention.qkv.bias"]  # Adam moves the keys' bias by rounding noise alone
+        torch.testing.assert_close({name: ended[name] for name in expected}, expected, atol=1e-4, rtol=0)

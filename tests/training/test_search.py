@@ -1,8 +1,10 @@
 """`hyperparameter_search` with optuna, and `model_init`, on which it rests."""
 
+from pathlib import Path
+
 import optuna
 import pytest
-from tiny import vit_config, vit_processor
+from tiny import assert_same_weights, vit_config, vit_processor
 from transformers import set_seed
 
 from hf_vit_igpt import InputError, PatchViTForImageClassification, VisionTrainer, VisionTrainingArguments, load_images
@@ -62,3 +64,12 @@ def test_a_score_that_should_rise_is_maximised(data, arguments, options):
 def test_a_trial_with_a_wrong_value_is_refused(data):
     with pytest.raises(InputError, match="layer_decay"):
         search(trainer_for(data), [{"layer_decay": 2.0}])
+
+
+def test_trials_rotate_their_own_checkpoints_and_the_trainer_can_then_train(data):
+    trainer = trainer_for(data, save_strategy="steps", save_steps=1, save_total_limit=1, ema_decay=0.5)
+    search(trainer, [{}, {}])
+    assert sorted(map(str, Path("run").glob("**/checkpoint-*"))) == ["run/run-0/checkpoint-3", "run/run-1/checkpoint-3"]
+    trainer.train()
+    assert trainer.model.config.class_names == ["bright", "dark"]
+    assert_same_weights(trainer.model, PatchViTForImageClassification.from_pretrained("run/run-1/checkpoint-3"))
