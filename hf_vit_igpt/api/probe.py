@@ -11,6 +11,7 @@ from transformers import AutoModel, AutoModelForImageClassification, set_seed
 from ..console import print_status
 from ..data.classes import classes_of
 from ..data.loading import DATA_OPTIONS, Source, load_images
+from ..data.processor_fitting import fit_pretrained_processor
 from ..data.split_record import SplitRecord
 from ..data.summary import describe
 from ..global_state import restore_global_state
@@ -154,7 +155,8 @@ def _load_backbone(
         "id2label": classes_of(train, {}),
         "problem_type": "single_label_classification",
     }
-    return load_weights(family.models[AutoModel], source, **overrides), processor
+    backbone = load_weights(family.models[AutoModel], source, **overrides)
+    return backbone, fit_pretrained_processor(processor, train, seed=0)
 
 
 def _summarise(probes: list[LayerProbe]) -> dict[str, Any]:

@@ -25,6 +25,7 @@ def add_soft_labels(spec: RunSpec, splits: Splits, initial: InitialModel) -> Spl
     distillation_set = spec.teacher.add_soft_labels(
         images,
         initial.model.config,
+        pixel_ranges=initial.processor.pixel_ranges,
         num_required=len(train),
         max_seconds=_MAX_TIME_FRACTION * seconds_left,
         num_workers=spec.request.num_workers,

@@ -27,7 +27,9 @@ from ..hub.loading import read_config, resolve_model_path
 from ..hub_errors import explain_hub_errors
 from ..models.auto import FAMILIES
 from ..models.base_config import VisionConfig
+from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError, as_input_error
+from ..models.image_files import PixelRanges
 from ..models.images import read_image, to_pil
 from ..models.losses import MULTI_LABEL
 from ..tasks.base.data import TaskData
@@ -44,7 +46,7 @@ _MAX_MAP_SIDE = 256  # of the soft labels that are stored for a segmenter
 @dataclass(frozen=True, kw_only=True)
 class Teacher:
     model: PreTrainedModel
-    collate: Callable[[Sequence[Example]], Mapping[str, Tensor]]  # with the teacher's own preprocessing
+    processor: BaseImageProcessor
     batch_size: int
 
     @classmethod
@@ -60,7 +62,7 @@ class Teacher:
             reason = "has no trained head" if teacher_task is None else f"is for {teacher_task.name}"
             raise InputError(f"the teacher {reason}; train it for {task.name} first")
         batch_size = task.inference(model.config, processor).batch_size(_BATCH_SIZE)
-        return cls(model=model, collate=TaskData(model.config, processor).collate_inputs, batch_size=batch_size)
+        return cls(model=model, processor=processor, batch_size=batch_size)
 
     @classmethod
     def _load_stock(cls, source: str, task: Task, device: Device) -> Self:
@@ -79,8 +81,14 @@ class Teacher:
             )
         if loading_info["missing_keys"]:
             raise InputError(f"the teacher {source} lacks weights: {format_list(sorted(loading_info['missing_keys']))}")
-        collate = partial(_collate_for_stock_model, processor, getattr(model.config, "num_channels", 3))
-        return cls(model=model.to(resolve_device(device)), collate=collate, batch_size=_BATCH_SIZE)
+        return cls(model=model.to(resolve_device(device)), processor=processor, batch_size=_BATCH_SIZE)
+
+    def _collator(self, pixel_ranges: PixelRanges) -> Callable[[Sequence[Example]], Mapping[str, Tensor]]:
+        """The teacher's own preprocessing. A stock processor needs 8 bits, so deeper images are scaled first."""
+        if isinstance(self.processor, VisionImageProcessor):
+            return TaskData(self.model.config, self.processor).collate_inputs
+        num_channels = getattr(self.model.config, "num_channels", 3)
+        return partial(_collate_for_stock_model, self.processor, num_channels, pixel_ranges)
 
     def match_classes(self, student: VisionConfig) -> list[int]:
         """For each of the student's classes, the index of the teacher's output for it."""
@@ -103,13 +111,15 @@ class Teacher:
         images: Dataset,
         student: VisionConfig,
         *,
+        pixel_ranges: PixelRanges | None = None,
         num_required: int = 0,
         max_seconds: float = math.inf,
         num_workers: int | None = None,
     ) -> Dataset:
         """The images with a column of the teacher's probabilities, in the student's order of classes.
 
-        After `max_seconds`, those past the first `num_required` that are still unread are left out.
+        After `max_seconds`, those past the first `num_required` that are still unread are left out. `pixel_ranges`
+        are those of the student's processor.
         """
         deadline = time.monotonic() + max_seconds
         class_order = self.match_classes(student)
@@ -126,7 +136,7 @@ class Teacher:
         for probabilities in map_batches(
             self.model,
             ImageRows(images.select_columns("image")),
-            collate=self.collate,
+            collate=self._collator(pixel_ranges or {}),
             forward=predict,
             title="Teacher",
             batch_size=self.batch_size,
@@ -146,9 +156,9 @@ def _is_foreign_architecture(saved_config: dict[str, Any]) -> bool:
 
 
 def _collate_for_stock_model(
-    processor: BaseImageProcessor, num_channels: int, examples: Sequence[Example]
+    processor: BaseImageProcessor, num_channels: int, pixel_ranges: PixelRanges, examples: Sequence[Example]
 ) -> dict[str, Tensor]:
-    images = [to_pil(read_image(example.image, num_channels)) for example in examples]
+    images = [to_pil(read_image(example.image, num_channels, pixel_ranges=pixel_ranges)) for example in examples]
     return dict(processor(images, return_tensors="pt"))
 
 

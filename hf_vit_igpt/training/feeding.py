@@ -27,6 +27,9 @@ from .overrides import override_attributes
 def _holds_raw_images(dataset: object, model_input_name: str) -> bool:
     if not isinstance(dataset, Dataset | IterableDataset):
         return False
+    has_transform = isinstance(dataset, Dataset) and dataset.format["type"] == "custom"
+    if not has_transform and dataset.features is not None and model_input_name not in dataset.features:
+        return True  # reading a row would decode it with Pillow, which cannot open every TIFF file
     first_row = next(iter(dataset))
     return not isinstance(first_row.get(model_input_name), list | Tensor)
 
