@@ -132,6 +132,14 @@ def test_exact_with_other_activations_sizes_and_no_biases(activation):
     torch.testing.assert_close(optimize(model)(images).logits, model(images).logits, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("batch_size", [3, 4], ids=["shared operators", "an image for each thread"])
+def test_exact_with_two_threads(batch_size, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    model = classifier_of()
+    images = torch.randn(batch_size, 3, 8, 8)
+    torch.testing.assert_close(optimize(model)(images).logits, model(images).logits, atol=1e-4, rtol=0)
+
+
 def test_the_class_token_alone_leaves_the_last_block_unless_more_is_asked_for():
     model = classifier_of()
     images = torch.randn(2, 3, 8, 8)
