@@ -11,12 +11,14 @@ import pytest
 import torch
 import transformers.utils.hub
 from fake_hub import WRITE_TOKEN, FakeHub
+from PIL import Image
 from tiny import (
     BLOCKS,
     GAN,
     IPT,
     save_image,
     smooth_image,
+    write_backbone,
     write_class_folders,
     write_market_folders,
     write_masked_folders,
@@ -33,6 +35,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "draws_plots: its runs draw their real plots, and not blank ones")
     # Tests run in two processes, and their models are too small to gain from threads.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
@@ -67,6 +70,18 @@ def isolated(request, monkeypatch, tmp_path):
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
         monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
         monkeypatch.setattr(socket, "getaddrinfo", _loopback_only)
+
+
+@pytest.fixture(autouse=True)
+def blank_plots(request, monkeypatch):
+    """Matplotlib takes three quarters of a tiny run's time, so only tests marked `draws_plots` get a run's plots."""
+    if "draws_plots" in request.keywords:
+        return
+    names = ["run.saving.plot_learning_curves"]
+    for name in ("confusion_matrix", "mistakes", "reliability", "thresholds"):
+        names.append(f"tasks.classification.report.plot_{name}")
+    for name in names:
+        monkeypatch.setattr(f"hf_vit_igpt.{name}", lambda *_: Image.new("L", (1, 1)))
 
 
 def _loopback_only(host, *args, resolve=socket.getaddrinfo, **kwargs):
@@ -162,6 +177,19 @@ def classifier(tmp_path_factory, shades):
 
 
 @pytest.fixture(scope="session")
+def backbone(tmp_path_factory):
+    return write_backbone(tmp_path_factory.mktemp("backbone"))
+
+
+@pytest.fixture(scope="session")
+def fine_tuned(tmp_path_factory, shades, backbone):
+    """A classifier by the default recipe for a small dataset: frozen blocks, a refitted head and a temperature."""
+    folder = tmp_path_factory.mktemp("fine-tuned")
+    train("classification", shades, folder, model=backbone)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def segmenter(tmp_path_factory, boxes):
     return _trained(tmp_path_factory, "segmentation", "vit-nano", boxes, image_size=16, max_steps=60)
 
@@ -241,7 +269,7 @@ def restorer(tmp_path_factory):
 
 @pytest.fixture(
     params=[
-        "classifier",
+        "fine_tuned",
         "segmenter",
         "detector",
         "next_pixel_model",

@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from tiny import noise_image, save_image, write_class_folders
-from transformers import BitImageProcessor, Dinov2Config, Dinov2Model
+import yaml
+from tiny import noise_image, save_image, write_backbone, write_class_folders
 
 from hf_vit_igpt import Predictor
 
@@ -28,10 +28,7 @@ def commands(page):
 @pytest.fixture
 def photos(hub):
     """The Hub is a local one, whose DINOv2 is a tiny stand-in. `photo.jpg` is of the second class, `dark`."""
-    Dinov2Model(
-        Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=28)
-    ).save_pretrained("d")
-    BitImageProcessor(size={"shortest_edge": 32}, crop_size={"height": 28, "width": 28}).save_pretrained("d")
+    write_backbone(Path("d"))
     hub.add("facebook/dinov2-small", {file.name: file.read_bytes() for file in Path("d").iterdir()})
     shutil.rmtree("d")
     write_class_folders(Path("photos"), 18)
@@ -42,6 +39,8 @@ def test_the_readme_runs_and_the_quickstart_meets_its_marks(cli, hub, photos, ca
     first, second = blocks("README.md", "python")
     exec(first, names := {})
     assert (capsys.readouterr().out, names["run"].scores["validation"]["accuracy"]) == ("dark\n", 1)
+    recipe = yaml.safe_load(Path("my-vit/recipe.yaml").read_text())
+    assert (recipe["frozen_blocks"], recipe["refit_head"], recipe["calibrate"]) == (1, True, True)
     results = {words[0]: cli(*words).result for words in commands("README.md")}
     assert results["quickstart"]["vit"]["test"]["accuracy"] >= 0.95
     assert results["quickstart"]["igpt"]["test"]["nats_per_pixel"] < 1.6

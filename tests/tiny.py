@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from transformers import BitImageProcessor, Dinov2Config, Dinov2Model
 
 from hf_vit_igpt import (
     IGPTConfig,
@@ -118,6 +119,15 @@ def write_class_folders(root, count, seed=0):
         for index in range(count):
             save_image(root / name / f"{index}.png", noise_image(seed=(seed, low, index), low=low, high=low + 80))
     return root
+
+
+def write_backbone(folder):
+    """A stand-in for DINOv2 that is wide and large enough to get the defaults of a published ViT."""
+    torch.manual_seed(0)
+    shape = {"hidden_size": 132, "num_hidden_layers": 2, "num_attention_heads": 2, "mlp_ratio": 1}
+    Dinov2Model(Dinov2Config(**shape, image_size=224, patch_size=56)).save_pretrained(folder)
+    BitImageProcessor(size={"shortest_edge": 256}, crop_size={"height": 224, "width": 224}).save_pretrained(folder)
+    return folder
 
 
 def write_masked_folders(root, count, seed=0):

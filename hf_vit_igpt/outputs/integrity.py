@@ -38,6 +38,9 @@ def find_checkpoint_damage(checkpoint: Path) -> str | None:
     for file in sorted([*checkpoint.glob("*.pt"), *checkpoint.glob("rng_state*.pth")]):
         if not _is_complete_zip(file):
             return f"{file} is damaged or incomplete"
+    for file in sorted(checkpoint.glob("*.json")):
+        if not read_json(file):
+            return f"{file} is damaged or incomplete"
     # With one of these two missing, Trainer would silently start both afresh. `save_only_model` writes neither.
     has_optimizer = any(checkpoint.glob("optimizer*"))
     has_scheduler = (checkpoint / "scheduler.pt").exists()

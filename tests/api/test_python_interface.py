@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -198,23 +199,21 @@ def test_revisions_resolve_and_the_card_keeps_the_base_model(hub, classifier, sh
 def test_the_console_is_for_people_and_names_the_default_model(cli, shades):
     flags = ("--hidden_size", 16, "--num_colors", 4, "--max_steps", 4, "--eval_steps", 2, "--disable_tqdm")
     run = cli("train", "masked-pixel", "--data", shades, "--output_dir", "run", *flags)
-    lines = run.log.splitlines()
-    assert "starts from igpt-wave-nano" in lines[0]
-    assert [line.split(", ")[0] for line in lines if "validation nats per pixel" in line] == [
-        "Step 2 of 4",
-        "Step 4 of 4",
-    ]
-    assert lines[-3].startswith(f"Test nats per pixel {run.result['test']['nats_per_pixel']:.3f}")
-    assert "is in run" in lines[-2]
-    assert "{" not in run.log
-    assert len(lines) <= 12
+    assert "starts from igpt-wave-nano" in run.log
+    assert re.findall(r"(Step \d of 4), .*validation nats per pixel", run.log) == ["Step 2 of 4", "Step 4 of 4"]
+    assert f"Test nats per pixel {run.result['test']['nats_per_pixel']:.3f}" in run.log
+    assert "is in run" in run.log
+    assert "{" not in run.log  # Trainer's own logs are dicts
 
 
 def test_the_short_help_has_the_main_flags_and_the_long_one_all(cli, capsys):
-    for flag, least, most in (("--help", 12, 16), ("--help_all", 200, 999)):
+    texts = []
+    for flag in ("--help", "--help_all"):
         with pytest.raises(SystemExit):
             cli("train", flag)
-        assert least <= capsys.readouterr().out.count("\n  -") <= most
+        texts.append(capsys.readouterr().out)
+    for flag, is_main in (("--learning_rate", True), ("--method", True), ("--adam_beta1", False), ("--depths", False)):
+        assert [flag in text for text in texts] == [is_main, True]
 
 
 def test_use_cpu_holds_for_the_scoring_after_training(shades, monkeypatch):

@@ -1,15 +1,8 @@
-from pathlib import Path
-
 import numpy as np
-import pytest
-from PIL import ImageEnhance, ImageOps
 from scipy.cluster.hierarchy import fcluster, linkage
 from sklearn.metrics import adjusted_rand_score
-from trees import read, scene, write
 
-from hf_vit_igpt import InputError, load_images
-from hf_vit_igpt.data.lookalikes import cluster_features, find_lookalikes
-from hf_vit_igpt.data.splits import GROUP
+from hf_vit_igpt.data.lookalikes import cluster_features
 
 
 def exposures(num_objects, count, noise=0.4):

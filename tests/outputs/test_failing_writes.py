@@ -2,6 +2,7 @@
 
 import errno
 import os
+import random
 import shutil
 import sys
 from itertools import count
@@ -44,6 +45,7 @@ COMMANDS = {
     ),
     "sample": ("sample {next_pixel_model} --output out/a.png", "sample {next_pixel_model} --output out/a.png --seed 1"),
 }
+_MAX_FAILURES = 16
 _watchers = []
 
 
@@ -81,21 +83,13 @@ def visible(folder="out"):
     }
 
 
-@pytest.fixture(autouse=True)
-def quick_plots(monkeypatch):
-    """A command runs again for each of its writes, and real plots would take most of that time."""
-    for name in ("confusion_matrix", "mistakes", "reliability", "thresholds"):
-        monkeypatch.setattr(f"hf_vit_igpt.tasks.classification.report.plot_{name}", lambda *_: Image.new("L", (1, 1)))
-    monkeypatch.setattr("hf_vit_igpt.run.saving.plot_learning_curves", lambda *_: Image.new("L", (1, 1)))
-
-
 @pytest.fixture
 def replacing(request, monkeypatch, classifier, segmenter, next_pixel_model):
     """Makes the earlier result in `out` and a copy in `old`, and gives the second command."""
     monkeypatch.setattr(
         "matplotlib.figure.Figure.savefig", lambda _, file, **__: Image.new("L", (1, 1)).save(file, "PNG")
     )
-    shutil.copytree(write_class_folders(Path("data"), 4), "renamed")
+    shutil.copytree(write_class_folders(Path("data"), 4, seed=5), "renamed")
     Path("renamed/bright").rename("renamed/sunny")
     models = {"classifier": classifier, "segmenter": segmenter, "next_pixel_model": next_pixel_model}
     first, second = (command.format(**models).split() for command in COMMANDS[request.param])
@@ -122,7 +116,7 @@ def assert_whole_or_refused(folder, old, new):
 
 
 @pytest.mark.parametrize("replacing", COMMANDS, indirect=True)
-def test_at_every_moment_and_after_every_failure_a_result_has_trainer_state_or_refused(replacing, capsys):
+def test_at_every_moment_and_after_every_failure_a_result_is_whole_or_refused(replacing, capsys):
     moments = []
     assert watched(lambda _: moments.append(shutil.copytree("out", f"moment-{len(moments)}")), replacing) == 0
     old, new = visible("old"), visible()
@@ -130,8 +124,10 @@ def test_at_every_moment_and_after_every_failure_a_result_has_trainer_state_or_r
     for moment in moments:
         assert_whole_or_refused(moment, old, new)
 
+    # Every moment was checked above. A failure needs a new run of the command, so a long one fails at a sample.
+    failing_moments = sorted(random.Random(0).sample(range(len(moments)), min(len(moments), _MAX_FAILURES)))
     num_failed = 0
-    for number in range(len(moments)):
+    for number in failing_moments:
         shutil.rmtree("out")
         shutil.copytree("old", "out")
         events = count()

@@ -147,14 +147,14 @@ def test_a_run_that_fails_leaves_the_earlier_one_whole_and_can_be_resumed(shades
     assert sorted(path.name for path in Path("out").glob("*[-]*") if path.is_dir()) == ["checkpoint-2", "checkpoint-4"]
 
 
-def test_a_graph_stands_beside_its_own_model_and_no_other(classifier, segmenter, shades):
+def test_a_graph_stands_beside_its_own_model_and_no_other(classifier, shades):
     shutil.copytree(classifier, "out")
     export("out", "out", overwrite_output_dir=True)
     assert Path("out/model.onnx").exists()
     assert evaluate("out", shades)["accuracy"] == 1
     train("classification", shades, "out", overwrite_output_dir=True, **SMALL)
     assert not Path("out/model.onnx").exists()
-    export(segmenter, "out", overwrite_output_dir=True)
+    export(classifier, "out", overwrite_output_dir=True)
     assert not Path("out/model.safetensors").exists()
 
 

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 import torch
 from datasets import Image as ImageFeature
+from PIL import Image
 from PIL.Image import fromarray
 from scipy.stats import binomtest
 from sklearn.linear_model import LogisticRegression
 from tiny import assert_same_weights, noise_image
-from transformers import BitImageProcessor, Dinov2Config, Dinov2Model, pipeline
+from transformers import pipeline
 from trees import lines, scene, write
 
 from hf_vit_igpt import InputError, Predictor, evaluate, explain, load_images, train
@@ -33,17 +34,6 @@ def tinted(name, seed):
 def write_tints(names=("red", "green"), count=30, root="data"):
     files = {f"{name}/{i}.png": fromarray(tinted(name, i).astype(np.uint8)) for name in names for i in range(count)}
     return write(files, root)
-
-
-@pytest.fixture(scope="module")
-def backbone(tmp_path_factory):
-    """Wide and large enough for the defaults of a published ViT."""
-    folder = tmp_path_factory.mktemp("backbone")
-    torch.manual_seed(0)
-    config = Dinov2Config(hidden_size=132, num_hidden_layers=1, num_attention_heads=2, image_size=224, patch_size=56)
-    Dinov2Model(config).save_pretrained(folder)
-    BitImageProcessor(size={"shortest_edge": 256}, crop_size={"height": 224, "width": 224}).save_pretrained(folder)
-    return folder
 
 
 def test_the_head_is_scikit_learns_logistic_regression():
@@ -83,27 +73,36 @@ def test_a_method_is_kept_in_the_recipe_which_resumes(cli, backbone):
 
 
 def test_a_small_dataset_freezes_the_lowest_blocks_and_ends_with_a_fitted_head(backbone):
-    Dinov2Model(Dinov2Config.from_pretrained(backbone, num_hidden_layers=3)).save_pretrained(
-        shutil.copytree(backbone, "deep")
-    )
-    options = {"model": "deep", "head_learning_rate": 0, "num_train_epochs": 1}
-    run, start = train("classification", write_tints(TINTS, 12), **options), Predictor("deep").model
-    changed = {
-        name.split(".")[1]
-        for name, value in start.named_parameters()
-        if not value.equal(run.model.vit.get_parameter(name))
-    }
-    assert changed & {"patchify", "0", "1", "2"} == {"1", "2"}
+    run = train("classification", write_tints(TINTS, 12), model=backbone, head_learning_rate=0, num_train_epochs=1)
+    start = Predictor(backbone).model
+    changed = [name for name, value in start.named_parameters() if not value.equal(run.model.vit.get_parameter(name))]
+    assert {name.split(".")[1] for name in changed} & {"patchify", "0", "1"} == {"1"}
     assert evaluate(run, "data")["accuracy"] == 1  # the steps left the head as random as it began
 
 
+def test_the_refitted_head_and_the_temperature_can_be_switched_off(backbone):
+    options = {"model": backbone, "max_steps": 1, "head_learning_rate": 0, "validation_fraction": 0.4}
+    write_tints(count=20)
+    plain = train("classification", "data", **options, refit_head=False, calibrate=False)
+    scaled = train("classification", "data", **options, refit_head=False)
+    assert plain.scores["temperature"] == 1 != scaled.scores["temperature"]
+    assert plain.model.classifier.weight.abs().max() < 0.1  # as it was initialised
+    expected = plain.model.classifier.weight / scaled.scores["temperature"]
+    torch.testing.assert_close(scaled.model.classifier.weight, expected)
+
+
 def test_a_resumed_run_freezes_what_it_froze_whatever_it_is_started_from(backbone):
-    Dinov2Model(Dinov2Config.from_pretrained(backbone, num_hidden_layers=2)).save_pretrained(
-        shutil.copytree(backbone, "deep")
-    )
-    whole = train("classification", write_tints(count=18), "run", model="deep", max_steps=6, save_steps=4)
+    whole = train("classification", write_tints(count=18), "run", model=backbone, max_steps=6, save_steps=4)
     resumed = train("classification", "data", model="run/checkpoint-4", resume_from_checkpoint="run/checkpoint-4")
-    assert_same_weights(resumed.model.vit, whole.model.vit)
+    assert_same_weights(resumed.model, whole.model)
+
+
+@pytest.mark.draws_plots
+def test_a_run_draws_its_curves_and_its_report(shades):
+    run = train("classification", shades, "run", **SMALL, max_steps=2, learning_rate=0)
+    for name in ("curves.png", "report/confusion_matrix.png", "report/mistakes.png"):
+        assert np.asarray(Image.open(f"run/{name}")).std() > 10
+    assert np.array_equal(run.plot(), Image.open("run/curves.png"))
 
 
 def test_class_weights_reach_a_multi_label_head():
@@ -237,7 +236,18 @@ def test_the_evidence_for_each_class_lies_where_that_class_is(cli):
         return pixels
 
     write({f"{name}/{i}.png": fromarray(marked(at, i)) for at, name in enumerate(TINTS) for i in range(20)})
-    train("classification", "data", "run", **SMALL, patch_size=4, max_steps=120, learning_rate=3e-3, random_shift=0)
+    train(
+        "classification",
+        "data",
+        "run",
+        **SMALL,
+        patch_size=4,
+        max_steps=120,
+        learning_rate=3e-3,
+        random_shift=0,
+        eval_strategy="no",
+        save_strategy="no",
+    )
     both = np.array(noise_image(16, 16, high=60))
     both[:4, 4:8, 0] = both[8:12, 12:, 1] = 255
     assert [explain("run", both, label=name).heat.argmax() for name in ("red", "green")] == [1, 11]

@@ -11,7 +11,7 @@ import transformers as hf
 from datasets import ClassLabel, Dataset
 from PIL import Image
 from sklearn.metrics import average_precision_score
-from tiny import BLOCKS, reid_config, save_image, scrambled, vit_config, write_market_folders
+from tiny import BLOCKS, noise_image, reid_config, save_image, scrambled, vit_config, write_market_folders
 from torch.nn import functional as F
 
 from hf_vit_igpt import (
@@ -21,6 +21,7 @@ from hf_vit_igpt import (
     TransReIDForReidentification,
     TransReIDModel,
     load_images,
+    train,
 )
 from hf_vit_igpt.data.identity_sampler import IdentitySampler
 from hf_vit_igpt.data.rows import ImageRows
@@ -157,3 +158,16 @@ def test_one_folder_for_each_identity(cli, matcher, market):
         "train", "classification", "--model", matcher, "--data", "people", "--output_dir", "other", fails=True
     )
     assert "its tasks are reid" in refused.error
+
+
+def test_no_saved_file_that_is_shared_names_an_identity_and_no_head_is_kept_by_number(matcher):
+    for person in range(6):
+        for shot in range(4):
+            save_image(Path(f"people/Person_Name_{person}/{shot}.png"), noise_image(seed=(person, shot)))
+    options = {"max_steps": 1, "learning_rate": 0, "validation_fraction": 0, "per_device_train_batch_size": 8}
+    run = train("reid", "people", "run", model=matcher, **options)
+    files = [*Path("run").glob("**/config.json"), Path("run/README.md")]
+    assert not [file for file in files if "Person_Name" in file.read_text()]
+
+    again = train("reid", "people", model=run, **options, seed=1)  # as many identities, but they may be other people
+    assert not torch.equal(again.model.classifier[0].weight, run.model.classifier[0].weight)

@@ -4,6 +4,7 @@ The `head` method fits a linear probe to the frozen backbone. The `finetune` met
 dataset then fits the head again as a linear probe on the new features.
 """
 
+import logging
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -48,6 +49,8 @@ from .recipe import (
 )
 from .temperature_scaling import apply_temperature, fit_temperature
 from .time_budget import TimeBudget, measure_seconds_per_image, plan_time_budget
+
+logger = logging.getLogger(__name__)
 
 _STEP_ARGUMENTS = (
     "max_steps",
@@ -274,7 +277,13 @@ class ClassificationTraining(TaskTraining):
         if not self._checks_labels(initial, splits):
             return Report({}, [])
         if self._probe is None:
-            images, features = self._pretrained_features(initial, splits)
+            assert initial.load_pretrained is not None
+            try:
+                pretrained = initial.load_pretrained()
+            except InputError as error:  # it may be gone by the time that a run is resumed
+                logger.warning(f"The report lists no label errors, as those need the pretrained model: {error}")
+                return Report({}, [])
+            images, features = self._pretrained_features(pretrained, initial, splits)
             predictions = choose_regularisation(features, _zero_probe(features))
         else:
             images = self._probe.train_images
@@ -297,9 +306,10 @@ class ClassificationTraining(TaskTraining):
     def _max_checked_labels(self) -> int:
         return int(min(MAX_SMALL_DATASET, self._max_feature_images))
 
-    def _pretrained_features(self, initial: InitialModel, splits: DatasetDict) -> tuple[Dataset, Features]:
-        assert initial.load_pretrained is not None
-        model = initial.load_pretrained().to(self.request.device)
+    def _pretrained_features(
+        self, model: Model, initial: InitialModel, splits: DatasetDict
+    ) -> tuple[Dataset, Features]:
+        model.to(self.request.device)
         processor = initial.processor
         resizable = as_resizable(model, processor)
         if resizable is not None:
