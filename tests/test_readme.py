@@ -1,5 +1,6 @@
 """The README's examples, the quickstart and the scripts, as a user runs them."""
 
+import ast
 import json
 import re
 import runpy
@@ -13,8 +14,12 @@ import yaml
 from tiny import noise_image, save_image, write_backbone, write_class_folders
 
 from hf_vit_igpt import Predictor
+from hf_vit_igpt.cli.commands import COMMANDS
+from hf_vit_igpt.cli.parsing import Parser
+from hf_vit_igpt.cli.train import train_parser
 
 ROOT = Path(__file__).parents[1]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
@@ -22,7 +27,8 @@ def blocks(page, language):
 
 
 def commands(page):
-    return [shlex.split(line) for line in re.findall(r"hf-vit-igpt (.*)", "".join(blocks(page, "sh")))]
+    script = "".join(blocks(page, "sh")).replace("\\\n", " ")
+    return [shlex.split(line, comments=True) for line in re.findall(r"hf-vit-igpt (.*)", script)]
 
 
 @pytest.fixture
@@ -82,7 +88,22 @@ def test_the_scripts(cli, shades, monkeypatch, script, flags):
     assert cli("evaluate", "run", "--data", shades).result["num_images"] == 12
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_example_uses_flags_and_names_that_exist(page):
+    """Many examples need real data or a published model, so they cannot all be run."""
+    for name, *words in commands(page):
+        words = ["classification" if word == "TASK" else word for word in words]
+        parser = train_parser() if name == "train" else Parser()
+        if name != "train":
+            COMMANDS[name].add_flags(parser)
+        parser.read(words)
+    for block in blocks(page, "py(?:thon)?"):
+        for statement in ast.walk(ast.parse(block)):
+            if isinstance(statement, ast.ImportFrom) and statement.module.startswith("hf_vit_igpt"):
+                exec(ast.unparse(statement), {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         target = page.parent / file if file else page

@@ -60,11 +60,12 @@ class RunFolder:
             print_status(f"Resuming {self.checkpoint}.")
         if self.work != self.path:
             print_status(f"This run works in {self.work}, and replaces the model in {self.path} when it has ended.")
-        if self.resumes_in_place:
-            return
         with explain_write_errors(self.path):
-            remove(self.path / _UNFINISHED_FOLDER)
-            with OutputFolder(self.work).replacing(RUN) as staging:
+            stale_files = []
+            if not self.resumes_in_place:  # what an earlier try left behind must not be taken for this run's
+                remove(self.path / _UNFINISHED_FOLDER)
+                stale_files.append(RUN)
+            with OutputFolder(self.work).replacing(*stale_files) as staging:
                 write(staging / RECIPE_NAME, recipe_text)
 
     def abandon(self) -> None:
@@ -103,7 +104,7 @@ def _claim_folder(
     cleanup.enter_context(output.locked())
 
     resume_word = str(resume).lower()
-    if resume_word in ("true", "latest"):
+    if resume_word == "true":
         folder = _resume_latest(output.path, existed)
     elif resume_word in ("none", "false"):
         folder = RunFolder(path=output.path, work=output.path)

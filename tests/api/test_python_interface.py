@@ -128,7 +128,7 @@ def test_a_mistake_is_an_input_error(classifier, call, message):
         call(classifier)
 
 
-def test_released_errors_keep_their_types():
+def test_an_error_about_a_file_is_also_an_os_error():
     with pytest.raises(FileNotFoundError):
         load_images("nowhere")
     Path("empty.png").touch()

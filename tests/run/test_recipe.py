@@ -85,6 +85,11 @@ def test_a_resumed_run_reads_its_recipe_back_though_the_data_grew_and_its_start_
     assert read_recipe("longer") == recipe | {"num_train_epochs": 2}
 
 
+def test_a_flag_that_is_given_on_resuming_is_saved_at_once(fine_tuned, recipe_of):
+    shutil.copytree(fine_tuned, "run")
+    assert recipe_of(resume_from_checkpoint=True, num_train_epochs=99)["num_train_epochs"] == 99
+
+
 def test_resuming_does_not_push_unasked(hub, shades):
     small = {"model": "vit-nano", "hidden_size": 16, "num_hidden_layers": 1, "max_steps": 2, "save_steps": 1}
     train("classification", shades, "run", **small, push_to_hub=True)
