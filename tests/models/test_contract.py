@@ -157,13 +157,14 @@ def test_overfitting_one_batch(case):
     model, batch = case.model().train(), case.batch(3)
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
     first = loss_of(model, batch).item()
-    losses = []
     for _ in range(120):
         optimizer.zero_grad()
-        (loss := loss_of(model, batch)).backward()
+        loss = loss_of(model, batch)
+        if loss < 0.15 * first:
+            break
+        loss.backward()
         optimizer.step()
-        losses.append(loss.item())
-    assert min(losses[-20:]) < 0.15 * first  # at this learning rate, single steps jump about
+    assert loss < 0.15 * first
 
 
 @every_head

@@ -98,19 +98,8 @@ def test_a_frozen_cvt_keeps_its_statistics():
 @pytest.mark.parametrize("preset", ["cvt-nano", "tnt-nano"])
 def test_training_with_the_whole_recipe(cli, shades, preset):
     recipe = ["--mixup_alpha", 0.2, "--ema_decay", 0.5, "--layer_decay", 0.9, "--drop_path_rate", 0.1]
-    cli(
-        "train",
-        "classification",
-        "--model",
-        preset,
-        "--data",
-        shades,
-        "--output_dir",
-        "run",
-        "--max_steps",
-        30,
-        *recipe,
-    )
+    start = ["--model", preset, "--data", shades, "--max_steps", 30, "--per_device_train_batch_size", 8]
+    cli("train", "classification", *start, "--output_dir", "run", *recipe)
     assert cli("evaluate", "run", "--data", shades).result["accuracy"] == 1
     lora = ["--lora_rank", 2, "--max_steps", 3]
     cli("train", "classification", "--model", "run", "--data", shades, "--output_dir", "tuned", *lora)

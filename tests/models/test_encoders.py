@@ -17,9 +17,11 @@ from hf_vit_igpt import (
     InputError,
     PatchViTForImageClassification,
     PatchViTForMaskedImageModeling,
+    PatchViTForSemanticSegmentation,
     PatchViTImageProcessor,
     PatchViTModel,
     Predictor,
+    TransReIDForReidentification,
     explain,
     export,
     optimize,
@@ -50,6 +52,7 @@ def stock_outputs(kind, stock, pixels):
 def test_hidden_states_and_pooled_output(kind, original_names):
     stock, model = saved_encoder(kind, original_names), PatchViTModel.from_pretrained("stock")
     model.save_pretrained("ours")
+    reloaded = PatchViTModel.from_pretrained("ours")
     for size in ((model.config.image_size,) * 2, (12, 20), (4, 16)):
         pixels = torch.randn(2, 3, *size)
         expected, found = stock_outputs(kind, stock, pixels), model(pixels, output_hidden_states=True)
@@ -57,8 +60,14 @@ def test_hidden_states_and_pooled_output(kind, original_names):
         assert_near(found.hidden_states[:2], expected.hidden_states[:2])
         assert_near(found.pooler_output, expected[0][:, 0] if kind in ("mae", "deit") else expected.pooler_output)
         assert_near(model.features(pixels, form="pooled")[0], found.pooler_output)
-        assert_near(PatchViTModel.from_pretrained("ours")(pixels).pooler_output, found.pooler_output)
-        assert_near(optimize(model)(pixels).pooler_output, found.pooler_output)
+        assert_near(reloaded(pixels).pooler_output, found.pooler_output)
+
+
+@pytest.mark.parametrize("kind", ["dinov2-giant", "dinov3-plus", "dinov3-7b", "clip", "siglip-remainder", "siglip2"])
+def test_each_kind_of_layer_gives_the_same_when_optimized(kind):
+    saved_encoder(kind)
+    model, pixels = PatchViTModel.from_pretrained("stock"), torch.randn(2, 3, 12, 20)
+    assert_near(optimize(model)(pixels).pooler_output, model(pixels).pooler_output)
 
 
 @pytest.mark.parametrize("kind", CLASSIFIERS)
@@ -137,9 +146,27 @@ def test_naflex_is_read_at_the_square_of_its_patch_budget():
 
 
 @pytest.mark.parametrize("kind", DISTINCT)
-def test_every_task_starts_from_them(kind, shades, boxes, market):
+@pytest.mark.parametrize(
+    ("model_class", "labels"),
+    [
+        (PatchViTForSemanticSegmentation, torch.zeros(4, 10, 10, dtype=torch.long)),
+        (TransReIDForReidentification, torch.tensor([0, 0, 1, 1])),
+        (PatchViTForMaskedImageModeling, None),
+    ],
+    ids=["segmentation", "reid", "masked-patch"],
+)
+def test_every_head_trains_from_them(kind, model_class, labels):
     saved_encoder(kind)
-    quick = {"model": "stock", "max_steps": 2}
+    model = model_class.from_pretrained("stock").train()
+    side = model.config.image_size
+    model(torch.randn(4, 3, side, side), labels=labels).loss.backward()
+    assert model.get_input_embeddings().weight.grad.norm() > 0
+    assert model.skips_parameters or all(parameter.grad is not None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("kind", DISTINCT)
+def test_a_classifier_made_from_them_can_be_used_everywhere(kind, shades):
+    saved_encoder(kind)
     run = train("classification", shades, model="stock", max_steps=15, learning_rate=5e-3)
     assert run.scores["test"]["accuracy"] > 0.9
     assert explain(run, noise_image()).heat.shape == (2, 2)
@@ -147,6 +174,11 @@ def test_every_task_starts_from_them(kind, shades, boxes, market):
     assert Predictor(run, optimize="fast")(shades / "test/dark/0.png").label == "dark"
     with pytest.raises(InputError, match="cannot represent"):
         export(run, "back", to="transformers")
+
+
+def test_the_other_commands_start_from_an_encoder_without_a_class_token_or_whole_patches(shades, boxes, market):
+    saved_encoder("siglip-remainder")
+    quick = {"model": "stock", "max_steps": 2}
     assert probe("stock", shades)["accuracy"] > 0.9
     assert Predictor(train("segmentation", boxes, **quick))(noise_image(9, 7)).mask.shape == (9, 7)
     assert np.isfinite(Predictor(train("reid", market, **quick)).embed([noise_image()])).all()
