@@ -18,7 +18,7 @@ from timing import make_parser, print_hardware, print_table, run_in_subprocess, 
 from transformers import ImageGPTConfig, ImageGPTForCausalImageModeling
 
 from hf_vit_igpt import IGPTConfig, IGPTForCausalImageModeling, export, optimize
-from hf_vit_igpt.models.igpt_embeddings import turns
+from hf_vit_igpt.models.igpt_embeddings import decoding_steps
 
 
 def save_stock(source, folder):
@@ -51,7 +51,7 @@ def fraction_of_limit(config, limits, batch_size, name, result):
     width = config.hidden_size
     num_weights = config.num_hidden_layers * width * (4 * width + 2 * config.intermediate_size)
     num_cached = config.num_hidden_layers * width * config.num_pixels  # keys and values, in a cache that is half full
-    num_steps = len(turns(config, torch.arange(config.num_pixels)).unique())
+    num_steps = len(decoding_steps(config, torch.arange(config.num_pixels)).unique())
     if name == "transformers":
         num_steps = config.num_pixels
     precision = "int8" if "fast" in name else "float32"

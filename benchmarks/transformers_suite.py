@@ -32,7 +32,7 @@ import hf_vit_igpt as ours
 
 PACKAGE = "transformers_tests"  # the name under which their `tests` folder is imported
 
-# The tests that do not apply to a class, each with the reason. The mixins skip others by themselves.
+# The starts of the names of tests that do not apply, each with the reason. The mixins skip others by themselves.
 SKIPPED_FOR_ALL = {
     "test_model_weights_reload_no_missing_tied_weights": "it loads a file without weights, which we refuse on purpose",
 }
@@ -42,15 +42,12 @@ SKIPPED_FOR_VIT = {
 SKIPPED_FOR_BACKBONE = {
     "test_retain_grad_hidden_states_attentions": "it expects a tensor, and a backbone returns a tuple of feature maps",
 }
-SKIPPED_WITHOUT_LOSS = dict.fromkeys(
-    (
-        "test_training",
-        "test_training_gradient_checkpointing",
-        "test_training_gradient_checkpointing_use_reentrant_false",
-        "test_training_gradient_checkpointing_use_reentrant_true",
-    ),
-    "a model without a head has no loss; transformers leaves its own out by name",
-)
+SKIPPED_FOR_BARE_IGPT = {
+    "test_eager_matches_sdpa_inference": "it passes padding and bool_masked_pos, which a causal iGPT refuses",
+}
+SKIPPED_WITHOUT_LOSS = {
+    "test_training": "a model without a head has no loss; transformers leaves its own out by name",
+}
 
 
 @dataclass
@@ -62,6 +59,8 @@ class ModelTester:
     hidden_size: int = 32
     num_hidden_layers: int = 2
     num_attention_heads: int = 2
+    image_size: int = 8
+    patch_size: int = 2
     is_training: bool = True
     mask_length: int = 16  # of `bool_masked_pos`
     num_masks: int = 12
@@ -79,7 +78,9 @@ class ModelTester:
     def get_config(self):
         sizes = {name: getattr(self, name) for name in ("hidden_size", "num_hidden_layers", "num_attention_heads")}
         if self.is_vit:
-            return ours.PatchViTConfig(image_size=8, patch_size=2, decoder_hidden_size=32, **sizes)
+            return ours.PatchViTConfig(
+                image_size=self.image_size, patch_size=self.patch_size, decoder_hidden_size=32, **sizes
+            )
         return ours.IGPTConfig(image_size=8, num_colors=99, **sizes)
 
     def prepare_config_and_inputs_for_common(self):
@@ -147,10 +148,14 @@ def make_test_case(model_class, model_mixin, generation_mixin):
         skipped |= SKIPPED_FOR_VIT
     if model_class is ours.PatchViTBackbone:
         skipped |= SKIPPED_FOR_BACKBONE
+    if model_class is ours.IGPTModel:
+        skipped |= SKIPPED_FOR_BARE_IGPT
     if "For" not in model_class.__name__:
         skipped |= SKIPPED_WITHOUT_LOSS
-    for name, reason in skipped.items():
-        attributes[name] = unittest.skip(reason)(lambda self: None)
+    for start, reason in skipped.items():
+        for name in dir(model_mixin):
+            if name.startswith(start):
+                attributes[name] = unittest.skip(reason)(lambda self: None)
     mixins = (model_mixin, generation_mixin) if model_class.can_generate() else (model_mixin,)
     return type(f"{model_class.__name__}Test", (*mixins, unittest.TestCase), attributes)
 

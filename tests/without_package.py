@@ -28,3 +28,9 @@ for index, job in enumerate(sys.argv[1:]):
     source, auto_class = job.split(":")
     found = {"first": outputs_of(source, auto_class, f"again{index}"), "again": outputs_of(f"again{index}", auto_class)}
     save_file(found | {"backbone": outputs_of(source, "AutoModel")}, Path(f"outputs{index}.safetensors"))
+
+# A generator that was saved again as a bare backbone still has the code of its family's other heads.
+generator = next(job.split(":")[0] for job in sys.argv[1:] if job.endswith("AutoModelForCausalLM"))
+transformers.AutoModel.from_pretrained(generator, trust_remote_code=True).save_pretrained("bare")
+classifier = transformers.AutoModelForImageClassification.from_pretrained("bare", trust_remote_code=True, num_labels=7)
+assert classifier.classifier.out_features == 7

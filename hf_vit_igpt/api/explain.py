@@ -8,7 +8,7 @@ from ..data.decoding import path_of
 from ..data.files import expand_path
 from ..global_state import restore_global_state
 from ..models.base_processor import VisionImageProcessor
-from ..models.igpt_sampling import evaluation_mode
+from ..models.evaluation import evaluation_mode
 from ..outputs.files import output_file
 from ..outputs.folders import open_output_folder, save
 from ..tasks.base.explanation import Explanation

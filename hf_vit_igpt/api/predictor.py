@@ -14,7 +14,7 @@ from ..data.files import expand_images
 from ..global_state import restore_global_state
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
-from ..models.igpt_sampling import evaluation_mode
+from ..models.evaluation import evaluation_mode
 from ..models.images import as_list
 from ..tasks.base.features import EmbeddedBatch, embed_in_batches
 from ..tasks.base.options import COMMON_SAMPLE_OPTIONS, Option

@@ -10,7 +10,7 @@ from ..data.files import expand_images
 from ..global_state import restore_global_state
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
-from ..models.igpt_sampling import evaluation_mode
+from ..models.evaluation import evaluation_mode
 from ..outputs.files import output_file
 from ..outputs.folders import save
 from ..plots.sheets import make_gif

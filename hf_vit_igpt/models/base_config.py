@@ -78,8 +78,6 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
     format_version: int = FORMAT_VERSION
     task: str | None = None  # the task that the model was trained for
     num_ood_directions: int = 0  # of a classifier's out-of-distribution detector; 0 if it has none
-    familiarity: dict | None = None
-    needs_split_record: bool = False
 
     def __post_init__(self, **kwargs: Any) -> None:
         if self.format_version != FORMAT_VERSION:  # a composite model builds its parts' configs without `from_dict`

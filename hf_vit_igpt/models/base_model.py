@@ -164,7 +164,6 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
         """Call this when the features change, as they do in further training."""
         self.ood_detector = None
         self.config.num_ood_directions = 0
-        self.config.familiarity = None
 
     # What the inference engines and the exports need
 
@@ -336,7 +335,8 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
     def _check_loaded(self, info: dict[str, Any], saved: VisionConfig, allow_mismatch: bool) -> None:
         """Refuse weights that do not match the config, and record which tensors are untrained."""
         mismatched = {key for key, *_ in info["mismatched_keys"]}
-        untrained = set(info["missing_keys"]) | mismatched
+        unfilled = set(info["missing_keys"]) | mismatched
+        untrained = {key for key in unfilled if not key.startswith("ood_detector.")}
         field_names = [field.name for field in self.config.own_fields()]
         is_same_class = type(self).__name__ in (saved.architectures or [])
         if is_same_class and not self._differs_from(saved, "num_labels", *field_names):
@@ -354,7 +354,10 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
             names = summarize_keys(unused)
             raise InputError(f"{self.name_or_path} has weights that its config has no place for: {names}")
 
-        self.untrained_keys = frozenset(key for key in untrained if not key.startswith("ood_detector."))
+        self.untrained_keys = frozenset(untrained)
+        if unfilled and not untrained:  # as when a config is saved without its model
+            logger.warning(f"The weights of {self.name_or_path} have no out-of-distribution detector that fits.")
+            self.remove_ood_detector()
         if self._differs_from(saved, *self._classifier_fields):
             self.reset_classifier()
         self._warn_of_changed_meaning(saved)

@@ -20,7 +20,7 @@ from .base_model import VisionPreTrainedModel
 from .embeddings import tokens_to_grid
 from .errors import InputError
 from .igpt_config import CAUSAL, MASKED, WAVEFRONT, IGPTConfig
-from .igpt_embeddings import PixelEmbeddings, rotary_angles, turns
+from .igpt_embeddings import PixelEmbeddings, decoding_steps, rotary_angles
 from .layers import MLP, Block, BlockRunner, RMSNorm, SelfAttention
 
 logger = logging.getLogger(__name__)
@@ -167,7 +167,7 @@ class IGPTModel(BackboneMixin, IGPTPreTrainedModel):
         """The keyword arguments of the blocks: rotary angles, and what each position may attend to."""
         options = rotary_angles(self.config, positions)
         if self.is_causal and self.config.pixel_order == WAVEFRONT:
-            diagonals = turns(self.config, positions)
+            diagonals = decoding_steps(self.config, positions)
             return options | {"mask": diagonals <= diagonals[:, None]}
         if cache is None:
             return options | {"causal": self.is_causal}

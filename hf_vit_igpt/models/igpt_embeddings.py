@@ -21,7 +21,7 @@ def rows_and_columns(config: IGPTConfig, positions: Tensor) -> tuple[Tensor, Ten
     return positions // width, positions % width
 
 
-def turns(config: IGPTConfig, positions: Tensor) -> Tensor:
+def decoding_steps(config: IGPTConfig, positions: Tensor) -> Tensor:
     """The decoding step of each position. The pixels of one step are independent, given those of earlier steps."""
     rows, columns = rows_and_columns(config, positions)
     return 2 * rows + columns if config.pixel_order == WAVEFRONT else positions

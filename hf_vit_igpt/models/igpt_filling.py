@@ -9,7 +9,8 @@ from torch.nn import functional as F
 
 from .base_config import height_and_width
 from .errors import InputError
-from .igpt_sampling import ColorChooser, Progress, evaluation_mode
+from .evaluation import evaluation_mode
+from .igpt_sampling import ColorChooser, Progress
 
 
 class FillingMixin:

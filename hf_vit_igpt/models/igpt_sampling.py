@@ -1,7 +1,6 @@
 """Sampling images, a pixel or a diagonal at a time."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,8 +10,9 @@ from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from .errors import InputError
+from .evaluation import evaluation_mode
 from .igpt_config import RASTER
-from .igpt_embeddings import rotary_angles, turns
+from .igpt_embeddings import decoding_steps, rotary_angles
 from .layers import run_blocks
 
 # Wraps the steps of a loop, as tqdm does.
@@ -94,18 +94,6 @@ class PixelCache:
         return keys, values
 
 
-@contextmanager
-def evaluation_mode(model: Any) -> Iterator[None]:
-    """No dropout and no gradients, and the model's mode restored afterwards."""
-    was_training = model.training
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        model.train(was_training)
-
-
 class SamplingMixin:
     # `optimize` sets this on its copy, to stand in for `_sample_pixels`.
     sampler: Callable[..., Tensor] | None = None
@@ -182,7 +170,7 @@ class SamplingMixin:
         """Complete `tokens`, (batch, 1 + pixels), which hold the start token and `num_known` pixels."""
         embeddings = self.igpt.embeddings
         read = read or self._reader()
-        steps = turns(self.config, torch.arange(self.config.num_pixels))
+        steps = decoding_steps(self.config, torch.arange(self.config.num_pixels))
         if self.config.pixel_order == RASTER:  # the known pixels are read in one pass
             steps = steps.clamp(min=num_known)
         order = steps.argsort(stable=True)

@@ -43,13 +43,14 @@ def migrate(saved: dict[str, Any]) -> Migrated:
         _move_ood_detector_to_tensors(migrated)
         _hide_local_paths(migrated)
         _remove_identity_names(migrated.settings)
+        migrated.settings.pop("needs_split_record", None)  # a fact about the run, which its own files now hold
         migrated.settings["format_version"] = FORMAT_VERSION
     return migrated
 
 
 def _move_ood_detector_to_tensors(migrated: Migrated) -> None:
     """The config held the detector as `familiarity`, with its directions as base64 of float16."""
-    detector = migrated.settings.get("familiarity")
+    detector = migrated.settings.pop("familiarity", None)
     if not detector:
         return
     values = np.frombuffer(base64.b64decode(detector["directions"]), "<f2").astype(np.float32)

@@ -13,7 +13,7 @@ from ..data.rows import download_if_remote
 from ..data.summary import shuffled_images
 from ..hub.model_card import card_text
 from ..hub.public_command import public_command
-from ..models.igpt_sampling import evaluation_mode
+from ..models.evaluation import evaluation_mode
 from ..outputs.files import Content, explain_write_errors, write
 from ..outputs.integrity import STATE_NAME
 from ..outputs.ownership import CARD_NAME, PAGE_NAME, RECIPE_NAME, RESULTS_NAME

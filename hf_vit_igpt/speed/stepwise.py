@@ -12,7 +12,7 @@ from torch import Tensor
 from ..convert.runtime import onnxruntime
 from ..models.base_model import VisionPreTrainedModel
 from ..models.igpt_config import RASTER
-from ..models.igpt_embeddings import rotary_angles, turns
+from ..models.igpt_embeddings import decoding_steps, rotary_angles
 from ..models.igpt_sampling import ColorChooser, Progress, Reader
 from .graph_layers import LayerGraph, build_session
 from .onnx_decoder import SessionWithCache
@@ -98,7 +98,7 @@ class StepwiseSampler:
         config = self.model.config
         embeddings = self.model.igpt.embeddings
         decode = self._start_decoding(len(pixels))
-        steps = turns(config, torch.arange(config.num_pixels, device=pixels.device))
+        steps = decoding_steps(config, torch.arange(config.num_pixels, device=pixels.device))
         all_logits = []
         all_positions = []
         for step in steps.unique()[:num_steps]:

@@ -23,7 +23,7 @@ from ..metrics.likelihood import PixelLikelihood
 from ..models.base_config import VisionConfig
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
-from ..models.igpt_embeddings import turns
+from ..models.igpt_embeddings import decoding_steps
 from ..models.igpt_heads import IGPTForCausalImageModeling
 from ..models.losses import IGNORED
 from ..plots.attention import plot_surprise
@@ -219,7 +219,7 @@ class NextPixelInference(TaskInference):
 
     def _pending_pixels(self, is_hidden: np.ndarray) -> list[np.ndarray]:
         """For each frame of an animation, a (height, width) mask of the pixels that are still to be generated."""
-        steps = turns(self.config, torch.arange(is_hidden.size)).view(is_hidden.shape).numpy()  # type: ignore[arg-type]
+        steps = decoding_steps(self.config, torch.arange(is_hidden.size)).view(is_hidden.shape).numpy()  # type: ignore[arg-type]
         first_step = steps[is_hidden].min(initial=steps.max())
         shown_steps = np.unique(np.linspace(first_step, steps.max(), _MAX_FRAMES).round())
         return [is_hidden & (steps > step) for step in shown_steps]

@@ -6,13 +6,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from saved_formats import FIXTURES
+from safetensors.torch import load_file
+from saved_formats import FIXTURES, NEWEST_MODELS
 from transformers import AutoConfig, AutoImageProcessor, AutoModel, AutoModelForImageClassification
 
+import hf_vit_igpt
 from hf_vit_igpt import TransGANConfig, TransReIDConfig, TransReIDForReidentification
+from hf_vit_igpt.models.auto import FAMILIES
 from hf_vit_igpt.models.migrations import FORMAT_VERSION, migrate
 
 FINISHED = FIXTURES / "format-2" / "finished"
+NAMED_IDENTITIES = FIXTURES / "format-2" / "models" / "TransReIDForReidentification-rotary_base-id2label"
 
 
 def copy_with_fields(name, **fields):
@@ -20,6 +24,36 @@ def copy_with_fields(name, **fields):
     config = json.loads(Path("old/config.json").read_text()) | fields
     Path("old/config.json").write_text(json.dumps(config))
     return config
+
+
+def model_class_of(folder):
+    return getattr(hf_vit_igpt, folder.name.split("-")[0])
+
+
+def test_every_family_has_a_fixture_of_the_newest_format():
+    found = {model_class_of(folder).config_class for folder in NEWEST_MODELS.glob("*")}
+    assert found == {family.config_class for family in FAMILIES}, "add it to tests/saved_formats.py, and run that"
+
+
+@pytest.mark.parametrize(
+    "folder", sorted(FIXTURES.glob("format-*/models/*")), ids=lambda path: f"{path.parts[-3]}-{path.name}"
+)
+def test_a_saved_model_gives_the_outputs_that_it_gave(folder):
+    model, info = model_class_of(folder).from_pretrained(folder, output_loading_info=True)
+    inputs = AutoImageProcessor.from_pretrained(folder)(folder / "input.png", return_tensors="pt")
+    assert not any(info.values())
+    torch.testing.assert_close(
+        model(**inputs)[0], load_file(folder / "expected.safetensors")["output"], atol=1e-4, rtol=0
+    )
+
+
+def test_a_released_classifier_still_loads_after_only_its_config_is_saved_again(caplog):
+    shutil.copytree(FINISHED, "edited")
+    AutoConfig.from_pretrained("edited", id2label={0: "day", 1: "night"}).save_pretrained("edited")
+    model = AutoModelForImageClassification.from_pretrained("edited")
+    assert model.ood_detector is None
+    assert not model.untrained_keys
+    assert "no out-of-distribution detector" in caplog.text
 
 
 def test_a_released_classifier_flags_the_images_that_it_flagged():
@@ -33,6 +67,7 @@ def test_a_released_classifier_flags_the_images_that_it_flagged():
         assert model.ood_detector(model.vit(**inputs).pooler_output).tolist() == expected
     for name in ("config.json", "preprocessor_config.json"):
         assert json.loads(Path("again", name).read_text())["format_version"] == FORMAT_VERSION
+    assert not {"familiarity", "needs_split_record"} & json.loads(Path("again/config.json").read_text()).keys()
     assert AutoModel.from_pretrained(FINISHED).ood_detector is None
 
 
@@ -46,10 +81,8 @@ def test_a_released_classifier_flags_the_images_that_it_flagged():
     ],
 )
 def test_a_released_reid_model_loses_its_identities_names(load):
-    names = ["Ada_Private", "Bo_Private", "Cy_Private"]
-    labels = {"id2label": dict(enumerate(names)), "label2id": {name: index for index, name in enumerate(names)}}
-    copy_with_fields("TransReIDForReidentification", **labels)
-    load("old").save_pretrained("again")
+    assert "Private" in (NAMED_IDENTITIES / "config.json").read_text()
+    load(NAMED_IDENTITIES).save_pretrained("again")
     assert "Private" not in Path("again/config.json").read_text()
     config = AutoConfig.from_pretrained("again")
     assert (config.num_labels, config.cameras) == (3, ["1", "2"])
@@ -69,4 +102,4 @@ def test_the_newest_format_passes_unchanged():
     settings = TransReIDConfig(id2label={0: "chosen", 1: "names"}).to_dict()
     migrated = migrate(settings)
     assert migrated.settings == settings
-    torch.testing.assert_close(migrated.tensors, {})
+    assert migrated.tensors == {}

@@ -1,12 +1,21 @@
 """The out-of-distribution detector stays with its classifier."""
 
+import onnxruntime
 import pytest
 import torch
 from cases import as_rows, labelled_images
+from safetensors.torch import load_file
+from saved_formats import FIXTURES
 from tiny import cvt_config, igpt_config, scrambled, vit_config
-from transformers import AutoModelForImageClassification, Trainer, TrainingArguments
+from transformers import AutoImageProcessor, AutoModelForImageClassification, Trainer, TrainingArguments
 
-from hf_vit_igpt import InputError, PatchViTForImageClassification, PatchViTForSemanticSegmentation, PatchViTModel
+from hf_vit_igpt import (
+    InputError,
+    PatchViTForImageClassification,
+    PatchViTForSemanticSegmentation,
+    PatchViTModel,
+    export,
+)
 from hf_vit_igpt.models.ood import OODDetector
 
 DIRECTIONS = torch.linalg.qr(torch.arange(48.0).view(16, 3).cos() + torch.eye(16, 3)).Q.T
@@ -87,3 +96,14 @@ def test_directions_must_fit_a_classifier():
         fitted(vit_config()).set_ood_detector(torch.eye(3), 0.5)
     with pytest.raises(InputError, match="no linear classifier"):
         PatchViTModel(vit_config()).set_ood_detector(DIRECTIONS, 0.5)
+
+
+def test_exports_keep_the_detector_or_leave_it_out_cleanly():
+    released = FIXTURES / "format-2" / "finished"
+    export(released, "stock", to="transformers")
+    assert not [key for key in load_file("stock/model.safetensors") if "ood" in key]
+    export(released, "graph")
+    session = onnxruntime.InferenceSession("graph/model.onnx")
+    inputs = AutoImageProcessor.from_pretrained(released)(sorted(released.glob("input*.png")), return_tensors="np")
+    [is_unfamiliar] = session.run(["unfamiliar"], dict(inputs))
+    assert is_unfamiliar.tolist() == [0, 0, 1, 0]

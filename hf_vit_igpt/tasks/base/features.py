@@ -13,7 +13,7 @@ from ...data.rows import Example, ImageRows
 from ...data.workers import read_batches
 from ...hardware import has_fast_bf16
 from ...models.base_processor import VisionImageProcessor
-from ...models.igpt_sampling import evaluation_mode
+from ...models.evaluation import evaluation_mode
 
 Output = TypeVar("Output")
 

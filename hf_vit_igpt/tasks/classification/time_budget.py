@@ -8,7 +8,7 @@ import torch
 from datasets import DatasetDict
 
 from ...models.base_processor import VisionImageProcessor
-from ...models.igpt_sampling import evaluation_mode
+from ...models.evaluation import evaluation_mode
 from ..base.inference import Model
 from .recipe import AUTO, FINETUNE, HEAD, MAX_SMALL_DATASET
 
