@@ -130,7 +130,7 @@ def __dir__() -> list[str]:
 
 
 def _prepare_upload(*arguments: Any) -> None:
-    import_module(".api.push", __name__).prepare_upload(*arguments)
+    import_module(".tasks.cards", __name__).prepare_upload(*arguments)
 
 
 threads.limit_to_cpu_quota()

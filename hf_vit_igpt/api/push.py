@@ -5,24 +5,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from huggingface_hub import RepoCard
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
-
 from ..global_state import restore_global_state
-from ..hub.card_publishing import is_users_card, publish_card, read_shareable_card, regenerate_card, set_title
-from ..hub.loading import read_config
-from ..hub.model_card import card_text
-from ..hub.shared_files import Files, model_files, validation_record
+from ..hub.shared_files import resaved_model_files, validation_record
 from ..hub.space import upload_space
 from ..hub.uploading import Repository, suggest_retry_command
-from ..models.base_model import VisionPreTrainedModel
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError, NotFoundError
-from ..outputs.files import explain_write_errors, write
-from ..outputs.ownership import CARD_NAME, holds_own_model, is_blank_card
-from ..tasks import task_of
-from ..tasks.base.task import card_facts
-from ..tasks.loading import LoadedModel, ModelSource, as_saved_model, is_named, load_model
+from ..tasks.cards import card_to_push
+from ..tasks.loading import ModelSource, as_saved_model, is_named, load_model
 
 
 @restore_global_state()
@@ -57,14 +47,14 @@ def push(
         if space:
             loaded.trained_task()  # the page has nothing to show for a backbone
         staging = Path(stack.enter_context(TemporaryDirectory()))
-        files = _save_again(loaded, folder, staging) | validation_record(folder)
+        files = resaved_model_files(loaded.model, loaded.processor, folder, staging) | validation_record(folder)
 
         with ExitStack() as retry:
             if is_named(source):  # any other folder is temporary
                 flags: dict[str, Any] = {"license": license, "private": private, "space": space}
                 retry.enter_context(suggest_retry_command(folder, repo_id, revision, **flags))
             repository = Repository.prepare(repo_id, private, revision, token, license)
-            card = _card_to_push(loaded, folder, repository.name)
+            card = card_to_push(loaded, folder, repository.name)
             files |= repository.card_files(card, folder, license)
             commit = repository.commit_model(files, commit_message)
 
@@ -82,49 +72,3 @@ def push(
                     f"the model was uploaded ({commit.commit_url}), but not its Space: {error}"
                 ) from error
     return result
-
-
-def _save_again(loaded: LoadedModel, folder: Path, staging: Path) -> Files:
-    """The model's files as they are saved today, since loading drops what an older config should not have held.
-
-    A stock model of transformers, or one of a user's subclass, would become another model, so it goes as it is.
-    """
-    model_class = type(loaded.model)
-    architectures = read_config(str(folder)).get("architectures") or ()
-    if model_class.__name__ not in architectures:
-        files = model_files(folder)
-        if SAFE_WEIGHTS_NAME not in files and SAFE_WEIGHTS_INDEX_NAME not in files:
-            raise InputError(f"{folder} has only pickled weights; run `hf-vit-igpt convert --to native` on it first")
-        return files
-    model = model_class.from_pretrained(folder)  # in the file's own precision, unlike `loaded.model`
-    with explain_write_errors(staging):
-        model.save_pretrained(staging)
-        loaded.processor.save_pretrained(staging)
-    return model_files(staging)
-
-
-def _card_to_push(loaded: LoadedModel, folder: Path, title: str) -> RepoCard | None:
-    card = read_shareable_card(folder)
-    if card is not None:
-        set_title(card, title)
-    elif holds_own_model(folder):
-        card = regenerate_card(folder, loaded.model, loaded.processor, card_facts(loaded.task, title))
-    return card
-
-
-def prepare_upload(part: object, folder: Path, repo_id: str, revision: str | None) -> None:
-    """Called by the `push_to_hub` of a model, config or processor, before it uploads `folder`.
-
-    transformers has put the repository's card there, or else a blank one. A model gets a real card in place of a blank
-    or generated one, and the others upload no blank one.
-    """
-    file = folder / CARD_NAME
-    if not isinstance(part, VisionPreTrainedModel):
-        if is_blank_card(file):
-            file.unlink()
-    elif file.exists() and not is_users_card(file):
-        facts = card_facts(task_of(part), repo_id.rpartition("/")[2])
-        card = RepoCard(card_text(part, None, facts))
-        text = publish_card(card, file, repo_id, revision, license=None)
-        assert text is not None
-        write(file, text)

@@ -52,7 +52,7 @@ def is_adapter(folder: str | os.PathLike) -> bool:
 
 def preset_family(source: str) -> Family | None:
     """The family whose preset `source` names, unless a saved model has that path."""
-    if Path(source, CONFIG_NAME).exists():
+    if os.path.exists(Path(source, CONFIG_NAME)):
         return None
     for family in FAMILIES:
         if source in family.config_class.presets:
@@ -85,7 +85,7 @@ def saved_family(source: str, wanted: Collection[ModelClass] = ()) -> Family:
 def _check_names_saved_model(source: str) -> None:
     if preset_family(source):
         raise InputError(f"{source} is an untrained preset; give a model's folder or Hub id")
-    if not Path(source).is_dir():
+    if not os.path.isdir(source):
         if not is_hub_id(source):
             presets = ", ".join(name for family in FAMILIES for name in family.config_class.presets)
             raise NotFoundError(f"{source} is no model folder, Hub id (owner/name) or preset ({presets})")

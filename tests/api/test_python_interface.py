@@ -114,7 +114,7 @@ def test_a_bad_image_is_an_error_in_a_call_and_a_result_in_a_stream(classifier):
         (lambda model: Predictor(model)(None), "no image"),
         (lambda model: Predictor(Predictor(model).model), "processor="),
         (lambda model: Predictor(torch.nn.Linear(1, 1)), "not a Linear"),
-        (lambda model: Predictor("x" * 400), "cannot load"),
+        (lambda model: Predictor("x" * 400), "is no model folder"),
         (lambda model: evaluate(model, [1, 2]), "not a list"),
         (lambda model: evaluate(model, "digits", splitt="test"), "splitt does not apply"),
         (lambda model: train("clasification", "digits"), "unknown task"),

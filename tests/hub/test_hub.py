@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from fake_hub import READ_TOKEN, WRITE_TOKEN
-from huggingface_hub import CardData, ModelCard
+from huggingface_hub import CardData, ModelCard, snapshot_download
 from safetensors.torch import load_file
 from tiny import assert_same_scores, assert_same_weights, scrambled, vit_config, vit_processor
 from transformers import AutoImageProcessor, AutoModelForCausalLM, AutoModelForImageClassification, TrainerCallback
@@ -136,6 +136,14 @@ def test_checkpoints_leave_commits_for_the_final_push(hub, shades, monkeypatch, 
     trainer = VisionTrainer(model, args, None, data, None, vit_processor(), callbacks=[WaitForUploads()])
     trainer.train()
     assert hub.repos["owner/run"].messages[1:] == [f"Training in progress, step {step}" for step in pushed_steps]
+
+
+def test_a_checkpoint_from_the_hub_resumes_to_the_same_model(train, hub):
+    train("--hub_strategy", "all_checkpoints", "--hub_always_push", "--save_steps", 2)
+    expected = AutoModelForImageClassification.from_pretrained(Path("run").rename("first"))
+    folder = snapshot_download("owner/run", allow_patterns="checkpoint-2/*", local_dir="downloaded")
+    train("--hub_strategy", "end", "--save_steps", 2, "--resume_from_checkpoint", Path(folder, "checkpoint-2"))
+    assert_same_weights(AutoModelForImageClassification.from_pretrained("run"), expected)
 
 
 def test_commands_open_a_branch(cli, hub, classifier, shades):

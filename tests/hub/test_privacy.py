@@ -10,10 +10,17 @@ import torch
 from fake_hub import WRITE_TOKEN
 from huggingface_hub import ModelCard
 from safetensors.torch import load
-from tiny import BLOCKS, vit_config, vit_processor
+from tiny import BLOCKS, assert_same_scores, noise_image, save_image, vit_config, vit_processor
 from transformers import SchedulerType
 
-from hf_vit_igpt import PatchViTForImageClassification, TransReIDConfig, TransReIDForReidentification, push, train
+from hf_vit_igpt import (
+    PatchViTForImageClassification,
+    TransReIDConfig,
+    TransReIDForReidentification,
+    evaluate,
+    push,
+    train,
+)
 from hf_vit_igpt.hub.public_command import public_command
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "max_steps": 2}
@@ -106,6 +113,23 @@ def test_a_card_does_not_keep_the_name_of_its_folder(hub, shades):
     assert "\n# model\n" in hub.repos["owner/model"].files()["README.md"].decode()
 
 
+def test_only_the_validation_hashes_go_up_and_they_find_the_split_again(hub, classifier, shades):
+    push(classifier, "owner/model")
+    record = load(hub.repos["owner/model"].files()["split.safetensors"])
+    assert len(record["train_keys"]) == len(record["train_groups"]) == 0
+    expected = json.loads((classifier / "results.json").read_text())["validation"]
+    assert_same_scores(evaluate("owner/model", shades, split="validation"), expected)
+
+
+def test_identities_are_not_uploaded(hub, tmp_path):
+    for index in range(24):
+        save_image(tmp_path / f"people/Alice_{index % 6}/{index}.png", noise_image(8, 8, index))
+    shape = {"image_size": 8, "patch_size": 4, "patch_stride": 2, "per_device_train_batch_size": 8}
+    pushing = {"push_to_hub": True, "hub_strategy": "checkpoint"}
+    train("reid", "people", "run", model="transreid-nano", **BLOCKS, **shape, max_steps=1, **pushing)
+    assert files_that_hold(hub, "Alice") == set()
+
+
 def test_reconstructions_of_the_users_images_stay_local(hub, autoencoder):
     assert (autoencoder / "samples.png").exists()
     push(autoencoder, "owner/model")
@@ -119,6 +143,7 @@ def test_a_released_folder_goes_up_without_its_names_and_with_its_scores(hub):
     released = {"format_version": 1, "id2label": {0: "Alice", 1: "Bob"}, "label2id": {"Alice": 0, "Bob": 1}}
     Path("old/config.json").write_text(json.dumps(json.loads(Path("old/config.json").read_text()) | released))
     Path("old/README.md").write_text(RELEASED_CARD)
+    Path("old/validation_split.safetensors").write_text("hashes")
     Path("old/curves.png").write_text("curves")
     Path("old/samples.png").write_text("a photo of Alice")
     push("old", "owner/model")
@@ -130,7 +155,7 @@ def test_a_released_folder_goes_up_without_its_names_and_with_its_scores(hub):
     assert [(each.dataset_split, each.metric_type, each.metric_value) for each in card.eval_results] == [
         ("test", "map", 0.75)
     ]
-    assert files["curves.png"] == b"curves"
+    assert (files["curves.png"], files["validation_split.safetensors"]) == (b"curves", b"hashes")
     assert Path("old/README.md").read_text() == RELEASED_CARD
 
 
