@@ -112,12 +112,16 @@ class Predictor:
         task = self._loaded.trained_task()
         choices = self._inference.choices()
 
+        def applies(option: Option) -> bool:
+            return option.needs_choices_for is None or option.needs_choices_for in choices
+
         def with_choices(option: Option) -> Option:
             return replace(option, choices=tuple(choices.get(option.name, option.choices)))
 
         predict_options = [
             replace(with_choices(option), default=self.options.get(option.name, option.default))
             for option in task.predict_options
+            if applies(option)
         ]
         sample_options = (*task.sample_options, *COMMON_SAMPLE_OPTIONS) if task.sample_options else ()
         return ModelInfo(
@@ -125,7 +129,7 @@ class Predictor:
             main_metric=task.main_metric,
             class_names=choices.get("label", []),
             predict_options=tuple(predict_options),
-            sample_options=tuple(map(with_choices, sample_options)),
+            sample_options=tuple(with_choices(option) for option in sample_options if applies(option)),
             page_tabs=task.page_tabs,
             explains_results=self._inference.explains(self.model),
         )

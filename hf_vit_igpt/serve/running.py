@@ -6,6 +6,8 @@ import os
 import signal
 import socket
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,44 +18,12 @@ from ..api.predictor import Predictor
 from ..extras import import_extra
 from ..hub.model_card import measured_score
 from ..models.errors import InputError, as_input_error
-from .batching import Batcher
-from .uploads import Limits
+from .limits import Limits
 
 logger = logging.getLogger(__name__)
 
 KEY_VARIABLE = "HF_VIT_IGPT_API_KEY"
-
-
-def _application(
-    predictor: Predictor, model: str, name: str, api_key: str | None, limits: Limits, uploads: Path
-) -> Any:
-    # Gradio reads these, and not arguments.
-    os.environ.update(GRADIO_ANALYTICS_ENABLED="False", GRADIO_TEMP_DIR=str(uploads))
-    gradio = import_extra("gradio", "serve")
-    from .guard import Guard
-    from .page import Page
-    from .routes import api
-    from .views import STYLE, heading
-
-    task, batcher = predictor._loaded.trained_task(), Batcher(predictor, limits.max_queue)
-    classes = predictor._inference.choices().get("label", [])
-    about = heading(name, task.name, classes, measured_score(model, task.main_metric))
-    app = gradio.mount_gradio_app(
-        api(batcher, limits, name, classes),
-        Page(batcher, limits).blocks("hf-vit-igpt", about),
-        "/",
-        css=STYLE.read_text(),
-        footer_links=[],
-        **dict.fromkeys(("show_error", "ssr_mode", "mcp_server", "run_history", "enable_monitoring", "pwa"), False),
-    )
-    return Guard(app, api_key, limits, uploads)
-
-
-def _warm_up(predictor: Predictor) -> None:
-    """Build any engine and read any gallery now, so that the first request need not wait."""
-    if "gallery" in predictor.options or not any(each.is_required for each in predictor.describe().predict_options):
-        first = {name: values[0] for name, values in predictor._inference.choices().items() if name == "restoration"}
-        predictor(Image.new("RGB", (64, 64)), **first | predictor.options)
+_SHUTDOWN_SECONDS = 8  # for the requests in flight; Docker kills a container ten seconds after its SIGTERM
 
 
 def serve(
@@ -65,27 +35,75 @@ def serve(
     name: str | None = None,
     **options: Any,
 ) -> Iterator[dict[str, Any]]:
-    """Yields the address, and then serves. `options` are `Limits` and those of `Predictor`."""
-    uvicorn, _ = import_extra("uvicorn", "serve"), import_extra("fastapi", "serve")
-    limits = Limits(**{key: options.pop(key) for key in Limits._fields if key in options})
-    if min(limits) < 1:
-        raise InputError("max_bytes, max_pixels and max_queue must be at least 1")
-    if (api_key := os.environ.get(KEY_VARIABLE) if api_key is None else api_key) == "":
+    """Yield the address, and then serve. `options` are the fields of `Limits` and the arguments of `Predictor`."""
+    uvicorn = import_extra("uvicorn", "serve")
+    import_extra("fastapi", "serve")
+    limit_names = [field.name for field in fields(Limits) if field.name in options]
+    limits = Limits(**{name: options.pop(name) for name in limit_names})
+    if api_key is None:
+        api_key = os.environ.get(KEY_VARIABLE)
+    if api_key == "":
         raise InputError("the API key is empty")
+
     predictor = Predictor(model, **options)
     _warm_up(predictor)
-    Image.MAX_IMAGE_PIXELS = (limits.max_pixels + 1) // 2  # Pillow refuses twice this, also where Gradio decodes
-    with TemporaryDirectory() as uploads:
-        name = name or (Path(model).resolve().name if Path(model).is_dir() else model)
-        app = _application(predictor, model, name, api_key, limits, Path(uploads).resolve())
-        with as_input_error(f"cannot listen on {host}, port {port}", OSError, OverflowError):
-            listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a reply's body waits for an acknowledgement
+    Image.MAX_IMAGE_PIXELS = (limits.max_pixels + 1) // 2  # Pillow refuses to decode twice this many
+    if name is None:
+        name = Path(model).resolve().name if Path(model).is_dir() else model
+    score = measured_score(model, predictor.describe().main_metric)
+
+    with create_app(predictor, name, score, api_key, limits) as app, _listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
         if not api_key and not ipaddress.ip_address(address).is_loopback:
             logger.warning(f"Anyone who reaches {host} can use this model. Set --api_key or {KEY_VARIABLE}.")
-        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none"))
+        config = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=_SHUTDOWN_SECONDS)
+        server = uvicorn.Server(config)
         # uvicorn raises the signal again once it has finished the requests, which would skip the clean-up.
         signal.signal(signal.SIGTERM, server.handle_exit)
-        yield {"url": f"http://{f'[{host}]' if ':' in host else host}:{port}"}
+        url_host = f"[{host}]" if ":" in host else host
+        yield {"url": f"http://{url_host}:{port}"}
         server.run([listener])
+
+
+@contextmanager
+def create_app(
+    predictor: Predictor, name: str, score: str | None, api_key: str | None, limits: Limits
+) -> Iterator[Any]:
+    """The ASGI application. Its files and its waiting work are dropped on leaving."""
+    with TemporaryDirectory() as folder:
+        # Gradio reads these from the environment only.
+        os.environ.update(GRADIO_ANALYTICS_ENABLED="False", GRADIO_TEMP_DIR=folder)
+        # The modules below import the libraries of the extra.
+        import_extra("gradio", "serve")
+        from .batching import Batcher
+        from .guard import Guard
+        from .page import Page
+        from .routes import add_file_routes, create_api
+        from .store import FileStore
+
+        batcher = Batcher(predictor, limits.max_queue)
+        store = FileStore(Path(folder))
+        app = create_api(name, batcher, limits)
+        add_file_routes(app, predictor, limits, store)
+        Page(batcher, store).mount(app, name, score)
+        try:
+            yield Guard(app, api_key, limits)
+        finally:
+            batcher.close()
+
+
+def _warm_up(predictor: Predictor) -> None:
+    """Predict one image, so that the first request need not wait for an engine to be built or a gallery to be read."""
+    unset = [option for option in predictor.describe().predict_options if option.default is None]
+    if any(option.is_required for option in unset):  # each visitor will give it
+        return
+    first_choices = {option.name: option.choices[0] for option in unset if option.choices}
+    predictor(Image.new("RGB", (64, 64)), **first_choices)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with as_input_error(f"cannot listen on {host}, port {port}", OSError, OverflowError):
+        listener = socket.create_server((host, port), family=family)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a reply's body waits for an acknowledgement
+    return listener

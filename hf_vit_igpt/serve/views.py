@@ -1,11 +1,10 @@
-"""Results as HTML. Users' words are escaped, and images are in the page itself."""
+"""The page's parts as HTML. Users' text is escaped."""
 
-import json
-from collections.abc import Sequence
-from functools import cache, partial
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
-from urllib.parse import quote
+from typing import Any
 
 from jinja2 import Environment, FileSystemLoader
 from PIL import Image
@@ -13,42 +12,59 @@ from PIL import Image
 from ..plots.page import to_base64
 from ..tasks.base.results import View
 
-_SHOWN_SIDE = 1280
 STYLE = Path(__file__).with_name("page.css")
+_MAX_SHOWN_SIDE = 1280
+_MAX_PNG_SIDE = 512  # a larger image is shown as JPEG, which is a tenth of the size
 
 
-class Card(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Download:
+    name: str
+    url: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Card:
+    """One result on the page."""
+
     title: str
     view: View
-    record: dict[str, Any] | None = None
-    files: dict[str, Image.Image] = {}
+    numbers: Mapping[str, float] = field(default_factory=dict)
+    downloads: Sequence[Download] = ()
 
 
-def _png(image: Image.Image, side: int | None = None) -> str:
-    if side and max(image.size) > side:
-        (image := image.copy()).thumbnail((side, side))
-    return f"data:image/png;base64,{to_base64(image)}"
+def problem_card(title: str, problem: object) -> Card:
+    return Card(title=title, view=View(warning=str(problem)))
+
+
+def image_url(image: Image.Image) -> str:
+    """A data URL of the image, at no more than a screen's size."""
+    if max(image.size) <= _MAX_PNG_SIDE:
+        return f"data:image/png;base64,{to_base64(image)}"
+    shown = image.convert("RGB")
+    shown.thumbnail((_MAX_SHOWN_SIDE, _MAX_SHOWN_SIDE))
+    return f"data:image/jpeg;base64,{to_base64(shown, 'jpeg')}"
+
+
+def render_heading(name: str, task: str | None, classes: Sequence[str], score: str | None) -> str:
+    return _escape_for_gradio(_macros().heading(name, task, classes, score))
+
+
+def render_picker(label: str, accepted: str, paints: bool) -> str:
+    return _escape_for_gradio(_macros().picker(label, accepted, paints))
+
+
+def render_cards(cards: Sequence[Card], table: Download | None = None) -> str:
+    return _escape_for_gradio(_macros().cards(cards, table))
 
 
 @cache
 def _macros() -> Any:
     templates = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True)
-    templates.filters.update(
-        png=_png,
-        shown=partial(_png, side=_SHOWN_SIDE),
-        json=lambda record: f"data:application/json,{quote(json.dumps(record))}",
-    )
+    templates.filters["image_url"] = image_url
     return templates.get_template("views.html").module
 
 
-def _inert(html: str) -> str:
+def _escape_for_gradio(html: str) -> str:
     """Gradio reads HTML as a template of its own, in which these characters would start code."""
-    return str(html).translate({ord(mark): f"&#{ord(mark)};" for mark in "${}`\\"})
-
-
-def cards(shown: Sequence[Card]) -> str:
-    return _inert(_macros().cards(shown))
-
-
-def heading(name: str, task: str | None, classes: list[str], score: str | None) -> str:
-    return _inert(_macros().heading(name, task, classes, score))
+    return str(html).translate({ord(character): f"&#{ord(character)};" for character in "${}`\\"})

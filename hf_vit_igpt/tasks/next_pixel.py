@@ -26,14 +26,14 @@ from ..models.errors import InputError
 from ..models.igpt_embeddings import decoding_steps
 from ..models.igpt_heads import IGPTForCausalImageModeling
 from ..models.losses import IGNORED
-from ..plots.attention import plot_surprise
+from ..plots.attention import heat_image, plot_surprise
 from ..plots.scores import plot_titled
 from ..plots.sheets import completion_sheet, contact_sheet, grey_out
 from .base.data import Batch, TaskData
 from .base.explanation import Explanation
 from .base.inference import Model, SampleRequest, TaskInference
 from .base.options import COMPLETE, CROPS_AND_COLORS, FINE_TUNING, FLIPS, TEMPERATURE, Option
-from .base.results import Result, Samples
+from .base.results import Result, Samples, View
 from .base.task import LOWER, Task
 from .base.training import Duration, TaskDefaults, TaskTraining
 
@@ -62,6 +62,8 @@ PIXEL_SAMPLE_OPTIONS = (
         type=float,
         help="the fraction of each image's rows to keep, from the top",
         default=0.5,
+        minimum=0,
+        maximum=1,
         label="Fraction of the rows to keep",
     ),
     Option(name="mask", type=str, help="an image that is white where to inpaint", takes_images=True),
@@ -137,6 +139,11 @@ class SurpriseMap(Explanation):
     def plot(self) -> Image.Image:
         return plot_surprise(self.image, self.heat)
 
+    def view(self) -> View:
+        most = float(self.heat.max())
+        caption = f"Each pixel's surprise, from 0 (black) to {most:.1f} nats (yellow)"
+        return View([("What the model saw", self.image), (caption, heat_image(self.heat, 0, most))])
+
 
 class NextPixelInference(TaskInference):
     def metric(self) -> LocalMetric:
@@ -196,7 +203,13 @@ class NextPixelInference(TaskInference):
         if request.animation:
             for is_pending in self._pending_pixels(is_hidden):
                 frames.append(make_sheet([grey_out(image, is_pending) for image in images]))
-        return Samples(images, request.seed, make_sheet(images), _frames=frames)
+        captioned = []
+        if request.complete:
+            captioned = _caption_completions(original_images, is_hidden, images)
+        elif class_ids is not None:
+            names = [self.config.class_names[class_id] for class_id in class_ids.tolist()]
+            captioned = list(zip(names, images, strict=True))
+        return Samples(images, request.seed, make_sheet(images), _frames=frames, _captioned=captioned)
 
     def _complete(
         self, model: Model, tokens: Tensor, region: Tensor, class_ids: Tensor | None, request: SampleRequest
@@ -238,6 +251,19 @@ class NextPixelInference(TaskInference):
         return torch.full((num_images,), self.config.class_names.index(label))
 
 
+def _caption_completions(
+    originals: list[Image.Image], is_hidden: np.ndarray, completions: list[Image.Image]
+) -> list[tuple[str, Image.Image]]:
+    """Each original, then the part of it that was kept, then its completions."""
+    num_per_original = len(completions) // len(originals)
+    captioned = []
+    for row, original in enumerate(originals):
+        captioned += [("Original", original), ("Kept", grey_out(original, is_hidden))]
+        for column in range(num_per_original):
+            captioned.append((f"Sample {column + 1}", completions[row * num_per_original + column]))
+    return captioned
+
+
 NEXT_PIXEL = Task(
     name="next-pixel",
     model_classes=(IGPTForCausalImageModeling,),
@@ -254,12 +280,19 @@ NEXT_PIXEL = Task(
     training_arguments=(*PIXEL_TRAINING_ARGUMENTS, "num_preview_images"),
     sample_options=(
         *PIXEL_SAMPLE_OPTIONS,
-        Option(name="label", type=str, help="the class to generate, for a class-conditional model", label="Class"),
+        Option(
+            name="label",
+            type=str,
+            help="the class to generate, for a class-conditional model",
+            needs_choices_for="label",
+            label="Class",
+        ),
         Option(
             name="guidance_scale",
             type=float,
             help="over 1 makes the class show more",
             default=1.0,
+            needs_choices_for="label",
             label="Guidance for the class",
         ),
         Option(name="animation", type=str, help="a GIF file that shows the images as they appear", is_for_files=True),

@@ -33,11 +33,11 @@ from ..models.base_config import VisionConfig
 from ..models.base_processor import VisionImageProcessor, resize_mask
 from ..models.errors import InputError
 from ..models.vit_segmentation import PatchViTForSemanticSegmentation
-from ..plots.masks import class_colors, mask_image, overlay
+from ..plots.masks import class_colors, mask_image, overlay, tint_by_class
 from .base.data import REFERENCES, Batch, TaskData
 from .base.inference import Model, TaskInference
 from .base.options import CROPS_AND_COLORS, FINE_TUNING, FLIPS
-from .base.results import Result
+from .base.results import Result, View
 from .base.task import HIGHER, Task
 from .base.training import Duration, TaskDefaults, TaskTraining
 
@@ -238,6 +238,11 @@ class Segmentation(Result):
 
     def render(self, key: str) -> Image.Image:
         return mask_image(self.mask, len(self.class_names)) if key == "mask" else self.plot()
+
+    def view(self) -> View:
+        colors = class_colors(len(self.class_names))
+        legend = [(self.class_names[index], f"#{colors[index].tobytes().hex()}") for index in np.unique(self.mask)]
+        return View([("", tint_by_class(self.input, self.mask, len(self.class_names)))], legend=legend)
 
     def files(self) -> dict[str, Image.Image]:
         return {"mask": self.render("mask")}

@@ -9,8 +9,8 @@ from PIL import Image
 from torch import Tensor
 
 from ...models.vit import PatchViTModel
-from ...plots.attention import plot_attention
-from .results import Plotted
+from ...plots.attention import attention_overlay, plot_attention
+from .results import Plotted, View
 
 
 @dataclass(eq=False, kw_only=True)
@@ -30,6 +30,12 @@ class Explanation(Plotted):
 
     def plot(self) -> Image.Image:
         return plot_attention(self.image, self.heat, self.label, self.shown_label)
+
+    def view(self) -> View:
+        """What the demo page shows."""
+        caption = f"Evidence for {self.shown_label}" if self.shown_label else "Attention rollout"
+        tinted = attention_overlay(self.image, self.heat, self.shown_label)
+        return View([("What the model saw", self.image), (f"{caption} (brighter is more)", tinted)])
 
     def to_dict(self) -> dict[str, Any]:
         record = {"path": self.path, "output": self.output, "label": self.label, "shown_label": self.shown_label}

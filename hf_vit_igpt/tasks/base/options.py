@@ -43,6 +43,7 @@ class Option:
     takes_images: bool = False  # the flag is a path, and Python also takes images in memory
     is_required: bool = False
     is_for_files: bool = False  # it decides which files the command writes, so a server has no use for it
+    needs_choices_for: str | None = None  # it applies only to a model that has choices for the option of this name
     label: str | None = None  # of its control on the demo page; without one it has no control
 
     def check(self, value: Any) -> None:
@@ -66,6 +67,11 @@ COMMON_SAMPLE_OPTIONS = (
 )
 # Options of `sample` that several tasks have.
 TEMPERATURE = Option(
-    name="temperature", type=float, help="under 1 gives tamer images; 0 the likeliest", default=1.0, label="Temperature"
+    name="temperature",
+    type=float,
+    help="under 1 gives tamer images; 0 the likeliest",
+    default=1.0,
+    minimum=0,
+    label="Temperature",
 )
 COMPLETE = Option(name="complete", type=str, help="images to complete", is_list=True, takes_images=True)

@@ -22,6 +22,7 @@ class View(NamedTuple):
     images: Sequence[tuple[str, Image.Image]] = ()  # with their captions
     bars: Sequence[tuple[str, float]] = ()
     warning: str | None = None
+    legend: Sequence[tuple[str, str]] = ()  # names, with their CSS colours
 
 
 class Plotted:
@@ -114,9 +115,14 @@ class Samples(Plotted):
     _sheet: Image.Image = field(repr=False)
     output: str | None = None
     _frames: list[Image.Image] = field(default_factory=list, repr=False)  # of an animation
+    _captioned: list[tuple[str, Image.Image]] = field(default_factory=list, repr=False)
 
     def plot(self) -> Image.Image:
         return self._sheet
+
+    def view(self) -> View:
+        """What the demo page shows."""
+        return View(self._captioned or [("", image) for image in self.images])
 
     def to_dict(self) -> dict[str, Any]:
         if self.output is None:
