@@ -16,6 +16,7 @@ from ..outputs.files import write
 from ..outputs.folders import OutputFolder, open_output_folder
 from ..outputs.ownership import PAGE_NAME
 from ..run.evaluation_data import load_split_to_score
+from ..tasks.base.leaks import describe_leaks
 from ..tasks.base.report_page import render_report_page
 from ..tasks.base.scoring import Evaluation, Evaluator
 from ..tasks.base.task import Task
@@ -62,7 +63,7 @@ def evaluate(
 
         config = copy.deepcopy(loaded.model.config)  # classes that have no names get the data's
         task_data = task.data(config, loaded.processor)
-        split_name, dataset = load_split_to_score(model, loaded, task_data, data, split, data_options)
+        scored = load_split_to_score(model, loaded, task_data, data, split, data_options)
         evaluator = Evaluator(
             task=task,
             task_data=task_data,
@@ -71,18 +72,25 @@ def evaluate(
             num_workers=dataloader_num_workers,
         )
         is_timed = optimize is not None
-        evaluation = evaluator.evaluate(loaded.model, dataset, with_report=folder is not None, warm_up=is_timed)
-        warning = task.inference.score_warning("scored" if split_name == "all" else split_name, evaluation.scores)
-        if warning is not None:
-            logger.warning(warning)
+        evaluation = evaluator.evaluate(
+            loaded.model, scored.dataset, with_report=folder is not None, warm_up=is_timed, is_leak=scored.is_leak
+        )
+        _warn_of_weak_scores(task, scored.name, evaluation.scores)
         if folder is not None:
-            _save_report(folder, task, Path(loaded.model.name_or_path).name or task.name, split_name, evaluation)
+            _save_report(folder, task, Path(loaded.model.name_or_path).name or task.name, scored.name, evaluation)
 
-    results = {"task": task.name, "split": split_name, **evaluation.scores}
+    results = {"task": task.name, "split": scored.name, **evaluation.scores}
     if is_timed:
         plain_model = load_model(model, processor, device, **options).model
-        results |= _compare_with_plain(evaluation, evaluator.evaluate(plain_model, dataset, warm_up=True))
+        results |= _compare_with_plain(evaluation, evaluator.evaluate(plain_model, scored.dataset, warm_up=True))
     return results
+
+
+def _warn_of_weak_scores(task: Task, split_name: str, scores: dict[str, Any]) -> None:
+    split = "scored" if split_name == "all" else split_name
+    for warning in (describe_leaks(split, scores, task.main_metric), task.inference.score_warning(split, scores)):
+        if warning is not None:
+            logger.warning(warning)
 
 
 def _save_report(folder: OutputFolder, task: Task, title: str, split_name: str, evaluation: Evaluation) -> None:

@@ -1,6 +1,6 @@
 """Exact and near copies among images. Fingerprints suggest pairs, and comparing their pixels confirms them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -38,6 +38,16 @@ class Duplicates:
     keys: np.ndarray
     groups: np.ndarray  # a number that an image shares with its copies
     pixel_hashes: np.ndarray  # equal for exact copies
+
+    def groups_by_split(self, splits: Mapping[str, Dataset]) -> dict[str, np.ndarray]:
+        """`splits` are the searched datasets, in the same order."""
+        ends = np.cumsum([len(dataset) for dataset in splits.values()])
+        return dict(zip(splits, np.split(self.groups, ends[:-1]), strict=True))
+
+    def groups_of(self, keys: np.ndarray) -> np.ndarray:
+        """The groups of searched images, from their keys."""
+        order = self.keys.argsort()
+        return self.groups[order[np.searchsorted(self.keys, keys, sorter=order)]]
 
 
 def find_duplicates(datasets: Sequence[Dataset], fingerprints: np.ndarray | None = None) -> Duplicates:

@@ -9,7 +9,7 @@ from datasets import Dataset
 from ..models.errors import InputError, as_input_error
 from .duplicate_search import find_duplicates
 from .lookalikes import find_lookalikes
-from .partitions import merge_groups
+from .partitions import merge_groups, renumber_groups
 from .rows import image_names
 from .splits import GROUP, strata
 
@@ -95,5 +95,4 @@ def group_numbers(dataset: Dataset) -> np.ndarray:
     if GROUP not in dataset.features:
         return np.arange(len(dataset))
     # The numbers do not depend on the groups' names, so a resumed run gets the same ones, and so the same folds.
-    _, first_rows, group_ids = np.unique(dataset[GROUP][:], return_index=True, return_inverse=True)
-    return first_rows.argsort().argsort()[group_ids]
+    return renumber_groups(np.array(dataset[GROUP][:]))

@@ -10,6 +10,8 @@ def evaluate_splits(fitted: FittedModel, splits: Splits, with_report: bool = Tru
     has_report = with_report and bool(fitted.evaluator.task.report_files)
     reported_names = list(splits.held_out)[-1:] if has_report else []
     return {
-        name: fitted.evaluator.evaluate(fitted.model, dataset, with_report=name in reported_names)
+        name: fitted.evaluator.evaluate(
+            fitted.model, dataset, with_report=name in reported_names, is_leak=splits.leaks.get(name)
+        )
         for name, dataset in splits.held_out.items()
     }

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,16 @@ from datasets import Dataset, DatasetDict, IterableDataset
 from huggingface_hub import snapshot_download
 
 from ..console import print_status
-from ..data.duplicate_search import find_duplicates
-from ..data.groups import with_groups
+from ..data.duplicate_search import Duplicates, find_duplicates
+from ..data.groups import AUTOMATIC_GROUPINGS, LOOKALIKES, group_numbers, with_groups
 from ..data.image_keys import image_keys
 from ..data.loading import Source, find_data
+from ..data.lookalikes import find_lookalikes
+from ..data.partitions import merge_groups
 from ..data.sources.found import LoadedData
 from ..data.split_record import SplitRecord
 from ..data.split_settings import split_settings
-from ..data.splits import GROUP, SPLITS, split_name, with_validation
+from ..data.splits import GROUP, SPLITS, split_name, strata, with_validation
 from ..hub_errors import explain_hub_errors
 from ..models.errors import InputError
 from ..models.remote_code import is_hub_id
@@ -47,6 +50,13 @@ _LAYOUT_OPTIONS = (
 _SELECTION_OPTIONS = ("include", "exclude", "data_config")
 
 
+@dataclass(frozen=True, kw_only=True)
+class ScoredSplit:
+    name: str  # `all` for data with no held-out split
+    dataset: Dataset  # with a GROUP column, since a group counts about once in a score's interval
+    is_leak: np.ndarray | None  # for each row: whether it is a copy of a training image
+
+
 def load_split_to_score(
     source: ModelSource,
     loaded: LoadedModel,
@@ -54,14 +64,16 @@ def load_split_to_score(
     data: Source,
     wanted_split: str | None,
     data_options: Mapping[str, Any],
-) -> tuple[str, Dataset]:
-    """The split's name, which is `all` for data with no held-out split, and its images."""
+) -> ScoredSplit:
     options = {**task_data.data_options, **data_options}
     name = None
     if wanted_split is None:
         options["validation_fraction"] = 0
     else:
         name = split_name(wanted_split) or wanted_split
+    group_by = options.get("group_by")
+    if group_by in AUTOMATIC_GROUPINGS and name not in ("train", "validation"):
+        del options["group_by"]  # the training images are not split, so only the scored images are grouped, below
     found = _read_like_the_run(data, options, _run_recipe(source, loaded), holds_out=name == "train")
     if found.label_map is not None:
         task_data.check_label_map(found.label_map)
@@ -78,11 +90,36 @@ def load_split_to_score(
         raise InputError(
             "with streaming, evaluate scores only held-out splits: name the shards so, or pass --split validation"
         )
-    if GROUP not in dataset.features:  # in a score's interval, copies count once
-        dataset = with_groups(dataset, find_duplicates([dataset]).groups)
     if wanted_split is None and name == "train":
-        return "all", dataset
-    return name, dataset
+        name = "all"
+
+    # The same images as a run searches, so that its result is taken from the cache.
+    stored = {split: images for split, images in found.splits.items() if isinstance(images, Dataset)}
+    duplicates = find_duplicates(list(stored.values()))
+    duplicate_groups = duplicates.groups_of(image_keys(dataset))
+    groups = merge_groups(group_numbers(dataset), duplicate_groups)
+    if group_by == LOOKALIKES and GROUP not in dataset.features:
+        groups = merge_groups(groups, find_lookalikes(dataset, strata(dataset), loaded.model.device))
+    is_leak = None
+    if name != "train":
+        is_leak = np.isin(duplicate_groups, _find_trained_groups(loaded.model, stored, duplicates, name))
+    return ScoredSplit(name=name, dataset=with_groups(dataset, groups), is_leak=is_leak)
+
+
+def _find_trained_groups(
+    model: Model, splits: Mapping[str, Dataset], duplicates: Duplicates, scored_name: str
+) -> np.ndarray:
+    """The duplicate groups that hold a training image: one in the model's record, or in the data's own train split."""
+    trained = [np.zeros(0, np.int64)]
+    if "train" in splits and scored_name in splits:
+        trained.append(duplicates.groups_by_split(splits)["train"])
+    record = SplitRecord.attached_to(model)
+    folder = Path(model.name_or_path)
+    if record is None and model.name_or_path and (folder / SPLIT_NAME).is_file():
+        record = SplitRecord.load(folder, splits)
+    if record is not None:
+        trained.append(duplicates.groups[np.isin(duplicates.keys, record.train_keys)])
+    return np.concatenate(trained)
 
 
 def _run_recipe(source: ModelSource, loaded: LoadedModel) -> Mapping[str, Any]:

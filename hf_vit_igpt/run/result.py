@@ -15,6 +15,7 @@ from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
 from ..outputs.ownership import PAGE_NAME, checkpoints_in
 from ..tasks import get_task
+from ..tasks.base.leaks import describe_leaks
 from ..tasks.base.results import Plotted
 
 
@@ -64,11 +65,12 @@ class Run(Plotted):
         interval = scores.get(f"{task.main_metric}_interval")
         if interval is not None:
             line += f" (95%: {interval[0]:.3f} to {interval[1]:.3f})"
-        lines = [f"{line}, on {scores['num_images']:,} images."]
-        warning = task.inference.score_warning(split, scores)
-        if warning is not None:
-            lines.append(warning)
-        return lines
+        lines = [
+            f"{line}, on {scores['num_images']:,} images.",
+            describe_leaks(split, scores, task.main_metric),
+            task.inference.score_warning(split, scores),
+        ]
+        return [line for line in lines if line is not None]
 
     def _repr_html_(self) -> str | None:
         if not self.scores:

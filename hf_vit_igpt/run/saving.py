@@ -21,6 +21,7 @@ from ..outputs.recipes import format_recipe
 from ..plots.curves import History, plot_learning_curves
 from ..plots.page import Report
 from ..tasks.base.inference import SampleRequest
+from ..tasks.base.leaks import describe_leaks, flatten_scores
 from ..tasks.base.report_page import render_report_page
 from ..tasks.base.scoring import Evaluation
 from ..tasks.base.task import card_facts
@@ -134,7 +135,7 @@ def _format_card(
     facts = card_facts(
         spec.task,
         name,
-        scores=scores,
+        scores=flatten_scores(scores),
         base_model=base_model,
         dataset=name_of(spec.data),
         dataset_name=args.dataset_name,
@@ -142,4 +143,6 @@ def _format_card(
         command=public_command(spec.task.name, spec.model_name, spec.data, flags),
         plots=file_names,
     )
+    remarks = [describe_leaks(split, split_scores, spec.task.main_metric) for split, split_scores in scores.items()]
+    facts.remark = " ".join(filter(None, [*remarks, facts.remark]))
     return card_text(fitted.model, fitted.trainer.processing_class, facts)

@@ -2,34 +2,33 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import combinations
-from pathlib import Path
 
 import numpy as np
 from datasets import Dataset, DatasetDict, concatenate_datasets
 
 from ..console import print_status
 from ..data.bad_images import check_readable
-from ..data.duplicate_search import find_duplicates
+from ..data.duplicate_search import Duplicates, find_duplicates
 from ..data.duplicates import list_duplicates, warn_of_duplicates
-from ..data.groups import group_numbers, with_groups
+from ..data.groups import AUTOMATIC_GROUPINGS, DUPLICATES, LOOKALIKES, group_numbers, with_groups
 from ..data.image_keys import image_keys
 from ..data.label_maps import LabelMap
 from ..data.labels import format_list
 from ..data.loading import find_data
+from ..data.lookalikes import ENCODER, EncoderUnavailableError, find_lookalikes
 from ..data.partitions import merge_groups
-from ..data.split_record import SplitRecord
 from ..data.split_settings import SplitSettings, split_settings
-from ..data.splits import GROUP, split_off, with_validation
+from ..data.splits import GROUP, holds_out_classes, strata, with_validation
 from ..data.summary import describe
+from ..distributed import broadcast_from_main
 from ..models.errors import InputError
 from ..tasks.base.training import InitialModel
+from .resumed_split import restore_checkpoint_split
 from .spec import RunSpec
 
 logger = logging.getLogger(__name__)
-
-_ROW_NUMBER = "row_number"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +36,8 @@ class Splits:
     datasets: DatasetDict  # `train`, and those of `validation` and `test` that exist; a stored one has a GROUP column
     label_map: LabelMap | None
     group_by: str | None  # for the recipe
+    # For each row of a held-out split: whether it is a copy of a training image.
+    leaks: Mapping[str, np.ndarray] = field(default_factory=dict)
     # Under a teacher, the steps take this for `train`: those images and any unlabelled ones, with soft labels.
     distillation_set: Dataset | None = None
 
@@ -50,6 +51,9 @@ def load_and_split(spec: RunSpec) -> Splits:
     options = {**spec.task.data.data_options, **spec.data_options}
     if spec.folds:
         options["validation_fraction"] = 0
+    group_by = options.get("group_by")
+    if group_by in AUTOMATIC_GROUPINGS:  # found below, from all splits at once, and not again for a resumed run
+        del options["group_by"]
     loaded = find_data(spec.data, holds_out=False, **options)
     datasets = DatasetDict(loaded.splits)
     if "train" not in datasets:
@@ -58,15 +62,13 @@ def load_and_split(spec: RunSpec) -> Splits:
     if spec.folds and "validation" in datasets:
         datasets["train"] = concatenate_datasets([datasets["train"], datasets.pop("validation")])
 
+    splits = Splits(datasets=datasets, label_map=loaded.label_map, group_by=group_by)
     if isinstance(datasets["train"], Dataset):
-        _warn_of_shared_groups(datasets)
-        grouped = _group_duplicates(datasets)
-        restored = _split_of_checkpoint(spec.folder.checkpoint, datasets, grouped, split_settings(options))
-        datasets = with_validation(grouped, *split_settings(options)) if restored is None else restored
-        if "validation" not in datasets and options.get("group_by") and split_settings(options).fraction:
-            raise InputError(f"group_by={options['group_by']!r} leaves too few groups to hold one out")
-    print_status(describe(datasets))
-    return Splits(datasets=datasets, label_map=loaded.label_map, group_by=options.get("group_by"))
+        splits = _split_stored_data(spec, splits, split_settings(options))
+    elif group_by is not None:
+        raise InputError("a stream cannot be grouped; put its validation images in shards of their own")
+    print_status(describe(splits.datasets))
+    return splits
 
 
 def keep_scorable_splits(spec: RunSpec, splits: Splits, initial: InitialModel) -> Splits:
@@ -94,51 +96,67 @@ def _warn_of_shared_groups(datasets: Mapping[str, Dataset]) -> None:
             )
 
 
-def _group_duplicates(datasets: DatasetDict) -> DatasetDict:
-    """Put copies of one image into one group, and warn of those that the data's own splits separate."""
-    duplicates = find_duplicates(list(datasets.values()))
-    warn_of_duplicates(list_duplicates(datasets, duplicates))
-    grouped = DatasetDict()
-    first_row = 0
-    for name, dataset in datasets.items():
-        own_duplicates = duplicates.groups[first_row : first_row + len(dataset)]
-        grouped[name] = with_groups(dataset, merge_groups(group_numbers(dataset), own_duplicates))
-        first_row += len(dataset)
-    return grouped
+def _split_stored_data(spec: RunSpec, given: Splits, settings: SplitSettings) -> Splits:
+    """Group the images, hold out a validation split if one is wanted, and find the leaks."""
+    _warn_of_shared_groups(given.datasets)
+    duplicates = find_duplicates(list(given.datasets.values()))
+    warn_of_duplicates(list_duplicates(given.datasets, duplicates))
+    duplicate_groups = duplicates.groups_by_split(given.datasets)
+    grouped = DatasetDict({name: _add_groups(given.datasets[name], duplicate_groups[name]) for name in given.datasets})
+
+    group_by = given.group_by
+    wants_validation = "validation" not in grouped and settings.fraction > 0
+    datasets = restore_checkpoint_split(spec.folder.checkpoint, given.datasets, grouped, settings)
+    if datasets is None:
+        holds_out_images = wants_validation and not holds_out_classes(grouped, settings.holds_out_classes)
+        if group_by is None:
+            needs_lookalikes = spec.request.is_pretrained and (holds_out_images or spec.folds is not None)
+            group_by = LOOKALIKES if needs_lookalikes else DUPLICATES
+        if group_by == LOOKALIKES:
+            lookalikes = _find_lookalikes(spec, grouped["train"], is_required=given.group_by == LOOKALIKES)
+            if lookalikes is None:
+                group_by = DUPLICATES
+            else:
+                grouped["train"] = _add_groups(grouped["train"], lookalikes)
+        datasets = with_validation(grouped, *settings)
+        if wants_validation and "validation" not in datasets and group_by not in AUTOMATIC_GROUPINGS:
+            raise InputError(f"group_by={group_by!r} leaves too few groups to hold one out")
+    leaks = _find_leaks(datasets, duplicates, duplicate_groups)
+    return replace(given, datasets=datasets, group_by=group_by, leaks=leaks)
 
 
-def _split_of_checkpoint(
-    checkpoint: Path | None, datasets: DatasetDict, grouped: DatasetDict, settings: SplitSettings
-) -> DatasetDict | None:
-    """The split that the checkpoint recorded, applied to `grouped`. `datasets` is the same data as it was loaded."""
-    if checkpoint is None:
-        return None
-    row_numbers = np.arange(len(datasets["train"]))
-    numbered = {**datasets, "train": datasets["train"].add_column(_ROW_NUMBER, row_numbers)}
-    default_splits = with_validation(numbered, *settings)
-    record = SplitRecord.load(checkpoint, default_splits)
-    if record is None:
-        return None
-    is_default_validation = ~np.isin(row_numbers, default_splits["train"][_ROW_NUMBER][:])
-    return _restore_split(record, grouped, is_default_validation)
+def _add_groups(dataset: Dataset, groups: np.ndarray) -> Dataset:
+    """Rows stay together if they already did, or if `groups` has them together."""
+    return with_groups(dataset, merge_groups(group_numbers(dataset), groups))
 
 
-def _restore_split(record: SplitRecord, datasets: DatasetDict, is_default_validation: np.ndarray) -> DatasetDict:
-    """Put each image on the side where the run had it, and in its group. Adding one must not reshuffle the others."""
-    train = datasets["train"]
-    if "validation" not in datasets:
-        pool = train
-        keys = image_keys(pool)
-        # New images are trained on. Only exact copies that the run had on both sides need the default split.
-        is_on_both_sides = np.isin(keys, record.train_keys) & np.isin(keys, record.validation_keys)
-        is_held_out = is_on_both_sides & is_default_validation
-    elif datasets["validation"].features == train.features:
-        pool = concatenate_datasets([train, datasets["validation"]])
-        keys = image_keys(pool)
-        is_held_out = np.arange(len(pool)) >= len(train)
-    else:  # no image can change sides
-        return datasets
-    is_held_out = (is_held_out | record.is_validated_only(keys)) & ~record.is_trained_only(keys)
-    pool = with_groups(pool, merge_groups(group_numbers(pool), record.groups_of(keys)))
-    others = {name: dataset for name, dataset in datasets.items() if name == "test"}
-    return split_off({"train": pool, **others}, is_held_out)
+def _find_lookalikes(spec: RunSpec, train: Dataset, is_required: bool) -> np.ndarray | None:
+    """None if the encoder is out of reach, and the user did not ask for look-alikes."""
+    print_status(f"Grouping look-alikes with {ENCODER}. `--group_by duplicates` skips this.")
+    groups = None
+    try:
+        groups = find_lookalikes(train, strata(train), spec.request.device)
+    except EncoderUnavailableError:
+        if is_required:
+            raise
+        logger.warning(
+            f"{ENCODER} is not in the cache and could not be downloaded, so this run has group_by=duplicates. Bursts "
+            "or repeated exposures may then be on both sides of the split, which inflates the validation score."
+        )
+    return broadcast_from_main(groups)  # another host may round differently, or lack the encoder
+
+
+def _find_leaks(
+    datasets: DatasetDict, duplicates: Duplicates, given_groups: Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """`datasets` is the final split. `given_groups` has the duplicate groups of the splits as the data gave them."""
+    leaks = {}
+    if "test" in datasets:
+        # Images that the run set aside for validation count too, so that `evaluate` finds the same leaks.
+        leaks["test"] = np.isin(given_groups["test"], given_groups["train"])
+    if "validation" in datasets:
+        # Every image outside the test split is trained on or validated on, so counting spares hashing `train` again.
+        validation_groups = duplicates.groups_of(image_keys(datasets["validation"]))
+        sizes = np.bincount(np.concatenate([groups for name, groups in given_groups.items() if name != "test"]))
+        leaks["validation"] = sizes[validation_groups] > np.bincount(validation_groups)[validation_groups]
+    return leaks

@@ -6,6 +6,7 @@ from typing import Any
 from PIL import Image
 
 from ...plots.page import Section, page
+from .leaks import describe_leaks, flatten_scores
 from .task import Task
 
 _NOT_IN_TABLE = ("remark", "folds")
@@ -21,13 +22,14 @@ def render_report_page(
     """`scores` are by split. `sections` are about the last of those splits."""
     notes = []
     for split, split_scores in scores.items():
+        notes.append(describe_leaks(split, split_scores, task.main_metric))
         notes.append(task.inference.score_warning(split, split_scores))
         notes.append(split_scores.get("remark"))
     if scores and plots and sections:
         notes.append(f"What follows the curves is about the {list(scores)[-1]} split.")
     distinct_notes = [note for note in dict.fromkeys(notes) if note]
 
-    score_section = Section("Scores", distinct_notes, table=_score_table(scores))
+    score_section = Section("Scores", distinct_notes, table=_score_table(flatten_scores(scores)))
     plot_sections = [Section(name.title(), plots=[plot]) for name, plot in plots.items()]
     return page(title, [score_section, *plot_sections, *sections])
 

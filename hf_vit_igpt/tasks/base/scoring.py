@@ -5,16 +5,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate.utils import send_to_device
 from datasets import Dataset
 from torch import Tensor
 
 from ...data.groups import group_numbers
+from ...data.partitions import renumber_groups
+from ...models.errors import InputError
 from ...plots.page import Report
 from .data import Batch, TaskData
 from .features import map_batches
 from .inference import Model, TaskInference
+from .leaks import WITHOUT_LEAKS
 from .task import Task
 
 Summary = tuple[Tensor, Tensor]  # a metric's predictions and references, with one row for each image
@@ -40,6 +44,35 @@ class Scorer:
         return self.metric.compute()
 
 
+class _SubsetScorer:
+    """Scores the rows that a mask selects, from the summaries of all rows in order."""
+
+    def __init__(self, inference: TaskInference, is_selected: np.ndarray) -> None:
+        self.inference = inference
+        self.is_selected = is_selected
+        self.metric = inference.metric()
+        self.num_rows_seen = 0
+
+    def add(self, summary: Summary) -> None:
+        predictions, references = summary
+        start = self.num_rows_seen
+        self.num_rows_seen += len(predictions)
+        rows = np.flatnonzero(self.is_selected[start : self.num_rows_seen]).tolist()
+        if rows:
+            self.metric.add_batch(predictions=predictions[rows].tolist(), references=references[rows].tolist())
+
+    def compute(self, groups: np.ndarray) -> dict[str, Any]:
+        """`groups` is for all rows. If the selected ones cannot be scored, the result has only their number."""
+        scores: dict[str, Any] = {"num_images": int(self.is_selected.sum())}
+        if not self.is_selected.any():
+            return scores
+        try:
+            scores |= self.metric.compute()
+        except InputError:  # such as images without a box, or queries without a match
+            return scores
+        return scores | self.inference.confidence_intervals(scores, renumber_groups(groups[self.is_selected]))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:
     scores: dict[str, Any]
@@ -57,8 +90,18 @@ class Evaluator:
     batch_size: int
     num_workers: int | None
 
-    def evaluate(self, model: Model, dataset: Dataset, with_report: bool = False, warm_up: bool = False) -> Evaluation:
-        """`warm_up` runs the first batch twice, so that building an engine does not count in `batch_seconds`."""
+    def evaluate(
+        self,
+        model: Model,
+        dataset: Dataset,
+        with_report: bool = False,
+        warm_up: bool = False,
+        is_leak: np.ndarray | None = None,
+    ) -> Evaluation:
+        """`warm_up` runs the first batch twice, so that building an engine does not count in `batch_seconds`.
+
+        `is_leak` marks the copies of training images. If there are any, the other rows are also scored by themselves.
+        """
         rows = self.task_data.rows(dataset)
         scorer = Scorer(self.inference)
         batch_seconds: list[float] = []
@@ -71,6 +114,9 @@ class Evaluator:
             batch_seconds.append(time.perf_counter() - started)
             return summary
 
+        leak_free = None
+        if is_leak is not None and is_leak.any():
+            leak_free = _SubsetScorer(self.inference, ~is_leak)
         summaries = []
         for summary in map_batches(
             model,
@@ -81,13 +127,18 @@ class Evaluator:
             batch_size=self.inference.batch_size(self.batch_size),
             num_workers=self.num_workers,
         ):
+            if leak_free is not None:
+                leak_free.add(summary)
             if with_report:
                 summaries.append(send_to_device(summary, "cpu"))
 
         scores: dict[str, Any] = {"num_images": len(rows), **scorer.compute()}
         if self.task.remark:
             scores["remark"] = self.task.remark
-        scores |= self.inference.confidence_intervals(scores, group_numbers(dataset))
+        groups = group_numbers(dataset)
+        scores |= self.inference.confidence_intervals(scores, groups)
+        if leak_free is not None:
+            scores[WITHOUT_LEAKS] = leak_free.compute(groups)
         report = Report({}, [])
         if with_report:
             predictions = torch.cat([predictions for predictions, _ in summaries])
