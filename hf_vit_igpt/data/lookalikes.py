@@ -4,11 +4,14 @@ One fixed encoder describes the images, whichever backbone is trained, so that r
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from datasets import Dataset
+from huggingface_hub import get_hf_file_metadata, hf_hub_url
+from huggingface_hub.utils import httpx
 from PIL import Image
 from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.sparse import coo_array
@@ -45,12 +48,18 @@ class EncoderUnavailableError(InputError):
 def load_encoder() -> PreTrainedModel:
     from transformers import Dinov2Model  # only needed here, and slow to import
 
+    load = partial(Dinov2Model.from_pretrained, ENCODER, revision=_REVISION, dtype=torch.float32, use_safetensors=True)
     try:
-        encoder = Dinov2Model.from_pretrained(ENCODER, revision=_REVISION, dtype=torch.float32, use_safetensors=True)
-    except OSError as error:
-        raise EncoderUnavailableError(
-            f"group_by=lookalikes needs {ENCODER}, which is not in the cache and could not be downloaded"
-        ) from error
+        encoder = load(local_files_only=True)
+    except OSError:
+        try:
+            # Without a network, one request fails at once, where `from_pretrained` would retry for most of a minute.
+            get_hf_file_metadata(hf_hub_url(ENCODER, "config.json", revision=_REVISION))
+            encoder = load()
+        except (OSError, httpx.HTTPError) as error:
+            raise EncoderUnavailableError(
+                f"group_by=lookalikes needs {ENCODER}, which is not in the cache and could not be downloaded: {error}"
+            ) from error
     encoder.encoder.layer = encoder.encoder.layer[:_NUM_BLOCKS]
     return encoder.eval()
 

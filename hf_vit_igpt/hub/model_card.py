@@ -249,7 +249,7 @@ def read_card_scores(text: str) -> dict[str, dict[str, Any]]:
 def measured_score(model: str, metric: str) -> str | None:
     """A score from the card of a folder or a Hub id, such as "test accuracy 0.97", or None if there is none.
 
-    The test split is preferred to any other, and `metric` to any other metric.
+    The test split is preferred to any other, and `metric` to any other metric. Leaks are left out.
     """
     source = os.path.expanduser(model)
     revision = None
@@ -263,6 +263,8 @@ def measured_score(model: str, metric: str) -> str | None:
     if not scores:
         return None
     split = "test" if "test" in scores else next(iter(scores))
+    if f"{split}_without_leaks" in scores:
+        split = f"{split}_without_leaks"
     if metric not in scores[split]:
         metric = next(iter(scores[split]))
-    return f"{split} {metric.replace('_', ' ')} {scores[split][metric]}"
+    return f"{split.replace('_', ' ')} {metric.replace('_', ' ')} {scores[split][metric]}"

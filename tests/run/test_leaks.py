@@ -18,6 +18,7 @@ from hf_vit_igpt import InputError, evaluate, load_images, train
 from hf_vit_igpt.data import lookalikes
 from hf_vit_igpt.data.image_keys import image_key
 from hf_vit_igpt.data.split_record import SplitRecord
+from hf_vit_igpt.hub.model_card import measured_score
 
 SMALL = {"model": "vit-nano", "hidden_size": 16, "num_hidden_layers": 1, "image_size": 16, "max_steps": 1}
 
@@ -42,6 +43,7 @@ def test_every_output_has_the_score_without_leaks(cli, capsys):
 
     saved = json.loads(Path("run/results.json").read_text())["test"]["without_leaks"]
     assert saved["num_images"] == 5
+    assert measured_score("run", "accuracy") == f"test without leaks accuracy {round(saved['accuracy'], 4)}"
     assert_same_scores(evaluate("run", write(scenes(".", range(20, 25)), "clean")), saved)
     again = cli("evaluate", "run", "--data", "data", "--report_dir", "report")
     assert_same_scores(again.result["without_leaks"], saved)
