@@ -103,9 +103,9 @@ class Augmenter:
         """Augment one image, (channels, height, width), and its mask, (height, width), at the model's size."""
         pixels, mask = self._crop_and_resize(pixels, mask)
         if mask is None:
-            (pixels,) = self.flipped(*self._shift(pixels))
+            (pixels,) = self.flip_randomly(*self._shift(pixels))
             return self._augment_image_only(pixels), None
-        pixels, mask = self.flipped(*self._shift(pixels, tv_tensors.Mask(mask)))
+        pixels, mask = self.flip_randomly(*self._shift(pixels, tv_tensors.Mask(mask)))
         return self._augment_image_only(pixels), mask.as_subclass(Tensor)
 
     def _shift(self, *parts: Tensor) -> list[Tensor]:
@@ -116,7 +116,7 @@ class Augmenter:
         height, width = parts[0].shape[-2:]
         return [F.crop(F.pad(part, [max_shift], padding_mode="reflect"), top, left, height, width) for part in parts]
 
-    def flipped(self, *parts: Tensor) -> list[Tensor]:
+    def flip_randomly(self, *parts: Tensor) -> list[Tensor]:
         """Flip at random, in the same way for an image and for its mask or boxes."""
         flips = {F.horizontal_flip: self.settings.horizontal_flip, F.vertical_flip: self.settings.vertical_flip}
         result = list(parts)
@@ -187,6 +187,6 @@ class BoxAugmenter(Augmenter):
             pixels = F.crop(pixels, *window)
             boxes = F.crop(boxes, *window)
             is_visible = box_area(boxes) > _MIN_VISIBLE_FRACTION * box_area(original_xyxy)
-        resized, boxes = self.flipped(self.processor.resize_and_crop(pixels), boxes)
+        resized, boxes = self.flip_randomly(self.processor.resize_and_crop(pixels), boxes)
         # The boxes are still in the pixels of the image before it was resized.
         return self._augment_image_only(resized), boxes / _box_scale(pixels), is_visible

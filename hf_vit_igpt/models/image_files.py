@@ -14,7 +14,7 @@ from functools import lru_cache
 from typing import IO, Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 # The stored values that mean black and white, for "integer" and for "float" images of more than 8 bits.
 PixelRanges = Mapping[str, Sequence[float]]
@@ -27,7 +27,9 @@ _DEEP_MODES = ("I", "F")  # how their names begin
 _RANGE_TOLERANCE = 1e-3  # floats overshoot 0 and 1 by rounding errors
 _MAX_CLIPPED_FRACTION = 0.9  # of an image's distinct values
 
-_TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_TIFF_SIGNATURES = (b"II*\0", b"MM\0*")
+_BIGTIFF_SIGNATURES = (b"II+\0", b"MM\0+")
+_IMAGE_DEPTH_TAG = 32997
 # Values of the TIFF tags PhotometricInterpretation and ExtraSamples.
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = 0, 1, 2
 _PREMULTIPLIED_ALPHA, _STRAIGHT_ALPHA = 1, 2
@@ -158,17 +160,21 @@ def _decode_16_bit_png(file: IO[bytes], raw_mode: str) -> StoredImage:
 def _needs_tifffile(file: IO[bytes]) -> bool:
     """Pillow opens many TIFF files that it then misreads, so it gets only the kinds that it is known to read whole."""
     file.seek(0)
-    if file.read(4) not in _TIFF_SIGNATURES:
-        return False
-    try:
-        image: Any = Image.open(file, formats=["TIFF"])
-    except UnidentifiedImageError:
-        return True
-    tags = image.tag_v2
+    file_header = file.read(8)
+    if not file_header.startswith(_TIFF_SIGNATURES):
+        return file_header.startswith(_BIGTIFF_SIGNATURES)
+    # The tags come first, because Pillow logs an error when it opens a file of many bands.
+    tags = TiffImagePlugin.ImageFileDirectory_v2(file_header)
+    file.seek(tags.next)
+    tags.load(file)
     num_bands = tags.get(ExifTags.Base.SamplesPerPixel, 1)
     is_planar = num_bands > 1 and tags.get(ExifTags.Base.PlanarConfiguration) == 2
-    is_volume = tags.get(32997, 1) > 1  # the ImageDepth tag
-    if image.is_animated or is_volume or is_planar:
+    has_more_pages = tags.next != 0 or tags.get(_IMAGE_DEPTH_TAG, 1) > 1
+    if num_bands > 4 or is_planar or has_more_pages:
+        return True
+    try:
+        image = Image.open(file, formats=["TIFF"])
+    except UnidentifiedImageError:
         return True
     if image.mode in ("I;16", "F"):
         return tags.prefix != b"II" or tags.get(ExifTags.Base.PhotometricInterpretation) != _BLACK_IS_ZERO

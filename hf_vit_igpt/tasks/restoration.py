@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torchvision.transforms import v2
 
 from ..data.decoding import Decoded
-from ..data.degradations import as_saved, bicubic, degraded
+from ..data.degradations import degrade, resize_bicubic, round_to_8_bits
 from ..data.label_maps import LabelMap
 from ..data.rows import Example, ImageRows, download_if_remote, seeded, without_decoding
 from ..hub.model_card import auto_class_usage
@@ -105,7 +105,7 @@ class RestorationData(TaskData):
         images = _to_float(images[..., :height, :width])
         clean = images[0]
         if len(images) == 1:
-            return degraded(clean, restoration), clean
+            return degrade(clean, restoration), clean
         return images[1, :, ::scale, ::scale], clean
 
     def _training_tiles(self, example: Example, restoration: Restoration) -> tuple[Tensor, Tensor]:
@@ -118,7 +118,7 @@ class RestorationData(TaskData):
             step = restoration.scale if len(images) > 1 else 1  # a crop must not cut a pixel of the paired image
             blocks = F.pixel_unshuffle(images, step)  # (images, channels * step**2, height / step, width / step)
             cropped = F.pixel_shuffle(v2.RandomCrop(side // step)(blocks), step)
-            (tiles,) = self.augmenter.flipped(cropped)
+            (tiles,) = self.augmenter.flip_randomly(cropped)
             return self._input_and_target(tiles, restoration)
 
     def collate(self, examples: Sequence[Example]) -> Batch:
@@ -190,8 +190,8 @@ class RestorationInference(TaskInference):
         scores = []
         for pairs in batch[REFERENCES]:
             for restoration, (damaged, clean) in zip(_restorations(self.config), pairs, strict=True):
-                restored = as_saved(model(damaged[None], restoration.name).reconstruction[0].float())
-                baseline = bicubic(damaged, restoration.scale)
+                restored = round_to_8_bits(model(damaged[None], restoration.name).reconstruction[0].float())
+                baseline = resize_bicubic(damaged, restoration.scale)
                 scores.append([psnr_and_ssim(image, clean, restoration) for image in (restored, baseline)])
         table = torch.tensor(scores, device=model.device)
         table = table.unflatten(0, (len(batch[REFERENCES]), -1))  # (batch, restorations, model or baseline, 2)

@@ -3,6 +3,7 @@
 import io
 import struct
 import sys
+import warnings
 from pathlib import Path
 
 import imagecodecs
@@ -38,7 +39,7 @@ def assert_near(found, expected, atol=1e-6):
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.float32])
 @pytest.mark.parametrize("bands", [1, 2, 3, 4, 7])
-def test_a_tiff_gives_every_band_in_every_layout(dtype, bands):
+def test_a_tiff_gives_every_band_in_every_layout(dtype, bands, caplog):
     stored, expected = noise(bands, dtype)
     kind = {"photometric": "rgb" if bands >= 3 else "minisblack"}
     kind["extrasamples"] = ["unspecified"] * (bands - (3 if bands >= 3 else 1))
@@ -51,6 +52,7 @@ def test_a_tiff_gives_every_band_in_every_layout(dtype, bands):
             tifffile.imwrite("a.tif", array.squeeze(), planarconfig=layout if bands > 1 else None, **kind, **options)
             assert_near(seen("a.tif", bands), expected)
             assert read_image(Path("a.tif").read_bytes()).shape == (bands, 6, 9)
+    assert not caplog.text
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.float32])
@@ -111,6 +113,15 @@ def test_a_deep_tiff_is_turned_as_pillow_turns_a_png(orientation):
 def test_a_png_keeps_all_sixteen_bits(bands):
     stored, expected = noise(bands)
     assert_near(seen(imagecodecs.png_encode(stored), bands), expected)
+
+
+def test_a_tiff_that_is_cut_short_names_its_file():
+    for dtype in (np.uint8, np.uint16):
+        tifffile.imwrite("whole.tif", noise(3, dtype)[0])
+        for length in (6, 30, -20):
+            Path("cut.tif").write_bytes(Path("whole.tif").read_bytes()[:length])
+            with warnings.catch_warnings(action="ignore"), pytest.raises(FileError, match=r"cut\.tif"):
+                read_image("cut.tif")
 
 
 def test_a_header_is_read_without_the_pixels():

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from hf_vit_igpt import IPTConfig, IPTForImageRestoration, IPTImageProcessor, VisionTrainer, load_images
 from hf_vit_igpt import VisionTrainingArguments as Arguments
-from hf_vit_igpt.data.degradations import degraded
+from hf_vit_igpt.data.degradations import degrade
 from hf_vit_igpt.metrics.restoration import psnr_and_ssim
 from hf_vit_igpt.models.ipt import contrastive_loss
 from hf_vit_igpt.models.ipt_config import Restoration
@@ -61,8 +61,8 @@ def test_shrinking_is_pillows_bicubic_and_noise_has_its_strength():
     image = smooth_image(0, (48, 36))
     clean = IPTImageProcessor()(image)["pixel_values"][0]
     expected = np.asarray(image.resize((16, 12), Image.Resampling.BICUBIC))
-    np.testing.assert_allclose(degraded(clean, Restoration.named("sr3")).permute(1, 2, 0) * 255, expected, atol=1.01)
-    assert degraded(torch.full((3, 99, 99), 0.5), Restoration.named("denoise30")).std() * 255 == pytest.approx(30, 0.02)
+    np.testing.assert_allclose(degrade(clean, Restoration.named("sr3")).permute(1, 2, 0) * 255, expected, atol=1.01)
+    assert degrade(torch.full((3, 99, 99), 0.5), Restoration.named("denoise30")).std() * 255 == pytest.approx(30, 0.02)
 
 
 def test_psnr_is_on_luma_without_the_border_or_on_rgb():
