@@ -169,7 +169,8 @@ class Repository:
 
     def list_files(self) -> set[str]:
         def request() -> set[str]:
-            info = self.api.repo_info(self.repo_id, revision=self.revision, repo_type=self.repo_type)
+            read_info = self.api.space_info if self.repo_type == "space" else self.api.model_info
+            info = read_info(self.repo_id, revision=self.revision)
             return {file.rfilename for file in info.siblings or ()}
 
         return call_hub(f"read {self.repo_id}", request)

@@ -36,7 +36,7 @@ def option_control(option: Option, optional_choice: str | None = None) -> gr.com
     if option.minimum is not None and option.maximum is not None and option.default is not None:
         return gr.Slider(option.minimum, option.maximum, option.default, step=step, label=option.label)
     # Gradio shows a number without a value as 0, and an empty string as an empty box.
-    value = "" if option.default is None else option.default
+    value: Any = "" if option.default is None else option.default
     return gr.Number(value, step=1 if option.type is int else 0.1, label=option.label, info=option.help.capitalize())
 
 

@@ -82,7 +82,7 @@ class Page:
         # Images that the server was started with, such as a gallery, are not the visitor's to change.
         image_options = [option for option in labelled if option.takes_images and option.default is None]
         options = value_options(labelled)
-        inputs = {_IMAGES: image_picker("Images")}
+        inputs: dict[str, Any] = {_IMAGES: image_picker("Images")}
         inputs |= {option.name: image_picker(option.label or option.name) for option in image_options}
         inputs |= {option.name: option_control(option) for option in options}
 
@@ -155,7 +155,7 @@ class Page:
 
     def _build_complete_tab(self, output: gr.HTML) -> None:
         options = self._sample_options(with_keep=True)
-        inputs = {_IMAGES: image_picker("Images to complete")}
+        inputs: dict[str, Any] = {_IMAGES: image_picker("Images to complete")}
         inputs |= _sample_controls(options)
 
         def complete(values: dict[str, Any]) -> str:
@@ -171,7 +171,7 @@ class Page:
 
     def _build_inpaint_tab(self, output: gr.HTML) -> None:
         options = self._sample_options()
-        inputs = {_IMAGES: image_picker("Image to inpaint", paints=True)}
+        inputs: dict[str, Any] = {_IMAGES: image_picker("Image to inpaint", paints=True)}
         inputs |= _sample_controls(options)
 
         def inpaint(values: dict[str, Any]) -> str:
