@@ -223,7 +223,7 @@ class _GroupSelection:
         self.is_chosen[group] = True
 
 
-def folds_of(groups: np.ndarray, classes: np.ndarray, count: int, seed: int) -> np.ndarray:
+def assign_folds(groups: np.ndarray, classes: np.ndarray, count: int, seed: int) -> np.ndarray:
     """Each row's fold, from 0 to `count` - 1. The folds have whole groups and about the same mix of classes.
 
     With fewer groups than folds, each group is a fold.

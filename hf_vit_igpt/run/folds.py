@@ -9,7 +9,7 @@ import numpy as np
 
 from ..console import print_status
 from ..data.groups import group_numbers
-from ..data.splits import folds_of, split_off, strata
+from ..data.splits import assign_folds, split_off, strata
 from ..models.errors import InputError
 from ..tasks.base.training import TaskResults
 from .evaluation import evaluate_splits
@@ -40,7 +40,7 @@ def cross_validate(spec: RunSpec, splits: Splits) -> CrossValidation:
     num_groups = len(np.unique(groups))
     if num_groups < spec.folds:
         raise InputError(f"folds={spec.folds} needs as many groups of images, but there are {num_groups}")
-    fold_of_row = folds_of(groups, strata(images), spec.folds, spec.data_options.get("split_seed", 0))
+    fold_of_row = assign_folds(groups, strata(images), spec.folds, spec.data_options.get("split_seed", 0))
 
     fold_scores = []
     fold_results = []

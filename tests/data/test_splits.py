@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from datasets import ClassLabel, Dataset
 
-from hf_vit_igpt.data.splits import GROUP, folds_of, with_validation
+from hf_vit_igpt.data.splits import GROUP, assign_folds, with_validation
 
 
 def table(labels, **columns):
@@ -26,12 +26,12 @@ def test_whole_groups_are_held_out_and_a_class_keeps_its_only_group():
 def test_folds_have_whole_groups_and_the_same_mix_of_classes():
     groups = np.arange(60) // 2
     classes = (groups < 10).astype(int)
-    folds = folds_of(groups, classes, 5, seed=0)
+    folds = assign_folds(groups, classes, 5, seed=0)
     assert np.array_equal(folds[::2], folds[1::2])
     assert [np.bincount(classes[folds == fold]).tolist() for fold in range(5)] == [[8, 4]] * 5
-    assert not np.array_equal(folds, folds_of(groups, classes, 5, seed=1))
+    assert not np.array_equal(folds, assign_folds(groups, classes, 5, seed=1))
 
 
 @pytest.mark.parametrize(("num_images", "sizes"), [(3, [1] * 3), (10, [2] * 5)])
-def test_folds_of_classes_with_one_image_each(num_images, sizes):
-    assert np.bincount(folds_of(np.arange(num_images), np.arange(num_images), 5, seed=0)).tolist() == sizes
+def test_assign_folds_classes_with_one_image_each(num_images, sizes):
+    assert np.bincount(assign_folds(np.arange(num_images), np.arange(num_images), 5, seed=0)).tolist() == sizes

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...data.splits import folds_of
+from ...data.splits import assign_folds
 from .features import Features, sample_rows
 
 _NUM_FOLDS = 5
@@ -120,7 +120,7 @@ def predict_out_of_fold(features: Features, prior: LinearProbe, C: float) -> Out
     if len(np.unique(groups)) < _NUM_FOLDS:  # too few groups to fill the folds
         groups = rows
     strata = labels.numpy() if labels.ndim == 1 else np.zeros(len(rows))
-    folds = folds_of(groups, strata, _NUM_FOLDS, 0)
+    folds = assign_folds(groups, strata, _NUM_FOLDS, 0)
 
     logits = prior(vectors)
     for fold in np.unique(folds):
