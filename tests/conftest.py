@@ -117,7 +117,7 @@ def hub(isolated, monkeypatch, tmp_path):
 
 @pytest.fixture
 def cli(capsys):
-    """Runs a command in this process. `records` are its lines of JSON, and `error` its last line of standard error."""
+    """Runs a command in this process. `records` are its lines of JSON, and `error` its last error message."""
 
     def run(*words, fails=False):
         capsys.readouterr()
@@ -125,7 +125,7 @@ def cli(capsys):
         out, err = capsys.readouterr()
         assert bool(status) == fails, err
         records = [json.loads(line) for line in out.splitlines()]
-        error = err.splitlines()[-1] if fails else None
+        error = err[err.rfind("error:") :].strip() if fails else None
         return SimpleNamespace(records=records, result=records[-1] if records else None, error=error, log=err)
 
     return run

@@ -1,7 +1,6 @@
 """Folders of files from a dict, and what `load_images` makes of them."""
 
 import json
-import re
 import shlex
 import zlib
 from pathlib import Path
@@ -65,8 +64,20 @@ def relative(image, root):
     return Path(image["path"]).relative_to(Path(root).absolute()).as_posix()
 
 
+def commands_in(error):
+    """The words of each command that a refusal prints, after the program's name."""
+    return [shlex.split(line)[1:] for line in str(error).split("\n") if line.startswith("  hf-vit-igpt ")]
+
+
 def advised(error, flag):
-    """The options of the first advice in a message that uses `flag`."""
-    words = shlex.split(re.search(rf"{flag}.*?(?=; | or --|\. |$)", str(error))[0])
-    add_data_flags(parser := Parser(), required=False)
-    return parser.read(words)
+    """The options of `load_images` in the first command of a refusal that uses `flag`."""
+    _, _, *words = next(command for command in commands_in(error) if flag in command)
+    parser = Parser()
+    parser.add_argument("--task")
+    add_data_flags(parser, required=False)
+    return {name: value for name, value in parser.read(words).items() if name != "task"}
+
+
+def voc_xml(name="cat"):
+    box = "<bndbox><xmin>1</xmin><ymin>1</ymin><xmax>9</xmax><ymax>9</ymax></bndbox>"
+    return f"<annotation><object><name>{name}</name>{box}</object></annotation>"

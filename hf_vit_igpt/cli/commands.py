@@ -19,7 +19,12 @@ def add_data_flags(parser: Parser, required: bool = True, streams: bool = True, 
     _add_reading_flags(group, boxes)
     group.add_argument("--validation_fraction", type=float, help="held out where there is no validation split (0.1)")
     group.add_argument("--validation_share", type=float, help=SUPPRESS)  # its earlier name
-    group.add_argument("--group_by", metavar="COLUMN|REGEX", help="keep a patient's or a video's images on one side")
+    group.add_argument(
+        "--group_by",
+        metavar="COLUMN|REGEX|duplicates|lookalikes",
+        help="keep related images on one side of the split (lookalikes; duplicates for a preset)",
+    )
+    group.add_argument("--train_split", help="the split to train on, for data that has none named train")
     group.add_argument("--split_seed", type=int, help="seed of that split (0)")
     if streams:
         group.add_argument("--streaming", help="read training shards as they are needed", **SWITCH)
@@ -29,8 +34,11 @@ def _add_reading_flags(group: Any, boxes: bool = True) -> None:
     group.add_argument("--layout", help="how to read a folder, such as folders, table, masks or coco (what fits)")
     group.add_argument("--include", metavar="GLOB", nargs="+", action="extend", help="read only these images")
     group.add_argument("--exclude", metavar="GLOB", nargs="+", action="extend", help="pass over these files or folders")
+    group.add_argument("--image_pattern", metavar="TEMPLATE", help="the images' paths, such as {split}/{label}/*.jpg")
+    group.add_argument("--mask_pattern", metavar="TEMPLATE", help="the masks' paths, such as {split}/gt/{id}_a.png")
     group.add_argument("--label_pattern", metavar="REGEX", help="its group finds the class in a file's name")
     group.add_argument("--label_separator", metavar="MARK", help="between the labels in a cell; or none")
+    group.add_argument("--uncertain_as", choices=("no", "yes", "skip"), help="what a mark of -1 in a table counts as")
     group.add_argument("--data_config", help="the subset of a Hub dataset")
     for column in ("image", "label", "mask"):
         group.add_argument(f"--{column}_column", help="where it is not found by itself")
@@ -180,7 +188,7 @@ def inspect(data: str, **arguments: Any) -> Any:
     from ..api.inspect_data import inspect_data
 
     inspection = inspect_data(data, **arguments)
-    print(*inspection._summary(), f"Next: {inspection.command}", sep="\n")
+    print(inspection.summary)
     return inspection
 
 

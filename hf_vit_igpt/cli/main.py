@@ -81,7 +81,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except InputError as error:
         if os.environ.get("HF_VIT_IGPT_DEBUG"):
             raise
-        print("error:", *str(error).split(), file=sys.stderr)
+        # Only a refusal's commands get lines of their own, so that they can be copied.
+        print(
+            "error:", str(error) if "\n  hf-vit-igpt " in str(error) else " ".join(str(error).split()), file=sys.stderr
+        )
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)

@@ -1,7 +1,7 @@
 """Finding the rows whose files cannot be decoded, to refuse them early or to leave them out."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from datasets import Dataset, Image
@@ -9,6 +9,8 @@ from tqdm.auto import tqdm
 
 from ..models.errors import FileError, InputError
 from ..models.images import decode_image
+from .label_maps import LabelMap
+from .mask_encoding import check_masks
 from .rows import download_if_remote, without_decoding
 
 logger = logging.getLogger(__name__)
@@ -46,11 +48,19 @@ def check_readable(dataset: Dataset, split: str) -> None:
             raise FileError(f"{error}. To go on without such files, pass --skip_bad_images") from error
 
 
-def without_bad_images(dataset: Dataset, split: str) -> Dataset:
-    # Not `filter`, whose cache would hide a file that has been repaired since.
-    kept = [index for index, images in enumerate(_images_by_row(dataset, split)) if are_readable(*images)]
-    if not kept:
-        raise InputError(f"no image of the {split} split can be read")
-    if len(kept) < len(dataset):
-        logger.warning(f"Skipped {len(dataset) - len(kept)} of the {len(dataset):,} images of the {split} split.")
-    return dataset.select(kept)
+def without_bad_rows(splits: Mapping[str, Dataset], label_map: LabelMap | None) -> dict[str, Dataset]:
+    """Without the rows whose files cannot be decoded, or whose mask fits neither its image nor the classes."""
+    bad_masks = check_masks(splits, label_map).defects
+    for defect in bad_masks.values():
+        logger.warning(f"Skipped: {defect}")
+    usable = {}
+    for name, split in splits.items():
+        # Not `filter`, whose cache would hide a file that has been repaired since.
+        rows = enumerate(_images_by_row(split, name))
+        kept = [row for row, images in rows if (name, row) not in bad_masks and are_readable(*images)]
+        if not kept:
+            raise InputError(f"no image of the {name} split can be read")
+        if len(kept) < len(split):
+            logger.warning(f"Skipped {len(split) - len(kept)} of the {len(split):,} images of the {name} split.")
+        usable[name] = split.select(kept)
+    return usable

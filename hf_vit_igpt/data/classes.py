@@ -8,15 +8,16 @@ from datasets import Dataset, DatasetDict, IterableDataset
 
 from ..models.base_config import VisionConfig
 from ..models.errors import InputError
-from .labels import UNLABELLED, class_names, match_classes
+from .labels import REGRESSION_NOTE, UNLABELLED, class_names, is_multi_label, match_classes
 from .rows import TEACHER, ImageRows, image_names
 from .summary import class_counts, classes_never_trained
 
 logger = logging.getLogger(__name__)
 
+_MAX_SMALL_CLASSES = 10  # numbered classes of one image or two each
 NO_LABELS = (
     "the images have no labels: put them in one folder per class, add a table with a label column, "
-    "name the column with label_column, or find them in the file names with label_pattern"
+    "name the column with label_column, or find them in the paths with image_pattern or label_pattern"
 )
 
 
@@ -24,8 +25,18 @@ def classes_of(dataset: Dataset, overrides: dict[str, Any]) -> dict[int, str]:
     names = class_names(dataset)
     if names is None:
         raise InputError(NO_LABELS)
-    if len(names) < 2:
-        raise InputError(f"the data has only the class {names[0]!r}; it needs at least two")
+    used = set(range(len(names))) if isinstance(dataset, IterableDataset) else class_counts(dataset).keys()
+    if (len(used) == 1 and UNLABELLED not in used and not is_multi_label(dataset)) or len(names) == 1:
+        raise InputError(
+            f"the training data has only the class {names[max(used)]!r}, and a classifier needs at least two. Learning "
+            "from good images alone is the task of anomaly detection, which this version does not have"
+        )
+    is_numeric = all(name.lstrip("-").replace(".", "", 1).isdecimal() for name in names)
+    if is_numeric and isinstance(dataset, Dataset) and len(used) > max(_MAX_SMALL_CLASSES, len(dataset) / 2):
+        raise InputError(
+            f"the labels are {len(used):,} different numbers for {len(dataset):,} images, so they are no classes. "
+            f"{REGRESSION_NOTE}"
+        )
     return overrides.get("id2label") or dict(enumerate(names))
 
 
@@ -54,7 +65,8 @@ def labelled_rows(dataset: Dataset, config: VisionConfig) -> ImageRows:
 
 def model_ids(names: list[str], config: VisionConfig, used: list[int]) -> dict[int, int]:
     if config.class_names == [f"LABEL_{index}" for index in range(len(names))]:  # built from num_labels alone
-        config.id2label, config.label2id = dict(enumerate(names)), {name: index for index, name in enumerate(names)}
+        config.id2label = dict(enumerate(names))
+        config.label2id = {name: index for index, name in enumerate(names)}
     return match_classes(names, config.class_names, used)
 
 

@@ -4,12 +4,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 from datasets import Array2D, Array3D, ClassLabel, Dataset, Features, Image
 
 from ..models.errors import InputError
-from ..models.images import open_image
 from .labels import encode_labels
+from .masks import DecodedMask
 from .rows import TEACHER, download_if_remote, without_decoding
 from .splits import GROUP
 
@@ -97,12 +96,9 @@ def without_withheld_masks(splits: dict[str, Dataset]) -> dict[str, Dataset]:
         return splits
     values = set()
     for row in without_decoding(test.select_columns("mask")):
-        with suppress(InputError):  # a bad file is reported where it is used
-            values |= (
-                set()
-                if row["mask"] is None
-                else set(np.unique(np.array(open_image(download_if_remote(row["mask"])))).tolist())
-            )
+        if row["mask"] is not None:
+            with suppress(InputError):  # a bad file is reported where it is used
+                values.update(DecodedMask(download_if_remote(row["mask"])).summary.values.tolist())
         if len(values) > 1:
             return splits
     is_withheld = not values or (len(test) > 1 and len(splits) > 1)

@@ -25,7 +25,7 @@ _IMAGE_SUFFIXES = IMAGE_SUFFIXES | UNREADABLE_SUFFIXES
 _LITTER = ("__macosx", "thumbs.db", "desktop.ini", "icon\r")
 
 
-def composed(text: str) -> str:
+def normalize_unicode(text: str) -> str:
     """macOS stores é as e and an accent, and other systems as one character."""
     return unicodedata.normalize("NFC", text)
 
@@ -33,23 +33,33 @@ def composed(text: str) -> str:
 def read_text(file: Path) -> str:
     try:
         with as_input_error(f"cannot read {file}", OSError):
-            return composed(file.read_text(encoding="utf-8-sig"))
+            return normalize_unicode(file.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError as error:
         raise InputError(f"{file} is not UTF-8 text; save it as UTF-8") from error
+
+
+def read_start(file: Path, size: int = 1 << 20) -> str:
+    """The start of a file, enough to tell what it is about, whatever its encoding."""
+    try:
+        with file.open("rb") as stream:
+            return stream.read(size).replace(b"\0", b"").decode(errors="ignore").lstrip("\ufeff")
+    except OSError:
+        return ""
 
 
 def read_json(file: Path, text: str | None = None, line: int | None = None) -> Any:
     """The whole file, or the `text` of one of its lines. A key that occurs twice is refused."""
 
-    def distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(record := dict(pairs)) < len(pairs):
-            twice = next(key for key, count in Counter(key for key, _ in pairs).items() if count > 1)
-            number = line or whole.count("\n", 0, whole.rfind(f'"{twice}"')) + 1
-            raise InputError(f"{file}, line {number}: the key {twice!r} occurs twice")
+    def to_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        record = dict(pairs)
+        if len(record) < len(pairs):
+            ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+            place = f"{file}, line {line}" if line else file
+            raise InputError(f"{place}: the key {key!r} occurs twice")
         return record
 
     try:
-        return json.loads(whole := read_text(file) if text is None else text, object_pairs_hook=distinct)
+        return json.loads(read_text(file) if text is None else text, object_pairs_hook=to_dict)
     except json.JSONDecodeError as error:
         raise InputError(f"{file}, line {line or error.lineno}: not valid JSON ({error.msg})") from error
 
@@ -71,7 +81,8 @@ def is_visible(entry: Path) -> bool:
 
 def _walk(folder: Path, ancestors: frozenset[Path], ours: set[Path]) -> list[Path]:
     """Adds what this package wrote to `ours`."""
-    if (real := folder.resolve()) in ancestors:
+    real = folder.resolve()
+    if real in ancestors:  # a symbolic link that leads back up
         return []
     with as_input_error(f"cannot read {folder}", OSError):
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
@@ -88,9 +99,12 @@ def _walk(folder: Path, ancestors: frozenset[Path], ours: set[Path]) -> list[Pat
     ours |= own
     files = []
     for entry in entries:
-        if is_visible(path := folder / entry.name) and not entry.is_dir():
+        path = folder / entry.name
+        if not is_visible(path):
+            continue
+        if not entry.is_dir():
             files.append(path)
-        elif is_visible(path) and path not in own:
+        elif path not in own:
             files += _walk(path, ancestors | {real}, ours)
     return files
 

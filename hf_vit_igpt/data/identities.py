@@ -18,9 +18,8 @@ _ANSWERS = {"true": True, "1": True, "false": False, "0": False}
 
 def camera_in(file_name: str) -> int | None:
     """3, for a name such as 0001_c3s1_000451_03.jpg or 0001_017_03_morning.jpg."""
-    return (
-        int(match[2]) if (match := IDENTITY_AND_CAMERA.match(file_name) or _NUMBERED_CAMERA.match(file_name)) else None
-    )
+    match = IDENTITY_AND_CAMERA.match(file_name) or _NUMBERED_CAMERA.match(file_name)
+    return int(match[2]) if match else None
 
 
 @dataclass(frozen=True)

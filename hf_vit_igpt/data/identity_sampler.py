@@ -16,7 +16,9 @@ class IdentitySampler(Sampler):
         labels = np.array(rows.source["label"][:])
         order = labels.argsort(kind="stable")
         self.members = np.split(order, np.unique(labels[order], return_index=True)[1][1:])
-        self.rows, self.seed, self.per_identity = rows, seed, per_identity
+        self.rows = rows
+        self.seed = seed
+        self.per_identity = per_identity
         self.identities_per_batch = batch_size // per_identity
         if batch_size % per_identity or not 2 <= self.identities_per_batch <= len(self.members):
             raise InputError(

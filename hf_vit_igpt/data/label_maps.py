@@ -3,137 +3,133 @@
 import csv
 import re
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..models.errors import InputError
-from .evidence.folder import Folder, once
-from .evidence.tables import is_sidecar, tables_in
-from .evidence.words import words
-from .files import read_json, read_text
-from .labels import tidied
+from .files import normalize_unicode, read_json, read_text
+from .folders.names import letter_words, word_set
+from .labels import tidy_name
 
-_CALLED_SO = re.compile(r"class|label|colou?r|legend|palette|names|categor|object")
 _HEX = re.compile(r"#[0-9a-fA-F]{6}")
-_HEADINGS = {"name", "names", "class", "classes", "label", "labels", "category", "title"}
-_ID_HEADINGS = {"id", "idx", "index", "value", "pixel"}
-_MAX_BYTES = 1 << 20
+_NAME_HEADINGS = word_set("name names class classes label labels category title")
+_VALUE_HEADINGS = word_set("id idx index value pixel r g b red green blue rgb color colour hex")
 
 
-class LabelMap(NamedTuple):
+@dataclass(frozen=True)
+class LabelMap:
     place: str
-    names: dict[str, str]  # by a value such as "3", or a colour such as "#804080"
-    is_sure: bool = False  # or else a file that may be about something else
+    names: dict[str, str]  # by a value such as "3", a range such as "1-255", or a colour such as "#804080"
+    is_sure: bool = False  # or else its file may be about something else
 
-    def from_zero(self, highest: int) -> "LabelMap":
+    def with_background(self, highest_id: int) -> "LabelMap":
         """A list of classes often leaves out the background, whose id is 0."""
         ids = {int(key): name for key, name in self.names.items() if key.isdecimal()}
         if self.is_sure or not ids:
             return self
-        shift = int(0 in ids and highest == max(ids) + 1)
-        return self._replace(names={"0": "background"} | {str(index + shift): name for index, name in ids.items()})
+        shift = 1 if 0 in ids and highest_id == max(ids) + 1 else 0
+        return replace(self, names={"0": "background"} | {str(index + shift): name for index, name in ids.items()})
 
 
-def color_name(color: Any) -> str:
-    return "#" + "".join(f"{int(channel):02x}" for channel in color)
+def to_class_name(name: Any, file: Path) -> str:
+    """Trimmed. YAML is read as text, so its null arrives as a word."""
+    if name is None or isinstance(name, list | dict) or tidy_name(str(name)) in ("", "null", "~"):
+        raise InputError(f"{file} has a class without a name")
+    return tidy_name(normalize_unicode(str(name)))
 
 
 def check_one_id_each(file: Path | str, names: Mapping[Any, str], used: Collection[Any]) -> None:
     """An unused id may repeat a name, as the parent category of an export does."""
-    seen: dict[str, Any] = {}
-    for index in (index for index in names if index in used):
-        if (first := seen.setdefault(name := names[index], index)) != index:
-            text = Path(file).read_text("utf-8", "replace") if Path(file).is_file() else ""
-            ends = [match.end() for match in re.finditer(rf"(?<!\w){re.escape(name)}(?!\w)", text)]
-            line = f", line {text.count(chr(10), 0, ends[-1]) + 1}" if ends else ""
-            raise InputError(f"{file}{line}: the ids {first} and {index} are both named {name!r}; rename or merge them")
+    first_ids: dict[str, Any] = {}
+    for index, name in names.items():
+        if index in used and first_ids.setdefault(name, index) != index:
+            raise InputError(f"{file}: the ids {first_ids[name]} and {index} are both named {name!r}; rename one")
 
 
-def _entries(cells: list[str], position: int) -> list[tuple[str, str]]:
-    """A name, with its id, its colour, both, or else its place in the list."""
-    numbers = [cell for cell in cells if cell.isdecimal()]
+def describe_conflict(file: Path, names: Mapping[Any, str], other: Path, other_names: Mapping[Any, str]) -> str | None:
+    """None if two files that number the classes agree."""
+    for key, name in names.items():
+        if other_names.get(key, name) != name:
+            return (
+                f"{file} and {other} number the classes differently: {key} is {name!r} in one and "
+                f"{other_names[key]!r} in the other"
+            )
+    return None
+
+
+def _parse_row(cells: list[str], position: int) -> dict[str, str]:
+    """A name, under its colour if it has one, and under its id or else its position in the list."""
+    numbers = [int(cell) for cell in cells if cell.isdecimal()]
     colors = [cell.lower() for cell in cells if _HEX.fullmatch(cell)]
-    name = " ".join(cell for cell in cells if cell and not cell.isdecimal() and not _HEX.fullmatch(cell))
+    name = tidy_name(" ".join(cell for cell in cells if not cell.isdecimal() and not _HEX.fullmatch(cell)))
     if len(numbers) in (3, 4) and not colors:
-        numbers, colors = numbers[:-3], [color_name(numbers[-3:])]
-    index = str(int(numbers[0])) if numbers else str(position)
-    return [(key, tidied(name)) for key in (*colors, index)] if name and len(numbers) < 2 else []
+        colors = ["#{:02x}{:02x}{:02x}".format(*numbers[-3:])]
+        numbers = numbers[:-3]
+    if not name or len(numbers) > 1:
+        return {}
+    return dict.fromkeys([*colors, str(numbers[0] if numbers else position)], name)
 
 
-def _json_rows(content: Any) -> list[list[str]]:
-    def flat(value: Any) -> list[str]:
-        if isinstance(value, dict):
-            return [
-                cell
-                for key in value
-                if key in (*_HEADINGS, "id", "color", "colour", "rgb")
-                for cell in flat(value[key])
-            ]
-        return [cell for item in value for cell in flat(item)] if isinstance(value, list) else [str(value)]
+def _flatten_json(value: Any, file: Path) -> list[str]:
+    if isinstance(value, dict):
+        value = [item for key, item in value.items() if key in _NAME_HEADINGS | _VALUE_HEADINGS]
+    if isinstance(value, list):
+        return [cell for item in value for cell in _flatten_json(item, file)]
+    return [to_class_name(value, file)]
 
-    if isinstance(content, dict) and (inner := [content[key] for key in ("classes", "labels") if key in content]):
-        return _json_rows(inner[0])
+
+def _read_json_rows(file: Path) -> list[list[str]]:
+    content = read_json(file)
     if isinstance(content, dict):
-        return [[key, *flat(value)] for key, value in content.items()]
-    return list(map(flat, content)) if isinstance(content, list) else []
+        content = content.get("classes", content.get("labels", content))
+    if isinstance(content, dict):
+        return [[key, *_flatten_json(value, file)] for key, value in content.items()]
+    return [_flatten_json(item, file) for item in content] if isinstance(content, list) else []
 
 
-def _text_rows(text: str, is_table: bool) -> list[list[str]]:
-    lines = [line.strip() for line in text.splitlines() if line.strip() and not re.match(r"#(?![0-9a-fA-F]{6})", line)]
-    mark = max(",;\t", key="".join(lines[:1]).count)
-    rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=mark, skipinitialspace=True)]
-    header = [set(words(cell)) for cell in rows[0]] if rows[1:] else []
-    if (
-        (is_table or mark == "\t")
-        and header[1:]
-        and not any(map(str.isdecimal, rows[0]))
-        and set().union(*header) & _HEADINGS
-    ):
-        wanted = _HEADINGS | _ID_HEADINGS | {"r", "g", "b", "red", "green", "blue", "rgb", "color", "colour", "hex"}
-        lines = [" ".join(cell for cell, name in zip(row, header, strict=False) if name & wanted) for row in rows[1:]]
-    return [re.split(r"[\s,;:()\[\]\"]+", line) for line in lines if line != "__ignore__"]
+def _read_text_rows(file: Path) -> list[list[str]]:
+    lines = [line.strip() for line in read_text(file).splitlines()]
+    lines = [
+        line for line in lines if line.strip(",;") and not re.match(r"#(?![0-9a-fA-F]{6})|sep=.$|__ignore__$", line)
+    ]
+    if not lines:
+        raise InputError(f"{file} is empty")
+    delimiter = max(",;\t", key=lines[-1].count)
+    rows = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
+    for index, header in enumerate(rows[:-1]):  # any title lies above the header
+        words = [letter_words(heading) for heading in header]
+        if any(cell.strip().isdecimal() for cell in header):
+            break
+        if len(header) > 1 and any(each & _NAME_HEADINGS for each in words):
+            wanted = [column for column, each in enumerate(words) if each & (_NAME_HEADINGS | _VALUE_HEADINGS)]
+            if any(len(row) <= wanted[-1] or not row[column].strip() for row in rows[index + 1 :] for column in wanted):
+                raise InputError(f"{file} has a class without a name or a value")
+            lines = [" ".join(row[column] for column in wanted) for row in rows[index + 1 :]]
+            break
+    return [re.split(r"[\s,;:()\[\]\"]+", line) for line in lines]
 
 
 def read_label_map(file: Path) -> LabelMap | None:
+    """None for a file that is no list of classes."""
     if file.name == "id2label.json":
         content = read_json(file)
-        if not isinstance(content, dict) or not all(re.fullmatch(r"-?\d+", key.strip()) for key in content):
+        if (
+            not isinstance(content, dict)
+            or not content
+            or not all(re.fullmatch(r"-?\d+", key.strip()) for key in content)
+        ):
             raise InputError(f'{file} must map ids to names, as in {{"0": "sky", "1": "road"}}')
-        return LabelMap(str(file), {str(int(key)): str(name) for key, name in content.items()}, is_sure=True)
-    suffix = file.suffix.lower()
-    rows = _json_rows(read_json(file)) if suffix == ".json" else _text_rows(read_text(file), suffix != ".txt")
-    entries = [_entries(cells, position) for position, cells in enumerate(rows)]
+        return LabelMap(
+            str(file), {str(int(key)): to_class_name(name, file) for key, name in content.items()}, is_sure=True
+        )
+    rows = _read_json_rows(file) if file.suffix.lower() == ".json" else _read_text_rows(file)
+    entries = [_parse_row(cells, position) for position, cells in enumerate(rows)]
     if not entries or not all(entries):
         return None
     names: dict[str, str] = {}
-    for key, name in (entry for row in entries for entry in row):
-        if names.setdefault(key, name) != name:
-            raise InputError(f"{file} calls {key} both {names[key]!r} and {name!r}")
+    for entry in entries:
+        for key, name in entry.items():
+            if names.setdefault(key, name) != name:
+                raise InputError(f"{file} calls {key} both {names[key]!r} and {name!r}")
     return LabelMap(str(file), names)
-
-
-@once
-def legend_in(folder: Folder) -> LabelMap | None:
-    """id2label.json, or else the class list that lies highest. Those beside it, as in other splits, must agree."""
-    tables = {table.file for table in tables_in(folder)}
-    files = [file for file in folder.others if file.name == "id2label.json"] or [
-        file
-        for file in folder.with_suffix(".csv", ".tsv", ".txt", ".json")
-        if _CALLED_SO.search(file.stem.lower()) and file not in tables and not is_sidecar(folder, file)
-        if file.stat().st_size < _MAX_BYTES
-    ]
-    legends = {
-        file: label_map
-        for file in sorted(files, key=lambda file: len(file.parts))
-        if (label_map := read_label_map(file))
-    }
-    if not legends:
-        return None
-    first = next(iter(legends))
-    names = dict(legends[first].names)
-    for file in (file for file in legends if file.name == first.name and len(file.parts) == len(first.parts)):
-        if any(names.setdefault(key, name) != name for key, name in legends[file].names.items()):
-            raise InputError(
-                f"{first} and {file} name the classes differently; correct one, or pass {folder.ignoring(file)}"
-            )
-    return legends[first]._replace(names=names)

@@ -4,7 +4,7 @@ import logging
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from datasets import ClassLabel, Dataset, List
@@ -14,6 +14,7 @@ from ..models.errors import InputError
 logger = logging.getLogger(__name__)
 
 UNLABELLED = -1
+REGRESSION_NOTE = "Predicting a number is the task of regression, which this version does not have"
 _LONG_LIST = 500
 _BLANKS = ("", "nan", "null", "#n/a", "<na>")
 _MARKS = dict.fromkeys((0, "0", "0.", "0.0", "false"), False) | dict.fromkeys((1, "1", "1.", "1.0", "true"), True)
@@ -33,19 +34,19 @@ def natural_order(name: str) -> tuple[list[Any], str]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))], name
 
 
-def tidied(name: str) -> str:
+def tidy_name(name: str) -> str:
     """Without the no-break spaces and invisible characters that pasted text brings."""
     return " ".join(re.sub("[\u200b\u2060\ufeff]", "", name).split())
 
 
 def is_blank(value: Any) -> bool:
     """How tables and their writers say that there is no label. `NA` and `None` may be classes."""
-    return value is None or value != value or (isinstance(value, str) and tidied(value).lower() in _BLANKS)
+    return value is None or value != value or (isinstance(value, str) and tidy_name(value).lower() in _BLANKS)
 
 
-def as_name(value: Any) -> str:
+def to_name(value: Any) -> str:
     if isinstance(value, float) and not value.is_integer():
-        raise InputError(f"the label {value} is a fraction; labels must name classes")
+        raise InputError(f"the label {value} is a fraction, and no class. {REGRESSION_NOTE}")
     return str(int(value) if isinstance(value, float) else value)
 
 
@@ -56,21 +57,26 @@ def _is_multi_hot(rows: list[Any]) -> bool:
     return all(value in _MARKS for row in filled for value in row) and len(lengths) == 1 and min(lengths) > 1
 
 
-def _names_by_row(dataset: Dataset, are_checked: bool) -> tuple[list[Any], list[str]]:
+def _read_names(dataset: Dataset, are_checked: bool) -> tuple[list[Any], list[str]]:
     """Each row's class name, list of names or None, and the classes that the column declares."""
-    rows, declared = dataset["label"][:], class_names(dataset) or []
+    rows = dataset["label"][:]
+    declared = class_names(dataset) or []
     if is_multi_label(dataset) and not declared and _is_multi_hot(rows):
         declared = [str(index) for index in range(len(next(filter(None, rows))))]
-        rows = [row and [index for index, flag in enumerate(row) if _MARKS[flag]] for row in rows]
+        rows = [None if row is None else [index for index, mark in enumerate(row) if _MARKS[mark]] for row in rows]
 
-    def name(value: Any) -> Any:
+    def to_names(value: Any) -> Any:
         if isinstance(value, list):
-            return [each for each in map(name, value) if each is not None]
-        if value == UNLABELLED or (value is None if are_checked else is_blank(value)):
+            return [name for name in map(to_names, value) if name is not None]
+        if value is None or value == UNLABELLED:
             return None
-        return declared[value] if declared else value if are_checked else tidied(as_name(value))
+        if declared:
+            return declared[value]
+        if are_checked:
+            return value
+        return None if is_blank(value) else tidy_name(to_name(value))
 
-    return [name(row) for row in rows], declared
+    return [to_names(row) for row in rows], declared
 
 
 def _warn_of_spellings(names: Sequence[str]) -> None:
@@ -84,10 +90,11 @@ def _warn_of_spellings(names: Sequence[str]) -> None:
 
 def encode_labels(splits: dict[str, Dataset], are_checked: bool = False) -> dict[str, Dataset]:
     """Labels that a layout has read `are_checked`, and stay as they are: a folder may be named null."""
-    splits, labelled = dict(splits), {}
+    splits = dict(splits)
+    labelled = {}
     for split, dataset in splits.items():
         if "label" in dataset.features:
-            rows, declared = _names_by_row(dataset, are_checked)
+            rows, declared = _read_names(dataset, are_checked)
             if any(row is not None for row in rows):
                 labelled[split] = rows, declared
             else:  # test splits on the Hub often withhold their labels
@@ -102,27 +109,44 @@ def encode_labels(splits: dict[str, Dataset], are_checked: bool = False) -> dict
     _warn_of_spellings(names)
     ids = {None: UNLABELLED} | {name: index for index, name in enumerate(names)}
     for split, (rows, _) in labelled.items():
+        encoded: list[Any]
         if is_multi_label(splits[split]):
-            feature, encoded = List(ClassLabel(names=names)), [row and [ids[name] for name in row] for row in rows]
+            feature = List(ClassLabel(names=names))
+            encoded = [None if row is None else [ids[name] for name in row] for row in rows]
         else:
-            feature, encoded = ClassLabel(names=names), [ids[row] for row in rows]
+            feature = ClassLabel(names=names)
+            encoded = [ids[row] for row in rows]
         splits[split] = splits[split].remove_columns("label").add_column("label", encoded, feature=feature)
     return splits
 
 
-def _synonyms(name: str) -> list[str]:
+def _short_name(name: str) -> str:
     """ImageNet's classes go by the first of several names, or by all, as in `tench, Tinca tinca`."""
-    return [tidied(each.replace("_", " ")).lower() for each in name.split(",")]
+    return tidy_name(name.partition(",")[0].replace("_", " ")).lower()
 
 
 def are_same_classes(first: Sequence[str], second: Sequence[str]) -> bool:
     """In the same order. In a long list a few names may be spelled otherwise, as `crane` and `crane2` are."""
-    if len(first) != len(second):
-        return False
-    ours, theirs = ([_synonyms(name)[0] for name in names] for names in (first, second))
-    differing = [(one, other) for one, other in zip(ours, theirs, strict=True) if one != other]
+    if len(first) != len(second) or len(first) < _LONG_LIST:
+        return list(first) == list(second)
+    pairs = zip(map(_short_name, first), map(_short_name, second), strict=True)
+    differing = [(one, other) for one, other in pairs if one != other]
     are_variants = all(one.startswith(other) or other.startswith(one) for one, other in differing)
-    return list(first) == list(second) or (len(first) >= _LONG_LIST > 10 * len(differing) and are_variants)
+    return are_variants and 10 * len(differing) < _LONG_LIST
+
+
+def _find_by_name(names: dict[int, str], model_names: Sequence[str]) -> dict[int, list[int]]:
+    """For each of the data's classes, the model's that have its name, in the most exact spelling that any has."""
+    spellings: list[Callable[[str], str]] = [str, tidy_name]
+    if len(model_names) >= _LONG_LIST:
+        spellings.append(_short_name)
+    matches: dict[int, list[int]] = {index: [] for index in names}
+    for spell in spellings:
+        model_ids = defaultdict(list)
+        for index, name in enumerate(model_names):
+            model_ids[spell(name)].append(index)
+        matches = {index: found or model_ids[spell(names[index])] for index, found in matches.items()}
+    return matches
 
 
 def match_classes(data_names: Sequence[str], model_names: Sequence[str], used: Iterable[int]) -> dict[int, int]:
@@ -130,19 +154,10 @@ def match_classes(data_names: Sequence[str], model_names: Sequence[str], used: I
     if are_same_classes(data_names, model_names):
         return {index: index for index in used}
     names = {index: data_names[index] for index in used}
-    known: list[dict[str, list[int]]] = [defaultdict(list) for _ in range(3)]
-    for index, name in enumerate(model_names):
-        known[0][name].append(index)
-        known[1][tidied(name)].append(index)
-        if len(model_names) >= _LONG_LIST:
-            known[2][_synonyms(name)[0]].append(index)
-    matches = {
-        index: known[0].get(name) or known[1].get(tidied(name)) or known[2].get(_synonyms(name)[0], [])
-        for index, name in names.items()
-    }
+    matches = _find_by_name(names, model_names)
     unknown = [names[index] for index, found in matches.items() if not found]
     if not unknown:
-        if twice := [names[index] for index, found in matches.items() if found[1:]]:
+        if twice := [names[index] for index, found in matches.items() if len(found) > 1]:
             raise InputError(f"the model has several classes named {twice[0]!r}; label the data with class ids instead")
         return {index: found[0] for index, found in matches.items()}
     are_ids = all(name.isdecimal() and int(name) < len(model_names) for name in names.values())

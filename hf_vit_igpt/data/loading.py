@@ -1,9 +1,9 @@
 """`load_images`: any supported source as a `DatasetDict` with standard splits and columns."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
-from itertools import chain
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -11,24 +11,28 @@ from datasets import Dataset, DatasetDict, IterableDataset, load_from_disk
 
 from ..models.errors import InputError, as_input_error
 from ..models.remote_code import is_hub_id
-from .bad_images import without_bad_images
+from .bad_images import without_bad_rows
 from .columns import standardise, without_withheld_masks
-from .evidence.folder import Folder, Options
 from .files import visible_files
+from .folders.label_columns import UNCERTAIN_CHOICES
+from .folders.refusals import format_inspect_command
 from .groups import group_column, grouped_by
 from .label_maps import read_label_map
 from .labels import encode_labels
-from .layouts import LAYOUTS, TARGETS
+from .layouts import LAYOUTS
 from .object_columns import encode_objects
 from .objects import BOX_FORMATS
-from .sources.archives import unzipped
+from .options import BOXES, COLUMN_OF_TARGET, MASKS, PAIRS, ReadOptions
+from .sources.archives import unzip
 from .sources.digits import load_digits
 from .sources.folders import read_folder
 from .sources.found import LoadedData
 from .sources.hub import read_hub, unknown_source
 from .sources.shards import SHARD_SUFFIXES, read_shards, shards_among
-from .splits import by_split_column, rename_splits, with_validation
+from .splits import by_split_column, rename_splits, split_name, with_validation
 from .streams import standardise_streams
+
+logger = logging.getLogger(__name__)
 
 Source: TypeAlias = str | os.PathLike | Dataset | IterableDataset | Mapping[str, Any]
 
@@ -39,7 +43,6 @@ def load_images(
     image_column: str | None = None,
     label_column: str | None = None,
     mask_column: str | None = None,
-    boxes: bool = True,
     box_format: str | None = None,
     pairs: bool = False,
     hold_out_classes: bool = False,
@@ -56,104 +59,187 @@ def load_images(
     label_pattern: str | None = None,
     label_separator: str | None = None,
     group_by: str | None = None,
+    image_pattern: str | None = None,
+    mask_pattern: str | None = None,
+    uncertain_as: str | None = None,
+    train_split: str | None = None,
 ) -> DatasetDict:
-    """Load a folder or zip, Parquet or WebDataset shards, a Hub id (`data_config` picks its subset) or `"digits"`.
+    """Load a folder or zip, Parquet or WebDataset shards, a Hub id or `"digits"`.
 
-    The splits are `train`, `validation` and `test`, and the columns `image` and, where they exist, `label`, `mask` or
-    `objects`. `box_format` tells how an `objects` column gives its boxes; `boxes=False` reads no boxes at all.
-    Where a folder offers several, `target` says which to read: `labels`, `masks`, `boxes`, `pairs` (a column
-    `degraded`; `pairs=True` says the same) or just `images`. `layout` overrides the choice of its layout.
-    `include` and `exclude` are globs: the images to keep, and the files to pass over. `label_pattern` is a regular
-    expression whose group finds the class in a file's name, and `label_separator` parts the labels in a table's cell.
-    A source with no validation split gives `validation_fraction` (0.1) of each class for one; or, with
-    `hold_out_classes` or queries and a gallery, that fraction of the classes whole.
-    `group_by`, a column or a regular expression on the path, keeps a patient's or a video's images on one side.
-    With `streaming`, `train` is an `IterableDataset`.
-    `skip_bad_images` decodes every file first, and warns of each that it leaves out.
-    `validation_share` is another name for `validation_fraction`. docs/data.md has the layouts.
+    The splits are `train`, `validation` and `test`. The columns are `image` and, where they exist, `label`, `mask`,
+    `objects` or `degraded`. docs/layouts.md says how a folder is read.
+
+    Args:
+        source: A path, a Hub id, `"digits"`, a dataset, or a dict of datasets by split.
+        image_column: The column of the images, where it is not found by its name.
+        label_column: That of the labels, or several columns of marks, joined by commas.
+        mask_column: That of the masks.
+        box_format: How an `objects` column gives its boxes.
+        pairs: The same as `target="pairs"`.
+        hold_out_classes: Validate on whole classes, as re-identification does.
+        data_config: The subset of a Hub dataset.
+        validation_share: Another name for `validation_fraction`.
+        split_seed: The seed of the validation split.
+        streaming: Give `train` as an `IterableDataset`.
+        skip_bad_images: Leave out, with a warning, each image whose file, mask or annotation cannot be used.
+        validation_fraction: How much of each class is held out where there is no validation split (0.1).
+        target: What to read where a folder offers several: `labels`, `masks`, `boxes`, `pairs` or just `images`.
+        layout: The name of the layout to read a folder as. Files that it does not explain are then left out.
+        include: Globs of the images to keep.
+        exclude: Globs of the files and folders to pass over.
+        label_pattern: A regular expression whose group finds the class in a file's name.
+        label_separator: What parts the labels in a table's cell, or `none`.
+        group_by: A column or a regular expression on the path, which keeps a patient's images on one side; or
+            `duplicates` or `lookalikes`. docs/splits.md has the details.
+        image_pattern: A template of the images' paths, such as `{split}/{label}/*.jpg`.
+        mask_pattern: A template of the masks' paths, such as `{split}/masks/{id}_manual.gif`.
+        uncertain_as: What a mark of -1 in a table counts as: `no`, `yes`, or `skip` to leave its image out.
+        train_split: The split to train on, for data that has none named `train`.
     """
     return find_data(**locals()).splits
 
 
 DATA_OPTIONS = tuple(load_images.__kwdefaults__ or ())
-_FOLDER_OPTIONS = ("layout", "include", "exclude", "label_pattern", "label_separator")
+_FOLDER_OPTIONS = (
+    *("layout", "include", "exclude", "image_pattern", "mask_pattern"),
+    *("label_pattern", "label_separator", "uncertain_as"),
+)
+_CHOICES = {
+    "box_format": BOX_FORMATS,
+    "layout": tuple(layout.name for layout in LAYOUTS),
+    "target": tuple(COLUMN_OF_TARGET),
+    "uncertain_as": UNCERTAIN_CHOICES,
+}
 
 
-def find_data(source: Source, *, holds_out: bool = True, **arguments: Any) -> LoadedData:
-    """`load_images`, with how the data was read. Without `holds_out`, stored data gets no validation split."""
-    given = (load_images.__kwdefaults__ or {}) | arguments
-    name = "validation_share" if given["validation_fraction"] is None else "validation_fraction"
-    fraction, seed, skip_bad = given[name], given["split_seed"], given["skip_bad_images"]
-    if not 0 <= fraction < 1:
-        raise InputError(f"{name}={fraction} must be at least 0 and under 1")
-    for name, choices in (("box_format", BOX_FORMATS), ("layout", LAYOUTS), ("target", TARGETS)):
+def _parse_options(given: dict[str, Any]) -> ReadOptions:
+    for name, choices in _CHOICES.items():
         if given[name] not in (None, *choices):
             raise InputError(f"{name}={given[name]!r} must be one of {', '.join(choices)}")
-    globs = {
-        name: [given[name]] if isinstance(given[name], str) else given[name] or () for name in ("include", "exclude")
-    }
-    given |= globs | {"target": given["target"] or ("pairs" if given["pairs"] else None)}
-    options = Options(**{field.name: given[field.name] for field in fields(Options)})
+    values = {field.name: given[field.name] for field in fields(ReadOptions)}
+    for name in ("include", "exclude"):
+        values[name] = [given[name]] if isinstance(given[name], str) else list(given[name] or ())
+    if given["pairs"] and not given["target"]:
+        values["target"] = PAIRS
+    if given["label_separator"] == "":
+        values["label_separator"] = "none"
+    return ReadOptions(**values)
 
-    found = _read(source, options, given["data_config"], given["streaming"])
-    if found.folder is None and (unused := [name for name in _FOLDER_OPTIONS if given[name]]):
-        raise InputError(f"{unused[0]} is for a folder of images, but {found.why}")
-    splits = found.splits if found.folder else rename_splits(by_split_column(found.splits))
-    columns = options.image_column, options.label_column, options.mask_column
-    if any(isinstance(split, IterableDataset) for split in splits.values()):
-        splits = {
-            name: each.to_iterable_dataset() if isinstance(each, Dataset) else each for name, each in splits.items()
-        }
-        if given["group_by"]:
-            raise InputError("a stream cannot be grouped; put its validation images in shards of their own")
-        return found._replace(splits=DatasetDict(standardise_streams(splits, columns, fraction, seed, skip_bad)))
+
+def find_data(source: Source, *, holds_out: bool = True, lists_defects: bool = False, **arguments: Any) -> LoadedData:
+    """`load_images`, with how the data was read.
+
+    Without `holds_out`, stored data gets no validation split. With `lists_defects`, an image whose annotation cannot be
+    used is no error: it is left out, and listed in the result.
+    """
+    given = (load_images.__kwdefaults__ or {}) | arguments
+    fraction_name = "validation_share" if given["validation_fraction"] is None else "validation_fraction"
+    fraction = given[fraction_name]
+    if not 0 <= fraction < 1:
+        raise InputError(f"{fraction_name}={fraction} must be at least 0 and under 1")
+    options = _parse_options(given)
+
+    found = _read(source, options, given["streaming"])
+    found = replace(found, splits=_name_splits(found, given))
+    if any(isinstance(split, IterableDataset) for split in found.splits.values()):
+        return replace(found, splits=_standardise_streams(found.splits, options, fraction, given["split_seed"]))
     if given["streaming"]:
         raise InputError("streaming is for Parquet and WebDataset shards; loose images are read one by one anyway")
-    boxes = options.boxes and options.target in (None, "boxes")
-    group_by, root = given["group_by"], str(found.folder.root.absolute()) if found.folder else None
-    is_column = group_by and any(group_column(split, group_by) for split in splits.values())
-    if is_column:  # before other columns are dropped
-        splits = {name: grouped_by(each, group_by, root, name == "train") for name, each in splits.items()}
-    splits = encode_labels(splits, are_checked=True) if found.folder else standardise(splits, *columns, boxes=boxes)
-    if group_by and not is_column:
-        splits = {name: grouped_by(each, group_by, root, name == "train") for name, each in splits.items()}
-    splits = without_withheld_masks(encode_objects(splits, given["box_format"]) if boxes else splits)
-    if skip_bad:
-        splits = {name: without_bad_images(dataset, name) for name, dataset in splits.items()}
-    return found._replace(splits=with_validation(splits, fraction * holds_out, seed, given["hold_out_classes"]))
+
+    splits = _standardise_stored(found, options)
+    if options.skip_bad_images and splits:
+        for defect in found.defects:
+            logger.warning(f"Skipped: {defect}")
+        found.defects.clear()
+        splits = without_bad_rows(splits, found.label_map)
+    elif found.defects and not (lists_defects and splits):
+        raise InputError(_describe_defects(source, options, found.defects, can_be_skipped=bool(splits)))
+    splits = with_validation(splits, fraction if holds_out else 0, given["split_seed"], options.hold_out_classes)
+    return replace(found, splits=splits)
 
 
-def _read(source: Source, options: Options, data_config: str | None, streaming: bool) -> LoadedData:
+def _name_splits(found: LoadedData, given: dict[str, Any]) -> dict[str, Any]:
+    splits = found.splits
+    if found.folder is None:
+        if unused := [name for name in _FOLDER_OPTIONS if given[name]]:
+            raise InputError(f"{unused[0]} is for a folder of images, but {found.why}")
+        splits = rename_splits(by_split_column(splits))
+    trained = None if "train" in splits else split_name(given["train_split"] or "")
+    return {"train" if name == trained else name: split for name, split in splits.items()}
+
+
+def _describe_defects(source: Source, options: ReadOptions, defects: list[str], can_be_skipped: bool) -> str:
+    message = defects[0] if len(defects) == 1 else f"{defects[0]} (the first of {len(defects):,} defects)"
+    if not can_be_skipped:
+        return message
+    message += ". To go on without such files, pass --skip_bad_images"
+    if isinstance(source, str | os.PathLike):
+        message += f":\n  {format_inspect_command(source, replace(options, skip_bad_images=True))}"
+    return message
+
+
+def _standardise_streams(splits: Mapping[str, Any], options: ReadOptions, fraction: float, seed: int) -> DatasetDict:
+    if options.group_by:
+        raise InputError("a stream cannot be grouped; put its validation images in shards of their own")
+    streams = {name: each.to_iterable_dataset() if isinstance(each, Dataset) else each for name, each in splits.items()}
+    columns = options.image_column, options.label_column, options.mask_column
+    return DatasetDict(standardise_streams(streams, columns, fraction, seed, options.skip_bad_images))
+
+
+def _standardise_stored(found: LoadedData, options: ReadOptions) -> dict[str, Dataset]:
+    """Adds to the defects of `found` those of an `objects` column."""
+    splits = found.splits
+    group_by = options.group_by
+    root = str(found.folder.root.absolute()) if found.folder else None
+    is_grouped_by_column = group_by and any(group_column(split, group_by) for split in splits.values())
+    reads_boxes = options.target in (None, BOXES)
+    if group_by and is_grouped_by_column:  # before other columns are dropped
+        splits = {name: grouped_by(split, group_by, root, name == "train") for name, split in splits.items()}
+    if found.folder:
+        splits = encode_labels(splits, are_checked=True)
+    else:
+        splits = standardise(splits, options.image_column, options.label_column, options.mask_column, boxes=reads_boxes)
+        splits = without_withheld_masks(splits)
+    if group_by and not is_grouped_by_column:
+        splits = {name: grouped_by(split, group_by, root, name == "train") for name, split in splits.items()}
+    return encode_objects(splits, options.box_format, found.defects) if reads_boxes else splits
+
+
+def _read(source: Source, options: ReadOptions, streaming: bool) -> LoadedData:
     if isinstance(source, Dataset | IterableDataset):
         source = {"train": source}
     if isinstance(source, Mapping) and all(isinstance(split, Dataset | IterableDataset) for split in source.values()):
         return LoadedData(source, "dataset", "the data is in memory")
     if not isinstance(source, str | os.PathLike):
-        raise InputError(
-            f"data is a path, a Hub id, a Dataset or a dict of them by split, not a {type(source).__name__}"
-        )
+        kind = type(source).__name__
+        raise InputError(f"data is a path, a Hub id, a Dataset or a dict of them by split, not a {kind}")
     if source == "digits" and not Path(source).exists():
         return LoadedData(load_digits(), "digits", "the digits are built in")
     with as_input_error(f"cannot read {source}", OSError):
-        path = unzipped(Path(source).expanduser())
+        path = unzip(Path(source).expanduser())
         path.exists()  # raises for a name that is too long
     if path.is_file():
         if path.suffix.lower() not in SHARD_SUFFIXES:
             raise InputError(f"{source} is not a zip, Parquet or a .tar shard; give the folder that holds the images")
         return LoadedData(read_shards([path], path.parent, streaming), "shards", f"{path.name} is a shard")
-    if not path.is_dir():
-        if not is_hub_id(source):
-            raise unknown_source(source)
-        return read_hub(str(source), data_config, streaming, with_legend=options.target in (None, "masks"))
+    if path.is_dir():
+        return _read_directory(source, path, options, streaming)
+    if not is_hub_id(source):
+        raise unknown_source(source)
+    return read_hub(str(source), options.data_config, streaming, options.target in (None, MASKS))
+
+
+def _read_directory(source: Source, path: Path, options: ReadOptions, streaming: bool) -> LoadedData:
     if any((path / name).is_file() for name in ("dataset_dict.json", "state.json")) and any(path.rglob("*.arrow")):
         with as_input_error(f"cannot read {source}", OSError, ValueError):
-            saved = _read(load_from_disk(path), options, data_config, streaming)
-        found = saved._replace(why="`datasets` saved this folder")
-    elif shards := shards_among(files := visible_files(path)):
-        found = LoadedData(read_shards(shards, path, streaming), "shards", f"the folder holds {len(shards):,} shards")
+            found = replace(_read(load_from_disk(path), options, streaming), why="`datasets` saved this folder")
     else:
-        return read_folder(Folder(path, files, options))
-    label_map = next(chain(path.glob("id2label.json"), path.glob("*/id2label.json")), None)
-    return found._replace(
-        label_map=read_label_map(label_map) if label_map and options.target in (None, "masks") else None
-    )
+        files = visible_files(path)
+        shards = shards_among(files)
+        if not shards:
+            return read_folder(source, path, files, options)
+        found = LoadedData(read_shards(shards, path, streaming), "shards", f"the folder holds {len(shards):,} shards")
+    label_maps = [*path.glob("id2label.json"), *path.glob("*/id2label.json")]
+    if label_maps and options.target in (None, MASKS):
+        return replace(found, label_map=read_label_map(label_maps[0]))
+    return found

@@ -7,8 +7,8 @@ from typing import Any
 from datasets import Dataset
 
 from ..models.errors import InputError
-from .labels import as_name
-from .objects import Annotation, object_classes, with_objects
+from .labels import tidy_name, to_name
+from .objects import Annotation, Shape, object_classes, with_objects
 
 _KEYS = {
     "box": ("bbox", "bboxes", "boxes", "box", "xyxy"),
@@ -37,34 +37,46 @@ def _as_lists(objects: Any) -> dict[str, Any]:
     return dict(objects or {})
 
 
-def _annotation(objects: Any, place: str, declared: list[str]) -> Annotation:
+def _read_annotation(objects: Any, place: str, declared: list[str]) -> Annotation:
     try:
         fields = _as_lists(objects)
     except (AttributeError, TypeError, ValueError) as error:
         raise InputError(f'{place}: objects must look like {{"bbox": [[...]], "category": [...]}}') from error
-    boxes, classes = _pick("box", fields) or [], _pick("class", fields) or []
+    boxes = _pick("box", fields) or []
+    classes = _pick("class", fields) or []
     if any(fields.values()) and not (boxes and classes):
         raise InputError(f"{place}: objects need a bbox and a category field, and have {', '.join(fields)}")
     if any(value in (None, -1) for value in classes):
         raise InputError(f"{place}: an object has no class")
-    names = [declared[value] if declared else as_name(value) for value in classes]
-    return Annotation(place, boxes, names, [*map(bool, _pick("crowd", fields) or [False] * len(names))])
+    if len(boxes) != len(classes):
+        raise InputError(f"{place}: each object needs a class and a box of four numbers")
+    names = [declared[value] if declared else tidy_name(to_name(value)) for value in classes]
+    crowds = _pick("crowd", fields) or [False] * len(names)
+    shapes = [Shape(name, box, is_crowd=bool(crowd)) for name, box, crowd in zip(names, boxes, crowds, strict=False)]
+    return Annotation(place, shapes)
 
 
-def encode_objects(splits: dict[str, Dataset], box_format: str | None) -> dict[str, Dataset]:
+def encode_objects(splits: dict[str, Dataset], box_format: str | None, defects: list[str]) -> dict[str, Dataset]:
     """Without `box_format`, a column whose format is unknown stays as it is; the detection task then asks for one."""
     holders = {name: dataset for name, dataset in splits.items() if "objects" in dataset.features}
     classes = [object_classes(dataset) for dataset in holders.values()]
-    if box_format is not None and (not holders or all(classes)):
+    are_standard = all(classes)
+    if box_format is not None and are_standard:
         raise InputError("box_format is for an objects column with a bbox field; COCO, VOC and YOLO have their own")
-    if not holders or (box_format is None and (not all(classes) or classes.count(classes[0]) == len(classes))):
+    if box_format is None and (not are_standard or all(names == classes[0] for names in classes)):
         return splits
-    annotated, declared = {}, []
+    splits = dict(splits)
+    annotated = {}
+    declared = []
     for split, dataset in holders.items():
-        declared += (names := _declared_classes(dataset))
-        rows = enumerate(dataset["objects"][:])
-        annotations = [_annotation(objects, f"row {row} of the {split} split", names) for row, objects in rows]
-        splits = splits | {split: dataset.remove_columns("objects")}
-        if any(annotation.names for annotation in annotations):  # test splits on the Hub often withhold their boxes
+        names = _declared_classes(dataset)
+        declared += names
+        cells = dataset["objects"][:]
+        annotations = [
+            _read_annotation(cell, f"row {row} of the {split} split", names) for row, cell in enumerate(cells)
+        ]
+        splits[split] = dataset.remove_columns("objects")
+        if any(annotation.shapes for annotation in annotations):  # test splits on the Hub often withhold their boxes
             annotated[split] = splits[split], annotations
-    return splits | with_objects(annotated, box_format or "xyxy", declared)
+    splits |= with_objects(annotated, box_format or "xyxy", declared, defects)
+    return {name: split for name, split in splits.items() if len(split)}

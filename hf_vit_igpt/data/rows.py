@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from datasets import Array2D, Array3D, Dataset, Image, IterableDataset
+from datasets.utils.file_utils import xopen
 
-from ..models.errors import InputError
+from ..models.errors import InputError, as_input_error
 from .labels import UNLABELLED
 
 TEACHER = "teacher_probabilities"  # a column, from `pack_probabilities`
@@ -20,7 +21,8 @@ _EVALUATION_SEED = 0
 
 def pack_probabilities(probabilities: torch.Tensor) -> bytes:
     """In 255ths, most of which are zeros and take no room."""
-    np.savez_compressed(file := io.BytesIO(), (probabilities * 255).round().byte().cpu().numpy())
+    file = io.BytesIO()
+    np.savez_compressed(file, (probabilities * 255).round().byte().cpu().numpy())
     return file.getvalue()
 
 
@@ -54,10 +56,8 @@ class Example:
     training: bool
     weight: float  # in the loss
     objects: dict[str, list] | None = None  # their labels in the model's numbering
-    degraded: Any = None  # the damaged twin of a clean image
-    soft_labels: torch.Tensor | None = (
-        None  # a teacher's probabilities; with them, the label or the mask may be missing
-    )
+    degraded: Any = None  # the damaged version of a clean image
+    soft_labels: torch.Tensor | None = None  # a teacher's probabilities; the label or the mask may then be missing
 
 
 class TrainingRow(NamedTuple):
@@ -134,12 +134,16 @@ class ObjectRows(ImageRows):
 def download_if_remote(record: Any) -> Any:
     """Hub datasets may point into an archive or a repository, which only `datasets` can open."""
     is_remote = isinstance(record, dict) and record["bytes"] is None and "://" in record["path"]
-    return Image().decode_example(record) if is_remote else record
+    if not is_remote:
+        return record
+    with as_input_error(f"cannot read {record['path']}", OSError), xopen(record["path"], "rb") as file:
+        return {"bytes": file.read(), "path": record["path"]}
 
 
 def image_names(dataset: Dataset, rows: Sequence[int]) -> list[str]:
     """Their paths, or else their row numbers."""
-    images = without_decoding(dataset.select_columns("image"))
-    batches = images.select(list(rows)).iter(256) if len(rows) else ()
-    paths = (isinstance(image, dict) and image.get("path") for batch in batches for image in batch["image"])
+    if not len(rows):
+        return []
+    batches = without_decoding(dataset.select_columns("image")).select(list(rows)).iter(256)
+    paths = [image.get("path") if isinstance(image, dict) else None for batch in batches for image in batch["image"]]
     return [path or f"row {row}" for path, row in zip(paths, rows, strict=True)]

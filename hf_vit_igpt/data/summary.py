@@ -30,24 +30,32 @@ def label_counts(dataset: Dataset) -> Counter[int]:
     return class_counts(dataset) if class_names(dataset) else Counter()
 
 
+def _describe_split(dataset: Dataset | IterableDataset) -> str:
+    names = object_classes(dataset) or class_names(dataset)
+    if isinstance(dataset, IterableDataset):
+        classes = f" in {len(names)} classes" if names else ""
+        return f"a stream of images{classes}, from {dataset.num_shards} shards"
+    text = f"{len(dataset):,} images"
+    if "mask" in dataset.features:
+        text += " with masks"
+    if "degraded" in dataset.features:
+        text += " with degraded versions"
+    if not names:
+        return text
+    counts = label_counts(dataset)
+    if object_classes(dataset):
+        text += f" with {counts.total():,} boxes"
+    shown = [f"{name}: {counts[index]}" for index, name in enumerate(names) if counts[index]]
+    if len(shown) > _CLASSES_SHOWN:
+        shown = [*shown[:_CLASSES_SHOWN], "..."]
+    if UNLABELLED in counts:
+        shown.append(f"no label: {counts[UNLABELLED]}")
+    kind = "classes, multi-label" if is_multi_label(dataset) else "classes"
+    return f"{text} in {len(counts.keys() - {UNLABELLED})} {kind} ({', '.join(shown)})"
+
+
 def describe(splits: DatasetDict) -> str:
-    lines = []
-    for split, dataset in splits.items():
-        if isinstance(dataset, IterableDataset):
-            classes = f" in {len(names)} classes" if (names := class_names(dataset)) else ""
-            lines.append(f"{split}: a stream of images{classes}, from {dataset.num_shards} shards")
-            continue
-        line = f"{split}: {len(dataset):,} images" + (" with masks" if "mask" in dataset.features else "")
-        line += " with degraded twins" * ("degraded" in dataset.features)
-        if names := object_classes(dataset) or class_names(dataset):
-            counts = label_counts(dataset)
-            line += f" with {counts.total():,} boxes" if object_classes(dataset) else ""
-            shown = [f"{name}: {counts[index]}" for index, name in enumerate(names) if counts[index]]
-            shown = shown[:_CLASSES_SHOWN] + ["..."] * (len(shown) > _CLASSES_SHOWN)
-            shown += [f"no label: {counts[UNLABELLED]}"] * (UNLABELLED in counts)
-            line += f" in {len(counts.keys() - {UNLABELLED})} classes ({', '.join(shown)})"
-        lines.append(line)
-    return "\n".join(lines)
+    return "\n".join(f"{name}: {_describe_split(split)}" for name, split in splits.items())
 
 
 def classes_never_trained(splits: DatasetDict) -> list[str]:
@@ -71,4 +79,5 @@ def image_shape(dataset: Dataset) -> tuple[tuple[int, int] | None, int]:
     """The size that a sample of the images shares, if it does, and the most channels that one has."""
     shapes = {tuple(read_image(image).shape) for image in islice(shuffled_images(dataset), _IMAGES_INSPECTED)}
     sizes = {(height, width) for _, height, width in shapes}
-    return sizes.pop() if len(sizes) == 1 else None, max(channels for channels, _, _ in shapes)
+    shared_size = sizes.pop() if len(sizes) == 1 else None
+    return shared_size, max(channels for channels, _, _ in shapes)

@@ -36,6 +36,8 @@ _CHOICE_OPTIONS = (
     "save_strategy",
     "segmentation_head",
     "target",
+    "train_split",
+    "uncertain_as",
 )
 # Options whose text is meant to be public: two that fill in the card, and the subset of a dataset on the Hub.
 _PUBLIC_TEXT_OPTIONS = ("dataset_name", "license", "data_config")

@@ -41,13 +41,14 @@ _LAYOUT_OPTIONS = (
     "mask_pattern",
     "label_pattern",
     "label_separator",
+    "uncertain_as",
     "image_column",
     "label_column",
     "mask_column",
     "box_format",
 )
 # Data options that choose a part of one dataset.
-_SELECTION_OPTIONS = ("include", "exclude", "data_config")
+_SELECTION_OPTIONS = ("include", "exclude", "data_config", "train_split")
 
 
 @dataclass(frozen=True, kw_only=True)

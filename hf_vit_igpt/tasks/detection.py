@@ -39,23 +39,30 @@ from .base.training import Duration, TaskDefaults, TaskTraining
 logger = logging.getLogger(__name__)
 
 
-def _classes(dataset: Dataset) -> list[str]:
+def _get_classes(dataset: Dataset) -> list[str]:
     if isinstance(dataset, IterableDataset):
         raise InputError("streaming does not apply to the detection task")
     if "objects" not in dataset.features:
         raise InputError(
             "the images have no boxes: give COCO, VOC, YOLO or a labelling tool's files, or an objects column"
         )
-    if (names := object_classes(dataset)) is None:
+    names = object_classes(dataset)
+    if names is None:
         raise InputError(
             f"an objects column does not say how it gives boxes; set box_format to {', '.join(BOX_FORMATS)}"
         )
     return names
 
 
-def _padded(rows: list[Tensor]) -> Tensor:
+def _pad_rows(rows: list[Tensor]) -> Tensor:
     """At least one row each, since a tensor with an empty axis upsets Trainer's gathering."""
     return pad_sequence([*rows, rows[0].new_zeros(1, rows[0].shape[1])], True, IGNORED)[:-1]
+
+
+def _box_scale(pixels: Tensor) -> Tensor:
+    """What turns an xyxy box in fractions of the image into one in pixels."""
+    height, width = pixels.shape[-2:]
+    return torch.tensor([width, height, width, height])
 
 
 class DetectionData(TaskData):
@@ -67,7 +74,7 @@ class DetectionData(TaskData):
     def config_for(
         cls, data: DatasetDict, label_map: LabelMap | None, overrides: dict[str, Any], start: VisionConfig | None
     ) -> dict[str, Any]:
-        names = _classes(data["train"])
+        names = _get_classes(data["train"])
         warn_of_untrained_classes(data)
         # The published checkpoints have this loss off, though they were trained with it.
         auxiliary = overrides.get("auxiliary_loss", True)
@@ -77,7 +84,7 @@ class DetectionData(TaskData):
         return "objects" in dataset.features and any(False in objects["crowd"] for objects in dataset["objects"][:])
 
     def rows(self, dataset: Dataset) -> ImageRows:
-        ids = model_ids(_classes(dataset), self.config, sorted(object_counts(dataset)))
+        ids = model_ids(_get_classes(dataset), self.config, sorted(object_counts(dataset)))
         most = max(objects["crowd"].count(False) for objects in dataset["objects"][:])
         if most > self.config.num_queries:
             logger.warning(
@@ -86,21 +93,25 @@ class DetectionData(TaskData):
         return ObjectRows(dataset, ids)
 
     def collate(self, examples: Sequence[Example]) -> Batch:
-        frames, labels, references = [], [], []
+        images, labels, references = [], [], []
         for example in examples:
-            pixels, objects = self.processor.read(example.image), example.objects or {}
-            boxes = torch.tensor(objects["xyxy"]).view(-1, 4) / torch.tensor(pixels.shape[:0:-1]).repeat(2)
-            classes, crowds = torch.tensor(objects["label"]), torch.tensor(objects["crowd"], dtype=torch.bool)
-            references.append(torch.column_stack([classes, boxes, crowds]))
+            pixels = self.processor.read(example.image)
+            objects = example.objects or {}
+            boxes = torch.tensor(objects["xyxy"]).view(-1, 4) / _box_scale(pixels)  # (objects, 4), from 0 to 1
+            classes = torch.tensor(objects["label"])
+            is_crowd = torch.tensor(objects["crowd"], dtype=torch.bool)
+            references.append(torch.column_stack([classes, boxes, is_crowd]))
             if example.training:
                 with seeded(example.seed):
-                    frame, boxes, shows = self.augmenter.with_boxes(pixels, boxes)
+                    image, boxes, is_visible = self.augmenter.with_boxes(pixels, boxes)
             else:
-                frame, shows = self.processor.resize_and_crop(pixels), torch.ones_like(crowds)
-            frames.append(frame)
-            labels.append(torch.column_stack([classes, box_convert(boxes, "xyxy", "cxcywh")])[shows & ~crowds])
-        batch = {**self.processor.encode(frames), "labels": _padded(labels)}
-        return batch if examples[0].training else batch | {REFERENCES: _padded(references)}
+                image = self.processor.resize_and_crop(pixels)
+                is_visible = torch.ones_like(is_crowd)
+            images.append(image)
+            targets = torch.column_stack([classes, box_convert(boxes, "xyxy", "cxcywh")])  # (objects, 5)
+            labels.append(targets[is_visible & ~is_crowd])
+        batch = {**self.processor.encode(images), "labels": _pad_rows(labels)}
+        return batch if examples[0].training else batch | {REFERENCES: _pad_rows(references)}
 
 
 class DetectionTraining(TaskTraining):
@@ -155,7 +166,7 @@ class DetectionInference(TaskInference):
     def summarise(self, logits: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         found = self.processor.post_process_object_detection({"logits": logits[0], "pred_boxes": logits[1]}, -1)
         rows = [torch.column_stack([each["labels"], each["boxes"], each["scores"]]) for each in found]
-        return _padded(rows), batch[REFERENCES]
+        return _pad_rows(rows), batch[REFERENCES]
 
     def choices(self) -> dict[str, list[str]]:
         return {"label": self.config.class_names}
@@ -164,12 +175,14 @@ class DetectionInference(TaskInference):
         return super().export_facts() | {"output_kind": "boxes"}
 
     def predict(self, model: Model, images: Sequence[Decoded], **options: Any) -> list[Detection]:
-        outputs, names, results = model(**self.inputs(model, images)), self.config.class_names, []
+        outputs = model(**self.inputs(model, images))
+        names = self.config.class_names
+        results = []
         found = self.processor.post_process_object_detection(outputs, options["threshold"])
         for image, objects in zip(images, found, strict=True):
             order = objects["scores"].argsort(descending=True, stable=True)
             boxes, labels, scores = (objects[key][order].cpu() for key in ("boxes", "labels", "scores"))
-            boxes = boxes.double().clamp(0, 1) * torch.tensor(image.pixels.shape[:0:-1]).repeat(2)
+            boxes = boxes.double().clamp(0, 1) * _box_scale(image.pixels)
             results.append(Detection(boxes.numpy(), [names[label] for label in labels], scores.numpy(), names))
         return results
 

@@ -1,14 +1,14 @@
 """The `segmentation` task: a class for every pixel."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
-from datasets import Dataset, DatasetDict, IterableDataset
+from datasets import Dataset, DatasetDict
 from PIL import Image
 from torch import Tensor
 
@@ -16,22 +16,16 @@ from ..data.augmentation import Augmentation
 from ..data.decoding import Decoded
 from ..data.label_maps import LabelMap
 from ..data.labels import format_list
-from ..data.mask_values import (
-    BLACK_AND_WHITE,
-    UNUSED,
-    MaskEncoding,
-    are_ids,
-    class_ids,
-    coding_for,
-    collect_mask_statistics,
-)
-from ..data.rows import TEACHER, Example, ImageRows, download_if_remote, seeded, without_decoding
+from ..data.mask_encoding import MaskEncoding, MaskStatistics, find_mask_encoding, iterate_masks, summarize_masks
+from ..data.masks import BLACK_AND_WHITE, UNLABELLED_ID, UNUSED, are_ids, check_mask_size, name_mask, read_class_ids
+from ..data.rows import TEACHER, Example, ImageRows, seeded
 from ..hub.model_card import pipeline_usage
 from ..metrics.base import LocalMetric
 from ..metrics.segmentation import MeanIoU, class_areas
 from ..models.base_config import VisionConfig
 from ..models.base_processor import VisionImageProcessor, resize_mask
 from ..models.errors import InputError
+from ..models.losses import IGNORED
 from ..models.vit_segmentation import PatchViTForSemanticSegmentation
 from ..plots.masks import class_colors, mask_image, overlay, tint_by_class
 from .base.data import REFERENCES, Batch, TaskData
@@ -44,47 +38,24 @@ from .base.training import Duration, TaskDefaults, TaskTraining
 logger = logging.getLogger(__name__)
 
 _NO_MASKS = "the images have no masks: put images/ and masks/ folders side by side, or name the column with mask_column"
-UNLABELLED_ID = 255
-_MASKS_CHECKED = 50
-_MASKS_OF_A_STREAM = 1000  # an id that only later masks hold is refused when it comes
-
-
-def _masks(dataset: Dataset, most: int | None = None) -> Iterator[Any]:
-    rows = without_decoding(dataset.select_columns("mask"))
-    if isinstance(rows, IterableDataset):
-        rows = rows.shuffle(0).take(most or _MASKS_OF_A_STREAM)
-    elif most:
-        rows = rows.select(range(0, len(rows), 1 + len(rows) // most))
-    return (
-        download_if_remote(row["mask"]) for row in rows if row["mask"] is not None or TEACHER not in dataset.features
-    )
-
-
-def find_mask_encoding(
-    data: DatasetDict, label_map: LabelMap | None, ignored: int = UNLABELLED_ID, skips_bad: bool = False
-) -> MaskEncoding:
-    splits = [split for split in data.values() if "mask" in split.features]
-    return coding_for(collect_mask_statistics(chain.from_iterable(map(_masks, splits)), skips_bad), label_map, ignored)
-
-
-def _name(mask: Any) -> str:
-    return (mask.get("path") if isinstance(mask, dict) else None) or "a mask"
-
-
-def check_mask_size(mask: Any, ids: Tensor, size: Sequence[int]) -> None:
-    if ids.shape != tuple(size):
-        cause = ": it was drawn before the image's EXIF rotation, so turn it as the image is shown"
-        is_turned = ids.shape[::-1] == tuple(size)
-        raise InputError(
-            f"{_name(mask)} has the size {tuple(ids.shape)}, but its image has {tuple(size)}{cause * is_turned}"
-        )
+_MASKS_CHECKED_FIRST = 50
 
 
 def _without_crop(processor: VisionImageProcessor) -> VisionImageProcessor:
     """A mask must cover the whole image. Changed in place, so that the saved processor agrees."""
     if processor.do_center_crop:
-        processor.size, processor.do_resize, processor.do_center_crop = processor.crop_size, True, False
+        processor.size = processor.crop_size
+        processor.do_resize = True
+        processor.do_center_crop = False
     return processor
+
+
+def _are_black_and_white(dataset: Dataset) -> bool:
+    """A few masks are enough to rule it out."""
+    first = MaskStatistics(summarize_masks(islice(iterate_masks(dataset), _MASKS_CHECKED_FIRST)))
+    if first.values.counts.keys() - {0} and not first.is_black_and_white:
+        return False
+    return MaskStatistics(summarize_masks(iterate_masks(dataset), len(dataset))).is_black_and_white
 
 
 class SegmentationData(TaskData):
@@ -102,24 +73,30 @@ class SegmentationData(TaskData):
     ) -> dict[str, Any]:
         if "mask" not in data["train"].features:
             raise InputError(_NO_MASKS)
-        ignored = overrides.get(
-            "semantic_loss_ignore_index", getattr(start, "semantic_loss_ignore_index", UNLABELLED_ID)
-        )
-        given, values = overrides.get("id2label"), overrides.get("mask_values")
-        if given and not (values or (label_map and any(key.startswith("#") for key in label_map.names))):
-            label_map = LabelMap("class_names", {str(index): name for index, name in given.items()}, is_sure=True)
-        names, values = (values, values) if values else find_mask_encoding(data, label_map, ignored)
-        if values and not are_ids(values):
-            if given and len(given) != len(names):
-                raise InputError(f"class_names has {len(given)} names, but the masks have {format_list(values)}")
-            names = list(given.values()) if given else names
-            meanings = ", ".join(f"{value} is {name}" for value, name in zip(values, names, strict=True))
-            logger.warning(f"In the masks, {meanings}.")
-        return {"id2label": dict(enumerate(names)), "mask_values": values}
+        ignored = getattr(start, "semantic_loss_ignore_index", UNLABELLED_ID)
+        ignored = overrides.get("semantic_loss_ignore_index", ignored)
+        given_names = overrides.get("id2label")
+        if given_names and (label_map is None or all(key.isdecimal() for key in label_map.names)):
+            label_map = LabelMap("class_names", {str(index): name for index, name in given_names.items()}, is_sure=True)
+        if values := overrides.get("mask_values"):
+            encoding = MaskEncoding(names=values, values=values)
+        else:
+            encoding = find_mask_encoding(data, label_map, ignored)
+        if given_names and not are_ids(encoding.values):
+            if len(given_names) != len(encoding.names):
+                found = format_list(encoding.values or ())
+                raise InputError(f"class_names has {len(given_names)} names, but the masks have {found}")
+            encoding = MaskEncoding(names=list(given_names.values()), values=encoding.values)
+        if meanings := encoding.meanings():
+            logger.warning(f"In the masks, {', '.join(f'{value} is {name}' for name, value in meanings.items())}.")
+        fields: dict[str, Any] = {"id2label": dict(enumerate(encoding.names)), "mask_values": encoding.values}
+        if ignored == UNLABELLED_ID < len(encoding.names) and (encoding.values or encoding.names)[ignored] != UNUSED:
+            fields["semantic_loss_ignore_index"] = IGNORED  # 255 is a class, so no pixel is unlabelled
+        return fields
 
     def check_label_map(self, label_map: LabelMap) -> None:
         values = self.config.mask_values or map(str, range(self.config.num_labels))
-        label_map = label_map.from_zero(self.config.num_labels - 1)
+        label_map = label_map.with_background(self.config.num_labels - 1)
         for index, (value, name) in enumerate(zip(values, self.config.class_names, strict=False)):
             if name not in (label_map.names.get(value, name), value, f"LABEL_{index}"):
                 raise InputError(
@@ -140,19 +117,19 @@ class SegmentationData(TaskData):
             )
         config = self.config
         may_be_white = config.mask_values is None and config.num_labels == 2 and isinstance(dataset, Dataset)
-        if may_be_white and all(
-            collect_mask_statistics(_masks(dataset, most)).is_black_and_white for most in (_MASKS_CHECKED, None)
-        ):
+        if may_be_white and _are_black_and_white(dataset):
             logger.warning(f"The masks are black and white, so white is read as {config.class_names[1]!r}.")
             config.mask_values = BLACK_AND_WHITE
         return ImageRows(dataset)
 
-    def _ids(self, mask: Any) -> Tensor:
-        return class_ids(mask, self.config.mask_values, self.config.semantic_loss_ignore_index)
+    def _read_ids(self, mask: Any) -> Tensor:
+        return read_class_ids(
+            mask, self.config.mask_values, self.config.num_labels, self.config.semantic_loss_ignore_index
+        )
 
     def class_frequencies(self, rows: ImageRows) -> Tensor:
         count = self.config.num_labels
-        masks = map(self._ids, _masks(rows.source))
+        masks = map(self._read_ids, iterate_masks(rows.source))
         areas = torch.stack([ids[(ids >= 0) & (ids < count)].bincount(minlength=count) for ids in masks]).sum(0)
         return areas / areas.sum()
 
@@ -160,44 +137,39 @@ class SegmentationData(TaskData):
         pixels = self.processor.read(example.image)
         if example.mask is None and example.soft_labels is not None:
             return pixels, torch.full(pixels.shape[-2:], self.config.semantic_loss_ignore_index)
-        mask = self._ids(example.mask)
-        check_mask_size(example.mask, mask, pixels.shape[-2:])
-        stray = (mask != self.config.semantic_loss_ignore_index) & ((mask < 0) | (mask >= self.config.num_labels))
-        if stray.any():
-            raise InputError(
-                f"{_name(example.mask)} holds the id {int(mask[stray][0])}; "
-                f"the model has {self.config.num_labels} classes"
-            )
+        mask = self._read_ids(example.mask)
+        check_mask_size(name_mask(example.mask), mask.shape, pixels.shape[-2:])
         return pixels, mask
 
-    def _soft_labels(self, pixels: Tensor, probabilities: Tensor, seed: int) -> Tensor:
-        """The teacher's map under this image's crop and flips, which move a mask of the map's own places."""
-        places = torch.arange(probabilities[0].numel()).view_as(probabilities[0])
+    def _augment_soft_labels(self, pixels: Tensor, probabilities: Tensor, seed: int) -> Tensor:
+        """Crop and flip the teacher's map as the image is, by augmenting a mask that holds the map's own indices."""
+        indices = torch.arange(probabilities[0].numel()).view_as(probabilities[0])  # (map height, map width)
+        index_mask = resize_mask(indices, (pixels.shape[1], pixels.shape[2]))
         with seeded(seed):
-            return probabilities.flatten(1)[
-                :, self.augmenter(pixels, resize_mask(places, (pixels.shape[1], pixels.shape[2])))[1]
-            ]
+            _, augmented = self.augmenter(pixels, index_mask)
+        return probabilities.flatten(1)[:, augmented]  # (classes, height, width)
 
     def collate(self, examples: Sequence[Example]) -> Batch:
-        frames, labels, whole_masks, soft_labels = [], [], [], []
+        images, labels, whole_masks, soft_labels = [], [], [], []
         for example in examples:
             pixels, mask = self._read(example)
             if example.training:
                 with seeded(example.seed):
-                    frame, label = self.augmenter(pixels, mask)
+                    image, label = self.augmenter(pixels, mask)
                 if example.soft_labels is not None:
-                    soft_labels.append(self._soft_labels(pixels, example.soft_labels, example.seed))
+                    soft_labels.append(self._augment_soft_labels(pixels, example.soft_labels, example.seed))
             else:
-                frame, label = self.processor.resize_and_crop(pixels), self.processor.resize_and_crop_mask(mask)
+                image = self.processor.resize_and_crop(pixels)
+                label = self.processor.resize_and_crop_mask(mask)
                 whole_masks.append(mask)
-            frames.append(self.config.resize_to_patches(frame))
+            images.append(self.config.resize_to_patches(image))
             labels.append(label)
-        batch = {**self.processor.encode(frames), "labels": torch.stack(labels)}  # type: ignore[arg-type]
-        return (
-            batch
-            | ({REFERENCES: whole_masks} if whole_masks else {})
-            | ({TEACHER: torch.stack(soft_labels)} if soft_labels else {})
-        )
+        batch: Batch = {**self.processor.encode(images), "labels": torch.stack(labels)}  # type: ignore[arg-type]
+        if whole_masks:
+            batch[REFERENCES] = whole_masks
+        if soft_labels:
+            batch[TEACHER] = torch.stack(soft_labels)
+        return batch
 
 
 class SegmentationTraining(TaskTraining):
@@ -257,7 +229,8 @@ class SegmentationInference(TaskInference):
         return MeanIoU(self.config.class_names, unused)
 
     def summarise(self, logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        masks, config = batch[REFERENCES], self.config
+        masks = batch[REFERENCES]
+        config = self.config
         predicted = self.processor.post_process_semantic_segmentation(
             {"logits": logits}, [mask.shape for mask in masks]
         )
@@ -274,7 +247,8 @@ class SegmentationInference(TaskInference):
         return super().export_facts() | {"output_kind": "mask", "colors": class_colors(self.config.num_labels).tolist()}
 
     def predict(self, model: Model, images: Sequence[Decoded], **options: Any) -> list[Segmentation]:
-        sizes, names = [image.pixels.shape[-2:] for image in images], self.config.class_names
+        sizes = [image.pixels.shape[-2:] for image in images]
+        names = self.config.class_names
         masks = self.processor.post_process_semantic_segmentation(model(**self.inputs(model, images)), sizes)
         return [Segmentation(mask.cpu().numpy().astype(np.min_scalar_type(len(names))), names) for mask in masks]
 

@@ -1,9 +1,11 @@
+import json
 import re
 import shlex
 from pathlib import Path
 
+import pytest
 from PIL import ImageEnhance
-from trees import bands, each, scene, write
+from trees import bands, each, lines, scene, voc_xml, write
 
 from hf_vit_igpt import inspect_data
 
@@ -26,7 +28,7 @@ def names(groups):
 
 
 def test_what_is_found_and_the_command_that_it_advises(cli):
-    found = cli("inspect", flawed()).result
+    found = cli("inspect", flawed(), fails=True).result
     assert found == inspect_data("data").to_dict()
     assert (found["layout"], found["task"], found["splits"]) == ("folders", "classification", {"train": 10, "test": 3})
     assert found["classes"] == {"oak": 8, HOSTILE: 5}
@@ -35,7 +37,6 @@ def test_what_is_found_and_the_command_that_it_advises(cli):
     assert (names(found["leaks"]), found["leaks"][0]["exact"]) == ([["2.png", "small.jpg"]], False)
     assert (names(found["label_conflicts"]), found["label_conflicts"][0]["exact"]) == ([["1.png", "oak.png"]], True)
     assert ["cut.png" in error for error in found["unreadable"]] == [True]
-    assert len(found["warnings"]) == 3
     log = cli(*shlex.split(found["command"])[1:], *SMALL).log
     assert "Read as folders" in log
     assert re.search(r"leak across splits.*small\.jpg \(test\)", log)
@@ -56,3 +57,67 @@ def test_masks_are_counted_and_other_tasks_are_named():
     boxed, masked = inspect_data("data", report_dir="a"), inspect_data("data", task="segmentation", report_dir="b")
     assert (boxed.task, boxed.other_tasks, boxed.classes) == ("detection", ["segmentation"], {"0": 4})
     assert (masked.classes, masked.mask_values["foreground"]) == ({"background": 4, "foreground": 3}, "128-255")
+
+
+DEFECTIVE = {
+    "segmentation": (
+        each("images/{}.png", range(8))
+        | each("masks/{}.png", range(7), bands(0, 1))
+        | {
+            "id2label.json": {0: "ground", 1: "crack"},
+            "masks/3.png": bands(77),
+            "masks/5.png": bands(0).resize((8, 8)),
+        },
+        ["3.png", "5.png", "7.png"],
+    ),
+    "detection": (
+        each("{}.png", range(8))
+        | each("{}.xml", range(7), voc_xml())
+        | {"3.xml": "<annotation><obj", "5.xml": voc_xml().replace(">9<", ">0<"), "9.xml": voc_xml()},
+        ["3.xml", "5.xml", "7.png", "9.xml"],
+    ),
+    "classification": (
+        each("{}.png", range(8))
+        | {"labels.csv": "file,label\n0.png,\n9.png,a\n" + lines("{}.png,{}", zip(range(2, 8), "ababab", strict=True))},
+        ["line 2", "9.png", "1.png"],
+    ),
+}
+
+
+@pytest.mark.parametrize("task", DEFECTIVE)
+def test_every_defect_is_listed_and_the_advised_command_trains_without_them(cli, task):
+    files, expected = DEFECTIVE[task]
+    found = cli("inspect", write(files), "--report_dir", "report", fails=True).result
+    page = Path("report/inspection.html").read_text()
+    assert (found["task"], len(found["defects"])) == (task, len(expected))
+    assert all(name in json.dumps(found["defects"]) and name in page for name in expected)
+    cli(
+        *shlex.split(found["command"])[1:],
+        *(("--model", "detr-nano", "--max_steps", 1) if task == "detection" else SMALL),
+    )
+
+
+def test_multi_label_data_is_called_so():
+    write(each("{}.png", range(2)) | {"metadata.csv": "file_name,label\n0.png,a|b\n1.png,b"})
+    found = inspect_data("data")
+    assert found.is_multi_label
+    assert "multi-label" in repr(found)
+
+
+@pytest.mark.parametrize(
+    ("files", "fitting"),
+    [
+        (each("train/good/{}.png") | each("test/good/{}.png") | each("test/bad/{}.png"), "anomaly"),
+        (each("{}.png", range(12)) | {"a.csv": lines("{0}.png,3{0}", range(12), "file,label")}, "regression"),
+    ],
+)
+def test_data_that_no_classifier_can_learn_gets_no_such_command(files, fitting):
+    asked = inspect_data(write(files), task="classification")
+    assert fitting in asked.error
+    assert asked.command == inspect_data("data").command
+    assert asked.command.startswith("hf-vit-igpt train next-pixel ")
+
+
+def test_data_with_no_train_split_gets_a_command_that_runs(cli):
+    found = inspect_data(write(each("val/a/{}.png") | each("val/b/{}.png")))
+    cli(*shlex.split(found.command)[1:], *SMALL)

@@ -118,11 +118,11 @@ def test_a_columns_format_is_never_guessed(cli):
 
 def test_crowds_are_marked_and_boxes_with_no_area_left_out(caplog):
     def change(content):
-        content["annotations"][0]["iscrowd"] = 1
-        content["annotations"][2]["bbox"] = [3, 3, 0, 5]
+        content["annotations"][1]["iscrowd"] = 1
+        content["annotations"][0]["bbox"] = [3, 3, 0, 5]
 
     write_coco(change=change)
-    assert [row["crowd"] for row in load_whole("data")["train"]["objects"]] == [[True, False], [], []]
+    assert [row["crowd"] for row in load_whole("data")["train"]["objects"]] == [[True], [], [False]]
     assert "no area" in caplog.text
 
 
@@ -134,6 +134,7 @@ def test_crowds_are_marked_and_boxes_with_no_area_left_out(caplog):
         (lambda content: content["annotations"][0].update(bbox=[9, 9, -3, 2]), "negative width"),
         (lambda content: content["images"][0].update(width=80, height=40), "at another size"),
         (lambda content: content["images"][0].update(file_name="lost.png"), "lost.png"),
+        (lambda content: content["categories"][0].update(name=None), "class without a name"),
         (lambda content: content.pop("categories"), "categories"),
     ],
 )
@@ -176,7 +177,7 @@ def test_a_yolo_line_of_no_known_shape_is_refused_with_its_line():
 def test_a_coco_file_that_was_cut_short_is_not_passed_over(tmp_path, name, left):
     save_image(tmp_path / "a.png")
     (tmp_path / name).write_text(left)
-    with pytest.raises(ValueError, match=f"{name} is not valid COCO JSON"):
+    with pytest.raises(ValueError, match=f"{name}, line 1: not valid JSON"):
         load_whole(tmp_path)
 
 
@@ -235,8 +236,9 @@ TREES = {
         {"JPEGImages/1.jpg": ("train", "cat")},
     ),
     "VOC in subfolders": (
-        {"JPEGImages/x/1.jpg": None, "JPEGImages/y/1.jpg": None, "Annotations/y/1.xml": VOC_BOX},
-        {"JPEGImages/y/1.jpg": ("train", "cat")},
+        {"JPEGImages/x/1.jpg": None, "JPEGImages/y/1.jpg": None}
+        | {"Annotations/x/1.xml": VOC_BOX.replace("cat", "dog"), "Annotations/y/1.xml": VOC_BOX},
+        {"JPEGImages/x/1.jpg": ("train", "dog"), "JPEGImages/y/1.jpg": ("train", "cat")},
     ),
     "one split of COCO": (
         {
@@ -259,7 +261,14 @@ def test_folders_as_tools_leave_them(tmp_path, name):
 @pytest.mark.parametrize(
     ("files", "cause"),
     [
-        (YOLO_PAIR | {"data.yaml": "names: [cat]", "coco.yaml": "names: [person]"}, "name the classes differently"),
+        (
+            YOLO_PAIR | {"data.yaml": "names: [cat]", "coco.yaml": "names: [person]"},
+            "0 is 'person' in one and 'cat' in the other",
+        ),
+        (YOLO_PAIR | {"data.yaml": "names: [cat]", "labels/classes.txt": "dog"}, "number the classes differently"),
+        (YOLO_PAIR | {"data.yaml": "names: [cat, null]"}, "class without a name"),
+        ({"a.png": None, "b.png": None, "a.xml": VOC_BOX, "b.xml": ""}, r"b\.xml is not valid XML"),
+        ({"a.png": None, "b.png": None, "a.xml": VOC_BOX}, r"b\.png has no annotation"),
         ({"train/1.xml": VOC_BOX, "test/1.png": None}, "no image in its split"),
         ({"a.png": None, "train.json": coco_of("b.png")}, "none of the images"),
     ],

@@ -1,13 +1,12 @@
 """Labels and splits as downloads have them: in tables, lists, file names and folders."""
 
 import re
-import zipfile
 from collections import Counter
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from trees import PHOTO, advised, bands, each, lines, read, scene, write
+from trees import PHOTO, advised, bands, commands_in, each, lines, read, write
 
 from hf_vit_igpt import InputError, load_images
 from hf_vit_igpt.data.labels import match_classes
@@ -39,7 +38,6 @@ def counts(**options):
         ("survey.csv", lines("t{},{}", KINDS, "filename,tree_id")),
         ("survey.csv", lines("t{}.jpg,1,2,8,9,{}", KINDS)),
         ("survey.txt", "4\noak elm\nt0.jpg 1 -1\nt1.jpg -1 1\nt2.jpg 1 -1\nt3.jpg -1 1"),
-        ("survey.json", {key: {str(at): row[key] for at, row in enumerate(RECORDS)} for key in RECORDS[0]}),
         ("survey.json", RECORDS),
         ("survey.json", {f"t{index}.jpg": kind for index, kind in KINDS}),
         ("survey.txt", lines("images/t{}.jpg {}", KINDS, "# made in May")),
@@ -57,7 +55,7 @@ def test_a_parquet_table_and_its_other_columns():
     assert load_images("data", validation_fraction=0)["train"]["Plot ID"][:] == ["7"] * 4
 
 
-@pytest.mark.parametrize("mark", ["|", ";", " "])
+@pytest.mark.parametrize("mark", ["|", ";"])
 def test_several_labels_in_a_cell(mark):
     cells = enumerate(["rust", f"rust{mark}scab", "scab", "sound"])
     write(FLAT | {"leaves.csv": lines("t{},{}", cells, "id,finding")})
@@ -65,10 +63,63 @@ def test_several_labels_in_a_cell(mark):
     assert read(label_separator="")["train"]["images/t1.jpg"] == f"rust{mark}scab"
 
 
-def test_names_with_commas_and_spaces_are_one_label():
-    names = ["tench, Tinca tinca", "apple", "apple pie", "cherry pie"]
-    write(FLAT | {"a.csv": lines('t{},"{}"', enumerate(names), "id,label")})
+@pytest.mark.parametrize("mark", [" ", ","])
+def test_a_mark_that_names_have_too_parts_labels_only_if_the_user_says_so(mark):
+    cells = enumerate(["rust", f"rust{mark}scab", "scab", "sound"])
+    write(FLAT | {"leaves.csv": lines('t{},"{}"', cells, "id,finding")})
+    with pytest.raises(InputError, match="one label or several") as caught:
+        read()
+    assert read(**advised(caught.value, "--label_separator"))["train"]["images/t1.jpg"] == ["rust", "scab"]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["tench, Tinca tinca", "apple", "apple pie", "cherry pie"],
+        ["ace of clubs", "ace of hearts", "two of clubs", "two of hearts"],
+    ],
+)
+def test_names_with_commas_and_spaces_are_one_label(names):
+    write(FLAT | {"a.csv": lines('t{},"{}"', enumerate(names), "id,labels")})
     assert list(read()["train"].values()) == names
+
+
+@pytest.mark.parametrize(
+    ("policy", "expected"),
+    [("no", [["rust"], ["scab"], ["rust", "scab"], []]), ("yes", [["rust"], *[["rust", "scab"]] * 2, []])],
+)
+def test_an_uncertain_mark_counts_as_the_user_says(policy, expected):
+    write(FLAT | {"a.csv": "id,rust,scab\nt0,1,\nt1,-1,1\nt2,1,1\nt3,0,0"})
+    with pytest.raises(InputError, match="holds -1"):
+        read()
+    assert list(read(uncertain_as=policy)["train"].values()) == expected
+
+
+@pytest.mark.parametrize("options", [{}, {"label_column": "grams"}])
+def test_a_measurement_is_no_class_and_no_command_is_for_a_task_that_does_not_exist(options):
+    write(FLAT | {"a.csv": lines("t{0},1{0}.5", header="id,grams")})
+    with pytest.raises(InputError, match="regression") as caught:
+        read(target="labels", **options)
+    assert [command[-1] for command in commands_in(caught.value)] in (["next-pixel"], ["regression"])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("labels.csv", ""),
+        ("labels.csv", "id,label\n"),
+        ("labels.csv", "id,label\nt0,oak\nt1,elm\nt2"),
+        ("labels.json", '[{"id": "t0", "label": "oak"}, {"id"'),
+        ("labels.jsonl", ""),
+        ("annotations.xml", ""),
+        ("test.txt", ""),
+    ],
+)
+def test_a_file_that_is_empty_or_cut_short_is_named(name, content):
+    write(CLASS_FOLDERS | {name: content})
+    with pytest.raises(InputError, match=f"^data/{name}") as caught:
+        read()
+    assert read(**advised(caught.value, "--exclude")) == BY_FOLDER
 
 
 TREES = {
@@ -114,7 +165,7 @@ TREES = {
     ),
     "class numbers, named by the files": (
         each("images/red oak_{}.jpg", (1, 2)) | each("images/elm_{}.jpg", (1, 2))
-        | {"trainval.txt": "red oak_1 1 1\nelm_1 2 1\nelm_2 2 1", "test.txt": "red oak_2 1 1"},
+        | {"trainval.txt": "red oak_1 1\nelm_1 2\nelm_2 2", "test.txt": "red oak_2 1"},
         {"train": {"red oak": 1, "elm": 2}, "test": {"red oak": 1}},
     ),
     "class numbers, named by a legend": (
@@ -153,9 +204,8 @@ TREES = {
         each("train/images/oak/{}.png") | each("train/images/elm/{}.png") | each("test/unknown/{}.png"),
         {"train": {"oak": 4, "elm": 4}, "test": {"None": 4}},
     ),
-    "class folders with boxes of those classes": (
-        CLASS_FOLDERS | {f"{kind}/t{index}.txt": f"{index % 2} .5 .5 .5 .5" for index, kind in KINDS}
-        | {"classes.txt": "oak\nelm"},
+    "captions beside the images": (
+        CLASS_FOLDERS | {f"{kind}/t{index}.txt": "A tree in May" for index, kind in KINDS},
         {"train": {"oak": 2, "elm": 2}},
     ),
     "a list of classes, and images that are numbered": (
@@ -182,7 +232,10 @@ STOPS = {
     "a file for each image": (CLASS_FOLDERS | each("notes/t{}.json", content={"a": 1}), "--exclude", BY_FOLDER),
     "boxes of other classes": (
         CLASS_FOLDERS | {f"{kind}/t{index}.txt": "0 .5 .5 .5 .5" for index, kind in KINDS} | {"classes.txt": "nest"},
-        "--layout", BY_FOLDER,
+        "--exclude", BY_FOLDER,
+    ),
+    "versions beside the images": (
+        CLASS_FOLDERS | {name.replace(".jpg", "_edges.png"): PHOTO for name in CLASS_FOLDERS}, "--exclude", BY_FOLDER,
     ),
     "a folder that mirrors the others": (CLASS_FOLDERS | each("thumbnails/t{}.jpg"), "--exclude", BY_FOLDER),
     "unnamed masks": (CLASS_FOLDERS | each("drawn/t{}.png", content=bands(0, 7)), "--exclude", BY_FOLDER),
@@ -218,19 +271,17 @@ def test_unexplained_evidence_stops_the_run_and_the_advised_flag_works(name):
 
 
 def test_a_spreadsheet_is_evidence_too_but_does_not_stop_unlabelled_training():
-    write(CLASS_FOLDERS)
-    with zipfile.ZipFile("data/trees.xlsx", "w") as sheet:
-        sheet.writestr("xl/sharedStrings.xml", lines("<t>t{}.jpg</t>"))
-    with pytest.raises(InputError, match=r"trees\.xlsx names 4 of the images"):
+    write(CLASS_FOLDERS | {"trees.xlsx": "cells"})
+    with pytest.raises(InputError, match=r"trees\.xlsx may hold"):
         read()
     assert set(read(target="images")["train"].values()) == {None}
 
 
-def test_blurred_copies_are_no_class():
-    write({f"{name}/{index}.png": scene(index) for name in ("sharp", "blurred") for index in range(4)})
-    with pytest.raises(InputError, match="--layout folders"):
-        read(target="labels")
-    assert counts(layout="folders") == {"train": {"sharp": 4, "blurred": 4}}
+def test_folders_that_may_be_pairs_are_classes_only_for_a_classifier():
+    write(each("sharp/{}.png") | each("blurred/{}.png"))
+    with pytest.raises(InputError, match="several ways"):
+        read()
+    assert counts() == {"train": {"sharp": 4, "blurred": 4}}
 
 
 def test_a_folder_for_other_tasks_is_refused_with_their_names():
@@ -238,7 +289,7 @@ def test_a_folder_for_other_tasks_is_refused_with_their_names():
     files = each("JPEGImages/a{}.jpg") | each("SegmentationClass/a{}.png", content=bands(0, 3))
     write(files | each("Annotations/a{}.xml", content=f"{box}</object></annotation>"))
     write({"ImageSets/Main/a_train.txt": lines("a{} -1"), "ImageSets/Main/train.txt": lines("a{}")})
-    with pytest.raises(InputError, match=r"fits segmentation .* and detection"):
+    with pytest.raises(InputError, match=r"(?s)fits detection.*fits segmentation"):
         read(target="labels")
 
 
@@ -249,6 +300,37 @@ def test_patterns_and_globs():
     assert counts(**options, exclude=["old/", "0_*"]) == {"train": {"oak": 3, "elm": 3}}
     with pytest.raises(InputError, match="matches no name"):
         read(label_pattern="(pine)")
+
+
+def test_a_template_gives_splits_labels_and_groups():
+    names = [
+        f"{split}/{kind}_{plot}_{index}.jpg"
+        for split, plot in (("Val", 7), ("training", 8), ("training", 9))
+        for index, kind in enumerate(["red_oak", "elm"])
+    ]
+    write(each("raw/{}", names) | {"raw/cover.jpg": PHOTO})
+    splits = load_images("data", image_pattern="raw/{split}/{label}_{group}_*.jpg")
+    assert (splits.num_rows, splits["train"].features["label"].names) == (
+        {"train": 4, "validation": 2},
+        ["elm", "red_oak"],
+    )
+    assert splits["train"]["group_key"][:] == ["8", "9", "8", "9"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"image_pattern": "{klass}/*"}, "only the fields"),
+        ({"image_pattern": "{label/*"}, "only the fields"),
+        ({"image_pattern": "{label}/*.png"}, "matches no path"),
+        ({"image_pattern": "oak/*", "mask_pattern": "elm/{id}.jpg"}, "need the field"),
+        ({"image_pattern": "oak/{id}.jpg", "mask_pattern": "elm/{id}.jpg"}, "no mask has the"),
+    ],
+)
+def test_a_wrong_template_is_explained(options, message):
+    write(CLASS_FOLDERS)
+    with pytest.raises(InputError, match=message):
+        read(**options)
 
 
 def test_rows_about_excluded_images_are_no_error_and_missing_ones_are_named(caplog):
@@ -308,12 +390,14 @@ def test_lists_of_queries_and_a_gallery():
     assert not set(train["label"]) & set(test["label"])
 
 
-def test_our_own_predictions_are_not_labels(cli, classifier):
+def test_our_own_predictions_are_labels_only_if_the_user_says_so(cli, classifier):
     write(CLASS_FOLDERS)
     for name in ("said.csv", "said.jsonl", "said.parquet"):
-        cli("predict", classifier, "data", "--output", f"data/{name}")
+        records = cli("predict", classifier, "data", "--output", f"data/{name}").records
     cli("embed", classifier, "data", "--output", "data/vectors.jsonl")
     assert read(target="labels") == BY_FOLDER
+    said = {record["path"].removeprefix("data/"): record["label"] for record in records}
+    assert read(label_column="label") == {"train": said}
 
 
 def test_a_long_list_of_classes_matches_in_its_usual_spellings():

@@ -198,7 +198,7 @@ def test_parquet_with_other_column_names(tmp_path):
 def test_a_hub_id_goes_to_load_dataset_and_withheld_labels_are_dropped(monkeypatch):
     withheld = table().map(lambda _: {"fine_label": -1})
     published = {("owner/name", "small"): DatasetDict(train=table(), valid=table(), test=withheld)}
-    monkeypatch.setattr("hf_vit_igpt.data.sources.hub.load_dataset", lambda *key, **_: published[key])
+    monkeypatch.setattr("datasets.load_dataset", lambda *key, **_: published[key])
     splits = load_images("owner/name", data_config="small", target="labels")
     assert splits.column_names == {"train": ["image", "label"], "validation": ["image", "label"], "test": ["image"]}
 
@@ -226,7 +226,7 @@ def test_an_image_without_a_mask_is_named(tmp_path):
 
 def test_an_unreadable_format_is_named(tmp_path):
     (write_class_folders(tmp_path, 1) / "dark" / "photo.NEF").write_bytes(b"raw")
-    with pytest.raises(ValueError, match=r"NEF.*--exclude '\*.NEF'"):
+    with pytest.raises(ValueError, match=r"(?s)NEF.*--exclude '\*.NEF'"):
         load_images(tmp_path)
 
 

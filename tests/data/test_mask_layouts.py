@@ -14,9 +14,9 @@ from trees import PHOTO, SIDE, advised, bands, each, lines, read, write
 
 from hf_vit_igpt import InputError, Predictor, evaluate, inspect_data, load_images, train
 from hf_vit_igpt.data.loading import find_data
-from hf_vit_igpt.data.mask_values import class_ids
+from hf_vit_igpt.data.mask_encoding import find_mask_encoding
+from hf_vit_igpt.data.masks import read_class_ids
 from hf_vit_igpt.data.rows import without_decoding
-from hf_vit_igpt.tasks.segmentation import find_mask_encoding
 
 SMALL = {"model": "vit-nano", "hidden_size": 16, "num_hidden_layers": 1, "max_steps": 1}
 MASK = bands(0, 1)
@@ -34,7 +34,9 @@ def with_masks(mask, suffix="png", **others):
 def classes_and_ids(source="data"):
     found = find_data(source, target="masks", validation_fraction=0)
     coding = find_mask_encoding(found.splits, found.label_map)
-    return coding.names, class_ids(without_decoding(found.splits["train"])[0]["mask"], coding.values, 255).numpy()
+    return coding.names, read_class_ids(
+        without_decoding(found.splits["train"])[0]["mask"], coding.values, len(coding.names)
+    ).numpy()
 
 
 @pytest.mark.parametrize(
@@ -47,10 +49,6 @@ def classes_and_ids(source="data"):
         ("scans/img_{}.png", "drawn/mask_{}.png"),
         ("train/a{}.png", "train_labels/a{}_L.png"),
         ("Task_Input/X_{}.jpg", "Task_GroundTruth/X_{}_segmentation.png"),
-        ("left8bit/train/ulm/ulm_{}_leftImg8bit.png", "fine/train/ulm/ulm_{}_gtFine_labelIds.png"),
-        ("images/2{}_training.tif", "1st_manual/2{}_manual1.gif"),
-        ("images/a{}.jpg", "masks/a{}_1.png"),
-        ("image_2/um_0{}.png", "gt_image_2/um_road_0{}.png"),
         ("case{}/image.png", "case{}/label.png"),
     ],
 )
@@ -58,6 +56,24 @@ def test_masks_pair_by_stem_up_to_a_suffix(image, mask):
     write(each(image) | masks(mask))
     expected = {"train": {image.format(index): mask.format(index) for index in range(4)}}
     assert read("mask", target="masks") == expected
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ("images/2{}_training.tif", "1st_manual/2{}_manual1.gif"),
+        ("images/a{}.jpg", "masks/a{}_1.png"),
+        ("image_2/um_0{}.png", "gt_image_2/um_road_0{}.png"),
+        ("case{}/photo.jpg", "case{}/outline.png"),
+        ("P{0}/P{0}_Image/P{0}.bmp", "P{0}/P{0}_lesion/P{0}_lesion.png"),
+    ],
+)
+def test_other_names_are_refused_with_their_templates(image, mask):
+    write(each(image) | masks(mask))
+    with pytest.raises(InputError) as caught:
+        read("mask", target="masks")
+    expected = {"train": {image.format(index): mask.format(index) for index in range(4)}}
+    assert read("mask", **advised(caught.value, "--mask_pattern")) == expected
 
 
 def test_each_split_has_its_own_masks_and_a_test_split_may_have_none():
@@ -72,8 +88,8 @@ def test_each_split_has_its_own_masks_and_a_test_split_may_have_none():
 def test_the_lists_of_the_segmentation_task_and_its_class_masks():
     write(each("JPEGImages/a{}.jpg") | masks("SegmentationClass/a{}.png", items=(0, 3)))
     write(masks("SegmentationObject/a{}.png", items=(0, 3)))
-    write({"Sets/Main/train.txt": "a0\na3", "Sets/Main/val.txt": "a1\na2"})
-    write({"Sets/Segmentation/train.txt": "a0", "Sets/Segmentation/val.txt": "a3"})
+    write({"ImageSets/Main/train.txt": "a0\na3", "ImageSets/Main/val.txt": "a1\na2"})
+    write({"ImageSets/Segmentation/train.txt": "a0", "ImageSets/Segmentation/val.txt": "a3"})
     assert read("mask", target="masks") == {
         "train": {"JPEGImages/a0.jpg": "SegmentationClass/a0.png"},
         "validation": {"JPEGImages/a3.jpg": "SegmentationClass/a3.png"},
@@ -81,11 +97,11 @@ def test_the_lists_of_the_segmentation_task_and_its_class_masks():
 
 
 def test_two_sets_of_masks_need_one_flag():
-    write(each("images/a{}.jpg") | masks("expert_a/a{}.png") | masks("expert_b/a{}.png"))
-    with pytest.raises(InputError) as caught:
+    write(each("images/a{}.jpg") | masks("masks_ann/a{}.png") | masks("masks_bob/a{}.png"))
+    with pytest.raises(InputError, match="could be the mask") as caught:
         read("mask")
-    assert read("mask", **advised(caught.value, "--exclude"))["train"]["images/a0.jpg"] == "expert_a/a0.png"
-    assert read("mask", include=["images", "expert_b"])["train"]["images/a0.jpg"] == "expert_b/a0.png"
+    assert read("mask", **advised(caught.value, "--exclude"))["train"]["images/a0.jpg"] == "masks_ann/a0.png"
+    assert read("mask", mask_pattern="masks_bob/{id}.png")["train"]["images/a0.jpg"] == "masks_bob/a0.png"
 
 
 def disc():
@@ -122,6 +138,8 @@ COLORED = bands(SKY, ROAD, (0, 0, 0))
         (bands(0, 1, 1), {"_classes.csv": "Pixel Value, Class\n0, soil\n1, leaf"}, ["soil", "leaf"], [0, 1, 1]),
         (bands(0, 128, 255), {}, ["0", "128", "255"], [0, 1, 2]),
         (bands(0, 255, 255), {"id2label.json": {"0": "sound", "1": "crack"}}, ["sound", "crack"], [0, 1, 1]),
+        (bands(0, 1, 255), {"id2label.json": {"0": " a ", "1": "b", "255": "c"}}, ["a", "b", "c"], [0, 1, 2]),
+        (bands(0, 1, 255), {"id2label.json": {"0": "a", "1": "b", "255": "void"}}, ["a", "b"], [0, 1, 255]),
         (COLORED, {}, ["#000000", "#4682b4", "#804080"], [1, 2, 0]),
         (COLORED, {"class_dict.csv": "name,r,g,b\nsky,70,130,180\nroad,128,64,128"}, ["sky", "road"], [0, 1, 255]),
         (COLORED, {"label_colors.txt": "128 64 128\tdry road\n70 130 180\tsky"}, ["dry road", "sky"], [1, 0, 255]),
@@ -142,16 +160,42 @@ def test_values_and_colours_become_class_ids(mask, legend, names, column):
 @pytest.mark.parametrize(
     ("mask", "suffix", "legend", "message"),
     [
-        (COLORED, "png", {"classes.csv": "name,r,g,b\nsky,70,130,180\nsea,1,2,3"}, "does not name: #804080"),
+        (COLORED, "png", {"classes.csv": "name,r,g,b\nsky,70,130,180\nsea,1,2,3"}, r"a0\.png holds #804080"),
         (COLORED, "jpg", {}, "JPEG file, whose colours are inexact"),
         (bands(0, 1, 2), "jpg", {}, "does not keep class ids"),
-        (MASK, "png", {"id2label.json": {"0": "a", "1": "a"}}, r"json, line 3: the ids 0 and 1 are both named 'a'"),
+        (MASK, "png", {"id2label.json": {"0": "a", "1": "a"}}, r"json: the ids 0 and 1 are both named 'a'"),
+        (MASK, "png", {"id2label.json": {"0": "a", "1": None}}, "json has a class without a name"),
+        (MASK, "png", {"classes.txt": "a\nb", "labelmap.txt": "b\na"}, "0 is 'a' in one and 'b' in the other"),
     ],
 )
 def test_masks_that_cannot_be_read_for_sure_are_refused(mask, suffix, legend, message):
     with_masks(mask, suffix, **legend)
     with pytest.raises(InputError, match=message):
         classes_and_ids()
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+def test_a_few_blended_pixels_are_unlabelled_and_no_classes(mode):
+    clean = bands(0, 128, 255) if mode == "L" else COLORED
+    blended = np.array(clean)
+    blended[8, :5] = np.linspace(blended[7, 0], blended[9, 0], 7)[1:-1]
+    with_masks(clean, **{"masks/a0.png": Image.fromarray(blended)})
+    names, ids = classes_and_ids()
+    assert (len(names), np.argwhere(ids == 255).tolist()) == (3, [[8, column] for column in range(5)])
+
+
+def test_a_class_of_thin_lines_is_a_class():
+    lined = np.array(bands(0, 255))
+    lined[4] = 128
+    with_masks(Image.fromarray(lined))
+    assert classes_and_ids()[0] == ["0", "128", "255"]
+
+
+def test_instance_masks_give_boxes_or_two_classes():
+    write({"images/a.jpg": PHOTO, "instances/a.png": bands(0, 7, 0, 2)})
+    assert sorted(boxes()) == [[0, 6, SIDE, 12], [0, 18, SIDE, SIDE]]
+    names, ids = classes_and_ids()
+    assert (names, ids[::6, 0].tolist()) == (["background", "object"], [0, 1, 0, 1])
 
 
 def test_the_mapping_is_printed_and_saved_and_evaluate_follows_it(caplog):
@@ -256,6 +300,38 @@ def test_a_rotated_box_gives_its_enclosing_box(files):
     assert boxes() == [[9, 6, 15, 18]]
 
 
+def test_labelme_joins_a_groups_parts_and_has_two_labels_that_are_no_classes():
+    def strip(label, left, right, group=None):
+        return {"label": label, "group_id": group, "points": [[left, 0], [right, SIDE]], "shape_type": "rectangle"}
+
+    shapes = [strip("sofa", 0, 8, 0), strip("sofa", 16, 20, 0), strip("__ignore__", 8, 12), strip("_background_", 4, 8)]
+    write({"x.jpg": PHOTO, "x.json": {"shapes": shapes}})
+    names, ids = classes_and_ids()
+    assert (boxes(), names, ids[0, ::4].tolist()) == ([[0, 0, 20, SIDE]], ["background", "sofa"], [1, 0, 255, 0, 1, 0])
+
+
+def test_cvat_paints_by_z_order_and_not_by_size():
+    large = '<box label="large" xtl="0" ytl="0" xbr="20" ybr="20" z_order="1"/>'
+    write({"x.jpg": PHOTO} | cvat(large + '<box label="small" xtl="16" ytl="0" xbr="24" ybr="4" z_order="0"/>'))
+    names, ids = classes_and_ids()
+    assert [names[index] for index in ids[0, [18, 22]]] == ["large", "small"]
+
+
+@pytest.mark.parametrize("attributes", [{}, {"occluded": False}])
+def test_brush_masks_that_cvat_exports_as_crowds_are_objects(attributes):
+    brush = {"size": [24, 24], "counts": [49, 3, 21, 3, 500]}
+    write({"x.jpg": PHOTO} | coco(bbox=[2, 1, 2, 3], segmentation=brush, iscrowd=1, attributes=attributes))
+    assert load_images("data")["train"][0]["objects"]["crowd"] == [False]
+
+
+@pytest.mark.parametrize(("rotation", "box"), [(0, [6, 9, 18, 15]), (90, [9, 6, 15, 18])])
+def test_an_ellipse_of_label_studio(rotation, box):
+    write(
+        {"x.jpg": PHOTO} | label_studio(x=50, y=50, radiusX=25, radiusY=12.5, rotation=rotation, ellipselabels=["leaf"])
+    )
+    assert boxes() == [box]
+
+
 @pytest.mark.parametrize("files", [cvat('<tag label="leaf"/>'), label_studio(choices=["leaf"])])
 def test_tags_are_labels(files):
     write({"x.jpg": PHOTO} | files)
@@ -282,13 +358,13 @@ def test_a_table_of_boxes():
 
 def test_inputs_that_cannot_be_paired_are_not_taken_for_clean_images():
     write(each("clear/a{}.png") | each("hazy/b{}.png"))
-    with pytest.raises(InputError, match="--exclude hazy"):
+    with pytest.raises(InputError, match=r"--exclude \./hazy"):
         read(pairs=True)
 
 
 def test_two_used_ids_with_one_name_are_refused():
     write({"x.jpg": PHOTO, "x.txt": "0 .5 .5 .5 .5\n1 .4 .4 .2 .2", "classes.txt": "a\na"})
-    with pytest.raises(InputError, match=r"classes\.txt, line 2: the ids 0 and 1"):
+    with pytest.raises(InputError, match=r"classes\.txt: the ids 0 and 1"):
         boxes()
 
 
@@ -297,13 +373,16 @@ def test_two_used_ids_with_one_name_are_refused():
     [("target/{}.png", "input/{}x2.png"), ("S_HR/{}.png", "S_LR_bicubic/X2/{}x2.png"), ("a{}_HR.png", "a{}_LR.png")],
 )
 def test_smaller_twins_are_the_inputs_of_super_resolution(clean, small):
-    write(
-        each(clean, content=Image.new("RGB", (SIDE, SIDE), "white")) | each(small, content=Image.new("RGB", (12, 12)))
-    )
+    write(each(clean) | each(small))
     assert read("degraded") == {"train": {clean.format(index): small.format(index) for index in range(4)}}
+
+
+def test_restoration_trains_on_the_given_inputs():
+    white, black = Image.new("RGB", (SIDE, SIDE), "white"), Image.new("RGB", (12, 12))
+    write(each("{}/target/1.png", ("train", "val"), white) | each("{}/input/1x2.png", ("train", "val"), black))
     run = train("restoration", "data", max_steps=1, num_hidden_layers=1, num_decoder_layers=1)
     assert run.model.config.restorations == ["sr2"]
-    assert run.scores["validation"]["input_psnr"] < 2  # black for white: the given twins, and none made afresh
+    assert run.scores["validation"]["input_psnr"] < 2  # black for white: the given inputs, and none made afresh
 
 
 def test_low_resolution_folders_are_never_clean_targets():

@@ -1,41 +1,40 @@
-"""A CSV file with a row for each box: its image, its class and its corners."""
+"""A table with a row for each box: its image, its class, and `xmin`, `ymin`, `xmax` and `ymax`."""
 
-from collections import defaultdict
-
-from ...models.errors import InputError
-from ..evidence.cells import key_of
-from ..evidence.folder import Folder, head_of
-from ..evidence.label_columns import usual_column
-from ..evidence.tables import SPLIT_OF_ROLE, tables_in
-from ..labels import is_blank, tidied
-from ..objects import Annotation
-from .annotations import Annotations, Entry, annotation_layout
+from ..folders.folder import Folder
+from ..folders.label_columns import find_usual_column
+from ..folders.names import column_key
+from ..folders.tables import find_tables
+from ..labels import is_blank, tidy_name
+from ..objects import Annotation, Shape
+from ..options import BOXES
+from .annotations import annotation_layout
+from .layout import LayoutMatch
+from .voc import find_voc_files
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
-def _parse(folder: Folder) -> Annotations | None:
-    if not any("xmin" in head_of(file, 1 << 10).lower().replace("_", "") for file in folder.with_suffix(".csv")):
-        return None
-    entries = []
-    for table in tables_in(folder):
-        columns = {key_of(name).replace("_", ""): values for name, values in table.columns.items()}
-        if not (columns.keys() >= set(_CORNERS) and (label := usual_column(table.columns))):
+def _parse(folder: Folder) -> LayoutMatch | None:
+    if find_voc_files(folder) and folder.options.layout is None:
+        return None  # the tables were made from those files, and add only the splits
+    match = None
+    for table in find_tables(folder).tables:
+        headings = {column_key(heading).replace("_", ""): heading for heading in table.headings}
+        label = folder.options.label_column or find_usual_column(table.headings)
+        if not headings.keys() >= set(_CORNERS) or label not in table.headings or table.is_submission:
             continue
-        table.check_complete(folder.options.skip_bad_images)
-        rows = defaultdict(list)
-        for row, image in enumerate(table.images):
-            if is_blank(table.columns[label][row]):
-                raise InputError(f"{table.file}, line {table.lines[row]}: the label is missing")
-            rows[image].append(row)
-        split = SPLIT_OF_ROLE.get(table.role or "", table.role)
-        for image, own in rows.items():
-            boxes = [[columns[side][row] for side in _CORNERS] for row in own]
-            names = [tidied(str(table.columns[label][row])) for row in own]
-            entries.append(
-                Entry(image, Annotation(f"{table.file}, image {image.name}", boxes, names, [False] * len(own)), split)
-            )
-    return Annotations(entries)
+        match = match or LayoutMatch(f"{folder.relative(table.file)} has a row for each box")
+        match.add_table(table)
+        for row in table.rows:
+            if is_blank(row.cells[label]):
+                match.reject(row.image, f"{table.file}, line {row.line}: the label is missing")
+            elif row.image not in match.accounted:
+                empty = {"objects": Annotation(f"{table.file}, image {row.image.name}", [])}
+                box = [row.cells[headings[corner]] for corner in _CORNERS]
+                match.rows.setdefault(row.image, empty)["objects"].shapes.append(
+                    Shape(tidy_name(row.cells[label]), box)
+                )
+    return match
 
 
-BOX_TABLE = annotation_layout("box-table", _parse)
+BOX_TABLE = annotation_layout("box-table", (BOXES,), _parse)

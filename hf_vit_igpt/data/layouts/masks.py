@@ -1,75 +1,61 @@
-"""Each image has a mask of its name, up to a suffix, in another folder or beside it."""
+"""A mask of classes for each image, paired by name as `folders.paired_files` says, or by `mask_pattern`."""
 
-import logging
-from collections import Counter
 from pathlib import Path
 
-from ...models.errors import InputError
-from ..evidence.folder import Folder, exclude_flag
-from ..evidence.twins import Kind, twins_in
-from ..evidence.words import OTHER_MASK
-from ..label_maps import legend_in
-from ..labels import format_list
-from .layout import MASKS, Fit, Layout, Reading, by_split, warn_of_left_out
-
-logger = logging.getLogger(__name__)
-
-_MAX_SPLITS = 3
+from ..folders.folder import Folder, LayoutError, Remedy
+from ..folders.label_map_files import find_label_map
+from ..folders.paired_files import Pairing, class_masks, find_masks
+from ..masks import count_instances
+from ..options import BOXES, MASKS
+from .layout import Layout, LayoutMatch
 
 
-def paired(folder: Folder, kinds: list[Kind], column: str, twin_name: str) -> Reading:
-    """A split may lack its twins as a whole. Within one, an image or a twin that is alone is an error."""
-    twins: dict[Path, Path] = {}
-    for image, twin in (pair for kind in kinds for pair in kind.pairs):
-        if twins.setdefault(image, twin) != twin:
-            first, *others = (kind.pattern for kind in kinds)
-            advice = f"To use {first}, pass {exclude_flag(*others)}" if others else "Keep one, or --exclude the rest"
-            raise InputError(f"both {twins[image]} and {twin} could be the {twin_name} of {image}. {advice}")
-    homes, taken = {image.parent for image in twins}, set(twins.values())
-    unfit = twins_in(folder).low_resolution if column == "degraded" else ()
-    photos = [file for file in twins_in(folder).photos if file not in taken and file not in unfit]
-    has_twins = {folder.split_of(image) for image in twins}
-    inside = [file for file in photos if file.parent in homes or folder.split_of(file) not in {None, *has_twins}]
-    warn_of_left_out(f"Images in folders that have no {twin_name}s", sorted(set(photos).difference(inside)))
-    splits = by_split(folder, {file: {column: twins[file]} if file in twins else {} for file in inside}, list(twins))
-    tops = {folder.parts(image)[0] for image in twins if folder.parts(image)[2:]}
-    if list(splits) == ["train"] and 1 < len(tops) <= _MAX_SPLITS:
-        logger.warning(
-            f"The folders {format_list(sorted(tops))} are all read as training data; name one test to hold it out."
+def match_pairs(
+    folder: Folder, pairing: Pairing, partners: dict[Path, list[Path]], column: str, noun: str
+) -> LayoutMatch:
+    """Each image with its one partner in `column`."""
+    image, (partner, *_) = next(iter(partners.items()))
+    match = LayoutMatch(
+        f"{folder.relative(partner)} is the {noun} of {folder.relative(image)}", accounted=pairing.files
+    )
+    for image in filter(partners.__contains__, folder.images):
+        first, *others = partners[image]
+        if others:
+            extras = [file for files in partners.values() for file in files[1:]]
+            raise LayoutError(
+                f"both {first} and {others[0]} could be the {noun} of {image}",
+                folder.ignoring(extras, "To use the first"),
+            )
+        match.rows[image] = {column: first}
+    for orphan in pairing.orphans:
+        match.reject(None, f"{orphan} has no image of the same name")
+    return match
+
+
+def read(folder: Folder, target: str) -> LayoutMatch | None:
+    pairing = find_masks(folder)
+    partners = dict(pairing.partners)
+    is_asked = folder.options.layout is not None
+    if not folder.options.mask_pattern:
+        of_classes = {image: class_masks(folder, image, masks) for image, masks in partners.items()}
+        if any(of_classes.values()) or not is_asked:
+            partners = {image: masks for image, masks in of_classes.items() if masks}
+    splits = {folder.split_of(image) for image in partners}
+    if not partners or (
+        splits == {"test"} and "train" in folder.split_folders.values() and folder.options.target is None
+    ):
+        return None  # masks of the test images alone are for scoring, as in MVTec AD
+    match = match_pairs(folder, pairing, partners, "mask", "mask")
+    match.label_map = find_label_map(folder)
+    masks = [row["mask"] for row in match.rows.values()]
+    if match.label_map is None and not is_asked and len(count_instances(masks)) > 2:
+        raise LayoutError(
+            f"masks such as {masks[0]} count from 1 without a gap, as the ids of objects do, and no file names classes",
+            Remedy("To find each object's box", {"target": BOXES}),
+            Remedy("To tell the objects from the background", {"target": MASKS, "layout": "instance-masks"}),
+            Remedy("If each number is a class", {"target": MASKS, "layout": "masks"}),
         )
-    lone = [file for rows in splits.values() if any(rows.values()) for file, row in rows.items() if not row]
-    excluded = [file for file in folder.unexcluded if file not in folder.kept] or folder.options.exclude
-    orphans = [] if excluded else [file for kind in kinds for file in kind.orphans]
-    if (lone or orphans) and not folder.options.skip_bad_images:
-        stems = Counter(file.with_suffix("") for file in inside)
-        if lone and stems[lone[0].with_suffix("")] > 1:
-            raise InputError(f"{lone[0]} and another file differ only in their extension, so they cannot be paired")
-        raise InputError(
-            f"{(lone or orphans)[0]} has no {twin_name if lone else 'image'} of the same name "
-            f"({len(lone) + len(orphans)} unpaired). To go on without such files, pass --skip_bad_images"
-        )
-    warn_of_left_out("Unpaired files", lone + orphans)
-    alone = set(lone)
-    return Reading({name: {file: rows[file] for file in rows if file not in alone} for name, rows in splits.items()})
+    return match
 
 
-def _kinds(folder: Folder) -> list[Kind]:
-    kinds = twins_in(folder).masks
-    plain = [kind for kind in kinds if kind.pattern.lower() == "masks"]
-    if plain and all("images" in map(str.lower, image.parts) for image, _ in plain[0].pairs):
-        return plain  # images/ beside masks/ leaves no doubt
-    return [kind for kind in kinds if not kind.words & OTHER_MASK] or kinds
-
-
-def fit(folder: Folder) -> Fit | None:
-    if not (kinds := _kinds(folder)):
-        return None
-    image, mask = map(folder.relative, kinds[0].pairs[0])
-    return Fit(f"{mask} is the mask of {image}", (MASKS,))
-
-
-def read(folder: Folder, target: str) -> Reading:
-    return paired(folder, _kinds(folder), "mask", "mask")._replace(label_map=legend_in(folder))
-
-
-MASK_FILES = Layout("masks", fit, read)
+MASK_FILES = Layout("masks", (MASKS,), read)

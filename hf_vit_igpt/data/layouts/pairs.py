@@ -1,35 +1,37 @@
-"""Clean images, each with a degraded or smaller version of its name, up to a suffix."""
+"""Clean images with their degraded versions, as in `input/` and `target/`, `LR/` and `HR/`, or `blur/` and `sharp/`."""
 
-from ...models.errors import InputError
-from ..evidence.folder import Folder
-from ..evidence.twins import Kind, files_of, twins_in
-from .layout import PAIRS, Fit, Layout, Reading, by_split, warn_of_left_out
-from .masks import paired
-
-
-def _kinds(folder: Folder) -> list[Kind]:
-    return [kind for kind in twins_in(folder).degraded if kind.is_sure or folder.options.layout]
+from ..folders.folder import Folder, LayoutError
+from ..folders.paired_files import DEGRADED_WORDS, LOW_RESOLUTION_WORDS, find_degraded, role_words
+from ..options import PAIRS
+from .layout import Layout, LayoutMatch
+from .masks import match_pairs
 
 
-def fit(folder: Folder) -> Fit | None:
-    if kinds := _kinds(folder):
-        clean, degraded = map(folder.relative, kinds[0].pairs[0])
-        return Fit(f"{degraded} is a degraded version of {clean}", (PAIRS,))
-    small = twins_in(folder).low_resolution if folder.options.target == PAIRS else None
-    return Fit(f"{folder.relative(min(small))} has a low resolution, by its name", (PAIRS,)) if small else None
+def read(folder: Folder, target: str) -> LayoutMatch | None:
+    pairing = find_degraded(folder)
+    if not pairing.partners and folder.options.target != PAIRS:
+        return None
+    words = {image: role_words(folder, image) for image in folder.images}
+    small = [image for image in folder.images if words[image] & LOW_RESOLUTION_WORDS]
+    has_several_sizes = any(len(files) > 1 for files in pairing.partners.values()) and pairing.files <= set(small)
+    if pairing.partners and not has_several_sizes:
+        return match_pairs(folder, pairing, pairing.partners, "degraded", "input")
+
+    # No one file is an image's input, so inputs are made from the clean images.
+    if len(small) == len(folder.images):
+        raise LayoutError(f"{folder.root} holds only low-resolution images, and training needs the clean ones")
+    if small:
+        match = LayoutMatch(f"{folder.relative(small[0])} has a low resolution, by its name")
+        match.leave_out("Low-resolution images", small)
+        match.rows = {image: {} for image in folder.images if image not in match.accounted}
+        return match
+    unpaired = [image for image in folder.images if image.parent.name.lower() in DEGRADED_WORDS]
+    if 0 < len(unpaired) < len(folder.images):
+        raise LayoutError(
+            f"files such as {unpaired[0]} are degraded, by their folder's name, but none has a clean image's name",
+            folder.ignoring(unpaired, "To make the inputs from the other images"),
+        )
+    return None
 
 
-def read(folder: Folder, target: str) -> Reading:
-    twins, kinds = twins_in(folder), _kinds(folder)
-    images = [image for kind in kinds for image, _ in kind.pairs]
-    are_scales = len(set(images)) < len(images) and files_of(kinds) <= twins.low_resolution
-    if kinds and not are_scales:
-        return paired(folder, kinds, "degraded", "input")
-    # Of several sizes none is the input, so inputs are made from the clean images.
-    if not (clean := [file for file in twins.photos if file not in twins.low_resolution]):
-        raise InputError(f"{folder.root} holds only low-resolution images, and training needs the clean ones")
-    warn_of_left_out("Low-resolution images", sorted(twins.low_resolution))
-    return Reading(by_split(folder, {file: {} for file in clean}))
-
-
-PAIRED_FILES = Layout("pairs", fit, read)
+PAIRED_FILES = Layout("pairs", (PAIRS,), read)

@@ -1,214 +1,196 @@
-"""Tables or text lists give each image its labels, or its mask or objects."""
+"""Tables or text lists that name the images, and give each its labels, its mask or its objects.
 
-import logging
-import re
+A `metadata.csv` or `metadata.jsonl` rules out any other table. Otherwise the rows of all tables are joined by image.
+"""
+
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...models.errors import InputError
 from ..columns import KEPT_COLUMNS
-from ..evidence.cells import key_of
-from ..evidence.folder import Folder, UnclearError, once
-from ..evidence.label_columns import is_file_fact, label_columns, labels_in, usual_column
-from ..evidence.split_lists import marks_one_class, split_column, split_lists
-from ..evidence.tables import Table, role_in, tables_in
-from ..evidence.twins import twins_in
+from ..folders.folder import Folder, LayoutError, Remedy
+from ..folders.label_columns import (
+    choose_label_columns,
+    find_usual_column,
+    is_uncertain,
+    may_hold_labels,
+    read_columns,
+    read_labels,
+)
+from ..folders.label_map_files import find_label_map
+from ..folders.names import MASK_WORDS, column_key, letter_words
+from ..folders.paired_files import find_masks
+from ..folders.tables import Table, find_tables
 from ..identities import camera_in
-from ..label_maps import legend_in
-from .file_names import name_classes
-from .folders import class_names_in, folder_classes
-from .layout import BOXES, LABELS, MASKS, Fit, Layout, Reading, Rows, by_split, warn_of_left_out
-
-logger = logging.getLogger(__name__)
-
-_MINOR = 0.1  # of the images: a table about fewer gives way to what labels them all
-
-
-def _columns(folder: Folder, table: Table) -> dict[str, list[Any]]:
-    """Without the split. In a list the label is the first word, or else the first number, unless of a box."""
-    split = split_column(table)
-    columns = {name: values for name, values in table.columns.items() if name not in (split, "row id")}
-    if table.has_header or folder.options.label_column or not columns:
-        return columns
-    if marks_one_class(table):
-        return {}
-    cells = list(columns.values())
-    distinct = {str(value) for values in cells for value in values}
-    if cells[1:] and distinct <= {"0", "1", "-1"} and distinct != {"1"}:
-        return columns  # a mark for each class
-    texts = [values for values in cells if not re.fullmatch(r"[-\d.,]+", str(values[0]))]
-    is_box = len(cells) >= 4 or str(cells[0][0]).count(",") >= 3
-    return {"label": (texts or cells)[0]} if texts or not is_box else {}
-
-
-def _says_more(folder: Folder, table: Table) -> bool:
-    asked = key_of(folder.options.label_column or "")
-    return any(key_of(name) == asked or not is_file_fact(name, each) for name, each in _columns(folder, table).items())
-
-
-@once
-def _tables(folder: Folder) -> list[Table]:
-    tables, photos = tables_in(folder), twins_in(folder).photos
-    if metadata := [table for table in tables if table.is_metadata]:
-        return metadata
-    _, lists = split_lists(folder, tables, set(photos))
-    tables = [table for table in tables if table in lists or not table.role]
-    tables = [table for table in tables if table.masks or _says_more(folder, table)]
-    minor = [table for table in tables if not table.role and len(set(table.images)) < _MINOR * len(photos)]
-    major = [table for table in tables if table not in minor]
-    covered = {image for table in major for image in table.images}
-    if major or class_names_in(folder)[1:]:
-        ignored = [table for table in minor if not major or covered.issuperset(table.images)]
-        warn_of_left_out("Tables about a few of the images", [table.file for table in ignored])
-        return [table for table in tables if table not in ignored]
-    return tables
-
-
-def _ignoring_kin(folder: Folder, table: Table) -> str:
-    """With the lists of the other splits, and all the tables that differ from the first."""
-    first, *others = _tables(folder)
-    kind = role_in(first.file.stem)[1]
-    rivals = [each.file for each in others if role_in(each.file.stem)[1] != kind] if table.role else []
-    return folder.ignoring(*(rivals if table.file in rivals else [table.file]))
+from ..options import BOXES, LABELS, MASKS
+from .class_folders import find_class_folders
+from .file_names import find_named_classes
+from .layout import Layout, LayoutMatch, Rows
 
 
 @dataclass
-class _Merged:
-    """The rows of all tables, by image."""
-
+class _Joined:
     rows: Rows = field(default_factory=dict)
-    places: dict[Path, tuple[Table, int]] = field(default_factory=dict)
-    conflicts: dict[str, str] = field(default_factory=dict)  # a message, by column
-    names: dict[str, str] = field(default_factory=lambda: {key: key for key in (*KEPT_COLUMNS, "objects")})
+    places: dict[Path, str] = field(default_factory=dict)  # the file and line of each image's first row
+    conflicts: dict[str, LayoutError] = field(default_factory=dict)  # by column; an error only if that one is used
 
-    def add(self, folder: Folder, table: Table) -> None:
-        columns = _columns(folder, table) | ({"mask": table.masks} if table.masks else {})
-        if not folder.options.label_column and (usual := usual_column(columns)):
-            columns["label"] = columns.pop(usual)
-        columns = {self.names.setdefault(key_of(name), name): values for name, values in columns.items()}
-        for index, (line, image) in enumerate(zip(table.lines, table.images, strict=True)):
-            earlier, earlier_line = self.places.setdefault(image, (table, line))
-            if table.is_metadata and (earlier, earlier_line) != (table, line):
-                raise InputError(f"{table.file}, line {line}: {image.name!r} is listed twice")
-            row = self.rows.setdefault(image, {})
-            for name, values in columns.items():
-                if row.get(name) is None:
-                    row[name] = values[index]
-                elif values[index] not in (None, row[name]) and name not in self.conflicts:
-                    self.conflicts[name] = (
-                        f"{table.file}, line {line}: {image.name!r} is listed twice, with another {name} than in "
-                        f"{earlier.file}, line {earlier_line}. To ignore that file, pass {_ignoring_kin(folder, table)}"
-                    )
+    def column(self, heading: str) -> list[Any]:
+        return [row.get(heading) for row in self.rows.values()]
 
 
-def _named_numbers(folder: Folder, labels: dict[Path, Any]) -> dict[Path, Any]:
-    """Class numbers take the names of the folders or files that go with them one to one, or those of a legend."""
-    numbers = {image: label for image, label in labels.items() if label is not None}
-    if not numbers or not all(isinstance(label, str) and label.isdecimal() for label in numbers.values()):
-        return labels
-    for classes in (folder_classes(folder), name_classes(folder)):
-        pairs = {(number, classes[image]) for image, number in numbers.items() if classes.get(image)}
-        if len(pairs) == len(names := dict(pairs)) == len(set(names.values())) == len(set(numbers.values())):
-            return {image: names.get(label) for image, label in labels.items()}
-    label_map = legend_in(folder)
-    is_whole = label_map is not None and label_map.names.keys() == set(numbers.values())
-    return {image: label_map.names.get(label) for image, label in labels.items()} if label_map and is_whole else labels
-
-
-def _add_labels(folder: Folder, merged: _Merged, rows: Rows, needed: bool) -> None:
-    tables, options = _tables(folder), folder.options
-    names = dict.fromkeys(name for row in rows.values() for name in row if name != "mask")
-    columns = {name: [row.get(name) for row in rows.values()] for name in names}
-    if not (options.label_column or usual_column(columns)) and (not columns or (tables[0].is_metadata and not needed)):
-        return
-    place, flag = str(tables[0].file), folder.ignoring(*(table.file for table in tables))
-    chosen = label_columns(columns, list(map(folder_classes(folder).get, rows)), options, place, flag)
-    if conflicts := [merged.conflicts[name] for name in chosen if name in merged.conflicts]:
-        raise UnclearError(conflicts[0])
-    labels = dict(zip(rows, labels_in(columns, chosen, options.label_separator, place), strict=True))
-    classes = folder_classes(folder)
-    differ = [
-        image for image, label in labels.items() if isinstance(label, str) and classes.get(image) not in (None, label)
-    ]
-    is_asked = tables[0].is_metadata or options.label_column or options.layout
-    if differ and not is_asked and any(label and classes.get(image) == label for image, label in labels.items()):
-        raise UnclearError(
-            f"{place} labels some images as their folders do, but {differ[0]} as {labels[differ[0]]!r}. To go by "
-            f"the table, pass --layout table; to go by the folders, pass {flag}"
-        )
-    for image, label in (labels if tables[0].is_metadata else _named_numbers(folder, labels)).items():
-        rows[image] = {name: value for name, value in rows[image].items() if name not in chosen} | {"label": label}
-
-
-def _with_unlisted(folder: Folder, rows: Rows) -> Rows:
-    """Class folders label the images that no row names, if they are the table's classes. A test split needs none."""
-    classes = folder_classes(folder)
-    known = {row["label"] for row in rows.values() if isinstance(row.get("label"), str)}
-    agree = known & set(classes.values()) and all(
-        classes.get(image) in (None, row.get("label")) for image, row in rows.items()
-    )
-    tested = {image for table in tables_in(folder) if table.role == "test" for image in table.images}
-    whole: Rows = {}
-    for image in twins_in(folder).photos:
-        if image in rows or (agree and classes.get(image)):
-            whole[image] = rows.get(image) or {"label": classes.get(image)}
-        elif image in tested or folder.split_of(image) == "test":
-            whole[image] = {}
-    return whole
-
-
-def _tell_identities_apart(folder: Folder, splits: dict[str, Rows]) -> None:
-    """Where there are queries, the test identities are new ones, whatever their numbers."""
-    for split, rows in splits.items():
-        for image, row in rows.items():
-            row.setdefault("camera", camera_in(image.name))
-            if split == "test" and row.get("label"):
-                row["label"] = f"test {row['label']}"
-
-
-def fit(folder: Folder) -> Fit | None:
-    if not (tables := _tables(folder)):
-        return None
-    keys = {key_of(name) for table in tables for name in _columns(folder, table)}
-    has_masks = any(table.masks for table in tables)
-    has_labels = (keys - {"objects"} and not has_masks) or usual_column(keys) or folder.options.label_column
-    targets = [BOXES] * ("objects" in keys) + [MASKS] * has_masks
-    targets += [LABELS] * bool(has_labels or not targets)
-    count = len({image for table in tables for image in table.images})
-    named = ", ".join(folder.relative(table.file) for table in tables[:3])
-    return Fit(f"{count:,} images are named in {named}", tuple(targets))
-
-
-def read(folder: Folder, target: str) -> Reading:
-    merged, tables = _Merged(), _tables(folder)
+def _join(folder: Folder, tables: list[Table]) -> _Joined:
+    joined = _Joined()
+    headings = {key: key for key in (*KEPT_COLUMNS, "objects", "label")}
+    label_heading = None  # one table may say `class` where another says `label`
     for table in tables:
-        table.check_complete(folder.options.skip_bad_images)
-        merged.add(folder, table)
-    rows = {image: merged.rows[image] for image in folder.images if image in merged.rows}
-    _add_labels(folder, merged, rows, needed=target == LABELS and folder.options.target in (LABELS, None))
-    masks = {row.get("mask") for row in rows.values()}
-    rows = rows if tables[0].is_metadata else _with_unlisted(folder, rows)
-    unlisted = [image for image in twins_in(folder).photos if image not in rows and image not in masks]
-    warn_of_left_out("Images that no row names", unlisted)
-    splits = by_split(folder, rows)
-    for name, split in splits.items():
-        for column in ("label", "mask"):
-            bare = [image for image, row in split.items() if row.get(column) is None]
-            if (
-                not bare
-                or len(bare) == len(split)
-                or (column == "label" and folder.options.target != LABELS and bare[0] in merged.places)
-            ):
-                continue
-            if listed := [merged.places[image] for image in bare if image in merged.places]:
-                table, line = listed[0]
-                raise InputError(f"{table.file}, line {line}: the {column} is missing ({len(listed):,} such rows)")
-            warn_of_left_out(f"Images of the {name} split that no row names", bare)
-            splits[name] = split = {image: row for image, row in split.items() if row.get(column) is not None}
-    if not tables[0].is_metadata and any(table.role == "query" for table in tables):
-        _tell_identities_apart(folder, splits)
-    return Reading(splits, legend_in(folder) if any(masks) else None)
+        columns = read_columns(table, folder.options)
+        if not folder.options.label_column and (usual := find_usual_column(columns)):
+            label_heading = label_heading or usual
+            columns[label_heading] = columns.pop(usual)
+        columns = {headings.setdefault(column_key(heading), heading): column for heading, column in columns.items()}
+        for index, row in enumerate(table.rows):
+            place = f"{table.file}, line {row.line}"
+            earlier = joined.places.setdefault(row.image, place)
+            cells = joined.rows.setdefault(row.image, {})
+            for heading, column in columns.items():
+                if cells.get(heading) is None:
+                    cells[heading] = column[index]
+                elif column[index] not in (None, cells[heading]) and heading not in joined.conflicts:
+                    joined.conflicts[heading] = LayoutError(
+                        f"{place}: {row.image.name!r} is listed twice, with another {heading} than in {earlier}",
+                        *(folder.ignoring([each.file], f"To ignore {each.file.name}") for each in (table, tables[0])),
+                    )
+    joined.rows = {image: joined.rows[image] for image in folder.images if image in joined.rows}
+    return joined
 
 
-TABLE = Layout("table", fit, read)
+def _find_mask_column(folder: Folder, table: Table) -> str | None:
+    for heading in table.headings:
+        if folder.options.mask_column:
+            is_called_so = column_key(heading) == column_key(folder.options.mask_column)
+        else:
+            is_called_so = bool(letter_words(heading) & MASK_WORDS)
+        first = next(filter(None, table.column(heading)), None)
+        if is_called_so and isinstance(first, str) and "." in first and folder.named(first):
+            return heading
+    return None
+
+
+def _read_masks(folder: Folder, tables: list[Table], match: LayoutMatch) -> Rows:
+    rows = {}
+    for table in tables:
+        if heading := _find_mask_column(folder, table):
+            for row in filter(lambda row: row.cells[heading], table.rows):
+                mask = folder.find_image(row.cells[heading], table.file, {row.image})
+                if mask is None:
+                    match.reject(row.image, f"{table.file}, line {row.line}: there is no mask {row.cells[heading]!r}")
+                else:
+                    rows[row.image] = {"mask": mask}
+                    match.accounted.add(mask)
+    return rows
+
+
+def _name_numbers(folder: Folder, labels: dict[Path, Any]) -> dict[Path, Any]:
+    """Class numbers take the names of the folders or files that go with them one to one, or those of a class list."""
+    if not all(isinstance(label, str) and label.isdecimal() for label in labels.values()):
+        return labels
+    numbers = set(labels.values())
+    for classes in (find_class_folders(folder), find_named_classes(folder)):
+        pairs = {(number, classes[image]) for image, number in labels.items() if image in classes}
+        names = dict(pairs)
+        if len(pairs) == len(names) == len(set(names.values())) == len(numbers):
+            return {image: names[number] for image, number in labels.items()}
+    label_map = find_label_map(folder)
+    if label_map is None or label_map.names.keys() != numbers:
+        return labels
+    return {image: label_map.names[number] for image, number in labels.items()}
+
+
+def _read_labels(folder: Folder, tables: list[Table], joined: _Joined, match: LayoutMatch) -> dict[Path, Any]:
+    """Also takes the columns of the labels out of the joined rows."""
+    options, file = folder.options, tables[0].file
+    classes = find_class_folders(folder)
+    headings = dict.fromkeys(heading for row in joined.rows.values() for heading in row)
+    columns = {heading: joined.column(heading) for heading in headings}
+    chosen = choose_label_columns(columns, [classes.get(image) for image in joined.rows], options, file)
+    for heading in chosen:
+        if heading in joined.conflicts:
+            raise joined.conflicts[heading]
+    if options.uncertain_as == "skip":
+        uncertain = [image for image, row in joined.rows.items() if is_uncertain(map(row.get, chosen))]
+        match.leave_out("Images with an uncertain mark", uncertain)
+        joined.rows = {image: row for image, row in joined.rows.items() if image not in match.accounted}
+    cells = read_labels({heading: joined.column(heading) for heading in chosen}, options, tables[0], match.warnings)
+    labels = {image: label for image, label in zip(joined.rows, cells, strict=True) if label is not None}
+    for row in joined.rows.values():
+        for heading in chosen:
+            row.pop(heading, None)
+    if tables[0].is_metadata:
+        return labels
+
+    labels = _name_numbers(folder, labels)
+    in_folders = [image for image in labels if image in classes]
+    differing = [image for image in in_folders if labels[image] != classes[image]]
+    if 0 < len(differing) < len(in_folders) and not (options.label_column or options.layout):
+        raise LayoutError(
+            f"{file} labels some images as their folders do, but {differing[0]} as {labels[differing[0]]!r}",
+            Remedy("To go by the table", {"layout": "table"}),
+        )
+    if not differing and set(map(str, labels.values())) & set(classes.values()):
+        return classes | labels  # Tiny ImageNet has class folders to train on, and a list to validate
+    return labels
+
+
+def _tell_identities_apart(tables: list[Table], rows: Rows) -> None:
+    """Where there are queries, the test identities are new ones, whatever their numbers."""
+    tested = {row.image for table in tables if table.subset in ("query", "gallery") for row in table.rows}
+    for image, row in rows.items():
+        row.setdefault("camera", camera_in(image.name))
+        if image in tested:
+            row["label"] = f"test {row['label']}"
+
+
+def _select_tables(folder: Folder, target: str) -> list[Table]:
+    tables = find_tables(folder).tables
+    if not folder.options.label_column:
+        tables = [table for table in tables if table.is_metadata] or tables
+    if target == BOXES:
+        return [table for table in tables if "objects" in map(column_key, table.headings)]
+    with_masks = [table for table in tables if _find_mask_column(folder, table)]
+    if target == MASKS:
+        return with_masks
+    return [table for table in tables if may_hold_labels(table, folder.options)]
+
+
+def read(folder: Folder, target: str) -> LayoutMatch | None:
+    tables = _select_tables(folder, target)
+    if not tables:
+        return None
+    named = ", ".join(folder.relative(table.file) for table in tables[:3])
+    match = LayoutMatch(f"the images are named in {named}", accounted=find_masks(folder).files)
+    for table in tables:
+        match.add_table(table)
+    masks = _read_masks(folder, tables, match)
+    if target == MASKS:
+        match.rows = {image: masks[image] for image in folder.images if image in masks}
+        match.label_map = find_label_map(folder)
+        return match
+    joined = _join(folder, tables)
+    if target == BOXES:
+        match.rows = joined.rows
+        return match
+
+    for row in joined.rows.values():
+        row.pop("mask", None)  # the name of a file, where that column is expected to hold the mask itself
+    labels = _read_labels(folder, tables, joined, match)
+    for image in folder.images:
+        if image in labels:
+            match.rows[image] = joined.rows.get(image, {}) | {"label": labels[image]}
+        elif image in joined.rows:
+            match.gaps[image] = f"{joined.places[image]}: the label is missing"
+    if any(table.subset == "query" for table in tables):
+        _tell_identities_apart(tables, match.rows)
+    return match
+
+
+TABLE = Layout("table", (LABELS, MASKS, BOXES), read)

@@ -1,16 +1,16 @@
 """Images alone."""
 
-from ..evidence.folder import Folder
-from ..evidence.twins import twins_in
-from .layout import IMAGES, Fit, Layout, Reading, by_split
+from ..folders.folder import Folder
+from ..folders.paired_files import find_masks
+from ..options import IMAGES
+from .layout import Layout, LayoutMatch
 
 
-def fit(folder: Folder) -> Fit:
-    return Fit("no labels are read", (IMAGES,))
+def read(folder: Folder, target: str) -> LayoutMatch:
+    match = LayoutMatch("no labels are read")
+    match.leave_out("Masks", sorted(find_masks(folder).files))
+    match.rows = {image: {} for image in folder.images if image not in match.accounted}
+    return match
 
 
-def read(folder: Folder, target: str) -> Reading:
-    return Reading(by_split(folder, {file: {} for file in twins_in(folder).photos}))
-
-
-UNLABELLED = Layout("unlabelled", fit, read)
+UNLABELLED = Layout("unlabelled", (IMAGES,), read, states_labels=False)

@@ -1,107 +1,163 @@
-"""YOLO: a text file for each image, with a box or a polygon on each line."""
+"""YOLO: a text file for each image, beside it or in `labels/`, with a box or a polygon on each line.
 
-import logging
+The classes are named in `data.yaml` or in a list such as `classes.txt`, and `data.yaml` may name the splits.
+"""
+
+import os
+from contextlib import suppress
+from itertools import combinations
 from pathlib import Path
+from typing import Any
 
 from ...models.errors import InputError, as_input_error
-from ..evidence.folder import Folder, shared_start
-from ..evidence.split_lists import yaml_splits
-from ..evidence.twins import twins_in
-from ..files import composed, read_text, read_yaml
-from ..label_maps import check_one_id_each
-from ..objects import Annotation
-from ..shapes import enclosing
-from .annotations import Annotations, Entry, annotation_layout
-from .layout import warn_of_left_out
-
-logger = logging.getLogger(__name__)
+from ..files import normalize_unicode, read_json, read_text, read_yaml
+from ..folders.folder import Folder, LayoutError, group_by_folder
+from ..folders.paired_files import find_masks
+from ..label_maps import check_one_id_each, describe_conflict, to_class_name
+from ..objects import Annotation, Shape
+from ..shapes import enclose
+from ..splits import split_name
+from .annotations import SHAPES, add_annotation, annotation_layout
+from .layout import LayoutMatch
 
 ClassList = dict[int, str]
 
 
-def _class_list(file: Path) -> ClassList | None:
-    if file.suffix.lower() in (".yaml", ".yml"):
-        names = content.get("names") if isinstance(content := read_yaml(file), dict) else None
-        if isinstance(names, list | dict):
-            with as_input_error(f"the names in {file} must be a list, or numbered", ValueError, TypeError):
-                pairs = names.items() if isinstance(names, dict) else enumerate(names)
-                return dict(sorted((int(index), composed(name)) for index, name in pairs))
-    elif file.name.lower() in ("classes.txt", "_darknet.labels") or file.suffix.lower() == ".names":
-        return dict(enumerate(line.strip() for line in read_text(file).rstrip().splitlines()))
-    return None
+def _read_configs(folder: Folder) -> dict[Path, dict[str, Any]]:
+    """The YAML files that name classes. Any other may be another program's, and need not be valid."""
+    configs = {}
+    for file in folder.with_suffix(".yaml", ".yml"):
+        if file.stem.lower() in ("data", "dataset") or "names:" in read_text(file):
+            content = read_yaml(file)
+            if not isinstance(content, dict) or not isinstance(content.get("names"), list | dict):
+                raise LayoutError(f"{file} has no list of class names under `names`", folder.ignoring([file]))
+            configs[file] = content
+    return configs
 
 
-def _nearest_list(place: Path, lists: dict[Path, ClassList]) -> Path | None:
-    """Labelling tools leave a list in each folder, and their orders may differ."""
-    if not lists:
-        return None
-    nearness = {file: shared_start(file.parts, place.parts) for file in lists}
-    first, *others = (file for file in lists if nearness[file] == max(nearness.values()))
-    for other in others:
-        if lists[other] != lists[first]:
-            raise InputError(f"{first} and {other} name the classes differently; remove the one that does not apply")
-    return first
+def _read_class_lists(folder: Folder, configs: dict[Path, dict[str, Any]]) -> dict[Path, ClassList]:
+    lists = {file: config["names"] for file, config in configs.items()}
+    for file in folder.others:
+        if file.name.lower() in ("classes.txt", "_darknet.labels") or file.suffix.lower() == ".names":
+            lists[file] = read_text(file).rstrip().split("\n")
+        elif file.name == "notes.json":  # Label Studio writes it beside classes.txt
+            with suppress(KeyError, TypeError):
+                lists[file] = {category["id"]: category["name"] for category in read_json(file)["categories"]}
+    for file, names in lists.items():
+        numbered = names.items() if isinstance(names, dict) else enumerate(names)
+        with as_input_error(f"the names in {file} must be a list, or numbered", ValueError):
+            lists[file] = dict(sorted((int(index), to_class_name(name, file)) for index, name in numbered))
+    return lists
 
 
-def _annotation(file: Path, classes: ClassList | None, has_keypoints: bool, used: set[int]) -> Annotation:
-    boxes, names, outlines = [], [], []
-    for number, line in enumerate(read_text(file).splitlines(), start=1):
-        if not (cells := line.split()[: 5 if has_keypoints else None]):
-            continue
-        index, place = cells[0].removesuffix(".0"), f"{file}, line {number}"
-        if len(cells) < 5 or len(cells) % 2 == 0 or not index.isdecimal():
-            raise InputError(
-                f"{place}: a YOLO line is a class number, then centre x and y, width and height, or a polygon"
+def _choose_class_list(folder: Folder, place: Path, lists: dict[Path, ClassList]) -> Path | None:
+    """A list applies to the label files below it or in its split, or else to all. Those that apply must agree."""
+    split = folder.split_of(place / "*")
+    applying = [file for file in lists if place.is_relative_to(file.parent) or folder.split_of(file) == split]
+    applying = applying or list(lists)
+    for first, second in combinations(applying, 2):
+        if conflict := describe_conflict(first, lists[first], second, lists[second]):
+            raise LayoutError(
+                conflict,
+                folder.ignoring([second], f"To go by {folder.relative(first)}"),
+                folder.ignoring([first], f"To go by {folder.relative(second)}"),
             )
-        if classes is not None and int(index) not in classes:
-            raise InputError(f"{place}: the class {index} is not among the {len(classes)} with names")
+    return max(applying, key=lambda file: len(lists[file]), default=None)
+
+
+def _read_annotation(file: Path, classes: ClassList | None, has_keypoints: bool, used: set[int]) -> Annotation:
+    shapes = []
+    for number, line in enumerate(read_text(file).splitlines(), start=1):
+        cells = line.split()[:5] if has_keypoints else line.split()
+        if not cells:
+            continue
+        place = f"{file}, line {number}"
+        if len(cells) < 5 or len(cells) % 2 == 0 or not cells[0].removesuffix(".0").isdecimal():
+            raise InputError(f"{place}: a YOLO line is a class number, then a box's centre and size, or a polygon")
         with as_input_error(place, ValueError):
-            values = list(map(float, cells[1:]))
-        outlines.append([values] if values[4:] else None)
-        if values[4:]:
-            left, top, right, bottom = enclosing(values)
-            values = [(left + right) / 2, (top + bottom) / 2, right - left, bottom - top]
-        boxes.append(values)
-        used.add(int(index))
-        names.append(str(int(index)) if classes is None else classes[int(index)])
-    return Annotation(str(file), boxes, names, [False] * len(names), None, outlines)
+            index = int(float(cells[0]))
+            values = [float(cell) for cell in cells[1:]]
+        if classes is not None and index not in classes:
+            raise InputError(f"{place}: the class {index} is not among the {len(classes)} with names")
+        used.add(index)
+        name = classes[index] if classes else str(index)
+        if len(values) == 4:
+            shapes.append(Shape(name, values))
+        else:
+            left, top, right, bottom = enclose(values)
+            shapes.append(Shape(name, [(left + right) / 2, (top + bottom) / 2, right - left, bottom - top], [values]))
+    return Annotation(str(file), shapes)
 
 
-def _parse(folder: Folder) -> Annotations | None:
-    def key(file: Path) -> tuple[str, ...]:
-        names = folder.parts(file)[:-1]
-        return *(composed(name) for name in names if name.lower() not in ("images", "jpegimages", "labels")), composed(
-            file.stem
-        )
+def _find_listed_images(folder: Folder, config: Path, path: str, match: LayoutMatch) -> list[Path]:
+    """Those in a folder or a text list. The paths in data.yaml often start on another machine, or too high."""
+    names = [name for name in path.replace("\\", "/").split("/") if name not in ("", ".", "..")]
+    for start in range(len(names)):
+        for place in (config.parent.joinpath(*names[start:]), folder.root.joinpath(*names[start:])):
+            if os.path.isdir(place):
+                return [image for image in folder.images if image.parts[: len(place.parts)] == place.parts]
+            if os.path.isfile(place):
+                match.accounted.add(place)
+                found = (folder.find_image(line.strip(), place) for line in read_text(place).splitlines())
+                return [image for image in found if image]
+    return []
 
-    def in_labels(file: Path) -> bool:
-        return "labels" in map(str.lower, folder.parts(file)[:-1])
 
-    texts = {key(file): file for file in folder.with_suffix(".txt") if file.name.lower() != "classes.txt"}
-    photos = twins_in(folder).photos if texts else []
-    paired = {image: texts[key(image)] for image in photos if key(image) in texts}
-    lists = {file: names for file in folder.others if paired and (names := _class_list(file)) is not None}
-    if not lists and not any(map(in_labels, paired.values())):  # text beside an image may be a caption
+def _add_splits(folder: Folder, file: Path, config: dict[str, Any], match: LayoutMatch) -> None:
+    for key in sorted(filter(split_name, config), key=lambda key: (key != "train", key == "test")):
+        paths = config[key] if isinstance(config[key], list) else [config[key]]
+        paths = [f"{config.get('path') or ''}/{path}" for path in paths if path]
+        images = [image for path in paths for image in _find_listed_images(folder, file, path, match)]
+        if any(image in match.subsets for image in images):
+            match.warnings.append(f"{file} gives images of another split as {key} too; they stay in the first.")
+        match.subsets = dict.fromkeys(images, str(split_name(key))) | match.subsets
+
+
+def _parse(folder: Folder) -> LayoutMatch | None:
+    def pairing_key(file: Path) -> str:
+        folders = [name for name in folder.parts(file)[:-1] if name.lower() not in ("images", "jpegimages", "labels")]
+        return normalize_unicode("/".join([*folders, file.stem]))
+
+    texts = {pairing_key(file): file for file in folder.with_suffix(".txt") if file.name.lower() != "classes.txt"}
+    masks = find_masks(folder).files
+    photos = [image for image in folder.images if image not in masks] if texts else []
+    label_files = {image: texts[pairing_key(image)] for image in photos if pairing_key(image) in texts}
+    if not label_files:
         return None
-    orphans = [file for file in texts.values() if in_labels(file) and not folder.named(file.stem)]
-    warn_of_left_out("Label files without an image", orphans)
-    has_keypoints = any("kpt_shape" in read_text(file) for file in lists)
-    nearest = {place: _nearest_list(place, lists) for place in sorted({file.parent for file in paired.values()})}
-    used: dict[Path | None, set[int]] = {file: set() for file in nearest.values()}
-    entries = []
-    for image, file in paired.items():
-        own = nearest[file.parent]
-        entries.append(Entry(image, _annotation(file, lists[own] if own else None, has_keypoints, used[own])))
-    for file in filter(None, used):
+    configs = _read_configs(folder)
+    lists = _read_class_lists(folder, configs)
+    in_labels = [file for file in texts.values() if "labels" in map(str.lower, folder.parts(file)[:-1])]
+    if not lists and not in_labels:
+        return None  # text beside an image may be a caption
+
+    example = folder.relative(next(iter(label_files.values())))
+    match = LayoutMatch(f"{example} is a YOLO label file", box_format="relative_cxcywh")
+    match.accounted = {*label_files.values(), *lists}
+    match.leave_out("Label files without an image", [file for file in in_labels if not folder.is_sidecar(file)])
+    list_of_place = {place: _choose_class_list(folder, place, lists) for place in group_by_folder(label_files.values())}
+    used: dict[Any, set[int]] = {file: set() for file in list_of_place.values()}
+    has_keypoints = any("kpt_shape" in config for config in configs.values())
+    for image, file in label_files.items():
+        own: Any = list_of_place[file.parent]
+        try:
+            add_annotation(match, image, _read_annotation(file, lists.get(own), has_keypoints, used[own]))
+        except InputError as error:
+            match.reject(image, error)
+    used_lists = [file for file in used if file is not None]
+    for file in used_lists:
         check_one_id_each(file, lists[file], used[file])
-    splits = {image: yaml_splits(folder).get(image) or folder.split_of(image) for image in photos}
-    labelled = {splits[image] for image in paired}
-    if bare := [file for file in photos if file not in paired and splits[file] in labelled]:
-        logger.warning(f"Images without a label file count as holding no object: {len(bare)}, such as {bare[0]}")
-        entries += [Entry(file, Annotation(str(file), [], [], [])) for file in bare]
-    return Annotations(
-        entries, "relative_cxcywh", [name for file in filter(None, used) for name in lists[file].values()]
-    )
+        if conflict := describe_conflict(used_lists[0], lists[used_lists[0]], file, lists[file]):
+            match.warnings.append(f"{conflict}. Each split's own names are used.")
+    match.classes = [name for file in used_lists for name in lists[file].values()]
+
+    labelled_folders = {image.parent for image in label_files}
+    if bare := [image for image in photos if image not in label_files and image.parent in labelled_folders]:
+        match.warnings.append(f"Images without a label file count as holding no object: {len(bare)}, such as {bare[0]}")
+        match.rows |= {image: {"objects": Annotation(str(image), [])} for image in bare}
+    for file, config in configs.items():
+        if not match.subsets:
+            _add_splits(folder, file, config, match)
+    return match
 
 
-YOLO = annotation_layout("yolo", _parse)
+YOLO = annotation_layout("yolo", SHAPES, _parse)

@@ -12,27 +12,28 @@ from pathlib import Path
 import datasets
 import psutil
 
+from ...distributed import local_rank
+from ...hardware import writable_folder
 from ...models.errors import FileError, InputError
 
 
 def scratch_folder() -> Path:
     """Lasts as long as this process, since a cache could not tell when its source has changed."""
-    Path(datasets.config.HF_DATASETS_CACHE).mkdir(parents=True, exist_ok=True)
-    folder = tempfile.mkdtemp(prefix="scratch-", dir=datasets.config.HF_DATASETS_CACHE)
+    folder = tempfile.mkdtemp(prefix="scratch-", dir=writable_folder(datasets.config.HF_DATASETS_CACHE))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)
 
 
 def scratch_folder_of_launch() -> Path:
-    """The same for all the processes that a launcher started on this host. The first of them ends last."""
+    """One folder for all the processes that a launcher started on this host. The first of them removes it."""
     launcher = psutil.Process(os.getppid())
-    folder = Path(datasets.config.HF_DATASETS_CACHE, f"scratch-{launcher.pid}-{launcher.create_time():.0f}")
-    if os.environ.get("LOCAL_RANK") == "0":
+    folder = writable_folder(datasets.config.HF_DATASETS_CACHE) / f"scratch-{launcher.pid}-{launcher.create_time():.0f}"
+    if local_rank() == 0:
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder
 
 
-def unzipped(path: Path) -> Path:
+def unzip(path: Path) -> Path:
     """Any path but a zip file comes back as it is."""
     if path.suffix.lower() != ".zip" or not path.is_file():
         return path

@@ -1,4 +1,4 @@
-"""A folder of images, as the splits that its layout gives."""
+"""A folder of images, as the datasets that its layout gives."""
 
 import logging
 from pathlib import Path
@@ -7,51 +7,73 @@ from typing import Any
 from datasets import Dataset, Image
 
 from ...models.errors import InputError
-from ...models.images import allow_heif
+from ...models.image_files import allow_heif
 from ..columns import IMAGE_COLUMNS
-from ..evidence.folder import Folder
-from ..evidence.tables import is_sidecar
-from ..evidence.twins import twins_in
-from ..layouts import choose_and_read
-from ..layouts.layout import IMAGES, LABELS, Rows, warn_of_left_out
-from ..objects import with_objects
+from ..folders.choice import choose_reading
+from ..folders.folder import Folder, LayoutError
+from ..folders.reading import Reading
+from ..folders.refusals import explain_refusal
+from ..layouts.layout import Rows
+from ..objects import Annotation, with_objects
+from ..options import ReadOptions
+from ..shapes import paint_mask
 from .found import LoadedData
 
 logger = logging.getLogger(__name__)
 
-# Files that describe a dataset. One with any other extension, or none, may be an image that lacks its own.
-_DESCRIBING = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".txt", ".xml", ".yaml", ".yml", ".md", ".names")
 
-
-def _dataset(rows: Rows, skipped: str | None) -> Dataset:
-    content: dict[str, list[Any]] = {"image": list(rows)}
-    for name in dict.fromkeys(name for row in rows.values() for name in row if name not in (skipped, "image")):
+def _to_dataset(rows: Rows) -> Dataset:
+    columns: dict[str, list[Any]] = {"image": list(rows)}
+    for name in dict.fromkeys(name for row in rows.values() for name in row if name != "image"):
         cells = [row.get(name) for row in rows.values()]
-        has_lists = any(isinstance(cell, list) for cell in cells)
-        if any(cell is not None for cell in cells):
-            content[name] = [[cell] if has_lists and isinstance(cell, str) else cell for cell in cells]
-    pictured = [name for name in content if name in IMAGE_COLUMNS and isinstance(content[name][0], Path | dict)]
-    for name in pictured:
-        content[name] = [str(cell.absolute()) if isinstance(cell, Path) else cell for cell in content[name]]
-    dataset = Dataset.from_dict(content)
-    for name in pictured:
+        if any(isinstance(cell, list) for cell in cells):
+            cells = [[cell] if isinstance(cell, str) else cell for cell in cells]
+        if any(cell is not None for cell in cells) and not isinstance(cells[0], Annotation):
+            columns[name] = cells
+    image_columns = [name for name in columns if name in IMAGE_COLUMNS and isinstance(columns[name][0], Path | dict)]
+    for name in image_columns:
+        columns[name] = [str(cell.absolute()) if isinstance(cell, Path) else cell for cell in columns[name]]
+    dataset = Dataset.from_dict(columns)
+    for name in image_columns:
         dataset = dataset.cast_column(name, Image())
     return dataset
 
 
-def read_folder(folder: Folder) -> LoadedData:
-    if any(file.suffix.lower() in (".heic", ".heif") for file in folder.images):
-        allow_heif()  # for `datasets`, which opens files itself
-    choice, reading = choose_and_read(folder)
-    if not (splits := {name: rows for name, rows in reading.splits.items() if rows}):
-        raise InputError(f"no image of {folder.root} is left in any split")
-    strays = [file for file in folder.others if file.suffix.lower() not in _DESCRIBING and not is_sidecar(folder, file)]
-    warn_of_left_out("Files without an image's extension", strays)
-    if choice.target in (LABELS, IMAGES):
-        used = {cell for rows in splits.values() for image, row in rows.items() for cell in (image, row.get("mask"))}
-        warn_of_left_out("Masks", sorted(twins_in(folder).mask_files - used))
-    datasets = {name: _dataset(rows, reading.box_format and "objects") for name, rows in splits.items()}
-    if reading.box_format:
-        annotated = {name: (datasets[name], [row["objects"] for row in rows.values()]) for name, rows in splits.items()}
-        datasets = with_objects(annotated, reading.box_format, reading.classes)
-    return LoadedData(datasets, choice.layout.name, choice.fit.why, reading.label_map, folder)
+def _paint_masks(reading: Reading, defects: list[str]) -> None:
+    """Replaces each annotation in the column `mask` with its mask."""
+    names = reading.match.label_map.names if reading.match.label_map else {}
+    ids = {name: index for index, name in enumerate(names.values())}
+    for rows in reading.splits.values():
+        for image, row in list(rows.items()):
+            if isinstance(row.get("mask"), Annotation):
+                try:
+                    row["mask"] = paint_mask(image, row["mask"], ids, reading.match.box_format.startswith("relative"))
+                except InputError as error:
+                    defects.append(str(error))
+                    del rows[image]
+
+
+def read_folder(source: object, root: Path, files: list[Path], options: ReadOptions) -> LoadedData:
+    """`source` is what the user called the folder."""
+    try:
+        folder = Folder(root, files, options)
+        if any(file.suffix.lower() in (".heic", ".heif") for file in folder.images):
+            allow_heif()  # for `datasets`, which opens files itself
+        reading = choose_reading(folder)
+    except LayoutError as error:
+        raise explain_refusal(error, source, root, files, options) from None
+    match = reading.match
+    for warning in dict.fromkeys([*folder.warnings, *match.warnings]):
+        logger.warning(warning)
+
+    defects = list(match.defects)
+    _paint_masks(reading, defects)
+    splits = {name: _to_dataset(rows) for name, rows in reading.splits.items() if rows}
+    annotations: dict[str, list[Any]] = {
+        name: [row.get("objects") for row in reading.splits[name].values()] for name in splits
+    }
+    annotated = {name: (splits[name], cells) for name, cells in annotations.items() if isinstance(cells[0], Annotation)}
+    if annotated:
+        splits |= with_objects(annotated, match.box_format, match.classes, defects)
+    splits = {name: split for name, split in splits.items() if len(split)}
+    return LoadedData(splits, reading.layout.name, match.why, match.label_map, folder, defects)

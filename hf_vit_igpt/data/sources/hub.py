@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import datasets
@@ -9,7 +10,7 @@ from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
 from huggingface_hub.errors import RemoteEntryNotFoundError
 from huggingface_hub.utils import httpx
 
-from ...hardware import writable_folder
+from ...hardware import ensure_writable_hub_cache, writable_folder
 from ...hub_errors import explain_hub_errors
 from ...models.errors import InputError, NotFoundError
 from ..label_maps import LabelMap, read_label_map
@@ -43,8 +44,9 @@ def _normalise_name(name: str) -> str:
     return re.sub("[-_]", "", name.lower())
 
 
-def read_hub(name: str, subset: str | None, streaming: bool, with_legend: bool) -> LoadedData:
-    """`with_legend` also reads the repository's `id2label.json`, the label map of its masks."""
+def read_hub(name: str, subset: str | None, streaming: bool, with_label_map: bool) -> LoadedData:
+    """`with_label_map` also reads the repository's `id2label.json`, the label map of its masks."""
+    ensure_writable_hub_cache()
     cache_dir = str(writable_folder(datasets.config.HF_DATASETS_CACHE))
     try:
         splits = datasets.load_dataset(name, subset, streaming=streaming, cache_dir=cache_dir)
@@ -57,7 +59,7 @@ def read_hub(name: str, subset: str | None, streaming: bool, with_legend: bool) 
         raise InputError(
             f"{name} needs a loading script, which `datasets` no longer runs; use a copy of it in Parquet"
         ) from error
-    label_map = _download_label_map(name) if with_legend else None
+    label_map = _download_label_map(name) if with_label_map else None
     return LoadedData(splits, "hub", f"{name} is a dataset on the Hub", label_map)
 
 
@@ -78,4 +80,4 @@ def _download_label_map(name: str) -> LabelMap | None:
     label_map = read_label_map(Path(file))
     if label_map is None:
         return None
-    return label_map._replace(place=f"{_LABEL_MAP_NAME} of {name}")
+    return replace(label_map, place=f"{_LABEL_MAP_NAME} of {name}")

@@ -1,1 +1,0 @@
-"""What the files of a folder say about its images, whichever layout then reads them."""

@@ -1,0 +1,36 @@
+"""The file of a folder that names the classes of its masks."""
+
+import re
+
+from ..label_maps import LabelMap, describe_conflict, read_label_map
+from .folder import Folder, LayoutError, once_per_folder
+from .names import subset_named
+from .tables import find_tables
+
+_CALLED_SO = re.compile(r"class|label|colou?r|legend|palette|names|categor|object", re.IGNORECASE)
+_MAX_BYTES = 1 << 20
+
+
+@once_per_folder
+def find_label_map(folder: Folder) -> LabelMap | None:
+    """`id2label.json`, or else the lists of classes. Where there are several, they must agree."""
+    tables = {table.file for table in find_tables(folder).tables}
+    files = [file for file in folder.others if file.name == "id2label.json"]
+    if not files:
+        files = [file for file in folder.with_suffix(".csv", ".tsv", ".txt", ".json") if _CALLED_SO.search(file.stem)]
+        files = [file for file in files if not (file in tables or folder.is_sidecar(file) or subset_named(file.stem))]
+        files = [file for file in files if file.stat().st_size < _MAX_BYTES]
+    found = {file: label_map for file in files if (label_map := read_label_map(file))}
+    if not found:
+        return None
+    first, *others = sorted(found, key=lambda file: len(file.parts))
+    for other in others:
+        if conflict := describe_conflict(first, found[first].names, other, found[other].names):
+            raise LayoutError(
+                conflict,
+                folder.ignoring(others, f"To go by {folder.relative(first)}"),
+                folder.ignoring(found.keys() - {other}, f"To go by {folder.relative(other)}"),
+            )
+        if other.name == first.name:  # each split's may name only the classes that it has
+            found[first].names.update(found[other].names)
+    return found[first]

@@ -1,0 +1,207 @@
+"""One folder for each class: `cat/1.jpg`, `train/cat/1.jpg` or `cat/train/1.jpg`. Folders below a class belong to it.
+
+Any tree of folders can be read in this way, so the layout refuses those whose folders may well mean something else.
+"""
+
+import glob
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..files import is_image, is_visible, normalize_unicode, visible_files
+from ..folders.folder import Folder, LayoutError, Remedy, group_by_folder, once_per_folder
+from ..folders.names import has_digit, is_container, is_dataset_part
+from ..folders.paired_files import find_masks
+from ..folders.templates import common_ending, common_start
+from ..labels import format_list
+from ..options import LABELS
+from .layout import Layout, LayoutMatch
+
+_UNSORTED = ("unknown", "unsorted", "none")
+_MIN_SHARED_NAMES = 4
+_AS_CLASSES = Remedy("If those folders are the classes", {"layout": "folders", "target": LABELS})
+
+
+@dataclass
+class _Place:
+    """Where a folder of images lies."""
+
+    split: str | None
+    above: tuple[str, ...]  # the names that lead to its split folder
+    below: tuple[str, ...]  # the names from its class folder down; none if it lies in no class
+
+
+def _strip_wrappers(places: list[_Place]) -> None:
+    """Archives unpack to `name/` or to `train/train/`, and `images/` is no class either."""
+    previous = None
+    while nested := [place for place in places if place.below]:
+        names = {place.below[0] for place in nested}
+        holds_classes = not any(all(map(is_container, place.below[1:])) for place in nested)
+        is_unsorted = nested[0].split == "test" and min(names).lower() in (*_UNSORTED, previous)
+        if not all(map(is_container, names)) and (len(names) > 1 or not (holds_classes or is_unsorted)):
+            return
+        previous = min(names).lower()
+        for place in nested:
+            place.below = place.below[1:]
+
+
+def _locate(folder: Folder, images: list[Path]) -> dict[Path, _Place]:
+    places = {}
+    by_split_folder = defaultdict(list)
+    for path in group_by_folder(images):
+        names = folder.parts(path)
+        depths = [depth for depth in range(1, len(names) + 1) if names[:depth] in folder.split_folders]
+        end = max(depths, default=0)
+        above = tuple(name for depth, name in enumerate(names[:end], 1) if depth not in depths)
+        below = names[end:]
+        if end and below[:1] == names[end - 1 : end]:  # seg_test/seg_test
+            below = below[1:]
+        places[path] = _Place(split=folder.split_folders.get(names[:end]), above=above, below=below)
+        by_split_folder[names[:end]].append(places[path])
+    in_splits = [place for place in places.values() if place.split]
+    if len({place.above for place in in_splits}) > 1 and not any(place.below for place in in_splits):
+        for place in in_splits:  # cat/train and dog/train
+            place.above, place.below = (), place.above
+        _strip_wrappers(in_splits)
+    else:
+        for siblings in by_split_folder.values():
+            _strip_wrappers(siblings)
+    if any(place.split == "train" for place in in_splits):
+        return {path: place for path, place in places.items() if place.split}
+    return places
+
+
+def _classes_of(images: list[Path], places: dict[Path, _Place]) -> dict[Path, str]:
+    names = {path: normalize_unicode(place.below[0]).strip() for path, place in places.items() if place.below}
+    return {image: names[image.parent] for image in images if image.parent in names}
+
+
+@once_per_folder
+def _find_photos(folder: Folder) -> list[Path]:
+    """Without the masks. A class may be called `label` or `mask`, so a folder beside the image's own stays in."""
+    partners = find_masks(folder).partners
+    classes = _classes_of(folder.images, _locate(folder, folder.images)) if partners else {}
+    masks = set()
+    for image, files in partners.items():
+        for mask in files:
+            name = classes.get(mask)
+            if name in (None, classes.get(image)) or (is_dataset_part(name or "") and not folder.options.layout):
+                masks.add(mask)
+    homes = {mask.parent for mask in masks}
+    masks.update(file for file in find_masks(folder).orphans if file.parent in homes)
+    return [image for image in folder.images if image not in masks]
+
+
+@once_per_folder
+def find_class_folders(folder: Folder) -> dict[Path, str]:
+    """The class of each image that lies in a class folder."""
+    photos = _find_photos(folder)
+    return _classes_of(photos, _locate(folder, photos))
+
+
+def _check_one_level(folder: Folder, classes: dict[Path, str], places: dict[Path, _Place]) -> None:
+    """Where the classes hold folders of their own, or each split occurs twice, another level may be the classes."""
+    datasets = sorted({"/".join(place.above) for place in places.values() if place.split == "train"})
+    if len(datasets) > 1:
+        patterns = [f"{name}/{{split}}/{{label}}/**/*".lstrip("/") for name in datasets[:3]]
+        raise LayoutError(
+            f"{folder.root} has a training split in each of {format_list([name or '.' for name in datasets])}",
+            *(
+                Remedy(f"To read {pattern.partition('{')[0] or 'the outermost'} alone", {"image_pattern": pattern})
+                for pattern in patterns
+            ),
+        )
+    subfolders = defaultdict(set)
+    for place in places.values():
+        if place.below[1:] and not is_container(place.below[1]):
+            subfolders[place.below[0]].add(place.below[1])
+    nested = [image for image in classes if len(subfolders[places[image.parent].below[0]]) > 1]
+    nested = [image for image in nested if places[image.parent].below[1:]]
+    if 2 * len(nested) > len(classes) and len(nested) >= 2 * sum(map(len, subfolders.values())):
+        outer, inner, *_ = places[nested[0].parent].below
+        raise LayoutError(
+            f"the class of {nested[0]} could be the folder {outer}/, or one inside it, such as {inner}/",
+            Remedy("If the outer folders are the classes", _AS_CLASSES.options),
+            Remedy("If the innermost are", {"image_pattern": "**/{label}/*"}),
+            Remedy(f"To read the classes in {outer}/ alone", {"image_pattern": f"**/{outer}/**/{{label}}/*"}),
+        )
+
+
+def _are_counted(stems: set[str]) -> bool:
+    """Whether the names are one word and a running number, as those of any two classes may be."""
+    prefix = re.sub(r"\d+$", "", common_start(list(stems)))
+    numbers = [re.fullmatch(r"(\d+)\D*", stem.removeprefix(prefix)) for stem in stems]
+    return all(numbers) and min(int(number[1]) for number in numbers if number) <= 10 * len(stems)
+
+
+def _check_names(folder: Folder, classes: dict[Path, str]) -> None:
+    files = defaultdict(list)
+    for image, name in classes.items():
+        files[name].append(image)
+    if parts := [name for name in files if is_dataset_part(name)]:
+        message = f"{parts[0]}/ is named as a part of a dataset, so {format_list(list(files))} may not be classes"
+        if containers := [name for name in parts if is_container(name)]:
+            remedy = Remedy(f"To read {containers[0]}/ alone", {"include": containers[:1]})
+        else:
+            unwanted = [image for name in parts for image in files[name]]
+            remedy = folder.ignoring(unwanted, f"To leave out {format_list(parts)}")
+        raise LayoutError(message, remedy, _AS_CLASSES)
+    if len(_find_photos(folder)) < len(folder.images) and all(map(has_digit, files)):
+        raise LayoutError(
+            f"the numbered folders {format_list(list(files))} hold masks, and may not be classes", _AS_CLASSES
+        )
+    _check_distinct_names(files)
+
+
+def _check_distinct_names(files: dict[str, list[Path]]) -> None:
+    """A folder whose files have the names of other folders' files may hold masks or versions of those."""
+    owners: dict[str, dict[str, Path]] = defaultdict(dict)  # for each stem, the file that has it in each class
+    stems_of_class = {}
+    for name, images in files.items():
+        ending = common_ending([image.stem for image in images])
+        stems_of_class[name] = {image.stem.removesuffix(ending) for image in images}
+        for image in images:
+            owners[image.stem.removesuffix(ending)][name] = image
+    for name, stems in stems_of_class.items():
+        shared = [stem for stem in sorted(stems) if len(owners[stem]) > 1]
+        if len(shared) < max(_MIN_SHARED_NAMES, 0.9 * len(stems)):
+            continue
+        other_class, namesake = next(owner for owner in owners[shared[0]].items() if owner[0] != name)
+        differ_in_format = {image.suffix for image in files[name]}.isdisjoint(
+            each.suffix for each in files[other_class]
+        )
+        if differ_in_format or (len(shared) >= 2 * _MIN_SHARED_NAMES and not _are_counted(stems)):
+            raise LayoutError(
+                f"the files in {name}/ have the names of others, such as {namesake}, so they may be masks or versions",
+                Remedy(f"To leave out {name}/", {"exclude": [glob.escape(name)]}),
+                _AS_CLASSES,
+            )
+
+
+def _find_empty_folders(folder: Folder, classes: dict[Path, str]) -> list[Path]:
+    homes = {path for path, images in group_by_folder(classes).items() if path.name == classes[images[0]]}
+    siblings = {entry for parent in {home.parent for home in homes} for entry in parent.iterdir()} - homes
+    folders = [entry for entry in sorted(siblings) if entry.is_dir() and is_visible(entry)]
+    return [entry for entry in folders if not any(map(is_image, visible_files(entry)))]
+
+
+def read(folder: Folder, target: str) -> LayoutMatch | None:
+    photos = _find_photos(folder)
+    classes = find_class_folders(folder)
+    names = sorted(set(classes.values()))
+    if not names:
+        return None
+    if folder.options.layout is None:
+        if len(names) == 1 and (is_dataset_part(names[0]) or len(photos) < len(folder.images)):
+            return None  # that folder holds the photos
+        _check_one_level(folder, classes, _locate(folder, photos))
+        _check_names(folder, classes)
+    match = LayoutMatch(f"the images lie in the folders {format_list(names)}")
+    match.rows = {image: {"label": name} for image, name in classes.items()}
+    match.leave_out("Masks", sorted(folder.kept.difference(photos)))
+    match.warnings += [f"{entry} holds no images, so it is no class." for entry in _find_empty_folders(folder, classes)]
+    return match
+
+
+CLASS_FOLDERS = Layout("folders", (LABELS,), read, states_labels=False)
