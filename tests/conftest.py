@@ -61,13 +61,25 @@ def private_cache(tmp_path_factory):
     huggingface_hub.constants.HF_ASSETS_CACHE = os.environ["HF_ASSETS_CACHE"] = str(tmp_path_factory.mktemp("assets"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def empty_model_cache(tmp_path_factory):
+    """No test or fixture sees the models in this machine's cache. Returns that cache, for the tests that download."""
+    real_cache = huggingface_hub.constants.HF_HUB_CACHE
+    huggingface_hub.constants.HF_HUB_CACHE = os.environ["HF_HUB_CACHE"] = str(tmp_path_factory.mktemp("models"))
+    huggingface_hub.constants.HF_HUB_OFFLINE = True
+    return real_cache
+
+
 @pytest.fixture(autouse=True)
-def isolated(request, monkeypatch, tmp_path):
+def isolated(request, monkeypatch, tmp_path, empty_model_cache):
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
-    if "download" not in request.keywords:
+    if "download" in request.keywords:
+        monkeypatch.setenv("HF_HUB_CACHE", empty_model_cache)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", empty_model_cache)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    else:
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
         monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
         monkeypatch.setattr(socket, "getaddrinfo", _loopback_only)
 
