@@ -20,8 +20,8 @@ from ..data.summary import label_counts
 from ..models.errors import InputError
 from ..models.images import read_image, to_pil
 from ..plots.boxes import draw_boxes
-from ..plots.masks import overlay
-from ..plots.page import Section, Tile, page, thumbnail
+from ..plots.masks import draw_overlay
+from ..plots.page import Section, Tile, render_html, thumbnail
 from .findings import Findings
 from .text import describe_findings
 
@@ -57,7 +57,7 @@ class _TileDrawer:
             small = Image.fromarray(ids.clip(max=num_classes).astype(np.int32)).resize(
                 shown.size, Image.Resampling.NEAREST
             )
-            return overlay(shown, np.array(small), [*self.encoding.names, "unlabelled"])
+            return draw_overlay(shown, np.array(small), [*self.encoding.names, "unlabelled"])
         if "degraded" in row:
             both = Image.new("RGB", (2 * shown.width + 4, shown.height), "white")
             both.paste(_load(row["degraded"]).resize(shown.size, Image.Resampling.NEAREST))
@@ -135,4 +135,4 @@ def render_page(findings: Findings, source: str, command: str | None) -> str:
         Section("Examples", strips=list(_draw_examples(splits, findings.mask_encoding))),
         _show_duplicates("Other duplicates", others, splits),
     ]
-    return page(f"What is in {PurePath(source).name or source}", sections)
+    return render_html(f"What is in {PurePath(source).name or source}", sections)

@@ -20,7 +20,6 @@ from .image_files import (
     ImageHeader,
     PixelRanges,
     StoredImage,
-    allow_heif,  # noqa: F401
     check_finite,
     color_bands,
     decode_file,
@@ -81,7 +80,7 @@ def read_header(source: Any) -> ImageHeader:
         return decode_header(file)
 
 
-def open_image(source: Any, min_side: int | None = None) -> Image.Image:
+def open_image(source: Any) -> Image.Image:
     """A file or a PIL image as Pillow decodes it, upright, with its palette and colours untouched.
 
     This is for masks. Pillow misreads some images, so use `read_image` for those.
@@ -90,10 +89,7 @@ def open_image(source: Any, min_side: int | None = None) -> Image.Image:
         if isinstance(source, Image.Image):
             return ImageOps.exif_transpose(source)
         with _open_file(source) as file:
-            image = open_with_pillow(file)
-            if min_side is not None:
-                image.draft(None, (min_side, min_side))
-            return ImageOps.exif_transpose(image)
+            return ImageOps.exif_transpose(open_with_pillow(file))
 
 
 def _as_array(array: Any) -> np.ndarray:

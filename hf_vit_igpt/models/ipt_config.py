@@ -104,7 +104,7 @@ class IPTConfig(VisionConfig):
             name = self.restorations[0]
         if name is None or name not in self.restorations:
             problem = "no restoration was named" if name is None else f"there is no restoration {name!r}"
-            raise InputError(f"{problem}; this model has {', '.join(self.restorations)}")
+            raise InputError(f"{problem}; this model has {', '.join(self.restorations)}. Choose one with --restoration")
         return Restoration.named(name)
 
     @classmethod

@@ -32,7 +32,7 @@ def tint_by_class(photo: Image.Image, ids: np.ndarray, num_classes: int) -> Imag
     return Image.blend(photo.convert("RGB"), Image.fromarray(class_colors(num_classes)[ids]), 0.55)
 
 
-def overlay(photo: Image.Image, ids: np.ndarray, names: Sequence[str]) -> Image.Image:
+def draw_overlay(photo: Image.Image, ids: np.ndarray, names: Sequence[str]) -> Image.Image:
     """The photo tinted by class, with a legend to its right."""
     colors = class_colors(len(names))
     line_height = max(16, photo.height // 24)

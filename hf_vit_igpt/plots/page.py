@@ -55,7 +55,7 @@ def _data_url(image: Image.Image, kind: str) -> str:
     return f"data:image/{kind};base64,{to_base64(image.convert('RGB'), kind)}"
 
 
-def page(title: str, sections: Sequence[Section]) -> str:
+def render_html(title: str, sections: Sequence[Section]) -> str:
     """Empty sections are left out."""
     source = files(__package__).joinpath("page.html").read_text("utf-8")
     template = Environment(autoescape=True).from_string(source)

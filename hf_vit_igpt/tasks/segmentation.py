@@ -27,7 +27,7 @@ from ..models.base_processor import VisionImageProcessor, resize_mask
 from ..models.errors import InputError
 from ..models.losses import IGNORED
 from ..models.vit_segmentation import PatchViTForSemanticSegmentation
-from ..plots.masks import class_colors, mask_image, overlay, tint_by_class
+from ..plots.masks import class_colors, draw_overlay, mask_image, tint_by_class
 from .base.data import REFERENCES, Batch, TaskData
 from .base.inference import Model, TaskInference
 from .base.options import CROPS_AND_COLORS, FINE_TUNING, FLIPS
@@ -206,7 +206,7 @@ class Segmentation(Result):
         return {"shares": self.fractions}
 
     def plot(self) -> Image.Image:
-        return overlay(self.input, self.mask, self.class_names)
+        return draw_overlay(self.input, self.mask, self.class_names)
 
     def render(self, key: str) -> Image.Image:
         return mask_image(self.mask, len(self.class_names)) if key == "mask" else self.plot()

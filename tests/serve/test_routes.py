@@ -18,6 +18,7 @@ from urllib.request import urlopen
 import httpx
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 from serving import serving
 from tiny import noise_image
@@ -223,3 +224,12 @@ def test_a_space_starts_from_its_own_files_and_sigterm_waits_only_for_live_reque
 def test_without_the_extra_one_line_says_what_to_install(cli, classifier, monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert "[serve] extra" in cli("serve", classifier, fails=True).error
+
+
+def test_a_tiff_that_pillow_cannot_open_is_served_and_its_bands_are_limited(classifier):
+    planes = np.array(noise_image(16, 12), np.float32).transpose(2, 0, 1) / 255
+    tifffile.imwrite("float.tif", planes, photometric="rgb", planarconfig="separate")
+    tifffile.imwrite("bands.tif", np.zeros((40, 16, 12), np.uint8), photometric="minisblack", planarconfig="separate")
+    with serving(classifier, limits=Limits(max_pixels=200)) as url:
+        assert post(url, Path("float.tif").read_bytes()).json()["top_k"] == Predictor(classifier)("float.tif").top_k
+        assert post(url, Path("bands.tif").read_bytes()).status_code == 413

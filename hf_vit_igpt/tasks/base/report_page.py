@@ -5,7 +5,7 @@ from typing import Any
 
 from PIL import Image
 
-from ...plots.page import Section, page
+from ...plots.page import Section, render_html
 from .leaks import describe_leaks, flatten_scores
 from .task import Task
 
@@ -31,7 +31,7 @@ def render_report_page(
 
     score_section = Section("Scores", distinct_notes, table=_score_table(flatten_scores(scores)))
     plot_sections = [Section(name.title(), plots=[plot]) for name, plot in plots.items()]
-    return page(title, [score_section, *plot_sections, *sections])
+    return render_html(title, [score_section, *plot_sections, *sections])
 
 
 def _score_table(scores: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
