@@ -29,8 +29,17 @@ logger = logging.getLogger(__name__)
 accepts_past_key_values = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
 
 
+class OutputWithCache(ModelOutput):
+    cache: Any
+
+    @property
+    def past_key_values(self) -> Any:
+        """The cache under its earlier name, which is the only one that transformers 5.17 looks for."""
+        return self.cache
+
+
 @dataclass
-class IGPTModelOutput(ModelOutput):
+class IGPTModelOutput(OutputWithCache):
     last_hidden_state: Tensor | None = None
     pooler_output: Tensor | None = None
     cache: Any = None

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin
 from transformers.modeling_outputs import ImageClassifierOutput
-from transformers.utils import ModelOutput, can_return_tuple
+from transformers.utils import can_return_tuple
 
 from .errors import InputError
-from .igpt import IGPTModel, IGPTPreTrainedModel, accepts_past_key_values
+from .igpt import IGPTModel, IGPTPreTrainedModel, OutputWithCache, accepts_past_key_values
 from .igpt_config import CAUSAL, MASKED, IGPTConfig
 from .igpt_filling import FillingMixin
 from .igpt_generate import PixelGenerationMixin
@@ -22,7 +22,7 @@ from .losses import IGNORED, classification_loss, dense_loss, mean_of_counted, p
 
 
 @dataclass
-class PixelModelingOutput(ModelOutput):
+class PixelModelingOutput(OutputWithCache):
     loss: Tensor | None = None
     logits: Tensor | None = None  # (batch, pixels, colours); row i is the distribution of pixel i
     cache: Any = None

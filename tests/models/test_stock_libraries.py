@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers as hf
 from cases import CASES, as_rows, images, main_output
+from packaging.version import Version
 from tiny import BLOCKS, scrambled, vit_config, vit_processor
 
 from hf_vit_igpt import (
@@ -127,6 +128,7 @@ def test_peft_finds_the_attention_layers_unasked(case):
 
 
 @pytest.mark.parametrize("model_class", [PatchViTForImageClassification, hf.AutoModelForImageClassification])
+@pytest.mark.skipif(Version(hf.__version__) < Version("5.27"), reason="older releases may not load modules_to_save")
 @pytest.mark.parametrize("has_config", [False, True])
 def test_from_pretrained_loads_an_adapter_with_its_new_head(model_class, has_config, caplog):
     peft = pytest.importorskip("peft")
