@@ -16,6 +16,7 @@ from hf_vit_igpt import (
     PatchViTForSemanticSegmentation,
     PatchViTModel,
 )
+from hf_vit_igpt.convert.to_openvino import get_core, import_without_telemetry
 
 IMAGES = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 
@@ -155,10 +156,8 @@ def test_an_adapter_for_other_layers_is_refused():
 
 @pytest.mark.filterwarnings("ignore")  # the tracer's remarks on our checks of shapes
 def test_plain_openvino_converts_the_vit():
-    from hf_vit_igpt.convert.to_openvino import import_silently
-
-    openvino = import_silently("openvino")  # without its telemetry
+    openvino = import_without_telemetry("openvino")
     model = scrambled(PatchViTForImageClassification(vit_config()))
     graph = openvino.convert_model(model, example_input={"pixel_values": IMAGES})
-    compiled = openvino.compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    compiled = get_core().compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     torch.testing.assert_close(torch.from_numpy(compiled(IMAGES)[0]), model(IMAGES).logits, atol=1e-4, rtol=0)
