@@ -110,7 +110,9 @@ def _split_stored_data(spec: RunSpec, given: Splits, settings: SplitSettings) ->
     if datasets is None:
         holds_out_images = wants_validation and not holds_out_classes(grouped, settings.holds_out_classes)
         if group_by is None:
-            needs_lookalikes = spec.request.is_pretrained and (holds_out_images or spec.folds is not None)
+            has_groups = GROUP in given.datasets["train"].features  # from a path template's {group}
+            divides_images = holds_out_images or spec.folds is not None
+            needs_lookalikes = spec.request.is_pretrained and divides_images and not has_groups
             group_by = LOOKALIKES if needs_lookalikes else DUPLICATES
         if group_by == LOOKALIKES:
             lookalikes = _find_lookalikes(spec, grouped["train"], is_required=given.group_by == LOOKALIKES)

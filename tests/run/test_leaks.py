@@ -146,6 +146,12 @@ def test_a_preset_loads_no_encoder(bursts, monkeypatch):
     assert recorded_group_by("run") == "duplicates"
 
 
+def test_groups_from_a_template_need_no_encoder(bursts, classifier, monkeypatch):
+    monkeypatch.delattr(lookalikes, "load_encoder")
+    run = train("classification", bursts, model=classifier, max_steps=1, image_pattern="{label}/{group}_*.png")
+    assert SplitRecord.attached_to(run.model).validation_groups.tolist() == [0, 0, 1, 1]
+
+
 def test_without_the_encoder_a_run_says_that_it_groups_only_duplicates(bursts, classifier, caplog):
     train("classification", bursts, "run", model=classifier, max_steps=1)
     assert "this run has group_by=duplicates" in caplog.text
