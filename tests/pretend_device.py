@@ -221,7 +221,8 @@ def check_task(device, task, data, folder, **options):
     if task != "restoration":
         np.testing.assert_allclose(there.embed(images), here.embed(images), atol=1e-2)
     assert evaluate(there, data)["num_images"]
-    if accepted := get_task(task).sample_options:
+    accepted = [option.name for option in get_task(task).sample_options]
+    if accepted:
         assert sample(there, num_images=2, **({"complete": images[:1]} if "complete" in accepted else {})).images
     if there._inference.explains(there.model):
         assert explain(there, images[0]).heat.any()

@@ -52,9 +52,9 @@ def with_imports(modules: list[Path]) -> list[Path]:
     return found
 
 
-def saved_code(folder: Path) -> list[Path]:
+def saved_code(folder: Path, config_names: tuple[str, ...] = CONFIG_FILES) -> list[Path]:
     """The source files that the model and the processor in `folder` run on."""
-    references = [each for name in CONFIG_FILES for each in read_json(folder / name).get("auto_map", {}).values()]
+    references = [each for name in config_names for each in read_json(folder / name).get("auto_map", {}).values()]
     names = [str(reference).partition(".")[0] for reference in references]
     return with_imports([folder / f"{name}.py" for name in names if name.isidentifier()])
 

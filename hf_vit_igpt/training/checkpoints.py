@@ -1,6 +1,6 @@
 """What the trainer saves and restores: averaged weights and adapters where there are any, and never half a model."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from os import PathLike
@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 from accelerate.utils import gather_object
-from datasets import Dataset
 from torch import nn
-from transformers import Trainer
+from transformers.utils import IMAGE_PROCESSOR_NAME
 
 from ..data.rows import ImageRows
 from ..data.split_record import SplitRecord
@@ -29,7 +28,8 @@ from ..outputs.ownership import MODEL
 from .callbacks import DivergedError
 from .checkpoint_transfer import checkpoint_on_every_host
 from .ema import EMACallback
-from .lora import merge_into_copy, read_adapter_rank, unwrap_lora
+from .feeding import FeedingMixin
+from .lora import merge_into_copy, read_adapter_rank
 from .overrides import override_attributes
 from .resuming import (
     check_classes,
@@ -43,17 +43,10 @@ from .resuming import (
 from .rotation import ProtectUserFolders, RotateCheckpoints
 
 
-class CheckpointsMixin(Trainer):
+class CheckpointsMixin(FeedingMixin):
     ema: EMACallback | None = None
-    eval_dataset: Any
-    _as_rows: Callable[[Dataset], ImageRows]  # a method of FeedingMixin
     _is_saving_checkpoint = False
     _split_record: SplitRecord | None = None
-
-    @property
-    def network(self) -> VisionPreTrainedModel:
-        """The model, without its LoRA wrapper if it has one."""
-        return unwrap_lora(self.model)
 
     @property
     def _has_adapter(self) -> bool:
@@ -98,7 +91,8 @@ class CheckpointsMixin(Trainer):
             return
         output = OutputFolder(folder)
         if self.processing_class is None:  # a processor that the user saved there stays
-            output.spared = {"preprocessor_config.json", *(file.name for file in saved_code(folder))}
+            processor_code = saved_code(folder, (IMAGE_PROCESSOR_NAME,))
+            output.spared = {IMAGE_PROCESSOR_NAME, *(file.name for file in processor_code)}
         with output.replacing(MODEL) as staging:
             self.write_model(staging)
             self.split_record.save(staging)

@@ -1,29 +1,19 @@
 """How the trainer scores a task: batch by batch, so that it never holds the logits of a whole split."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import nn
 from torch.utils.data import DataLoader
-from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput
 
-from ..models.base_model import VisionPreTrainedModel
 from ..models.losses import IGNORED
-from ..tasks.base.data import REFERENCES, Batch, TaskData
-from ..tasks.base.inference import TaskInference
+from ..tasks.base.data import REFERENCES, Batch
 from ..tasks.base.scoring import Scorer, Summary
+from .checkpoints import CheckpointsMixin
 from .sharing import split_scores
 
 
-class EvaluationMixin(Trainer):
-    # These come from the other parts of VisionTrainer.
-    network: VisionPreTrainedModel
-    task_data: TaskData | None
-    inference: TaskInference | None
-    _use_ema_weights: Callable[[], AbstractContextManager]
-
+class EvaluationMixin(CheckpointsMixin):
     # The scores of the weights that the model holds now, by split, for the model card.
     scores_since_training: dict[str, dict[str, Any]]
     _scorer: Scorer | None = None

@@ -21,6 +21,7 @@ from ..tasks.base.data import TaskData
 from ..tasks.base.inference import TaskInference
 from ..tasks.base.task import Task
 from .batches import EpochSampler, StreamLoader, WeightedCollator
+from .lora import unwrap_lora
 from .overrides import override_attributes
 
 
@@ -40,13 +41,17 @@ def _standardise_columns(dataset: Dataset) -> Dataset:
 
 class FeedingMixin(Trainer):
     task: Task | None
-    network: VisionPreTrainedModel  # a property of CheckpointsMixin
     train_dataset: Any
     eval_dataset: Any
     data_collator: Any
     # Both stay None if the user supplies the batches.
     task_data: TaskData | None = None
     inference: TaskInference | None = None
+
+    @property
+    def network(self) -> VisionPreTrainedModel:
+        """The model, without its LoRA wrapper if it has one."""
+        return unwrap_lora(self.model)
 
     def _has_raw_images(self) -> bool:
         eval_datasets = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]

@@ -29,7 +29,7 @@ def split_by_learning_rate(
 
 
 def _assign_learning_rates(model: VisionPreTrainedModel, args: VisionTrainingArguments) -> dict[nn.Parameter, float]:
-    learning_rates = dict.fromkeys(model.parameters(), args.learning_rate)
+    learning_rates = dict.fromkeys(model.parameters(), float(args.learning_rate))
     if args.backbone_learning_rate is not None:
         for parameter in model.pretrained_part().parameters():
             learning_rates[parameter] = args.backbone_learning_rate

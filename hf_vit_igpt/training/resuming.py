@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 def find_latest_checkpoint(folder: Path) -> Path | None:
     """The newest complete checkpoint, or None if none was ever written to its end."""
-    damages = []
+    damages: list[str] = []
     for checkpoint in reversed(checkpoints_in(folder)):
         damage = find_checkpoint_damage(checkpoint)
         if damage is None:

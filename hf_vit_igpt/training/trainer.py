@@ -18,6 +18,8 @@ from transformers.trainer_utils import TrainOutput, has_length
 from ..data.workers import unwrap_worker_errors
 from ..models.base_model import VisionPreTrainedModel
 from ..models.errors import InputError
+from ..models.ipt import IPTForImageRestoration
+from ..models.transgan import TransGANModel
 from ..outputs.locking import lock_folder
 from ..outputs.migrations import migrate_trainer_state
 from ..tasks import get_task, task_of
@@ -26,11 +28,9 @@ from ..tasks.base.data import Batch
 from .arguments import VisionTrainingArguments
 from .batches import LOSS_SCALE, StreamLoader
 from .callbacks import SaveOnSignal, SavePreviews, SeedEachStep, StopOnDivergence
-from .checkpoints import CheckpointsMixin
 from .clock import SCHEDULE_LENGTH, TimeLimitCallback
 from .ema import EMACallback
 from .evaluating import EvaluationMixin
-from .feeding import FeedingMixin
 from .lora import unwrap_lora
 from .model_setup import set_up_model
 from .optimizer import MuonAndAdamW, block_matrices, split_by_learning_rate
@@ -44,7 +44,7 @@ from .step_count import check_takes_steps, count_batches
 _RESIZING_STARTS, _RESIZING_ENDS = 0.5, 0.9
 
 
-class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin, EvaluationMixin, SearchMixin):
+class VisionTrainer(SharingMixin, EvaluationMixin, SearchMixin):
     """Takes the splits of `load_images` as they are, with the image processor as `processing_class`.
 
     Decoding, augmentation, batching and metrics then need no code. With a `data_collator` of your own, or data that
@@ -108,17 +108,22 @@ class VisionTrainer(SharingMixin, CheckpointsMixin, FeedingMixin, EvaluationMixi
 
     def _apply_recipe(self) -> None:
         """Build all that depends on the model and the arguments. It runs again for each model from `model_init`."""
-        args = self.args
-        if self.is_fsdp_enabled and (args.ema_decay or args.lora_rank or args.num_preview_images or args.muon):
-            raise InputError(
-                "ema_decay, lora_rank, muon and num_preview_images need whole weights, which FSDP splits up"
-            )
+        if self.is_fsdp_enabled:
+            self._check_fits_fsdp()
         if self._makes_batches:
             self._set_up_task()
         else:
             self._check_no_augmentation()
         self._set_up_loss()
         self._set_up_callbacks()
+
+    def _check_fits_fsdp(self) -> None:
+        for name in ("ema_decay", "lora_rank", "muon", "num_preview_images"):
+            if getattr(self.args, name):
+                raise InputError(f"{name} needs whole weights, which FSDP splits up")
+        # FSDP cannot shard IPT's dict of heads, and the GAN's gradient penalty needs a second backward pass.
+        if isinstance(self.network, IPTForImageRestoration | TransGANModel):
+            raise InputError(f"{type(self.network).__name__} does not train under FSDP; launch it without")
 
     def _set_up_loss(self) -> None:
         # The model smooths its own labels: Trainer's smoother knows nothing of mixed, masked or unlabelled targets.

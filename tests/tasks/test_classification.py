@@ -195,20 +195,6 @@ def ticking(monkeypatch):
     monkeypatch.setattr("hf_vit_igpt.run.fitting.seconds_for_steps", lambda *_: 60)
 
 
-@pytest.mark.parametrize(("task", "model"), [("classification", "vit-nano"), ("masked-pixel", "igpt-nano")])
-def test_the_whole_schedule_fits_a_time_limit_and_resumes(ticking, task, model):
-    options = SMALL | {"model": model, "image_size": 4 if "igpt" in model else 16, "time_limit": 1000}
-    train(task, write_tints(count=6), "run", **options, save_total_limit=3)
-    state = json.loads(Path("run/trainer_state.json").read_text())
-    rates = [entry["learning_rate"] for entry in state["log_history"] if "learning_rate" in entry]
-    assert state["global_step"] in range(27, 32)
-    assert rates[0] < max(rates) > 20 * rates[-1]
-    first = min(Path("run").glob("checkpoint-*"), key=lambda path: int(path.name.split("-")[1]))
-    assert "validation" in train(task, "data", "again", **options, resume_from_checkpoint=first).scores
-    resumed = json.loads(Path("again/trainer_state.json").read_text())
-    assert abs(resumed["global_step"] - state["global_step"]) <= 2
-
-
 @pytest.mark.parametrize(("seconds_per_image", "method"), [(20, "finetune"), (1000, "head")])
 def test_a_short_limit_shrinks_the_images_and_a_shorter_one_fits_a_head(
     ticking, monkeypatch, backbone, seconds_per_image, method

@@ -1,4 +1,5 @@
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -230,3 +231,9 @@ def test_an_argument_that_would_do_nothing_is_refused(data, boxes):
         trainer_for(IGPTForCausalImageModeling(igpt_config()), data, patch_dropout=0.2)
     with pytest.raises(ValueError, match="horizontal_flip needs raw images"):
         VisionTrainer(vit(), VisionTrainingArguments("run", horizontal_flip=0.5), data_collator=dict)
+
+
+def test_a_model_without_a_processor_replaces_the_code_of_the_one_before():
+    for model in (vit(), IGPTForCausalImageModeling(igpt_config()), vit()):
+        VisionTrainer(model, VisionTrainingArguments("run")).save_model()
+    assert not list(Path("run").glob("igpt*.py"))

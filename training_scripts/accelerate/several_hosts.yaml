@@ -1,4 +1,4 @@
-# Run on every host, with its own rank and the first host's address. All hosts need the data and one output folder.
+# Run on every host, with its own rank and the first host's address. All hosts need the data. The first gets the output.
 # accelerate launch --config_file several_hosts.yaml --machine_rank RANK --main_process_ip ADDRESS -m hf_vit_igpt train ...
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU
