@@ -15,6 +15,7 @@ from .labels import tidy_name
 _HEX = re.compile(r"#[0-9a-fA-F]{6}")
 _NAME_HEADINGS = word_set("name names class classes label labels category title")
 _VALUE_HEADINGS = word_set("id idx index value pixel r g b red green blue rgb color colour hex")
+_ORDER_OF_CHANNEL = {"r": 1, "red": 1, "g": 2, "green": 2, "b": 3, "blue": 3}
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def _parse_row(cells: list[str], position: int) -> dict[str, str]:
     numbers = [int(cell) for cell in cells if cell.isdecimal()]
     colors = [cell.lower() for cell in cells if _HEX.fullmatch(cell)]
     name = tidy_name(" ".join(cell for cell in cells if not cell.isdecimal() and not _HEX.fullmatch(cell)))
-    if len(numbers) in (3, 4) and not colors:
+    if len(numbers) in (3, 4) and not colors and max(numbers[-3:]) <= 255:
         colors = ["#{:02x}{:02x}{:02x}".format(*numbers[-3:])]
         numbers = numbers[:-3]
     if not name or len(numbers) > 1:
@@ -103,10 +104,14 @@ def _read_text_rows(file: Path) -> list[list[str]]:
             break
         if len(header) > 1 and any(each & _NAME_HEADINGS for each in words):
             wanted = [column for column, each in enumerate(words) if each & (_NAME_HEADINGS | _VALUE_HEADINGS)]
-            if any(len(row) <= wanted[-1] or not row[column].strip() for row in rows[index + 1 :] for column in wanted):
+            wanted.sort(key=lambda column: _ORDER_OF_CHANNEL.get(min(words[column]), 0))
+            if any(
+                len(row) <= max(wanted) or not row[column].strip() for row in rows[index + 1 :] for column in wanted
+            ):
                 raise InputError(f"{file} has a class without a name or a value")
             lines = [" ".join(row[column] for column in wanted) for row in rows[index + 1 :]]
             break
+    lines = [re.sub(r"(?<=\d)\.0\b", "", line) for line in lines]  # pandas' whole numbers
     return [re.split(r"[\s,;:()\[\]\"]+", line) for line in lines]
 
 

@@ -24,7 +24,9 @@ UNUSED = "unused"
 BLACK_AND_WHITE = ["0-127", "128-255"]
 
 _JPEG_NOISE = 48  # the distance from its class's colour that a pixel may have
-_MAX_PLAIN_VALUES = 32  # a mask with more has soft edges
+_MAX_PLAIN_VALUES = 64  # a mask with more has soft edges
+_MAX_COUNTED_COLORS = 4096
+_CHANNEL_WEIGHTS = (1 << 16, 1 << 8, 1)
 _MASKS_SAMPLED = 40
 
 
@@ -92,48 +94,60 @@ def _is_jpeg(source: Any) -> bool:
 
 class DecodedMask:
     def __init__(self, source: Any) -> None:
-        source = {"path": str(source), "bytes": None} if isinstance(source, Path) else source
-        name = name_mask(source)
-        is_lossy = _is_jpeg(source)
-        image = _open_plain(source)
-        is_color = image is not None and image.mode == "RGB"
-        if image is None:
-            self.pixels = read_mask(source).numpy()
-        else:
-            self.pixels = _pack_colors(image) if is_color else np.asarray(image)
-        values, self._indices, self._lengths = _encode_runs(self.pixels)
-        if is_color and np.ptp(unpack_colors(values), axis=-1).max() <= (_JPEG_NOISE if is_lossy else 0):
-            is_color = False  # greys in a colour file
-            self.pixels = (self.pixels >> 8).astype(np.uint8)
-            values, self._indices, self._lengths = _encode_runs(self.pixels)
+        self._source = {"path": str(source), "bytes": None} if isinstance(source, Path) else source
+        self._image = _open_plain(self._source)
+        is_lossy = _is_jpeg(self._source)
+        values, counts = self._count_values()
+        is_grey = np.ptp(unpack_colors(values), axis=-1).max() <= (_JPEG_NOISE if is_lossy else 0)
+        if is_grey and self._image is not None and self._image.mode == "RGB":
+            self._image = self._image.getchannel("G")
+            values, counts = self._count_values()
 
-        colors = values if is_color else values * 0x010101
-        has_palette = image is not None and image.mode == "P"
-        if image is not None and has_palette:
-            colors = np.resize(image.getpalette() or 0, (256, 3))[values] @ (1 << 16, 1 << 8, 1)
-        counts = np.bincount(self._indices, self._lengths).astype(np.int64)
+        mode = None if self._image is None else self._image.mode
+        colors = values if mode == "RGB" else values * 0x010101
+        if self._image is not None and mode == "P":
+            colors = np.resize(self._image.getpalette() or 0, (256, 3))[values] @ _CHANNEL_WEIGHTS
         self.summary = MaskSummary(
-            name=name,
-            shape=self.pixels.shape,
-            is_color=is_color,
+            name=name_mask(self._source),
+            shape=self.read_pixels().shape if self._image is None else self._image.size[::-1],
+            is_color=mode == "RGB",
             is_lossy=is_lossy,
-            has_palette=has_palette,
+            has_palette=mode == "P",
             values=values,
             colors=colors,
             counts=counts,
             solid_counts=counts,
         )
 
+    def read_pixels(self) -> np.ndarray:
+        """(height, width)."""
+        if self._image is None:
+            return read_mask(self._source).numpy()
+        return _pack_colors(self._image) if self._image.mode == "RGB" else np.asarray(self._image)
+
+    def _count_values(self) -> tuple[np.ndarray, np.ndarray]:
+        """Pillow counts a few colours in a fraction of the time that it takes to copy the pixels into an array."""
+        found = None if self._image is None else self._image.getcolors(_MAX_COUNTED_COLORS)
+        if not found:
+            return np.unique(self.read_pixels().astype(np.int64), return_counts=True)
+        counts = np.array([count for count, _ in found])
+        values = np.array([value for _, value in found])
+        if values.ndim == 2:  # (colours, 3)
+            values = values @ _CHANNEL_WEIGHTS
+        order = values.argsort()
+        return values[order], counts[order]
+
     def find_soft_edges(self, solid_colors: Collection[int] = ()) -> MaskSummary:
         """Corrects `solid_counts`. That takes time, so it is skipped if all the colours are known to be solid."""
         colors = self.summary.colors
         if len(colors) > _MAX_PLAIN_VALUES or not all(color in solid_colors for color in colors.tolist()):
-            self.summary.solid_counts = _count_solid(self.pixels, self.summary.values)
+            self.summary.solid_counts = _count_solid(self.read_pixels(), self.summary.values)
         return self.summary
 
     def replace_values(self, new_values: np.ndarray) -> np.ndarray:
         """(height, width), with one new value for each of the summary's."""
-        return np.repeat(new_values[self._indices], self._lengths).reshape(self.pixels.shape)
+        _, indices, lengths = _encode_runs(self.read_pixels())
+        return np.repeat(new_values[indices], lengths).reshape(self.summary.shape)
 
 
 def _open_plain(source: Any) -> Image.Image | None:
@@ -227,7 +241,7 @@ def find_instance_boxes(file: Path) -> tuple[list[list[int]], tuple[int, int]]:
     mask = DecodedMask(file)
     values = mask.summary.values
     if mask.summary.is_lossy or set(values.tolist()) <= {0, 255}:
-        objects, _ = ndimage.label(mask.pixels > 127, np.ones((3, 3)))
+        objects, _ = ndimage.label(mask.read_pixels() > 127, np.ones((3, 3)))
     else:
         is_object = (values != 0) & (values != UNLABELLED_ID)
         objects = mask.replace_values(is_object * np.arange(1, len(values) + 1))

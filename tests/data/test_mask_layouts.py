@@ -142,6 +142,7 @@ COLORED = bands(SKY, ROAD, (0, 0, 0))
         (bands(0, 1, 255), {"id2label.json": {"0": "a", "1": "b", "255": "void"}}, ["a", "b"], [0, 1, 255]),
         (COLORED, {}, ["#000000", "#4682b4", "#804080"], [1, 2, 0]),
         (COLORED, {"class_dict.csv": "name,r,g,b\nsky,70,130,180\nroad,128,64,128"}, ["sky", "road"], [0, 1, 255]),
+        (COLORED, {"class_dict.csv": "b,g,r,name\n180,130,70,sky\n128,64,128,road"}, ["sky", "road"], [0, 1, 255]),
         (COLORED, {"label_colors.txt": "128 64 128\tdry road\n70 130 180\tsky"}, ["dry road", "sky"], [1, 0, 255]),
         (
             COLORED.quantize(3),

@@ -22,7 +22,7 @@ _MINUS_ONE = word_set("-1 -1.0")
 # Columns that describe a file or say where it came from, and are never its class.
 _FACT_WORDS = word_set(
     "width height size bytes format mode md5 sha hash uuid url date time timestamp license licence fold index author "
-    "caption text prompt notes patient subject group video objects"
+    "caption text prompt note notes remarks comment comments patient subject group video objects"
 )
 _BOX_SIDE = re.compile(r"[xywh]|[xy]_?(min|max|[0-2])|bbox.*")
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(e[-+]?\d+)?", re.IGNORECASE)

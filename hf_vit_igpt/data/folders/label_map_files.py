@@ -1,6 +1,7 @@
 """The file of a folder that names the classes of its masks."""
 
 import re
+from pathlib import Path
 
 from ..label_maps import LabelMap, describe_conflict, read_label_map
 from .folder import Folder, LayoutError, once_per_folder
@@ -11,15 +12,20 @@ _CALLED_SO = re.compile(r"class|label|colou?r|legend|palette|names|categor|objec
 _MAX_BYTES = 1 << 20
 
 
+def find_label_map_files(folder: Folder) -> list[Path]:
+    """`id2label.json`, or else the files that are named as lists of classes."""
+    if files := [file for file in folder.others if file.name == "id2label.json"]:
+        return files
+    tables = {table.file for table in find_tables(folder).tables}
+    files = [file for file in folder.with_suffix(".csv", ".tsv", ".txt", ".json") if _CALLED_SO.search(file.stem)]
+    files = [file for file in files if not (file in tables or folder.is_sidecar(file) or subset_named(file.stem))]
+    return [file for file in files if file.stat().st_size < _MAX_BYTES]
+
+
 @once_per_folder
 def find_label_map(folder: Folder) -> LabelMap | None:
-    """`id2label.json`, or else the lists of classes. Where there are several, they must agree."""
-    tables = {table.file for table in find_tables(folder).tables}
-    files = [file for file in folder.others if file.name == "id2label.json"]
-    if not files:
-        files = [file for file in folder.with_suffix(".csv", ".tsv", ".txt", ".json") if _CALLED_SO.search(file.stem)]
-        files = [file for file in files if not (file in tables or folder.is_sidecar(file) or subset_named(file.stem))]
-        files = [file for file in files if file.stat().st_size < _MAX_BYTES]
+    """Where there are several, they must agree."""
+    files = find_label_map_files(folder)
     found = {file: label_map for file in files if (label_map := read_label_map(file))}
     if not found:
         return None

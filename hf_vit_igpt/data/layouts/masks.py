@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ..folders.folder import Folder, LayoutError, Remedy
-from ..folders.label_map_files import find_label_map
+from ..folders.label_map_files import find_label_map, find_label_map_files
 from ..folders.paired_files import Pairing, class_masks, find_masks
 from ..masks import count_instances
 from ..options import BOXES, MASKS
@@ -47,6 +47,8 @@ def read(folder: Folder, target: str) -> LayoutMatch | None:
         return None  # masks of the test images alone are for scoring, as in MVTec AD
     match = match_pairs(folder, pairing, partners, "mask", "mask")
     match.label_map = find_label_map(folder)
+    if match.label_map is None:
+        match.leave_out("Files that are named as lists of classes, but are none,", find_label_map_files(folder))
     masks = [row["mask"] for row in match.rows.values()]
     if match.label_map is None and not is_asked and len(count_instances(masks)) > 2:
         raise LayoutError(
