@@ -1,11 +1,14 @@
 """Reading a dataset as training would, and noting everything that training would stop at."""
 
 import logging
+import os
+import shlex
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from logging.handlers import BufferingHandler
+from pathlib import Path
 from typing import Any
 
 from datasets import DatasetDict, IterableDataset
@@ -99,6 +102,10 @@ def _check_masks(findings: Findings) -> None:
     findings.mask_encoding = check.encoding
     if check.encoding is None or not check.class_counts:
         findings.refusal = check.encoding_error or f"no mask can be used: {next(iter(check.defects.values()))}"
+        label_map = findings.data.label_map
+        if label_map and os.path.isfile(label_map.place):
+            flag = shlex.join(["--exclude", Path(label_map.place).name])
+            findings.refusal += f". To go by the masks' own values and not by {label_map.place}, pass {flag}"
         return
     values = check.encoding.values or check.encoding.names
     names = enumerate(check.encoding.names)

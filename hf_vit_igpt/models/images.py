@@ -89,7 +89,9 @@ def open_image(source: Any) -> Image.Image:
         if isinstance(source, Image.Image):
             return ImageOps.exif_transpose(source)
         with _open_file(source) as file:
-            return ImageOps.exif_transpose(open_with_pillow(file))
+            image = open_with_pillow(file)
+            ImageOps.exif_transpose(image, in_place=True)  # a copy would take half as long as decoding
+            return image
 
 
 def _as_array(array: Any) -> np.ndarray:

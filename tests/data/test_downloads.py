@@ -150,6 +150,17 @@ READ = {
         {"train": 1, "validation": 1},
         ["7", "8"],
     ),
+    "SegNet's CamVid": (
+        each("{0}/{0}1.png", ("train", "val"))
+        | each("{0}annot/{0}1.png", ("train", "val"), bands(0, 1))
+        | {
+            f"{split}.txt": f"/SegNet/{split}/{split}1.png /SegNet/{split}annot/{split}1.png"
+            for split in ("train", "val")
+        },
+        "segmentation",
+        {"train": 1, "validation": 1},
+        ["0", "1"],
+    ),
     "Penn-Fudan": (
         each("Ped/PNGImages/Ped0{}.png", TWO)
         | each("Ped/Annotation/Ped0{}.txt", TWO, "# PASCAL Annotation Version 1.00")
@@ -188,6 +199,12 @@ REFUSED = {
         "DRIVE/{split}/1st_manual/{id}_manual1.gif",
         {"train": 2, "test": 2},
         ["0", "1"],
+    ),
+    "DeepCrack": (
+        classes("{}_img/{}.jpg", ("train", "test")) | classes("{}_lab/{}.png", ("train", "test"), content=MASK),
+        "{split}_lab/{id}.png",
+        {"train": 2, "test": 2},
+        ["background", "foreground"],
     ),
     "CHASE_DB1": (
         each("Image_0{}L.jpg")

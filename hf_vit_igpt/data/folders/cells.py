@@ -110,7 +110,7 @@ def _split_list(text: str, names_image: NamesImage) -> Iterator[Row]:
             continue
         match = _UP_TO_EXTENSION.fullmatch(line)
         first_word = line.split()[0]
-        starts = [line, match[1] if match else first_word, first_word, re.sub(r"( +-?\d+)+$", "", line)]
+        starts = [match[1] if match else line, first_word, re.sub(r"( +-?\d+)+$", "", line)]
         name = next(filter(names_image, starts), first_word)
         rest = line.removeprefix(name).split()
         are_cells = all(re.fullmatch(r"[-\d.]+", word) or is_image(Path(word)) for word in rest)

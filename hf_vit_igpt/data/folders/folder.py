@@ -24,7 +24,7 @@ from .templates import Template
 Result = TypeVar("Result")
 
 _PREVIEW_NAME = re.compile(
-    r"(preview|sample|example|cover|banner|logo|teaser|overview|screenshot)s?([\W_].*|\d*)", re.I
+    r"(preview|dataset|sample|example|cover|banner|logo|teaser|overview|screenshot)s?([\W_].*|\d*)", re.I
 )
 _MAX_ILLUSTRATIONS = 12  # in one folder
 

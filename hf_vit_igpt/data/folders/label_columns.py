@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..columns import KEPT_COLUMNS, USUAL_NAMES
+from ..files import is_image
 from ..labels import REGRESSION_NOTE, format_list, is_blank, tidy_name
 from ..options import ReadOptions
 from .folder import LayoutError, Remedy
@@ -58,6 +59,7 @@ def read_columns(table: Table, options: ReadOptions) -> Columns:
     columns = {heading: table.column(heading) for heading in table.headings if heading != split}
     if table.has_header or options.label_column:
         return columns
+    columns = {heading: column for heading, column in columns.items() if not is_image(Path(str(column[0])))}  # masks
     texts = [column for column in columns.values() if not all(map(_NUMBER.fullmatch, _filled(column)))]
     if texts or len(columns) == 1:
         return {"label": (texts or list(columns.values()))[0]}

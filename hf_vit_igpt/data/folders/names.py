@@ -13,7 +13,9 @@ MASK_WORDS = word_set(
     "mask masks label labels annotation annotations annot ann anno seg segs segmentation segmentations gt truth "
     "groundtruth trimap trimaps semantic"
 )
-LABEL_WORDS = word_set("label labels class classes category categories target diagnosis dx disease species breed tags")
+LABEL_WORDS = word_set(
+    "label labels class classes category categories target diagnosis dx disease species breed tags finding findings"
+)
 _CONTAINER_WORDS = IMAGE_WORDS | word_set(
     "data dataset set files all part batch chunk fold folder unlabeled unlabelled"
 )
@@ -23,7 +25,7 @@ _PART_WORDS = word_set(
     "samples examples spritesheet spritesheets tilesheet tilemap"
 )
 _SPLIT_WORD = re.compile(
-    r"(train(?:ing)?(?:val|test)?|val(?:id|idation)?|dev|test(?:ing)?|query|gallery)(?:list|set|data|images|annot)?"
+    r"(train(?:ing)?(?:val|test)?|val(?:id|idation)?|dev|test(?:ing)?|query|gallery)(?:list|set|data|images)?"
 )
 _SPLIT_OF_PREFIX = {"tra": "train", "val": "validation", "dev": "validation", "tes": "test"}
 # Lists may name three more subsets. Each belongs to a split.
@@ -34,7 +36,7 @@ SPLIT_OF_SUBSET = {"trainval": "train", "query": "test", "gallery": "test"}
 def words_of(name: str) -> tuple[str, ...]:
     """`JPEGImages_v2` gives jpeg, images, v and 2."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z]{2})(?=[A-Z][a-z]{2})", " ", name)
-    return tuple(re.findall(r"[^\W\d_]+|\d+", spaced.lower()))
+    return tuple(re.findall(r"(?:train|val|test)(?=annot)|[^\W\d_]+|\d+", spaced.lower()))
 
 
 def letter_words(name: str) -> set[str]:

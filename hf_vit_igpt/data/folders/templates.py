@@ -73,8 +73,8 @@ def _generalize_folders(folders: set[tuple[str, ...]]) -> dict[tuple[str, ...], 
         template = ""
         group = None
         for depth, name in enumerate(names):
-            if name.isalpha() and subset_named(name) and "{split}" not in template:
-                name = "{split}"
+            if subset_named(name) and "{split}" not in template:
+                name = re.sub(r"[^\W\d_]+", lambda word: "{split}" if subset_named(word[0]) else word[0], name)
             elif group:
                 name = name.replace(group, "{group}")
             elif name in numbered[names[:depth]] and len(numbered[names[:depth]]) > 3:

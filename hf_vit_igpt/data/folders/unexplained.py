@@ -35,8 +35,24 @@ def check_undamaged(folder: Folder, match: LayoutMatch) -> None:
             raise LayoutError(reason, folder.ignoring([file], "To ignore that file"))
 
 
+def _check_one_folder_per_split(folder: Folder, layout: Layout, images: list[Path]) -> None:
+    """`train_lab/` beside `train_img/` may hold the masks of those images."""
+    firsts: dict[tuple, Path] = {}
+    repeated = []
+    for image in images:
+        split = folder.split_folders.get(folder.parts(image.parent))
+        if split and firsts.setdefault((image.parent.parent, split, image.stem), image).parent != image.parent:
+            repeated.append(image)
+    if len(repeated) >= max(2, _MANY * len(images)):
+        raise LayoutError(
+            f"files such as {folder.show(repeated)} have the names of others in their split, so they may be masks",
+            Remedy("If each is an example of its own", {"layout": layout.name}),
+        )
+
+
 def check_unrelated(folder: Folder, layout: Layout, images: list[Path]) -> None:
     """Many images whose names only add one ending to their neighbours' names may be the masks of those."""
+    _check_one_folder_per_split(folder, layout, images)
     by_stem = {(image.parent, image.stem): image for image in reversed(images)}
     by_ending = defaultdict(list)
     for image in images:

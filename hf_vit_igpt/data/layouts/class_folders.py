@@ -112,6 +112,11 @@ def _check_one_level(folder: Folder, classes: dict[Path, str], places: dict[Path
                 for pattern in patterns
             ),
         )
+    for place in places.values():
+        if parts := [name for name in place.below[1:] if name.lower() in ("masks", "annotations", "ground_truth")]:
+            raise LayoutError(
+                f"the files in {place.below[0]}/{parts[0]}/ do not have the names of their images", _AS_CLASSES
+            )
     subfolders = defaultdict(set)
     for place in places.values():
         if place.below[1:] and not is_container(place.below[1]):

@@ -5,6 +5,7 @@ from pathlib import Path
 from ..folders.folder import Folder, LayoutError, Remedy
 from ..folders.label_map_files import find_label_map, find_label_map_files
 from ..folders.paired_files import Pairing, class_masks, find_masks
+from ..labels import format_list
 from ..masks import count_instances
 from ..options import BOXES, MASKS
 from .layout import Layout, LayoutMatch
@@ -27,6 +28,11 @@ def match_pairs(
                 folder.ignoring(extras, "To use the first"),
             )
         match.rows[image] = {column: first}
+    tops = sorted({folder.parts(image)[0] for image in match.rows if len(folder.parts(image)) > 2})
+    if not folder.split_folders and 1 < len(tops) <= 3:
+        match.warnings.append(
+            f"The folders {format_list(tops)} are all training data. If one is held out, name it test."
+        )
     for orphan in pairing.orphans:
         match.reject(None, f"{orphan} has no image of the same name")
     return match

@@ -4,13 +4,14 @@ The classes are named in `data.yaml` or in a list such as `classes.txt`, and `da
 """
 
 import os
+import re
 from contextlib import suppress
 from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 from ...models.errors import InputError, as_input_error
-from ..files import normalize_unicode, read_json, read_text, read_yaml
+from ..files import normalize_unicode, read_json, read_start, read_text, read_yaml
 from ..folders.folder import Folder, LayoutError, group_by_folder
 from ..folders.paired_files import find_masks
 from ..label_maps import check_one_id_each, describe_conflict, to_class_name
@@ -127,7 +128,8 @@ def _parse(folder: Folder) -> LayoutMatch | None:
     configs = _read_configs(folder)
     lists = _read_class_lists(folder, configs)
     in_labels = [file for file in texts.values() if "labels" in map(str.lower, folder.parts(file)[:-1])]
-    if not lists and not in_labels:
+    start = "".join(read_start(file, 100) for file in list(label_files.values())[:20])
+    if not lists and not in_labels and not re.match(r"\s*\d+( [01]?\.\d+){4}", start):
         return None  # text beside an image may be a caption
 
     example = folder.relative(next(iter(label_files.values())))
