@@ -324,6 +324,7 @@ def test_the_command_that_inspect_then_recommends_trains(cli, name, word):
     refusal = cli("inspect", write(REFUSED[name][0]), fails=True).error
     found = cli(*next(command for command in commands_in(refusal) if word in command)).result
     cli(*shlex.split(found["command"])[1:], "--model", "vit-nano", "--num_hidden_layers", 1, "--max_steps", 1)
+    assert cli("evaluate", "run", "--data", "data").result["num_images"] > 0  # with no flag: the run remembers them
 
 
 def test_numbered_folders_with_masks_are_no_classes_unless_the_user_says_so():
