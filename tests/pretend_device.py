@@ -14,13 +14,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from matplotlib.figure import Figure
+from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from transformers import PreTrainedModel
 
 aten = torch.ops.aten
 NAME = "pretend"
 CPU = torch.device("cpu")
-QUICK = {"per_device_train_batch_size": 4, "optim": "adamw_torch", "save_strategy": "no"}
+QUICK = {"per_device_train_batch_size": 4, "optim": "adamw_torch", "save_strategy": "no", "group_by": "duplicates"}
 INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 
 
@@ -230,6 +232,8 @@ def check_task(device, task, data, folder, **options):
 
 if __name__ == "__main__":
     os.environ["OMP_NUM_THREADS"] = "1"
+    # Matplotlib has read every array by the time a figure is drawn, and drawing is slow.
+    Figure.savefig = lambda figure, file, **_: Image.new("RGB", (8, 8)).save(file, "png")
     if not torch.cuda.is_available():
         pretend()
     kind = torch.accelerator.current_accelerator().type

@@ -43,7 +43,7 @@ def test_every_task_keeps_its_tensors_on_the_device(request, shades, boxes, squa
         ("next-pixel", shades, "igpt-nano", few_pixels | {"class_conditional": True}),
         ("next-pixel", shades, "igpt-wave-nano", few_pixels | {"muon": True}),
         ("masked-pixel", shades, "igpt-nano", few_pixels),
-        ("masked-patch", shades, saved("autoencoder"), {}),
+        ("masked-patch", shades, saved("autoencoder"), {"group_by": None}),  # look-alikes, if their encoder is cached
     ]
     listed = [{"task": task, "data": str(data), "folder": str(model), **more} for task, data, model, more in cases]
     subprocess.run([sys.executable, pretend_device.__file__, json.dumps(listed)], check=True)
