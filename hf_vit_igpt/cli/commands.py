@@ -113,7 +113,7 @@ def _embed(parser: Parser) -> None:
 def _explain(parser: Parser) -> None:
     _add_model(parser, batches=False)
     parser.add_argument("image", metavar="IMAGE", help="an image, or a folder of them")
-    parser.add_argument("--output", "--output_dir", required=True, help="the image to write; for a folder, a folder")
+    parser.add_argument("--output", required=True, help="the image to write; for a folder, a folder")
     parser.add_argument("--label", help="the class whose evidence is shown (the predicted one)")
 
 

@@ -33,7 +33,7 @@ def processes_to_launch(requested: int | None, options: dict[str, Any]) -> int:
     if requested < 1 or 0 < num_gpus < requested:
         raise UsageError(f"num_processes={requested} must be at least 1, and at most the number of GPUs")
     if requested > 1 and needs_one_process:
-        raise UsageError("method=head, folds and a device's number are for one process")
+        raise UsageError("this run needs one process: it has folds, a device's number, or a method with no steps")
     return requested
 
 

@@ -191,6 +191,11 @@ def _with_validation_of_run(model: Model, splits: Mapping[str, Dataset], options
 
     if "validation" not in default_splits:
         return default_splits
+    if len(record.validation_keys) and not len(record.train_keys):  # a pushed record leaves the training images out
+        raise InputError(
+            "the data has none of this model's validation images, and the images that it was trained on are unknown; "
+            "give the images to score as a dataset of their own"
+        )
     validation = default_splits["validation"]
     untrained_rows = np.flatnonzero(~np.isin(image_keys(validation), record.train_keys))
     if not len(untrained_rows):

@@ -4,8 +4,9 @@ import time
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
-from transformers import PrinterCallback
+from transformers import PrinterCallback, TrainerCallback
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 
 from ..console import print_status
@@ -20,6 +21,7 @@ from ..training.console import Console
 from ..training.rotation import ProtectUserFolders
 from ..training.trainer import VisionTrainer
 from .arguments import build_training_arguments
+from .folder import RunFolder
 from .recipe import recipe_text
 from .spec import RunSpec
 from .splits import Splits
@@ -36,6 +38,17 @@ class FittedModel:
     seconds: float
 
 
+class _SaveRecipeOnceResumed(TrainerCallback):
+    """A flag with which the checkpoint does not load must stay out of the recipe, or each later try would read it."""
+
+    def __init__(self, folder: RunFolder, text: str) -> None:
+        self._folder = folder
+        self._text = text
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._folder.save_recipe(self._text)
+
+
 def fit_model(
     spec: RunSpec, task_training: TaskTraining, initial: InitialModel, splits: Splits, recipe: Recipe
 ) -> FittedModel:
@@ -45,7 +58,10 @@ def fit_model(
     if splits.held_out:
         evaluator.inference.metric()  # what scoring lacks should stop the run now, and not at its end
     if trainer.is_world_process_zero():
-        spec.folder.begin(recipe_text(spec, splits, recipe))
+        text = recipe_text(spec, splits, recipe)
+        spec.folder.begin(text)
+        if spec.folder.resumes_in_place:
+            trainer.add_callback(_SaveRecipeOnceResumed(spec.folder, text))
     trainer.accelerator.wait_for_everyone()
 
     if recipe.takes_steps and trainer.args.time_limit is not None:

@@ -54,19 +54,32 @@ class RunFolder:
         if would_be_deleted and not self.resumes_in_place:
             raise InputError(f"this run would replace {start}, which it starts from; choose another output_dir")
 
+    def check_not_teacher(self, teacher: str | None) -> None:
+        if teacher is None:
+            return
+        folder = self.path.resolve()
+        if Path(teacher).resolve() in (folder, *checkpoints_in(folder)):
+            raise InputError(f"this run would replace its teacher, {teacher}; choose another output_dir")
+
     def begin(self, recipe_text: str) -> None:
-        """Save the recipe before the first step, so that a run which is killed can be resumed with it."""
+        """Save the recipe before the first step, so that a run which is killed can be resumed with it.
+
+        A run that resumes in place keeps its earlier recipe until `save_recipe`.
+        """
         if self.checkpoint is not None:
             print_status(f"Resuming {self.checkpoint}.")
         if self.work != self.path:
             print_status(f"This run works in {self.work}, and replaces the model in {self.path} when it has ended.")
+        if self.resumes_in_place:
+            return
         with explain_write_errors(self.path):
-            stale_files = []
-            if not self.resumes_in_place:  # what an earlier try left behind must not be taken for this run's
-                remove(self.path / _UNFINISHED_FOLDER)
-                stale_files.append(RUN)
-            with OutputFolder(self.work).replacing(*stale_files) as staging:
+            remove(self.path / _UNFINISHED_FOLDER)  # what an earlier try left behind must not be taken for this run's
+            with OutputFolder(self.work).replacing(RUN) as staging:
                 write(staging / RECIPE_NAME, recipe_text)
+
+    def save_recipe(self, recipe_text: str) -> None:
+        with explain_write_errors(self.path), OutputFolder(self.work).replacing() as staging:
+            write(staging / RECIPE_NAME, recipe_text)
 
     def abandon(self) -> None:
         """Forget a failed run that has nothing to resume, so that `resume_from_checkpoint` means the earlier run."""

@@ -19,7 +19,7 @@ from .model import init_model
 from .recipe import choose_recipe
 from .soft_labels import add_soft_labels
 from .spec import RunSpec
-from .splits import Splits
+from .splits import Splits, keep_scorable_splits
 
 _FINAL_RUN_ARGUMENTS = ("push_to_hub", "report_to")  # a fold publishes nothing
 
@@ -51,6 +51,8 @@ def cross_validate(spec: RunSpec, splits: Splits) -> CrossValidation:
             fold_spec = _spec_for_fold(spec, folder, num_runs_left=spec.folds - fold + 1)
             task_training = fold_spec.make_task_training()
             initial = init_model(fold_spec, task_training, fold_splits)
+            if fold == 0:  # a fault in the test split should stop the run now, and not after the last fold
+                keep_scorable_splits(fold_spec, splits, initial)
             fold_splits = add_soft_labels(fold_spec, fold_splits, initial)
             recipe = choose_recipe(fold_spec, task_training, initial, fold_splits)
             fitted = fit_model(fold_spec, task_training, initial, fold_splits, recipe)

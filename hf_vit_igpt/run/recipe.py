@@ -15,7 +15,8 @@ from ..outputs.recipes import format_recipe
 from ..tasks.base.training import Duration, InitialModel, Recipe, TaskDefaults, TaskTraining
 from ..training.clock import NO_END
 from .arguments import default_stream_workers
-from .spec import RunSpec, name_of, recorded_name
+from .source_names import name_of, recorded_name
+from .spec import RunSpec
 from .splits import Splits
 
 _COMMON_DEFAULTS = {
@@ -96,7 +97,8 @@ def _default_arguments(
     elif not has_max_steps:
         assert task_defaults.duration is not None
         num_images = len(train) if splits.distillation_set is None else len(splits.distillation_set)
-        defaults["num_train_epochs"] = _num_epochs(spec, initial, task_defaults.duration, defaults | given, num_images)
+        arguments = {**defaults, **given}
+        defaults["num_train_epochs"] = _num_epochs(spec, initial, task_defaults.duration, arguments, num_images)
     if isinstance(train, IterableDataset):
         # A stream's order depends on the number of workers, so a resumed run must have the same.
         defaults["dataloader_num_workers"] = default_stream_workers(spec.request.device)
@@ -133,9 +135,9 @@ def _override(defaults: Mapping[str, Any], given: Mapping[str, Any], splits: Spl
         arguments["save_total_limit"] = 2  # keep two checkpoints if the user set a save schedule
     if "validation" not in splits.datasets:
         arguments["eval_strategy"] = "no"
-    if not _saves_at_each_evaluation(arguments | given):
+    if not _saves_at_each_evaluation({**arguments, **given}):
         arguments.pop("load_best_model_at_end", None)
-    return arguments | given
+    return {**arguments, **given}
 
 
 def _saves_at_each_evaluation(arguments: Mapping[str, Any]) -> bool:

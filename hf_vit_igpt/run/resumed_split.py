@@ -37,7 +37,7 @@ def _restore_split(record: SplitRecord, datasets: DatasetDict, is_default_valida
     if "validation" not in datasets:
         pool = train
         keys = image_keys(pool)
-        # New images are trained on. Only exact copies that the run had on both sides need the default split.
+        # Only exact copies that the run had on both sides need the default split.
         is_on_both_sides = np.isin(keys, record.train_keys) & np.isin(keys, record.validation_keys)
         is_held_out = is_on_both_sides & is_default_validation
     elif datasets["validation"].features == train.features:
@@ -47,6 +47,13 @@ def _restore_split(record: SplitRecord, datasets: DatasetDict, is_default_valida
     else:  # no image can change sides
         return datasets
     is_held_out = (is_held_out | record.is_validated_only(keys)) & ~record.is_trained_only(keys)
-    pool = with_groups(pool, merge_groups(group_numbers(pool), record.groups_of(keys)))
+    groups = merge_groups(group_numbers(pool), record.groups_of(keys))
+
+    # A new image is trained on, unless its group is on the validation side alone.
+    was_trained = np.isin(keys, record.train_keys)
+    was_validated = np.isin(keys, record.validation_keys)
+    is_in_validated_group = np.isin(groups, groups[was_validated]) & ~np.isin(groups, groups[was_trained])
+    is_held_out |= is_in_validated_group
+
     others = {name: dataset for name, dataset in datasets.items() if name == "test"}
-    return split_off({"train": pool, **others}, is_held_out)
+    return split_off({"train": with_groups(pool, groups), **others}, is_held_out)

@@ -30,7 +30,8 @@ from .fitting import FittedModel
 from .folds import CrossValidation
 from .recipe import recipe_options
 from .result import Run
-from .spec import RunSpec, name_of, recorded_name
+from .source_names import name_of, recorded_name
+from .spec import RunSpec
 from .splits import Splits
 
 

@@ -1,17 +1,15 @@
 """The first stage: sort what `train` was given, and make every refusal that needs no data."""
 
-import os
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, fields
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..console import print_status
 from ..data.loading import DATA_OPTIONS, Source
-from ..distributed import run_on_main, world_size
+from ..distributed import world_size
 from ..hardware import COMMAND_STARTED, process_device, resolve_device
 from ..hub.loading import ModelClass, is_adapter, preset_family, saved_family
 from ..models.auto import Family
@@ -20,20 +18,19 @@ from ..models.errors import InputError
 from ..outputs.folders import OutputFolder
 from ..outputs.integrity import STATE_NAME
 from ..outputs.ownership import PAGE_NAME, RESULTS_NAME, SPLIT_NAME
-from ..outputs.recipes import read_saved_recipe
 from ..tasks import TASKS, model_class_for
 from ..tasks.base.task import Task
 from ..tasks.base.training import Recipe, RunRequest, TaskTraining
 from ..tasks.loading import Device, ModelSource, as_saved_model
 from ..training.arguments import VisionTrainingArguments
 from ..training.distillation import Teacher
-from ..training.resuming import check_task, refuse_change
+from ..training.resuming import check_task
 from .folder import RunFolder
+from .resumed_options import merge_options, read_back_recipe
+from .source_names import name_of
 
-# What the recipe has in the place of a teacher or a dataset that was given as an object.
-_IN_MEMORY = "IN_MEMORY"
-# A resumed run does not read these back. They say where one command runs and what it publishes, and not what it trains.
-_PER_COMMAND_PREFIXES = ("push_to_hub", "hub_", "report_to", "use_cpu", "ddp_", "fsdp", "deepspeed")
+# A recipe may set these, and None turns them off. For any other option, None is the same as not giving it.
+_TURNED_OFF_BY_NONE = ("save_total_limit", "ema_decay", "head_learning_rate", "backbone_learning_rate", "patch_dropout")
 # The arguments of `train` that are no training argument, data option, config field or option of a task.
 _RUN_OPTIONS = ("model", "data", "class_names", "folds", "teacher", "unlabelled_data")
 
@@ -96,14 +93,13 @@ def parse_spec(
     cleanup: ExitStack,
 ) -> RunSpec:
     """`given` has the keywords of `train`. `cleanup` deletes the temporary copy of a model that was given in memory."""
-    given = {name: value for name, value in given.items() if value is not None}
-    saved = _read_back_recipe(task, folder)
-    _check_same_teacher(folder, saved, given)
-    options = saved | given
+    given = _without_unset(given)
+    saved = read_back_recipe(task.name, folder)
+    options = merge_options(folder.checkpoint, saved, given)
     deadline = find_deadline(options.get("time_limit"))
 
     model: ModelSource = options.get("model") or folder.checkpoint or task.default_model
-    if "model" not in given:
+    if "model" not in given and folder.checkpoint is None:
         print_status(f"No model was named, so this run starts from {model}.")
     source = cleanup.enter_context(as_saved_model(model, processor))
     family = _find_family(task, source, folder.checkpoint)
@@ -128,6 +124,7 @@ def parse_spec(
     )
     _check_request(task, request, options, source)
     folder.check_not_source(source, needs_source=bool(arguments.get("lora_rank")))
+    folder.check_not_teacher(name_of(options.get("teacher")))
     OutputFolder(folder.path).check(_output_names(task, family, model_class, arguments))
 
     saved_recipe = None
@@ -157,36 +154,8 @@ def parse_spec(
     )
 
 
-def name_of(source: object) -> str | None:
-    """The path or the Hub id of a model or a dataset. One in memory has none."""
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else None
-
-
-def recorded_name(source: object) -> str | None:
-    """How the recipe records a teacher or its unlabelled data."""
-    if source is None:
-        return None
-    return name_of(source) or _IN_MEMORY
-
-
-def _read_back_recipe(task: Task, folder: RunFolder) -> dict[str, Any]:
-    if folder.recipe_folder is None:
-        return {}
-    saved = run_on_main(partial(read_saved_recipe, folder.recipe_folder, task.name))  # other hosts lack the file
-    return {name: value for name, value in saved.items() if not name.startswith(_PER_COMMAND_PREFIXES)}
-
-
-def _check_same_teacher(folder: RunFolder, saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    """A resumed run must learn from what it learned from before. What was in memory cannot be read back."""
-    if folder.checkpoint is None or not saved:
-        return
-    for name in ("teacher", "unlabelled_data"):
-        before = saved.get(name)
-        now = recorded_name(given.get(name))
-        if now is None and before != _IN_MEMORY:
-            continue
-        if before is None or now is None or Path(before).resolve() != Path(now).resolve():
-            raise refuse_change(folder.checkpoint, f"its {name} was {before or 'none'}, and is now {now or 'none'}")
+def _without_unset(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in given.items() if value is not None or name in _TURNED_OFF_BY_NONE}
 
 
 def _find_family(task: Task, source: str, checkpoint: Path | None) -> Family:
@@ -248,6 +217,12 @@ def _check_folds(task: Task, request: RunRequest, folds: int) -> None:
         raise InputError(f"folds={folds} must be at least 2")
     if request.is_streaming or world_size() > 1:
         raise InputError("folds needs stored data, and runs in one process")
+    arguments = request.training_arguments
+    needs_validation = arguments.get("early_stopping_patience") or arguments.get("load_best_model_at_end")
+    if needs_validation or arguments.get("eval_strategy", "no") != "no" or arguments.get("eval_steps"):
+        raise InputError(
+            "with folds, the last run trains on every image, so it has no validation split to evaluate or to stop by"
+        )
 
 
 def _output_names(task: Task, family: Family, model_class: ModelClass, arguments: Mapping[str, Any]) -> list[str]:

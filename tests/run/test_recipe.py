@@ -7,12 +7,16 @@ import pytest
 import yaml
 from tiny import assert_same_weights, write_class_folders
 
-from hf_vit_igpt import InputError, train
+from hf_vit_igpt import InputError, VisionTrainer, train
 from hf_vit_igpt.run import fitting
 
 
 class StoppedError(Exception):
     pass
+
+
+def stop(*_):
+    raise StoppedError
 
 
 def read_recipe(folder):
@@ -22,9 +26,6 @@ def read_recipe(folder):
 @pytest.fixture
 def recipe_of(monkeypatch, shades, backbone):
     """The recipe that a run saves before its first step."""
-
-    def stop(*_):
-        raise StoppedError
 
     def run(task="classification", model=backbone, **options):
         with pytest.raises(StoppedError):
@@ -43,6 +44,16 @@ def test_giving_a_default_changes_nothing(recipe_of, backbone, task, model):
         assert recipe_of(**options, **{name: default[name]}) == default, name
     if task == "classification":
         assert recipe_of(method="auto") == default
+
+
+def test_none_turns_a_default_off(recipe_of):
+    names = {"save_total_limit", "head_learning_rate"}
+    assert names <= recipe_of().keys()
+    assert not names & recipe_of(**dict.fromkeys(names)).keys()
+
+
+def test_a_head_that_is_trained_alone_is_not_refitted(recipe_of):
+    assert recipe_of(freeze_backbone=True)["refit_head"] is False
 
 
 def test_a_flag_changes_its_own_value_alone(recipe_of):
@@ -85,9 +96,12 @@ def test_a_resumed_run_reads_its_recipe_back_though_the_data_grew_and_its_start_
     assert read_recipe("longer") == recipe | {"num_train_epochs": 2}
 
 
-def test_a_flag_that_is_given_on_resuming_is_saved_at_once(fine_tuned, recipe_of):
+def test_a_flag_that_is_given_on_resuming_is_saved_before_the_first_step(fine_tuned, shades, monkeypatch):
     shutil.copytree(fine_tuned, "run")
-    assert recipe_of(resume_from_checkpoint=True, num_train_epochs=99)["num_train_epochs"] == 99
+    monkeypatch.setattr(VisionTrainer, "training_step", stop)
+    with pytest.raises(StoppedError):
+        train("classification", shades, "run", resume_from_checkpoint=True, num_train_epochs=99)
+    assert read_recipe("run")["num_train_epochs"] == 99
 
 
 def test_resuming_does_not_push_unasked(hub, shades):
@@ -102,6 +116,7 @@ def test_resuming_does_not_push_unasked(hub, shades):
     [
         ("gan", {"method": "finetune"}, "method does not apply to the gan task"),
         ("next-pixel", {"folds": 3}, "folds does not apply"),
+        ("classification", {"folds": 3, "early_stopping_patience": 2}, "no validation split to evaluate"),
         ("classification", {"method": "best"}, "must be one of"),
         ("classification", {"method": "head", "max_steps": 5}, "max_steps does not apply to method=head"),
         ("classification", {"lora_rank": 2, "calibrate": True}, "LoRA"),

@@ -72,6 +72,8 @@ def fine_tuning_defaults(
         duration = Duration(epochs=4, min_steps=80)
         arguments["frozen_blocks"] = int(model.config.num_hidden_layers * _FROZEN_FRACTION)
         arguments["per_device_train_batch_size"] = 8
+    if request.training_arguments.get("freeze_backbone"):  # a refit would discard all that the steps learned
+        refits_head = False
     return TaskDefaults(
         duration, arguments, {"method": FINETUNE, "refit_head": refits_head, "calibrate": not uses_lora}
     )
