@@ -89,6 +89,17 @@ def _read_json_rows(file: Path) -> list[list[str]]:
     return [_flatten_json(item, file) for item in content] if isinstance(content, list) else []
 
 
+def _split_values(text: str) -> list[str]:
+    text = re.sub(r"(?<=\d)\.0\b", "", text)  # pandas' whole numbers
+    return re.split(r"[\s,;:()\[\]\"]+", text)
+
+
+def _split_cell(cell: str, heading_words: set[str]) -> list[str]:
+    """A name stays whole, so that the 2 of `grade 2` is not taken for an id."""
+    is_name = heading_words.isdisjoint(_VALUE_HEADINGS) and any(map(str.isalpha, cell))
+    return [cell.strip()] if is_name else _split_values(cell)
+
+
 def _read_text_rows(file: Path) -> list[list[str]]:
     lines = [line.strip() for line in read_text(file).splitlines()]
     lines = [
@@ -109,10 +120,20 @@ def _read_text_rows(file: Path) -> list[list[str]]:
                 len(row) <= max(wanted) or not row[column].strip() for row in rows[index + 1 :] for column in wanted
             ):
                 raise InputError(f"{file} has a class without a name or a value")
-            lines = [" ".join(row[column] for column in wanted) for row in rows[index + 1 :]]
-            break
-    lines = [re.sub(r"(?<=\d)\.0\b", "", line) for line in lines]  # pandas' whole numbers
-    return [re.split(r"[\s,;:()\[\]\"]+", line) for line in lines]
+            return [
+                [part for column in wanted for part in _split_cell(row[column], words[column])]
+                for row in rows[index + 1 :]
+            ]
+    split_lines = [_split_values(line) for line in lines]
+    return [[line] for line in lines] if _is_list_of_names(split_lines) else split_lines
+
+
+def _is_list_of_names(rows: list[list[str]]) -> bool:
+    """A list that gives ids or colours gives them on every line, so in any other the 2 of `grade 2` is in the name."""
+    numbers = [[cell for cell in cells if cell.isdecimal()] for cells in rows]
+    has_colors = any(len(own) > 2 for own in numbers) or any(_HEX.fullmatch(cell) for cells in rows for cell in cells)
+    has_ids = ["0"] in numbers or any(cells[0].isdecimal() for cells in rows)  # under a title, which has none
+    return any(numbers) and not all(numbers) and not (has_colors or has_ids)
 
 
 def read_label_map(file: Path) -> LabelMap | None:

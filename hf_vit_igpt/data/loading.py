@@ -92,7 +92,8 @@ def load_images(
         group_by: A column or a regular expression on the path, which keeps a patient's images on one side; or
             `duplicates` or `lookalikes`. docs/splits.md has the details.
         image_pattern: A template of the images' paths, such as `{split}/{label}/*.jpg`.
-        mask_pattern: A template of the masks' paths, such as `{split}/masks/{id}_manual.gif`.
+        mask_pattern: A template of the masks' paths, such as `{split}/masks/{id}_manual.gif`. For pairs, it
+            names the degraded images.
         uncertain_as: What a mark of -1 in a table counts as: `no`, `yes`, or `skip` to leave its image out.
         train_split: The split to train on, for data that has none named `train`.
     """

@@ -22,7 +22,7 @@ from ..data.loading import Source, find_data
 from ..data.mask_encoding import MaskEncoding, check_masks
 from ..data.masks import UNUSED
 from ..data.objects import object_classes
-from ..data.options import COLUMN_OF_TARGET, IMAGES, LABELS, MASKS, ReadOptions
+from ..data.options import COLUMN_OF_TARGET, IMAGES, LABELS, MASKS, PAIRS, ReadOptions
 from ..data.sources.found import LoadedData
 from ..data.statistics import DatasetStatistics, collect_statistics
 from ..data.summary import label_counts
@@ -80,6 +80,8 @@ def _infer_task(splits: DatasetDict) -> str:
 
 
 def _find_other_tasks(folder: Folder, target: str) -> list[str]:
+    if target == PAIRS and folder.options.mask_pattern:
+        return []  # the templates leave no other reading
     if folder.options.target is not None:
         folder = Folder(folder.root, folder.files, replace(folder.options, target=None))
     readings, _ = find_readings(folder)

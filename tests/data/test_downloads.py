@@ -190,6 +190,44 @@ READ = {
         {"train": 1, "validation": 1},
         ["cat"],
     ),
+    "nnU-Net": (
+        each("images{0}/case{0}_0000.png", ("Tr", "Ts"))
+        | each("labels{0}/case{0}.png", ("Tr", "Ts"), bands(0, 1))
+        | {"dataset.json": {"labels": {"background": 0, "road": 1}}},
+        "segmentation",
+        {"train": 1, "test": 1},
+        ["background", "road"],
+    ),
+    "DUTS": (
+        classes("DUTS-{0}/DUTS-{0}-Image/{1}.jpg", ("TR", "TE"), SIX)
+        | classes("DUTS-{0}/DUTS-{0}-Mask/{1}.png", ("TR", "TE"), SIX, MASK),
+        "segmentation",
+        {"train": 6, "test": 6},
+        ["background", "foreground"],
+    ),
+    "GlaS, whose splits are in the names of the files": (
+        classes("{}_{}.bmp", ("train", "testA", "testB"))
+        | classes("{}_{}_anno.bmp", ("train", "testA", "testB"), content=MASK),
+        "segmentation",
+        {"train": 2, "test": 4},
+        ["background", "foreground"],
+    ),
+    "DAVIS, whose lists name videos": (
+        classes("JPEGImages/480p/{}/{}.jpg")
+        | classes("Annotations/480p/{}/{}.png", content=MASK)
+        | {"ImageSets/2017/train.txt": "cat", "ImageSets/2017/val.txt": "dog"},
+        "segmentation",
+        {"train": 2, "validation": 2},
+        ["background", "foreground"],
+    ),
+    "Kaggle's CIFAR-10, whose splits share their ids": (
+        classes("{}/{}.png", ("train", "test"), (1, 2))
+        | {"trainLabels.csv": "id,label\n1,cat\n2,dog", "sampleSubmission.csv": "id,label\n1,cat\n2,cat"},
+        "classification",
+        {"train": 2, "test": 2},
+        ["cat", "dog"],
+    ),
+    "Set5": (each("SRF_2/img_{}_HR.png") | each("SRF_2/img_{}_LR.png"), "restoration", {"train": 4}, []),
 }
 
 # The files; then the flag of the right reading, and what that gives.
@@ -286,6 +324,24 @@ REFUSED = {
         " ",
         {"train": 4},
         ["clear", "cloudy", "haze", "road"],
+    ),
+    "masks in X and y": (
+        classes("X_{}/{}.png", ("train", "test")) | classes("y_{}/{}.png", ("train", "test"), content=MASK),
+        "--mask_pattern",
+        {"train": 2, "test": 2},
+        ["background", "foreground"],
+    ),
+    "a test folder among the classes": (
+        classes("{}/{}.jpg", ("cat", "dog", "test")),
+        "./test",
+        {"train": 4},
+        ["cat", "dog"],
+    ),
+    "a split in a YAML file": (
+        classes("{0}/{0}{1}.jpg") | {"split.yaml": "test: [cat/cat1.jpg]"},
+        "./split.yaml",
+        {"train": 4},
+        ["cat", "dog"],
     ),
     "a sprite pack": (
         each("PNG/ship_{}.png") | {"Spritesheet/sheet.png": PHOTO, "Vector/all.svg": "<svg/>", "Preview.png": PHOTO},

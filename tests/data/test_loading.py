@@ -87,8 +87,8 @@ def test_a_split_column_is_obeyed(tmp_path):
         "validation": ["a"],
         "test": ["b"],
     }
-    (tmp_path / "metadata.csv").write_text("file_name,label,split\n0.png,a,train\n1.png,b,holdout")
-    with pytest.raises(ValueError, match="holds 'holdout'"):
+    (tmp_path / "metadata.csv").write_text("file_name,label,split\n0.png,a,train\n1.png,b,spare")
+    with pytest.raises(ValueError, match="holds 'spare'"):
         load_images(tmp_path)
 
 

@@ -119,6 +119,8 @@ def _choose_without_target(folder: Folder) -> Reading | None:
         return read_target(folder, LABELS)
     if not readings:
         return None
+    # The one folder that holds all the images is no rival.
+    readings = [each for each in readings if each.target != LABELS or count_classes(each) > 1] or readings
     chosen = next((reading for reading in readings if reading.layout.is_one_dataset), readings[0])
     if not options.mask_pattern:
         _check_same_roles(folder, chosen, readings)

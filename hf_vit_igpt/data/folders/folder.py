@@ -170,8 +170,9 @@ class Folder:
         splits = {parent: find_split_folders(siblings) for parent, siblings in children.items()}
         for parent, siblings in children.items():
             classes = [(*parent, name) for name in siblings if name not in splits[parent] and not is_dataset_part(name)]
-            # A lone `cat/test/` belongs to its class, unless a class beside it is split in two.
-            if len(classes) > 1 and all(len(splits.get(each, ())) < 2 for each in classes):
+            # A lone `cat/test/` belongs to its class, unless every class has a split or one is split in two.
+            counts = [len(splits.get(each, ())) for each in classes]
+            if 0 in counts and max(counts) < 2:
                 splits |= {each: {} for each in classes}
         return {(*parent, name): split for parent, own in splits.items() for name, split in own.items()}
 
@@ -183,7 +184,7 @@ class Folder:
 
     def split_of_document(self, file: Path) -> str | None:
         """That which a table or an annotation file is about, by its name or else by its folder."""
-        subset = subset_named(file.stem)
+        subset = "test" if is_submission(file) else subset_named(file.stem)
         return SPLIT_OF_SUBSET.get(subset, subset) if subset else self.split_of(file)
 
     @cached_property
@@ -264,6 +265,11 @@ def once_per_folder(function: Callable[[Folder], Result]) -> Callable[[Folder], 
         return folder.cache[function]
 
     return cached
+
+
+def is_submission(file: Path) -> bool:
+    """A competition's sample of predictions names the test images. Its labels are made up."""
+    return "submission" in file.name.lower()
 
 
 def count_shared(first: Sequence[str], second: Sequence[str]) -> int:

@@ -15,15 +15,10 @@ from ...models.errors import InputError
 from ..files import normalize_unicode
 from ..options import PAIRS
 from .folder import Folder, group_by_folder, once_per_folder
-from .names import IMAGE_WORDS, MASK_WORDS, letter_words, word_set
+from .names import CLEAN_WORDS, DEGRADED_WORDS, IMAGE_WORDS, MASK_WORDS, letter_words, word_set
 from .templates import FIELDS
 
 INSTANCE_WORDS = word_set("instance instances instanceids inst object objects pedmasks")
-LOW_RESOLUTION_WORDS = word_set("lr lrbicx lowres bicubic downsampled downscaled x2 x3 x4 x8")
-DEGRADED_WORDS = LOW_RESOLUTION_WORDS | word_set(
-    "input inputs lq degraded low noisy noise blur blurry blurred rain rainy hazy haze"
-)
-_CLEAN_WORDS = word_set("target targets hr highres hq gt truth groundtruth clean high sharp clear norain original")
 # Beside the masks of classes, these mark other renderings of the same annotation.
 _RENDERING_WORDS = INSTANCE_WORDS | word_set("panoptic color colour vis visualization overlay preview")
 _MASK_AFFIXES = MASK_WORDS | _RENDERING_WORDS | word_set("gtfine labelids")
@@ -90,6 +85,7 @@ class _ImageIndex:
         ]
         if len(found) > 1:
             found = [image for image in found if image.parent == file.parent] or found
+            found = [image for image in found if image.stem == file.stem] or found  # 1-2.jpg and 1_2.jpg have one id
         if len(found) > 1:
             found = [image for image in found if image in folder.kept and role_words(folder, image) & IMAGE_WORDS]
         return found[0] if len(found) == 1 else None
@@ -200,8 +196,10 @@ def class_masks(folder: Folder, image: Path, masks: list[Path]) -> list[Path]:
 
 @once_per_folder
 def find_degraded(folder: Folder) -> Pairing:
+    if folder.options.mask_pattern and folder.options.target == PAIRS:
+        return find_masks(folder)  # for restoration, that template names the degraded inputs
     marks = DEGRADED_WORDS | {"dark"} if folder.options.target == PAIRS else DEGRADED_WORDS
-    pairing = pair_files(folder, marks, marks | _CLEAN_WORDS | IMAGE_WORDS)
+    pairing = pair_files(folder, marks, marks | CLEAN_WORDS | IMAGE_WORDS)
     # `input` beside `masks` is a photo beside its mask, and `rain` beside `snow` is a class.
-    is_restoration = any(role_words(folder, image) & _CLEAN_WORDS for image in pairing.partners)
+    is_restoration = any(role_words(folder, image) & CLEAN_WORDS for image in pairing.partners)
     return pairing if is_restoration or folder.options.target == PAIRS else Pairing()

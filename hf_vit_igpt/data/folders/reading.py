@@ -55,8 +55,17 @@ def _find_stated_subsets(folder: Folder, match: LayoutMatch, target: str) -> tup
     return stated, unlisted if is_selection else set()
 
 
+def _find_subsets_in_names(images: list[Path]) -> dict[Path, str | None]:
+    """`train_1.png` beside `test_1.png`. Empty unless every name has a split, and there is one to hold out."""
+    if not all(subset_named(image.stem) for image in images):
+        return {}
+    subsets = {image: subset_named(image.stem) for image in images}
+    found = set(subsets.values())
+    return subsets if len(found) > 1 and not found.isdisjoint(_TRAINING) else {}
+
+
 def _assign_subsets(folder: Folder, match: LayoutMatch, target: str, images: list[Path]) -> dict[Path, str | None]:
-    """What is stated, or else what the folders say. None is for an image outside all splits."""
+    """What is stated, or else what the folders or the files' names say. None is for an image outside all splits."""
     stated, unlisted = _find_stated_subsets(folder, match, target)
     match.leave_out("Images in none of the lists of splits", [image for image in images if image in unlisted])
     by_folder = {image: folder.split_of(image) for image in images if image not in unlisted}
@@ -64,10 +73,11 @@ def _assign_subsets(folder: Folder, match: LayoutMatch, target: str, images: lis
     is_lone_folder = len(set(by_folder.values())) == 1 and not any(
         split_name(each[-1]) for each in folder.split_folders
     )
-    if is_class_named_as_split or (
-        target == IMAGES and is_lone_folder
-    ):  # such as val2017, with nothing else to train on
+    is_all_there_is = target == IMAGES and is_lone_folder  # such as val2017, with nothing else to train on
+    if is_class_named_as_split or is_all_there_is:
         by_folder = dict.fromkeys(by_folder)
+    if not (stated or is_class_named_as_split or any(by_folder.values())):
+        by_folder |= _find_subsets_in_names(list(by_folder))
     subsets = {image: stated.get(image, split) for image, split in by_folder.items()}
     if any(subsets.get(image) in _TRAINING for image in match.rows):
         return subsets

@@ -13,7 +13,7 @@ from ..options import BOXES, IMAGES, LABELS, MASKS, PAIRS, ReadOptions, format_f
 from .choice import ANNOTATED_TARGETS, choose_reading, count_classes, read_target
 from .folder import Folder, LayoutError, Remedy
 from .reading import Reading
-from .templates import derive_templates
+from .templates import derive_templates, input_likeness, mask_likeness
 
 _MAX_COMMANDS = 6
 _MAX_TRIALS = 40
@@ -93,19 +93,28 @@ class _Trials:
             return
 
 
+def _pairing_remedy(purpose: str, target: str, images: str, partners: str) -> Remedy:
+    return Remedy(purpose, {"target": target, "layout": None, "image_pattern": images, "mask_pattern": partners})
+
+
 def _template_remedies(root: Path, files: list[Path], options: ReadOptions) -> list[Remedy]:
-    if options.mask_pattern or options.target not in (None, MASKS, LABELS) or _has_target(root, files, options, MASKS):
+    if options.mask_pattern:
         return []
     try:
         folder = Folder(root, files, options)
     except InputError:
         return []
-    return [
-        Remedy(
-            f"If {masks} are masks", {"target": MASKS, "layout": None, "image_pattern": images, "mask_pattern": masks}
-        )
-        for images, masks in derive_templates([folder.relative(image) for image in folder.images])
-    ]
+    paths = [folder.relative(image) for image in folder.images]
+    remedies = []
+    if options.target in (None, MASKS, LABELS) and not _has_target(root, files, options, MASKS):
+        for images, masks in derive_templates(paths, mask_likeness):
+            remedies.append(_pairing_remedy(f"If {masks} are masks", MASKS, images, masks))
+    if options.target in (None, PAIRS) and not _has_target(root, files, options, PAIRS):
+        for images, inputs in derive_templates(paths, input_likeness):
+            # Any two series of files can be read as pairs, so a name must suggest it unless the task does.
+            if options.target == PAIRS or all(input_likeness(inputs)):
+                remedies.append(_pairing_remedy(f"If {inputs} are the degraded inputs", PAIRS, images, inputs))
+    return remedies
 
 
 def explain_refusal(

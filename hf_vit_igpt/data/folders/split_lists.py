@@ -4,23 +4,16 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..files import read_text
+from ..files import is_image, read_text
 from ..options import MASKS
-from ..splits import SPLIT_COLUMNS, split_name
-from .folder import Folder, LayoutError
-from .names import column_key, letter_words, parse_split_name, subset_named
+from ..splits import SPLIT_COLUMNS, SPLITS, split_name
+from .folder import Folder, LayoutError, group_by_folder
+from .names import IMAGE_WORDS, LABEL_WORDS, column_key, letter_words, parse_split_name, subset_named, word_set
 from .paired_files import find_masks
 from .tables import Table, TableRow, find_tables
 
-# For a column of true and false, the split of each.
-_SPLITS_OF_FLAG = {
-    "is_train": ("train", "test"),
-    "is_training": ("train", "test"),
-    "is_valid": ("validation", "train"),
-    "is_val": ("validation", "train"),
-    "is_validation": ("validation", "train"),
-    "is_test": ("test", "train"),
-}
+_TRUE = word_set("1 1.0 true yes")
+_FALSE = word_set("0 0.0 false no none")
 _SPLIT_OF_NUMBER = {"0": "train", "1": "validation", "2": "test"}
 _VOC_LISTS = ("train.txt", "val.txt", "trainval.txt", "test.txt")
 
@@ -31,10 +24,30 @@ class ListedSplits:
     tables: list[Table] = field(default_factory=list)
 
 
+def _find_flag_columns(table: Table) -> dict[str, str]:
+    """The split of each column of true and false, such as `is_valid` or `is_training_image`."""
+    has_labels = any(column_key(heading) in LABEL_WORDS for heading in table.headings)
+    flags = {}
+    for heading in table.headings:
+        subset, others = parse_split_name(heading)
+        is_flag = others[:1] == ("is",) and set(others[1:]) <= IMAGE_WORDS | {"set"}
+        if has_labels and column_key(heading) in ("train", "test"):  # without labels, it may be the marks of a class
+            is_flag = {str(value).lower() for value in table.column(heading)} <= _TRUE | _FALSE
+        if is_flag and subset in SPLITS:
+            flags[heading] = str(subset)
+    return flags
+
+
+def _read_flags(row: TableRow, flags: dict[str, str]) -> str:
+    unflagged = "test" if "train" in flags.values() else "train"
+    return next((split for heading, split in flags.items() if str(row.cells[heading]).lower() in _TRUE), unflagged)
+
+
 def find_split_column(table: Table) -> str | None:
+    flags = _find_flag_columns(table)
     for heading in table.headings:
         key = column_key(heading)
-        is_named = key in ("split", "partition", *_SPLITS_OF_FLAG)
+        is_named = key in ("split", "partition", *map(column_key, flags))
         if not table.has_header and not table.subset:
             is_named = bool(letter_words(table.file.stem) & {"split", "splits", "partition"})
         are_splits = [split_name(str(value)) for value in set(map(str, table.column(heading)))]
@@ -53,12 +66,12 @@ def _read_subsets(folder: Folder, table: Table) -> dict[Path, str]:
     if heading is None:
         return {row.image: str(table.subset) for row in table.rows}
     are_numbers = set(map(str, table.column(heading))) == _SPLIT_OF_NUMBER.keys()
+    flags = _find_flag_columns(table)
     subsets = {}
     for row in table.rows:
         value = str(row.cells[heading])
-        if column_key(heading) in _SPLITS_OF_FLAG:
-            if_true, if_false = _SPLITS_OF_FLAG[column_key(heading)]
-            subset: str | None = if_true if value.lower() in ("1", "1.0", "true", "yes") else if_false
+        if heading in flags:
+            subset: str | None = _read_flags(row, flags)
         else:
             subset = _SPLIT_OF_NUMBER[value] if are_numbers else subset_named(value) or folder.split_of(row.image)
         if subset is None:
@@ -73,33 +86,48 @@ def _read_subsets(folder: Folder, table: Table) -> dict[Path, str]:
 
 
 def _read_voc_lists(folder: Folder, target: str) -> list[Table]:
-    """VOC keeps each task's lists in a folder of its own. Where a task has none, the others' apply."""
+    """VOC keeps each task's lists in a folder of its own. Where a task has none, the others' apply.
+
+    A line names an image, an image and its mask, or, as in DAVIS, the folder of a video's frames.
+    """
     files = [file for file in folder.others if "ImageSets" in folder.parts(file) and file.name.lower() in _VOC_LISTS]
     own = [file for file in files if file.parent.name == ("Segmentation" if target == MASKS else "Main")]
     masks = find_masks(folder).files
+    frames: dict[str, list[Path]] = defaultdict(list)
+    if files:
+        for path, images in group_by_folder(folder.all_images).items():
+            frames[path.name] += [image for image in images if image not in masks]
     tables = []
     for file in own or files:
         table = Table(file=file, has_header=False, headings=[])
-        for line, name in enumerate(map(str.strip, read_text(file).splitlines()), start=1):
+        for line, text in enumerate(map(str.strip, read_text(file).splitlines()), start=1):
+            first_word = text.partition(" ")[0]
+            name = first_word if is_image(Path(first_word)) else text
             if image := folder.find_image(name, file, masks):
                 table.rows.append(TableRow(line, image, {}))
+            elif frames[name]:
+                table.rows += [TableRow(line, frame, {}) for frame in frames[name]]
             elif name:
                 table.missing.append(f"{file}, line {line}: there is no image {name!r}")
         tables.append(table)
     return tables
 
 
-def _conflict(folder: Folder, tables: list[Table], message: str) -> LayoutError:
-    """Lists that differ only in the split's name are a set, as each of several folds is. Any one set can be used."""
+def group_into_sets(tables: list[Table]) -> list[list[Path]]:
+    """Files that differ only in the split's name are a set, as each of several folds is."""
     sets = defaultdict(list)
     for table in tables:
         sets[table.file.parent, parse_split_name(table.file.stem)[1]].append(table.file)
+    return list(sets.values())
+
+
+def _conflict(folder: Folder, tables: list[Table], message: str) -> LayoutError:
+    """Any one set of lists can be used."""
+    sets = group_into_sets(tables)
     files = [table.file for table in tables]
     if len(sets) == 1:
         return LayoutError(message, *(folder.ignoring([file], f"To ignore {file.name}") for file in reversed(files)))
-    remedies = [
-        folder.ignoring(set(files) - set(own), f"To split as {folder.relative(own[0])} does") for own in sets.values()
-    ]
+    remedies = [folder.ignoring(set(files) - set(own), f"To split as {folder.relative(own[0])} does") for own in sets]
     return LayoutError(message, *remedies[:3])
 
 

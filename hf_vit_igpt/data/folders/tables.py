@@ -8,7 +8,7 @@ from typing import Any
 from ...models.errors import InputError
 from ..files import is_image, read_start
 from .cells import DELIMITED, FILE_COLUMNS, LISTS, RECORDS, Cells, read_cells
-from .folder import Folder, once_per_folder
+from .folder import Folder, is_submission, once_per_folder
 from .names import IMAGE_WORDS, LABEL_WORDS, MASK_WORDS, column_key, letter_words, subset_named, word_set
 from .paired_files import find_masks
 
@@ -42,8 +42,7 @@ class Table:
 
     @property
     def is_submission(self) -> bool:
-        """A competition's sample of predictions names the test images. Its labels are made up."""
-        return "submission" in self.file.name.lower()
+        return is_submission(self.file)
 
     @property
     def is_result(self) -> bool:
@@ -156,6 +155,9 @@ def find_tables(folder: Folder) -> Tables:
         if is_documentation(file) or is_about_one_image or is_voc_list:
             continue
         if suffix == ".json" and _ANNOTATION_KEYS.search(read_start(file)):
+            continue
+        if letter_words(file.stem) & LABEL_WORDS and file.stat().st_size == 0:
+            found.damaged[file] = f"{file} is empty"
             continue
         if suffix in LISTS and not subset_named(file.stem) and not mentioned_images(folder, file, numbers_too=True):
             continue

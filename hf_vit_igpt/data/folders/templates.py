@@ -3,6 +3,7 @@
 import os
 import re
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import permutations
 from pathlib import PurePosixPath
@@ -11,7 +12,7 @@ import parse
 
 from ...models.errors import InputError
 from ..files import normalize_unicode
-from .names import IMAGE_WORDS, MASK_WORDS, has_digit, letter_words, subset_named
+from .names import CLEAN_WORDS, DEGRADED_WORDS, IMAGE_WORDS, MASK_WORDS, has_digit, letter_words, subset_named
 
 FIELDS = ("split", "label", "group", "id")
 
@@ -55,10 +56,20 @@ class _Series:
     template: str
     ids: frozenset[str]
 
-    @property
-    def mask_likeness(self) -> tuple[bool, bool, bool]:
-        words = letter_words(re.sub(r"\{\w+\}|\.\w+$", "", self.template))
-        return bool(words & MASK_WORDS), not words & IMAGE_WORDS, not self.template.lower().endswith(("jpg", "jpeg"))
+
+def _fixed_words(template: str) -> set[str]:
+    return letter_words(re.sub(r"\{\w+\}|\.\w+$", "", template))
+
+
+def mask_likeness(template: str) -> tuple[bool, ...]:
+    words = _fixed_words(template)
+    return bool(words & MASK_WORDS), not words & IMAGE_WORDS, not template.lower().endswith(("jpg", "jpeg"))
+
+
+def input_likeness(template: str) -> tuple[bool, ...]:
+    """How much the files are named as the degraded inputs of restoration."""
+    words = _fixed_words(template)
+    return bool(words & DEGRADED_WORDS), not words & CLEAN_WORDS
 
 
 def _generalize_folders(folders: set[tuple[str, ...]]) -> dict[tuple[str, ...], tuple[str, str | None]]:
@@ -123,15 +134,19 @@ def _find_series(paths: list[PurePosixPath]) -> list[_Series]:
     return series
 
 
-def derive_templates(paths: list[str]) -> list[tuple[str, str]]:
-    """Templates of images and of masks that may go with them, since their names hold the same ids."""
+def derive_templates(paths: list[str], likeness: Callable[[str], tuple[bool, ...]]) -> list[tuple[str, str]]:
+    """Templates of images and of files that may go with them, since their names hold the same ids.
+
+    The images are those that are least like such files. Of just two series that are named alike, either may be.
+    """
     series = _find_series([PurePosixPath(path) for path in paths])
     if len(series) > _MAX_SERIES:
         return []
-    least = min(each.mask_likeness for each in series)
+    least = min(likeness(each.template) for each in series)
     return [
-        (images.template, masks.template)
-        for images, masks in permutations(series, 2)
-        if images.mask_likeness == least < masks.mask_likeness
-        and len(images.ids & masks.ids) > max(len(masks.ids) / 2, len(images.ids) / 3)
+        (images.template, partners.template)
+        for images, partners in permutations(series, 2)
+        if likeness(images.template) == least
+        and (likeness(partners.template) > least or len(series) == 2)
+        and len(images.ids & partners.ids) > max(len(partners.ids) / 2, len(images.ids) / 3)
     ]

@@ -10,7 +10,7 @@ from ..files import read_start, read_xml
 from ..layouts.layout import Layout, LayoutMatch
 from ..options import IMAGES
 from .cells import DELIMITED, LISTS, RECORDS
-from .folder import Folder, LayoutError, Remedy
+from .folder import Folder, LayoutError, Remedy, is_submission
 from .label_columns import may_hold_labels
 from .names import letter_words, subset_named
 from .split_lists import is_split_list
@@ -19,6 +19,7 @@ from .templates import ENDING
 
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".mat")
 _DESCRIBING = (*DELIMITED, *RECORDS, *LISTS, *_SPREADSHEETS, ".xml", ".names", ".npy", ".npz", ".geojson")
+_YAML = (".yaml", ".yml")
 _MANY = 0.2  # of the images
 
 
@@ -86,13 +87,14 @@ def find_unread_documents(folder: Folder, layout: Layout, match: LayoutMatch) ->
     table_stems = {table.file.with_suffix("") for table in find_tables(folder).tables}  # train.json beside train.txt
     many = max(2, min(1000, _MANY * len(match.rows)))
     unread = []
-    for file in folder.with_suffix(*_DESCRIBING):
+    for file in folder.with_suffix(*_DESCRIBING, *_YAML):
         is_known = file in match.accounted or file.with_suffix("") in table_stems or "ImageSets" in folder.parts(file)
-        if is_known or is_documentation(file) or folder.is_sidecar(file) or "submission" in file.name.lower():
+        if is_known or is_documentation(file) or folder.is_sidecar(file) or is_submission(file):
             continue
         # Beside images that have no labels, any table may be one whose ids are misspelled.
         suspect_suffixes = (*_SPREADSHEETS, *DELIMITED) if IMAGES in layout.targets else _SPREADSHEETS
-        is_split = subset_named(file.stem) or letter_words(file.stem) & {"split", "splits"}
+        is_config = file.suffix.lower() in _YAML  # train.yaml holds a program's settings
+        is_split = (subset_named(file.stem) and not is_config) or letter_words(file.stem) & {"split", "splits"}
         if is_split or file.suffix.lower() in suspect_suffixes or len(mentioned_images(folder, file)) >= many:
             unread.append(file)
     return unread
@@ -108,7 +110,7 @@ def find_unread_sidecars(folder: Folder, match: LayoutMatch) -> list[Path]:
 
 def find_unknown_files(folder: Folder, match: LayoutMatch) -> list[Path]:
     """Those that may be images without their extension."""
-    unknown = [file for file in folder.others if file.suffix.lower() not in (*_DESCRIBING, ".yaml", ".yml")]
+    unknown = [file for file in folder.others if file.suffix.lower() not in (*_DESCRIBING, *_YAML)]
     return [
         file for file in unknown if not (is_documentation(file) or folder.is_sidecar(file) or file in match.accounted)
     ]

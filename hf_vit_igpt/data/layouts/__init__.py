@@ -12,6 +12,7 @@ from .labelme import LABELME
 from .market import MARKET
 from .masks import MASK_FILES
 from .mvtec import MVTEC
+from .nnunet import NNUNET
 from .oxford_pets import OXFORD_PETS
 from .pairs import PAIRED_FILES
 from .table import TABLE
@@ -24,6 +25,7 @@ LAYOUTS = (
     MVTEC,
     OXFORD_PETS,
     CUB,
+    NNUNET,
     COCO,
     VOC,
     YOLO,

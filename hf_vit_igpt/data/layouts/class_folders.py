@@ -16,6 +16,7 @@ from ..folders.paired_files import find_masks
 from ..folders.templates import common_ending, common_start
 from ..labels import format_list
 from ..options import LABELS
+from ..splits import split_name
 from .layout import Layout, LayoutMatch
 
 _UNSORTED = ("unknown", "unsorted", "none")
@@ -152,6 +153,12 @@ def _check_names(folder: Folder, classes: dict[Path, str]) -> None:
             unwanted = [image for name in parts for image in files[name]]
             remedy = folder.ignoring(unwanted, f"To leave out {format_list(parts)}")
         raise LayoutError(message, remedy, _AS_CLASSES)
+    if held_out := [name for name in files if split_name(name) in ("validation", "test")]:
+        raise LayoutError(
+            f"{held_out[0]}/ is named as a split, but lies among the classes",
+            folder.ignoring([image for name in held_out for image in files[name]], "To leave it out"),
+            _AS_CLASSES,
+        )
     if len(_find_photos(folder)) < len(folder.images) and all(map(has_digit, files)):
         raise LayoutError(
             f"the numbered folders {format_list(list(files))} hold masks, and may not be classes", _AS_CLASSES

@@ -1,7 +1,12 @@
-"""Clean images with their degraded versions, as in `input/` and `target/`, `LR/` and `HR/`, or `blur/` and `sharp/`."""
+"""Clean images with their degraded versions, as in `input/` and `target/`, `LR/` and `HR/`, or `blur/` and `sharp/`.
 
-from ..folders.folder import Folder, LayoutError
-from ..folders.paired_files import DEGRADED_WORDS, LOW_RESOLUTION_WORDS, find_degraded, role_words
+Any other names pair by templates: `image_pattern` for the clean images, and `mask_pattern` for the degraded ones.
+"""
+
+from ..folders.folder import Folder, LayoutError, Remedy
+from ..folders.names import DEGRADED_WORDS, LOW_RESOLUTION_WORDS
+from ..folders.paired_files import find_degraded, role_words
+from ..folders.templates import derive_templates, input_likeness
 from ..options import PAIRS
 from .layout import Layout, LayoutMatch
 from .masks import match_pairs
@@ -28,9 +33,16 @@ def read(folder: Folder, target: str) -> LayoutMatch | None:
     unpaired = [image for image in folder.images if image.parent.name.lower() in DEGRADED_WORDS]
     if 0 < len(unpaired) < len(folder.images):
         raise LayoutError(
-            f"files such as {unpaired[0]} are degraded, by their folder's name, but none has a clean image's name",
+            f"files such as {unpaired[0]} are degraded, by their folder's name, but none has a clean image's name. "
+            "To pair them, give the clean images as --image_pattern and these as --mask_pattern",
             folder.ignoring(unpaired, "To make the inputs from the other images"),
         )
+    for clean, inputs in derive_templates([folder.relative(image) for image in folder.images], input_likeness):
+        if input_likeness(clean) < input_likeness(inputs):
+            raise LayoutError(
+                f"the files {inputs} have the ids of {clean}, so they may be degraded versions of those",
+                Remedy("If all the images are clean", {"layout": "unlabelled"}),
+            )
     return None
 
 

@@ -20,6 +20,7 @@ from ..folders.label_columns import (
 from ..folders.label_map_files import find_label_map
 from ..folders.names import MASK_WORDS, column_key, letter_words
 from ..folders.paired_files import find_masks
+from ..folders.split_lists import group_into_sets
 from ..folders.tables import Table, find_tables
 from ..identities import camera_in
 from ..options import BOXES, LABELS, MASKS
@@ -36,6 +37,14 @@ class _Joined:
 
     def column(self, heading: str) -> list[Any]:
         return [row.get(heading) for row in self.rows.values()]
+
+
+def _ignoring_either(folder: Folder, tables: list[Table], first: Path, second: Path) -> list[Remedy]:
+    """A table goes with the rest of its set, or the splits would be left with different kinds of label."""
+    set_of = {file: files for files in group_into_sets(tables) for file in files}
+    if set_of[first] == set_of[second]:
+        set_of = {first: [first], second: [second]}
+    return [folder.ignoring(set_of[file], f"To ignore {folder.show(set_of[file])}") for file in (first, second)]
 
 
 def _join(folder: Folder, tables: list[Table]) -> _Joined:
@@ -58,7 +67,7 @@ def _join(folder: Folder, tables: list[Table]) -> _Joined:
                 elif column[index] not in (None, cells[heading]) and heading not in joined.conflicts:
                     joined.conflicts[heading] = LayoutError(
                         f"{place}: {row.image.name!r} is listed twice, with another {heading} than in {earlier}",
-                        *(folder.ignoring([each.file], f"To ignore {each.file.name}") for each in (table, tables[0])),
+                        *_ignoring_either(folder, tables, table.file, tables[0].file),
                     )
     joined.rows = {image: joined.rows[image] for image in folder.images if image in joined.rows}
     return joined
