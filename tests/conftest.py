@@ -31,7 +31,7 @@ from hf_vit_igpt.cli.main import main
 
 def pytest_addoption(parser):
     parser.addoption("--download", action="store_true", help="also run the tests that fetch published checkpoints")
-    parser.addoption("--hosts", action="store_true", help="also run the slow tests that train on two pretend hosts")
+    parser.addoption("--slow", action="store_true", help="also run the tests that train for minutes")
 
 
 def pytest_configure(config):
@@ -43,7 +43,7 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        for name in ("download", "hosts"):
+        for name in ("download", "slow"):
             if item.get_closest_marker(name) and not config.getoption(f"--{name}"):
                 item.add_marker(pytest.mark.skip(reason=f"needs --{name}"))
 

@@ -11,9 +11,11 @@ from pathlib import Path
 
 import pytest
 import yaml
+from PIL import Image
 from tiny import noise_image, save_image, write_backbone, write_class_folders
 
-from hf_vit_igpt import Predictor
+from hf_vit_igpt import Predictor, sample
+from hf_vit_igpt.api.quickstart import RUNS
 from hf_vit_igpt.cli.commands import COMMANDS
 from hf_vit_igpt.cli.parsing import Parser
 from hf_vit_igpt.cli.train import train_parser
@@ -41,21 +43,31 @@ def photos(hub):
     save_image(Path("photo.jpg"), noise_image(high=80))
 
 
-def test_the_readme_runs_and_the_quickstart_meets_its_marks(cli, hub, photos, capsys):
+@pytest.mark.slow
+def test_the_quickstart_meets_its_marks(cli):
+    result = cli("quickstart").result
+    assert result["vit"]["test"]["accuracy"] >= 0.95
+    assert result["igpt"]["test"]["nats_per_pixel"] < 1.6
+    sevens = sample("quickstart/igpt", num_images=20, label="7").images
+    assert [each.label for each in Predictor("quickstart/vit")(sevens)].count("7") > 10
+
+
+def test_the_readme_runs(cli, hub, photos, capsys, monkeypatch):
+    monkeypatch.setitem(RUNS["vit"], "num_train_epochs", 3)
+    monkeypatch.setitem(RUNS["igpt"], "max_steps", 5)
     first, second = blocks("README.md", "python")
     exec(first, names := {})
     assert (capsys.readouterr().out, names["run"].scores["validation"]["accuracy"]) == ("dark\n", 1)
     recipe = yaml.safe_load(Path("my-vit/recipe.yaml").read_text())
     assert (recipe["frozen_blocks"], recipe["refit_head"], recipe["calibrate"]) == (1, True, True)
     results = {words[0]: cli(*words).result for words in commands("README.md")}
-    assert results["quickstart"]["vit"]["test"]["accuracy"] >= 0.95
-    assert results["quickstart"]["igpt"]["test"]["nats_per_pixel"] < 1.6
+    assert results["quickstart"]["vit"]["test"]["accuracy"] >= 0.4
     assert {path.name for path in Path("quickstart").glob("[!.]*")} == {"vit", "igpt", "samples.png", "curves.png"}
     assert results["predict"]["label"] == "dark"
     assert hub.repos["owner/my-vit"].private
     exec(second, {})
     assert capsys.readouterr().out.startswith("[{'label': 'dark'")
-    assert Predictor("quickstart/vit")("seven.png").label == "7"
+    assert Image.open("seven.png").size == (8, 8)
 
 
 def test_the_tutorial_in_python(hub, photos, capsys):

@@ -35,7 +35,11 @@ def _add_reading_flags(group: Any, boxes: bool = True) -> None:
     group.add_argument("--include", metavar="GLOB", nargs="+", action="extend", help="read only these images")
     group.add_argument("--exclude", metavar="GLOB", nargs="+", action="extend", help="pass over these files or folders")
     group.add_argument("--image_pattern", metavar="TEMPLATE", help="the images' paths, such as {split}/{label}/*.jpg")
-    group.add_argument("--mask_pattern", metavar="TEMPLATE", help="the masks' paths, such as {split}/gt/{id}_a.png")
+    group.add_argument(
+        "--mask_pattern",
+        metavar="TEMPLATE",
+        help="the paths of the masks or of the degraded images, such as {split}/gt/{id}_a.png",
+    )
     group.add_argument("--label_pattern", metavar="REGEX", help="its group finds the class in a file's name")
     group.add_argument("--label_separator", metavar="MARK", help="between the labels in a cell; or none")
     group.add_argument("--uncertain_as", choices=("no", "yes", "skip"), help="what a mark of -1 in a table counts as")

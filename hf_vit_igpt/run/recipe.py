@@ -31,6 +31,7 @@ _COMMON_DEFAULTS = {
 }
 _LORA_DEFAULTS = {"learning_rate": 5e-4, "layer_decay": 1.0}
 _NUM_EVALUATIONS_OF_A_STREAM = 10
+_CHECKPOINTS_OF_OWN_SCHEDULE = 2  # a user who sets a save schedule may want to go back one checkpoint
 
 
 def choose_recipe(spec: RunSpec, task_training: TaskTraining, initial: InitialModel, splits: Splits) -> Recipe:
@@ -94,6 +95,8 @@ def _default_arguments(
     elif isinstance(train, IterableDataset):
         interval = max(1, given.get("max_steps", 0) // _NUM_EVALUATIONS_OF_A_STREAM)
         defaults["eval_steps"] = given.get("save_steps") or interval
+        if given.get("save_steps"):
+            defaults["save_total_limit"] = _CHECKPOINTS_OF_OWN_SCHEDULE
     elif not has_max_steps:
         assert task_defaults.duration is not None
         num_images = len(train) if splits.distillation_set is None else len(splits.distillation_set)
@@ -132,7 +135,7 @@ def _override(defaults: Mapping[str, Any], given: Mapping[str, Any], splits: Spl
     if "save_steps" in changed:
         arguments["save_strategy"] = "steps"
     if changed & {"eval_steps", "save_steps", "save_strategy"}:
-        arguments["save_total_limit"] = 2  # keep two checkpoints if the user set a save schedule
+        arguments["save_total_limit"] = _CHECKPOINTS_OF_OWN_SCHEDULE
     if "validation" not in splits.datasets:
         arguments["eval_strategy"] = "no"
     if not _saves_at_each_evaluation({**arguments, **given}):

@@ -54,7 +54,9 @@ def test_the_cards_example_runs_from_the_hub_and_its_scores_and_images_are_the_r
     card, measured = ModelCard.load("README.md"), json.loads((folder / "results.json").read_text())
     assert card.data.eval_results
     for result in card.data.eval_results:
-        assert result.metric_value == pytest.approx(measured[result.dataset_split][result.metric_type], abs=1e-4)
+        split, without_leaks, _ = result.dataset_split.partition("_without_leaks")
+        scores = measured[split]["without_leaks"] if without_leaks else measured[split]
+        assert result.metric_value == pytest.approx(scores[result.metric_type], abs=1e-4)
     assert {"curves.png"} <= set(re.findall(r"!\[.*?\]\((.*?)\)", card.text)) <= set(files)
 
 

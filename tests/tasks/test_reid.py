@@ -170,4 +170,4 @@ def test_no_saved_file_that_is_shared_names_an_identity_and_no_head_is_kept_by_n
     assert not [file for file in files if "Person_Name" in file.read_text()]
 
     again = train("reid", "people", model=run, **options, seed=1)  # as many identities, but they may be other people
-    assert not torch.equal(again.model.classifier[0].weight, run.model.classifier[0].weight)
+    assert not torch.equal(again.model.classifier[0][-1].weight, run.model.classifier[0][-1].weight)

@@ -137,7 +137,7 @@ def test_a_signal_to_the_whole_group_leaves_a_checkpoint_though_workers_run(shad
     )
     assert (status, checkpoints_in(Path("run"))[-1].name) == (128 + number, "checkpoint-5"), log
     assert "Traceback" not in log
-    assert run("vit", shades, "run", "--resume_from_checkpoint")[0] == 0
+    assert run("vit", shades, "run", "--resume_from_checkpoint", "--dataloader_multiprocessing_context", "fork")[0] == 0
     assert_ends_like("run", "unbroken")
 
 

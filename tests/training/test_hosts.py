@@ -17,7 +17,7 @@ from hf_vit_igpt import Predictor
 CONFIGS = Path(__file__).parents[2] / "training_scripts" / "accelerate"
 HOSTS = (Path("first-host"), Path("second-host"))
 
-pytestmark = pytest.mark.hosts
+pytestmark = pytest.mark.slow
 
 
 def launch_on_both_hosts(flags, *arguments):

@@ -183,7 +183,7 @@ def _check_distinct_names(files: dict[str, list[Path]]) -> None:
         differ_in_format = {image.suffix for image in files[name]}.isdisjoint(
             each.suffix for each in files[other_class]
         )
-        if differ_in_format or (len(shared) >= 2 * _MIN_SHARED_NAMES and not _are_counted(stems)):
+        if differ_in_format or (len(shared) >= 2 * _MIN_SHARED_NAMES and not _are_counted(set(shared))):
             raise LayoutError(
                 f"the files in {name}/ have the names of others, such as {namesake}, so they may be masks or versions",
                 Remedy(f"To leave out {name}/", {"exclude": [glob.escape(name)]}),
