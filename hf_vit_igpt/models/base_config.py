@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 
 from torch import Tensor
 from torch.nn import functional as F
-from transformers import PreTrainedConfig
+from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from .adapters import register_default_target_modules
 from .errors import InputError
@@ -18,6 +18,8 @@ from .migrations import FORMAT_VERSION, migrate
 from .remote_code import LOCAL_PATH, LOCAL_PATHS_FILE, CarriesCode, is_local_path, read_json
 
 MAX_PATCHES = 256 * 256
+# Fields of stock configs that change no logit and no weight.
+_HARMLESS_STOCK_FIELDS = ("use_cache", "bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
@@ -72,6 +74,8 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
     presets: ClassVar[dict[str, dict[str, Any]]] = {}
     # Model types of transformers whose checkpoints this family loads.
     foreign_types: ClassVar[tuple[str, ...]] = ()
+    # The one among them that a user would know this family's config from.
+    stock_type: ClassVar[str | None] = None
     # Fields that name another model. A local folder is saved as LOCAL_PATH, and its path in a file that stays local.
     source_fields: ClassVar[tuple[str, ...]] = ()
 
@@ -80,6 +84,9 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
     num_ood_directions: int = 0  # of a classifier's out-of-distribution detector; 0 if it has none
 
     def __post_init__(self, **kwargs: Any) -> None:
+        is_saved = "model_type" in kwargs or "_name_or_path" in kwargs  # a saved config opens whatever it holds
+        if not is_saved:
+            self._refuse_stock_fields(kwargs)
         if self.format_version != FORMAT_VERSION:  # a composite model builds its parts' configs without `from_dict`
             kwargs = self._migrate_in_place(kwargs)
         for field in self.own_fields():
@@ -88,6 +95,19 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
                 setattr(self, field.name, list(value))
         super().__post_init__(**kwargs)
         self.label2id = {name: index for index, name in self.id2label.items()}
+
+    @classmethod
+    def _refuse_stock_fields(cls, settings: dict[str, Any]) -> None:
+        """Refuse a field that only the family's stock config has, such as `n_layer`, unless it has its default."""
+        if not settings or cls.stock_type is None:
+            return
+        stock_class = CONFIG_MAPPING[cls.stock_type]
+        for field in fields(stock_class):
+            if hasattr(cls, field.name) or field.name in _HARMLESS_STOCK_FIELDS:
+                continue
+            if settings.get(field.name) not in (None, field.default):
+                ours = ", ".join(each.name for each in cls.own_fields())
+                raise InputError(f"{field.name} is a field of {stock_class.__name__}; {cls.__name__} has {ours}")
 
     def _migrate_in_place(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """Update the fields, and return the migrated settings that are no fields."""
@@ -176,6 +196,7 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        cls._refuse_stock_fields(kwargs)
         # transformers sets overrides after construction, where they would escape the checks.
         names = [field.name for field in cls.own_fields()] + ["id2label"]
         overrides = {name: kwargs.pop(name) for name in names if name in kwargs}

@@ -3,6 +3,7 @@
 import copy
 import logging
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, ClassVar
@@ -44,7 +45,7 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
     supports_gradient_checkpointing = True
     _supports_sdpa = True
     _no_split_modules = ["Block"]
-    # Losses are means over images, so Trainer must divide by the number of accumulation steps itself.
+    # Losses are means over a batch, so Trainer must divide by the number of accumulation steps itself.
     accepts_loss_kwargs = False
     # No `forward` argument but `labels` may have "label" in its name: Trainer would expect it in every batch.
 
@@ -113,6 +114,13 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
         matrices = (nn.Linear, nn.Conv2d, nn.ConvTranspose2d)
         decayed = {f"{name}.weight" for name, module in self.named_modules() if isinstance(module, matrices)}
         return {name for name, _ in self.named_parameters()} - decayed
+
+    def count_loss_pixels(self, batch: Mapping[str, Any]) -> Tensor | None:
+        """How many pixels of each image the loss counts, (batch,), or None if it averages over images.
+
+        A model that counts pixels takes `loss_denominator` in `forward`, to divide their summed loss by.
+        """
+        return None
 
     def head_modules(self) -> list[nn.Module]:
         if self.base_model is self:
@@ -215,6 +223,8 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
         """Load as transformers does, but refuse a backbone that does not match, and replace a head on request."""
         # transformers would fetch kernels from the Hub and run them, wherever it has some for the device.
         kwargs.setdefault("use_kernels", "kernel_config" in kwargs)
+        if kwargs.get("use_cache") is False:  # a field of stock configs; our models keep no cache unless a call asks
+            del kwargs["use_cache"]
         if pretrained_model_name_or_path is None:
             return super().from_pretrained(None, *args, **kwargs)
         source = os.fspath(pretrained_model_name_or_path)
@@ -321,7 +331,8 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
         if misfits:
             raise InputError(f"the adapter {adapter} does not fit {self.name_or_path}, in {summarize_keys(misfits)}")
         replaced_modules = getattr(self.peft_config[name], "modules_to_save", None) or []
-        self.untrained_keys = frozenset(key for key in self.untrained_keys if key.split(".")[0] not in replaced_modules)
+        replaced_prefixes = tuple(f"{module}." for module in replaced_modules)
+        self.untrained_keys = frozenset(key for key in self.untrained_keys if not key.startswith(replaced_prefixes))
         self.remove_ood_detector()  # it was fitted to the features without the adapter
 
     def _is_backbone_key(self, key: str) -> bool:

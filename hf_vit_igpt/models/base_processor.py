@@ -99,7 +99,7 @@ class VisionImageProcessor(CarriesCode, BaseImageProcessor):
     # Arguments of transformers' processors that are no settings here, each with the values that this class can honour.
     _fixed_arguments: ClassVar[dict[str, tuple[Any, ...]]] = {
         "data_format": (CHANNELS_FIRST,),
-        "do_pad": (False,),
+        "do_pad": (False, True),  # a batch is of one size or is refused, so there is nothing to pad
         "pad_size": (),
         "return_tensors": (),  # it belongs to a call
     }

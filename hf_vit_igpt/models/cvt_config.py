@@ -35,6 +35,7 @@ class StagedCvTConfig(VisionConfig):
     _auto_class = "AutoConfig"
     model_type = "staged_cvt"
     foreign_types = ("cvt",)
+    stock_type = "cvt"
     presets = {
         "cvt-nano": {
             "hidden_sizes": (32, 64, 128),

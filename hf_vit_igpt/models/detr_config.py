@@ -15,6 +15,7 @@ class QueryDETRConfig(VisionConfig):
     _auto_class = "AutoConfig"
     model_type = "query_detr"
     foreign_types = ("detr",)
+    stock_type = "detr"
     source_fields = ("resnet_weights",)
     presets = {
         "detr-nano": {

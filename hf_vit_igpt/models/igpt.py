@@ -34,7 +34,7 @@ class OutputWithCache(ModelOutput):
 
     @property
     def past_key_values(self) -> Any:
-        """The cache under its earlier name, which is the only one that transformers 5.17 looks for."""
+        """The cache under its earlier name, which stock outputs keep too."""
         return self.cache
 
 
@@ -50,6 +50,11 @@ class IGPTModelOutput(OutputWithCache):
 def check_attention_mask(attention_mask: Tensor | None) -> None:
     if attention_mask is not None and (attention_mask.ndim != 2 or not attention_mask.all()):
         raise InputError("attention_mask must be all ones, as iGPT's images have no padding")
+
+
+def _check_position_ids(position_ids: Tensor | None, positions: Tensor) -> None:
+    if position_ids is not None and (position_ids.shape[-1] != len(positions) or (position_ids != positions).any()):
+        raise InputError("position_ids must count the pixels in order, as they do by default")
 
 
 class IGPTPreTrainedModel(VisionPreTrainedModel):
@@ -163,10 +168,12 @@ class IGPTModel(BackboneMixin, IGPTPreTrainedModel):
         if num_cached == 0:
             start_ids = torch.full((len(colors), 1), self.config.start_token_id, device=colors.device)
             first = self.embeddings.colors(start_ids)
-        elif getattr(cache, "num_pixels_seen", None) == num_cached:
+        elif getattr(cache, "num_pixels_seen", None) == num_cached and cache.keys_seen is cache.layers[0].keys:
             first = cache.last_pixel
         else:
-            raise InputError("the cache must be the one that the last call of `forward` returned, and not cropped")
+            raise InputError(
+                "the cache must be the one that the last call of `forward` returned, and not cropped or reordered"
+            )
         if cache is not None:
             cache.last_pixel = colors[:, -1:].detach()
             cache.num_pixels_seen = num_cached + colors.shape[1]
@@ -222,8 +229,7 @@ class IGPTModel(BackboneMixin, IGPTPreTrainedModel):
             cache = DynamicCache()
         self._check_arguments(bool_masked_pos, inputs_embeds, uses_cache=cache is not None or previous_ids is not None)
         positions = self._positions(pixels, cache)
-        if position_ids is not None and (position_ids.shape[-1] != len(positions) or (position_ids != positions).any()):
-            raise InputError("position_ids must count the pixels in order, as they do by default")
+        _check_position_ids(position_ids, positions)
 
         if previous_ids is not None:
             tokens = self.embeddings(previous_ids[..., None], positions)
@@ -237,6 +243,8 @@ class IGPTModel(BackboneMixin, IGPTPreTrainedModel):
             tokens = tokens + condition[:, None]
         run = BlockRunner(self.config, output_hidden_states, output_attentions)
         hidden = self.norm(self._run(run, tokens, **self._block_options(positions, cache)))
+        if cache is not None and previous_ids is None:
+            cache.keys_seen = cache.layers[0].keys  # reordering its rows replaces this tensor, but not `last_pixel`
         return IGPTModelOutput(
             last_hidden_state=hidden,
             pooler_output=self._pool(hidden) if hidden.shape[1] == self.config.num_pixels else None,

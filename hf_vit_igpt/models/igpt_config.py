@@ -27,6 +27,7 @@ class IGPTConfig(VisionConfig):
     _auto_class = "AutoConfig"
     model_type = "igpt"
     foreign_types = ("imagegpt",)
+    stock_type = "imagegpt"
     keys_to_ignore_at_inference = ["cache"]
     presets = {
         "igpt-nano": _size(64, 4, 2, image_size=16, num_colors=32),

@@ -1,26 +1,43 @@
 """transformers' `generate()` for a model that adds its own start token and stops at the last pixel."""
 
 import copy
+import inspect
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, GenerationMixin
 
 from .errors import InputError
-from .igpt import check_attention_mask
+from .igpt import IGPTModel, check_attention_mask
 
 # Arguments of `forward` that transformers would accept here, and that no decoding step would get.
 _FORWARD_ONLY_ARGUMENTS = ("inputs_embeds", "position_ids", "is_causal", "labels", "smoothing")
+# The arguments that transformers' `generate` takes by position after the generation config.
+_POSITIONAL_ARGUMENTS = tuple(inspect.signature(GenerationMixin.generate).parameters)[3:-1]
 # The settings that `sample` follows.
 _SAMPLING_SETTINGS = {"do_sample", "temperature", "top_k", "top_p", "num_return_sequences", "max_new_tokens"}
 # The settings that cannot change the returned pixels. No image ends early, so none is padded.
 _HARMLESS_SETTINGS = {
     "bos_token_id",
     "pad_token_id",
+    "decoder_start_token_id",
+    "min_length",
+    "min_new_tokens",
     "use_cache",
     "cache_implementation",
+    "max_cache_len",
+    "compile_config",
     "disable_compile",
+    "renormalize_logits",
+    # These two apply to beam search, which is refused.
+    "early_stopping",
+    "length_penalty",
+    # These need `return_dict_in_generate`, which is refused.
+    "output_attentions",
+    "output_hidden_states",
+    "output_logits",
+    "output_scores",
     "guidance_scale",  # `generate` has refused every value but 1
     "transformers_version",
 }
@@ -30,25 +47,31 @@ class PixelGenerationMixin:
     config: Any
     generation_config: Any
     device: torch.device
+    igpt: IGPTModel
 
-    def generate(self, inputs: Tensor | None = None, generation_config: Any = None, **kwargs: Any) -> Any:
+    def generate(self, inputs: Tensor | None = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Continue the pixels in `inputs`, or start from nothing. Lengths count the tokens that are returned.
 
         By default it samples from the whole distribution, to the end of the image. Input that begins with the start
         token, as ImageGPT's does, is returned with it. A model with neighbour embeddings runs `sample`, and refuses
         the settings that `sample` lacks.
         """
+        kwargs.update(zip(_POSITIONAL_ARGUMENTS, args, strict=False))
         for name in _FORWARD_ONLY_ARGUMENTS:
             if kwargs.get(name) is not None:
                 raise InputError(f"iGPT's generate does not support the argument {name}")
-        check_attention_mask(kwargs.pop("attention_mask", None))
         prefix = kwargs.pop("input_ids", inputs)
         if prefix is None:
             num_images = 1 if kwargs.get("class_ids") is None else len(kwargs["class_ids"])
             prefix = torch.empty(num_images, 0, dtype=torch.long, device=self.device)
+        attention_mask = kwargs.pop("attention_mask", None)
+        check_attention_mask(attention_mask)
+        if attention_mask is not None and attention_mask.shape[1] > prefix.shape[1]:
+            raise InputError("attention_mask is longer than the input; pass the whole prefix, even with a cache")
         start = prefix.new_full((len(prefix), 1), self.config.start_token_id)
         tokens = prefix if torch.equal(prefix[:, :1], start) else torch.cat([start, prefix], dim=1)
         num_added = tokens.shape[1] - prefix.shape[1]
+        self.igpt.check_pixels(tokens[:, 1:])
 
         settings = self._merge_generation_configs(generation_config)
         kwargs = settings.update(**kwargs)
@@ -56,6 +79,7 @@ class PixelGenerationMixin:
             raise InputError("iGPT's generate does not support guidance_scale; pass it to `sample`")
         if settings.do_sample and settings.top_k is None:
             settings.top_k = 0  # transformers would keep only the 50 likeliest colours
+        settings.prefill_chunk_size = None  # it only saves memory, and a decoding step here needs the whole prefix
         self._limit_lengths(settings, prefix.shape[1], num_added)
 
         if self.config.reads_neighbours:
@@ -121,8 +145,7 @@ class PixelGenerationMixin:
 def _refuse_what_sample_lacks(settings: dict[str, Any]) -> None:
     neutral_values = GenerationConfig._get_default_generation_params()
     for name, value in settings.items():
-        # The `output_` settings need `return_dict_in_generate`, which is refused.
-        if name in _SAMPLING_SETTINGS | _HARMLESS_SETTINGS or name.startswith(("_", "output_")):
+        if name in _SAMPLING_SETTINGS | _HARMLESS_SETTINGS or name.startswith("_"):
             continue
         is_unset = value is None or value is False or (isinstance(value, list) and not value)
         is_neutral = isinstance(value, int | float) and value == neutral_values.get(name)

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ from .igpt_filling import FillingMixin
 from .igpt_generate import PixelGenerationMixin
 from .igpt_sampling import SamplingMixin
 from .layers import output_layer, with_std
-from .losses import IGNORED, classification_loss, dense_loss, mean_of_counted, position_losses
+from .losses import IGNORED, classification_loss, dense_loss
 
 
 @dataclass
@@ -86,6 +87,9 @@ class IGPTForCausalImageModeling(PixelGenerationMixin, SamplingMixin, IGPTPreTra
             condition = condition * (torch.rand_like(condition[:, :1]) >= self.config.class_dropout)
         return condition
 
+    def count_loss_pixels(self, batch: Mapping[str, Any]) -> Tensor:
+        return (batch["labels"] != IGNORED).sum(1)
+
     @can_return_tuple
     @accepts_past_key_values
     def forward(
@@ -98,6 +102,7 @@ class IGPTForCausalImageModeling(PixelGenerationMixin, SamplingMixin, IGPTPreTra
         cache: Any = None,
         use_cache: bool | None = None,
         smoothing: float = 0.0,
+        loss_denominator: Tensor | None = None,
         **kwargs: Any,
     ) -> PixelModelingOutput:
         outputs = self.igpt(
@@ -111,9 +116,8 @@ class IGPTForCausalImageModeling(PixelGenerationMixin, SamplingMixin, IGPTPreTra
         )
         logits = self.lm_head(outputs.last_hidden_state)
         loss = None
-        if labels is not None:  # as in ImageGPT, a mean over the batch's labelled pixels
-            losses = position_losses(logits.transpose(1, 2), labels, smoothing=smoothing)
-            loss = mean_of_counted(losses, labels != IGNORED)
+        if labels is not None:
+            loss = dense_loss(logits.transpose(1, 2), labels, smoothing, denominator=loss_denominator)
         return PixelModelingOutput(
             loss=loss,
             logits=logits,
@@ -156,6 +160,17 @@ class IGPTForMaskedImageModeling(FillingMixin, IGPTPreTrainedModel):
         fixed = random_mask(labels.shape[1:], self.config.mask_ratio, torch.Generator().manual_seed(0))
         return fixed.to(labels.device).expand_as(labels)
 
+    def count_loss_pixels(self, batch: Mapping[str, Any]) -> Tensor:
+        is_labelled = batch["labels"] != IGNORED
+        is_hidden = batch.get("bool_masked_pos")
+        if is_hidden is None and not self.training:
+            is_hidden = self._default_mask(batch["labels"])
+        if is_hidden is not None:
+            return (is_labelled & is_hidden.bool()).sum(1)
+        # If every pixel has a label, `forward` has yet to sample the mask, so this is its expected size.
+        hidden_fraction = torch.where(is_labelled.all(), self.config.mask_ratio, 1.0)
+        return hidden_fraction * is_labelled.sum(1)
+
     @can_return_tuple
     def forward(
         self,
@@ -165,6 +180,7 @@ class IGPTForMaskedImageModeling(FillingMixin, IGPTPreTrainedModel):
         *,
         inputs_embeds: Tensor | None = None,
         smoothing: float = 0.0,
+        loss_denominator: Tensor | None = None,
         **kwargs: Any,
     ) -> PixelModelingOutput:
         if bool_masked_pos is None and labels is not None:
@@ -180,7 +196,7 @@ class IGPTForMaskedImageModeling(FillingMixin, IGPTPreTrainedModel):
         loss = None
         if labels is not None and bool_masked_pos is not None:
             targets = labels.where(bool_masked_pos.bool(), IGNORED)
-            loss = dense_loss(logits.transpose(1, 2), targets, smoothing=smoothing)
+            loss = dense_loss(logits.transpose(1, 2), targets, smoothing, denominator=loss_denominator)
         return PixelModelingOutput(
             loss=loss, logits=logits, hidden_states=outputs.hidden_states, attentions=outputs.attentions
         )

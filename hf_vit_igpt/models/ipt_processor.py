@@ -9,7 +9,11 @@ from .vit_processor import PatchViTImageProcessor
 
 class IPTImageProcessor(PatchViTImageProcessor):
     _auto_class = "AutoImageProcessor"
-    _fixed_arguments = PatchViTImageProcessor._fixed_arguments | {"do_resize": (False,), "do_normalize": (False,)}
+    _fixed_arguments = PatchViTImageProcessor._fixed_arguments | {
+        "do_resize": (False,),
+        "do_normalize": (False,),
+        "do_pad": (False,),  # transformers' restoration processor pads each image to a multiple of its window
+    }
 
     def __init__(self, num_channels: int = 3, **kwargs: Any) -> None:
         self._check_fixed_arguments(kwargs)

@@ -1,4 +1,4 @@
-"""Losses. Each is a mean over images, so accumulated and distributed batches equal one large batch."""
+"""Losses. As in transformers, each is a mean over a batch's labelled images or pixels."""
 
 import torch
 from torch import Tensor
@@ -87,25 +87,30 @@ def dice_loss(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
     return mean_of_counted(image_losses, num_classes > 0)
 
 
-def position_losses(
-    logits: Tensor, labels: Tensor, ignored: int = IGNORED, smoothing: float = 0.0, weights: Tensor | None = None
+def dense_loss(
+    logits: Tensor,
+    labels: Tensor,
+    smoothing: float = 0.0,
+    weights: Tensor | None = None,
+    denominator: Tensor | None = None,
 ) -> Tensor:
-    """The cross-entropy of (batch, classes, ...) logits at each position. It is 0 where the label is ignored."""
-    targets = labels
+    """The cross-entropy of (batch, classes, ...) logits, averaged over the batch's labelled positions.
+
+    `denominator` replaces the number of those, for the whole batch or for each image, (batch,).
+    """
+    num_images = len(labels)
     if logits.stride(1) == 1:  # classes are last in memory, where the softmax needs no copy
         logits = logits.movedim(1, -1).flatten(0, -2)
-        targets = labels.flatten()
-    losses = F.cross_entropy(
-        logits.float(), targets, weights, ignore_index=ignored, reduction="none", label_smoothing=smoothing
-    )
-    return losses.view_as(labels)
+        labels = labels.flatten()
+    losses = F.cross_entropy(logits.float(), labels, weights, reduction="none", label_smoothing=smoothing)
+    if denominator is None:
+        denominator = (labels != IGNORED).sum().clamp(min=1)
+    image_sums = losses.reshape(num_images, -1).sum(1)
+    return (image_sums / denominator).sum()
 
 
-def dense_loss(
-    logits: Tensor, labels: Tensor, ignored: int = IGNORED, smoothing: float = 0.0, weights: Tensor | None = None
-) -> Tensor:
-    """Cross-entropy, averaged over each image's labelled positions, and then over the images that have any."""
-    losses = position_losses(logits, labels, ignored, smoothing, weights)
-    num_labelled = (labels != ignored).flatten(1).sum(1)
-    image_losses = losses.flatten(1).sum(1) / num_labelled.clamp(min=1)
-    return mean_of_counted(image_losses, num_labelled > 0)
+def binary_mask_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    """SegFormer's loss for one class, (batch, 1, height, width): a mean over all pixels, where ignored ones add 0."""
+    is_counted = labels != IGNORED
+    targets = labels.float() * is_counted
+    return F.binary_cross_entropy_with_logits(logits[:, 0].float(), targets, weight=is_counted.float())

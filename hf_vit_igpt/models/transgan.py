@@ -149,6 +149,8 @@ class TransGANModel(VisionPreTrainedModel):
             raise InputError(f"this model reads {self.config.side} pixels a side, not {tuple(pixel_values.shape[-2:])}")
         images = pixel_values.to(self.dtype)
         if self.training:
+            if output_hidden_states or output_attentions:
+                raise InputError("output_hidden_states and output_attentions need a GAN in evaluation mode")
             return self._adversarial_step(images, train_generator)
         run = BlockRunner(self.config, output_hidden_states, output_attentions)
         features = self.discriminator(images, run.explicit, run)

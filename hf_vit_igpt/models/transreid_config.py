@@ -18,6 +18,7 @@ class TransReIDConfig(ViTLayersConfig):
     _auto_class = "AutoConfig"
     model_type = "trans_reid"
     foreign_types = (PatchViTConfig.model_type, *SOURCES)
+    stock_type = "vit"
     presets = {
         "transreid-nano": PatchViTConfig.presets["vit-nano"] | {"image_size": 64, "patch_size": 8, "patch_stride": 7},
         "transreid-small": PatchViTConfig.presets["vit-small"] | _PEOPLE,

@@ -79,6 +79,7 @@ class PatchViTConfig(ViTLayersConfig):
     _auto_class = "AutoConfig"
     model_type = "patch_vit"
     foreign_types = tuple(SOURCES)
+    stock_type = "vit"
     presets = {
         "vit-nano": _size(96, 4, 4, image_size=32, patch_size=4),
         "vit-tiny": _size(192, 12, 3),

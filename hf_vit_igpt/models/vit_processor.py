@@ -222,7 +222,10 @@ class PatchViTImageProcessor(VisionImageProcessor):
 
     def encode(self, frames: Sequence[Tensor]) -> dict[str, Tensor]:
         if len({frame.shape for frame in frames}) > 1:
-            raise InputError("images of different sizes cannot share a batch; give the processor a height and width")
+            raise InputError(
+                "images of different sizes cannot share a batch, even with do_pad; "
+                "give the processor a height and width"
+            )
         scale = self.rescale_factor if self.do_rescale else 1.0
         # Float images were rescaled when they were read.
         values = torch.stack([frame * scale if frame.dtype == torch.uint8 else frame for frame in frames])

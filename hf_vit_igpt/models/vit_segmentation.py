@@ -1,5 +1,6 @@
 """The ViT as a semantic segmenter: a head on the patch tokens."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from transformers.modeling_outputs import SemanticSegmenterOutput
 from transformers.utils import can_return_tuple
 
 from .layers import output_layer
-from .losses import IGNORED, dense_loss, dice_loss
+from .losses import IGNORED, binary_mask_loss, dense_loss, dice_loss
 from .vit import PatchViTModel, PatchViTPreTrainedModel
 from .vit_config import PatchViTConfig
 
@@ -79,6 +80,13 @@ class PatchViTForSemanticSegmentation(PatchViTPreTrainedModel):
             self.decoder = ConvDecoder(self.config).apply(self._init_weights).to(self.device, self.dtype)
             self.reset_classifier()
 
+    def _mark_ignored(self, labels: Tensor) -> Tensor:
+        labels = labels.long()
+        return labels.masked_fill(labels == self.config.semantic_loss_ignore_index, IGNORED)
+
+    def count_loss_pixels(self, batch: Mapping[str, Any]) -> Tensor:
+        return (self._mark_ignored(batch["labels"]) != IGNORED).flatten(1).sum(1)
+
     @can_return_tuple
     def forward(
         self,
@@ -88,6 +96,7 @@ class PatchViTForSemanticSegmentation(PatchViTPreTrainedModel):
         smoothing: float = 0.0,
         class_weights: Tensor | None = None,
         teacher_probabilities: Tensor | None = None,
+        loss_denominator: Tensor | None = None,
         **kwargs: Any,
     ) -> SemanticSegmenterOutput:
         config = self.config
@@ -108,19 +117,27 @@ class PatchViTForSemanticSegmentation(PatchViTPreTrainedModel):
         logits = F.interpolate(coarse, size, mode="bilinear")
         loss = None
         if labels is not None:
-            loss = self._loss(logits, labels, smoothing, class_weights, teacher_probabilities)
+            loss = self._loss(logits, labels, smoothing, class_weights, teacher_probabilities, loss_denominator)
         return SemanticSegmenterOutput(
             loss=loss, logits=logits, hidden_states=outputs.hidden_states, attentions=outputs.attentions
         )
 
     def _loss(
-        self, logits: Tensor, labels: Tensor, smoothing: float, class_weights: Tensor | None, soft_labels: Tensor | None
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        smoothing: float,
+        class_weights: Tensor | None,
+        soft_labels: Tensor | None,
+        denominator: Tensor | None,
     ) -> Tensor:
         """`soft_labels` are a teacher's probabilities, (batch, classes, height, width), at the size of the labels."""
         if labels.shape[-2:] != logits.shape[-2:]:
             logits = F.interpolate(logits, labels.shape[-2:], mode="bilinear")
-        labels = labels.long().masked_fill(labels == self.config.semantic_loss_ignore_index, IGNORED)
-        loss = dense_loss(logits, labels, IGNORED, smoothing, class_weights)
+        labels = self._mark_ignored(labels)
+        if self.config.num_labels == 1:  # a softmax over one class would give no gradient
+            return binary_mask_loss(logits, labels)
+        loss = dense_loss(logits, labels, smoothing, class_weights, denominator)
         if self.config.dice_loss_weight:
             loss = loss + self.config.dice_loss_weight * dice_loss(logits, labels, IGNORED)
         if soft_labels is not None:

@@ -1,7 +1,7 @@
 """`Trainer` for raw images: it feeds and scores the model's task, and applies `VisionTrainingArguments`."""
 
 import copy
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -243,12 +243,37 @@ class VisionTrainer(SharingMixin, EvaluationMixin, SearchMixin):
             return self._clock.progress
         return self.state.global_step / max(1, self.state.max_steps)
 
+    def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple:
+        batches, num_items_in_batch = super().get_batch_samples(epoch_iterator, num_batches, device)
+        if len(batches) * self.args.world_size > 1 and "labels" in batches[0]:
+            batches = self._share_pixel_count(batches, device)
+        return batches, num_items_in_batch
+
+    def _share_pixel_count(self, batches: list[Batch], device: torch.device) -> list[Batch]:
+        """Make a loss that averages over pixels one mean over the step, whatever its batches and processes."""
+        total = torch.zeros((), device=device)
+        for batch in batches:
+            counts = self.network.count_loss_pixels(batch)
+            if counts is None:
+                return batches
+            if batch.get(LOSS_SCALE, 1) > 0:  # or else the batch is only padding
+                total += counts.sum().to(device)
+        total = self.accelerator.reduce(total, "sum").clamp(min=1)
+        mean_count = total / (len(batches) * self.args.world_size)
+        # `compute_loss` multiplies by the scale, which is meant for means over images, so it cancels here.
+        scales = [float(batch.get(LOSS_SCALE, 1)) or 1.0 for batch in batches]
+        return [{**batch, "loss_denominator": mean_count * scale} for batch, scale in zip(batches, scales, strict=True)]
+
     def compute_loss(self, model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
         inputs = dict(inputs)
         if model.training:  # evaluation reports the plain loss, which is comparable between recipes
             inputs |= self.loss_options
             if self.args.progressive_resizing < 1:
                 inputs["pixel_values"] = self._resize_progressively(inputs["pixel_values"])
+        elif "labels" in inputs:
+            counts = self.network.count_loss_pixels(inputs)
+            if counts is not None:  # average each image first, so that `eval_loss` does not depend on the batch size
+                inputs["loss_denominator"] = (counts * counts.count_nonzero()).clamp(min=1)
         if self.task_data is not None:
             inputs |= self.task_data.step_inputs(self.state.global_step)
         scale = inputs.pop(LOSS_SCALE, None)

@@ -115,6 +115,10 @@ def test_accumulation_equals_one_large_batch(case, trainer_class):
     for part in start.modules():
         if isinstance(part, torch.nn.BatchNorm2d):
             part.requires_grad_(False)  # so that it uses its running statistics, not those of a batch
+    if trainer_class is Trainer and start.count_loss_pixels(case.batch(1)) is not None:
+        # As with stock models, it averages the batches' means, so each image must have the same pixels labelled.
+        masks = {name: rows[0][name] for name in ("labels", "bool_masked_pos") if name in rows[0]}
+        rows = [row | masks for row in rows]
     expected = copy.deepcopy(start)
     with torch.no_grad():
         with torch.enable_grad():

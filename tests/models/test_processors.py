@@ -143,7 +143,7 @@ STOCK_ARGUMENTS = [
     ({"do_normalize": False}, "igpt"),
     ({"image_mean": [0.1, 0.2, 0.3], "image_std": 0.7}, "igpt"),
     ({"do_center_crop": True, "crop_size": {"height": 9, "width": 3}}, "detr igpt"),
-    ({"do_pad": True}, "vit igpt ipt"),
+    ({"do_pad": True}, "ipt"),
     ({"do_pad": False}, "detr"),
     ({"pad_size": {"height": 20, "width": 20}}, "vit detr igpt ipt"),
     ({"data_format": "channels_last"}, "vit detr igpt ipt"),

@@ -1,21 +1,29 @@
 """An argument that changes a stock model's output works in the same way, or is refused by name."""
 
+import copy
+
 import pytest
 import torch
 import transformers as hf
 from cases import CASES, main_output
-from tiny import BLOCKS, igpt_config, reid_config, scrambled, vit_config
+from tiny import BLOCKS, gan_config, igpt_config, reid_config, scrambled, vit_config
 from torch.nn import functional as F
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from hf_vit_igpt import (
+    IGPTConfig,
     IGPTForCausalImageModeling,
     IGPTForImageClassification,
     IGPTForMaskedImageModeling,
     InputError,
+    PatchViTConfig,
     PatchViTForImageClassification,
     PatchViTForSemanticSegmentation,
     PatchViTModel,
+    QueryDETRConfig,
+    StagedCvTConfig,
+    TransGANModel,
+    TransReIDConfig,
     TransReIDForReidentification,
 )
 from hf_vit_igpt.models.transreid import batch_hard_triplet_loss
@@ -73,6 +81,43 @@ def test_a_registered_attention_function_is_used(case, monkeypatch):
     assert_near(main_output(model(**batch)), expected)
     model.set_attn_implementation("other")
     assert not torch.allclose(main_output(model(**batch)), expected, atol=1e-3)
+
+
+def test_a_gan_in_training_refuses_to_output_hidden_states():
+    with pytest.raises(InputError, match="output_hidden_states"):
+        TransGANModel(gan_config()).train()(IMAGES, output_hidden_states=True)
+
+
+# Configs
+
+
+@pytest.mark.parametrize(
+    ("config_class", "name", "value"),
+    [
+        (PatchViTConfig, "initializer_range", 0.5),
+        (TransReIDConfig, "pooler_act", "relu"),
+        (IGPTConfig, "n_layer", 2),
+        (StagedCvTConfig, "depth", [1, 1, 1]),
+        (QueryDETRConfig, "d_model", 64),
+    ],
+)
+def test_a_field_that_only_the_stock_config_has_is_refused(config_class, name, value):
+    with pytest.raises(InputError, match=name):
+        config_class(**{name: value})
+    config = config_class(pad_token_id=0, my_note="kept")
+    setattr(config, name, value)
+    config.save_pretrained("saved")
+    with pytest.raises(InputError, match=name):
+        hf.AutoConfig.from_pretrained("saved", **{name: value})
+    # What was saved still opens, alone and inside a composite model.
+    assert hf.AutoConfig.from_pretrained("saved").my_note == "kept"
+    hf.VisionEncoderDecoderConfig.from_encoder_decoder_configs(config, hf.GPT2Config()).save_pretrained("both")
+    assert hf.AutoConfig.from_pretrained("both").encoder.my_note == "kept"
+
+
+def test_loading_takes_use_cache_false():
+    igpt().save_pretrained("saved")
+    assert hf.AutoModelForCausalLM.from_pretrained("saved", use_cache=False)(IDS).cache is None
 
 
 # ViT
@@ -140,6 +185,25 @@ def test_soft_labels_need_the_single_label_problem_type():
     torch.testing.assert_close(outputs.loss, F.cross_entropy(outputs.logits, labels))
 
 
+@pytest.mark.parametrize("num_labels", [1, 3])
+def test_the_segmentation_loss_equals_segformers(num_labels):
+    labels = torch.randint(max(2, num_labels), (2, 8, 8))
+    labels[0, :7] = 255
+    model = scrambled(PatchViTForSemanticSegmentation(vit_config(num_labels=num_labels, dice_loss_weight=0.0)))
+    outputs = model(IMAGES, labels)
+    stage = {"depths": [1], "sr_ratios": [1], "hidden_sizes": [4], "patch_sizes": [3], "strides": [2]}
+    config = hf.SegformerConfig(num_encoder_blocks=1, num_attention_heads=[1], num_labels=num_labels, **stage)
+    stock = hf.SegformerForSemanticSegmentation(config)
+    stock.decode_head.register_forward_hook(lambda *_: outputs.logits)
+    torch.testing.assert_close(outputs.loss, stock(IMAGES, labels=labels).loss)
+
+
+def test_the_masked_pixel_loss_is_a_mean_over_the_hidden_pixels():
+    is_hidden = torch.arange(16) < torch.tensor([[1], [9]])
+    outputs = scrambled(IGPTForMaskedImageModeling(igpt_config()))(IDS, IDS, is_hidden)
+    torch.testing.assert_close(outputs.loss, F.cross_entropy(outputs.logits[is_hidden], IDS[is_hidden]))
+
+
 def test_the_next_pixel_loss_is_a_mean_over_the_labelled_pixels():
     labels = IDS.clone()
     labels[0, :11] = -100
@@ -188,6 +252,15 @@ def test_the_cache_works_under_its_earlier_name():
         model(IDS[:, 3:], cache=cache)
 
 
+def test_a_copied_cache_works_and_a_reordered_one_is_refused():
+    model = igpt().requires_grad_(False)
+    cache = model(IDS[:, :6], use_cache=True).cache
+    assert_near(model(IDS[:, 6:], cache=copy.deepcopy(cache)).logits, model(IDS).logits[:, 6:])
+    cache.reorder_cache(torch.tensor([1, 0]))
+    with pytest.raises(InputError, match="reordered"):
+        model(IDS[:, 6:].flip(0), cache=cache)
+
+
 @pytest.mark.parametrize(
     "model_class", [IGPTForCausalImageModeling, IGPTForMaskedImageModeling, IGPTForImageClassification]
 )
@@ -226,7 +299,8 @@ both_orders = pytest.mark.parametrize("pixel_order", ["raster", "wavefront"])
 def test_a_plain_generation_config_and_harmless_settings_are_taken(pixel_order):
     model, prefix = igpt(pixel_order=pixel_order), IDS[:, :4]
     config = hf.GenerationConfig(do_sample=True, top_k=1, max_new_tokens=12, num_beams=1, repetition_penalty=1.0)
-    found = model.generate(prefix, generation_config=config, pad_token_id=0, attention_mask=torch.ones(2, 4))
+    harmless = {"pad_token_id": 0, "min_new_tokens": 3, "renormalize_logits": True, "prefill_chunk_size": 2}
+    found = model.generate(prefix, generation_config=config, attention_mask=torch.ones(2, 4), **harmless)
     assert torch.equal(found, model.sample(2, prefix=prefix, temperature=0))
 
 
@@ -257,12 +331,24 @@ def test_suppressed_tokens_in_the_models_generation_config(given):
         {"position_ids": torch.arange(4)[None]},
         {"guidance_scale": 2.0},
         {"misspelt": 1},
+        {"output_misspelt": True},
+        {"attention_mask": torch.ones(1, 9)},
     ],
     ids=lambda option: next(iter(option)),
 )
 def test_what_generate_cannot_follow_is_refused(pixel_order, option):
     with pytest.raises(ValueError, match=next(iter(option))):
         igpt(pixel_order=pixel_order).generate(IDS[:1, :4], **option)
+
+
+def test_generate_takes_a_logits_processor_by_position():
+    processors = hf.LogitsProcessorList([hf.SuppressTokensLogitsProcessor([0, 1, 2, 3])])
+    assert (igpt().generate(None, None, processors) == 4).all()
+
+
+def test_generate_refuses_a_start_token_among_the_pixels():
+    with pytest.raises(InputError, match="from 0 to 4"):
+        igpt().generate(torch.tensor([[5, 1], [1, 2]]))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import torch
 import transformers as hf
 from cases import CASES, as_rows, images, main_output
 from packaging.version import Version
-from tiny import BLOCKS, scrambled, vit_config, vit_processor
+from tiny import BLOCKS, reid_config, scrambled, vit_config, vit_processor
 
 from hf_vit_igpt import (
     InputError,
@@ -15,6 +15,8 @@ from hf_vit_igpt import (
     PatchViTForMaskedImageModeling,
     PatchViTForSemanticSegmentation,
     PatchViTModel,
+    TransReIDForReidentification,
+    TransReIDModel,
 )
 from hf_vit_igpt.convert.to_openvino import get_core, import_without_telemetry
 
@@ -143,6 +145,19 @@ def test_from_pretrained_loads_an_adapter_with_its_new_head(model_class, has_con
     loaded = model_class.from_pretrained("adapter", **({} if has_config else {"num_labels": 5}))
     torch.testing.assert_close(loaded(IMAGES).logits, adapted(IMAGES).logits)
     assert "Untrained" not in caplog.text
+
+
+@pytest.mark.skipif(Version(hf.__version__) < Version("5.27"), reason="older releases may not load modules_to_save")
+def test_an_adapter_holds_a_head_of_several_parts():
+    peft = pytest.importorskip("peft")
+    scrambled(TransReIDModel(reid_config())).save_pretrained("base")
+    model = TransReIDForReidentification.from_pretrained("base")
+    config = peft.LoraConfig(r=2, modules_to_save=["classifier.0", "classifier.1", "classifier.2"])
+    adapted = peft.get_peft_model(model, config).eval()
+    adapted.save_pretrained("adapter")
+    loaded = TransReIDForReidentification.from_pretrained("adapter")
+    torch.testing.assert_close(loaded(IMAGES).logits, adapted(IMAGES).logits)
+    assert not loaded.untrained_keys
 
 
 def test_an_adapter_for_other_layers_is_refused():
