@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -34,10 +35,13 @@ def test_an_old_checkpoint_keeps_its_grouped_split_when_images_are_added():
     shutil.copytree(FIXTURES / "format-2" / "run", "run")
     data = write_class_folders(Path("data"), 10)
     validation = load_images(data, group_by=r"(\d)\.png", validation_fraction=0.3)["validation"]
-    for index in range(10, 20):
+    validation_keys = set(image_keys(validation))
+    for index in range(10, 20):  # one more image for each group
         save_image(data / "dark" / f"{index}.png", noise_image(seed=index, high=80))
     train("classification", data, "run", resume_from_checkpoint=True)
-    assert set(SplitRecord.load(Path("run"), {}).validation_keys) == set(image_keys(validation))
+    record = SplitRecord.load(Path("run"), {})
+    assert validation_keys < set(record.validation_keys)
+    assert np.bincount(record.validation_groups).tolist() == [3, 3, 3]
 
 
 def test_an_old_model_is_scored_on_the_images_that_its_run_held_out():

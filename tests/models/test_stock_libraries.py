@@ -1,5 +1,7 @@
 """Our models in the hands of stock code: backbones, Trainer, PEFT and OpenVINO."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 import transformers as hf
@@ -170,6 +172,7 @@ def test_an_adapter_for_other_layers_is_refused():
 
 
 @pytest.mark.filterwarnings("ignore")  # the tracer's remarks on our checks of shapes
+@pytest.mark.skipif(find_spec("openvino") is None, reason="needs the openvino extra")
 def test_plain_openvino_converts_the_vit():
     openvino = import_without_telemetry("openvino")
     model = scrambled(PatchViTForImageClassification(vit_config()))

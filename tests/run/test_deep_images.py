@@ -3,6 +3,7 @@
 import json
 import re
 import runpy
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -56,6 +57,7 @@ def test_a_preset_sees_deep_images_as_it_sees_the_same_in_8_bits(task, preset, c
     torch.testing.assert_close(*inputs, atol=1e-4, rtol=0)
 
 
+@pytest.mark.skipif(find_spec("openvino") is None, reason="needs the openvino extra")
 def test_a_pretrained_models_export_and_card_agree_with_predict():
     scrambled(PatchViTModel(vit_config()), 0.1).save_pretrained("backbone")
     vit_processor().save_pretrained("backbone")

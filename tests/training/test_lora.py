@@ -50,7 +50,7 @@ def test_train_resume_save_and_merge(cli, task, base, data, options, request):
     inputs = AutoImageProcessor.from_pretrained("run/adapter")(noise_image(), return_tensors="pt")
     adapted = PeftModel.from_pretrained(type(model).from_pretrained(base, config="run/adapter"), "run/adapter")
     torch.testing.assert_close(adapted(**inputs).logits, model(**inputs).logits, atol=1e-4, rtol=0)
-    with pytest.raises(ValueError, match="trained with lora_rank=2"):
+    with pytest.raises(ValueError, match="its lora_rank was 2, and is now 3"):
         train(task, data, "run", model=base, resume_from_checkpoint=True, **options | {"lora_rank": 3})
     assert "LoRA adapter" in cli("evaluate", "run/checkpoint-4", "--data", data, fails=True).error
 
