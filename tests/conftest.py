@@ -27,11 +27,12 @@ from tiny import (
 
 from hf_vit_igpt import train
 from hf_vit_igpt.cli.main import main
+from hf_vit_igpt.convert.to_openvino import get_core
 
 
 def pytest_addoption(parser):
     parser.addoption("--download", action="store_true", help="also run the tests that fetch published checkpoints")
-    parser.addoption("--slow", action="store_true", help="also run the tests that train for minutes")
+    parser.addoption("--slow", action="store_true", help="also run the slowest tests, as CI does")
 
 
 def pytest_configure(config):
@@ -94,6 +95,13 @@ def blank_plots(request, monkeypatch):
         names.append(f"tasks.classification.report.plot_{name}")
     for name in names:
         monkeypatch.setattr(f"hf_vit_igpt.{name}", lambda *_: Image.new("L", (1, 1)))
+
+
+@pytest.fixture
+def one_openvino_core(monkeypatch):
+    """An export's script makes a core of its own. Several in one process corrupt its memory, as `get_core` explains."""
+    core = get_core()
+    monkeypatch.setattr("openvino.Core", lambda: core)
 
 
 def _loopback_only(host, *args, resolve=socket.getaddrinfo, **kwargs):

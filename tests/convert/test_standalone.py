@@ -26,6 +26,8 @@ from hf_vit_igpt.convert.to_openvino import to_openvino
 from hf_vit_igpt.models.base_processor import resize
 from hf_vit_igpt.models.images import read_image
 
+pytestmark = pytest.mark.usefixtures("one_openvino_core")
+
 # As if only the runtime, NumPy and Pillow were installed.
 ALONE = """
 import importlib.machinery, runpy, sys

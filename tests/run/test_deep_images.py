@@ -58,7 +58,7 @@ def test_a_preset_sees_deep_images_as_it_sees_the_same_in_8_bits(task, preset, c
 
 
 @pytest.mark.skipif(find_spec("openvino") is None, reason="needs the openvino extra")
-def test_a_pretrained_models_export_and_card_agree_with_predict():
+def test_a_pretrained_models_export_and_card_agree_with_predict(one_openvino_core):
     scrambled(PatchViTModel(vit_config()), 0.1).save_pretrained("backbone")
     vit_processor().save_pretrained("backbone")
     train("classification", write_tiffs("data", twelve_bits), "run", model="backbone", method="head")

@@ -184,6 +184,7 @@ def test_waiting_requests_share_a_pass_and_a_full_queue_refuses(classifier):
         assert reply is refused or reply.json()["score"] == pytest.approx(score, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_space_starts_from_its_own_files_and_sigterm_waits_only_for_live_requests(cli, hub, classifier):
     assert (
         cli("push", classifier, "owner/demo", "--space", "--private").result["space_url"].endswith("spaces/owner/demo")

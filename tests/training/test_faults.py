@@ -95,7 +95,7 @@ def assert_ends_like(folder, other):
     torch.testing.assert_close(*(load_file(f"{each}/model.safetensors") for each in (folder, other)), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("kind", RUNS)
+@pytest.mark.parametrize("kind", ["vit", pytest.param("igpt", marks=pytest.mark.slow)])
 def test_killed_at_any_moment_a_run_resumes_to_the_same_weights(cli, kind, shades):
     cli("train", *RUNS[kind].split(), "--data", shades, "--output_dir", "warm-up")  # so that no fork imports anything
     assert run(kind, shades, "unbroken")[0] == 0
@@ -124,7 +124,9 @@ def test_signals_save_the_step_and_a_finished_run_resumes_to_itself(shades):
     assert_ends_like(folder, "unbroken")
 
 
-@pytest.mark.parametrize(("number", "method"), [(signal.SIGTERM, "fork"), (signal.SIGINT, "spawn")])
+@pytest.mark.parametrize(
+    ("number", "method"), [(signal.SIGTERM, "fork"), pytest.param(signal.SIGINT, "spawn", marks=pytest.mark.slow)]
+)
 def test_a_signal_to_the_whole_group_leaves_a_checkpoint_though_workers_run(shades, number, method):
     def prepare():
         os.setpgrp()

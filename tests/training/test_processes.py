@@ -62,6 +62,7 @@ def test_gan_restoration_and_reid_resume_exactly(shades):
     torch.testing.assert_close(resumed, whole, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_command_line_launches_processes_and_has_one_writer(hub, shades, monkeypatch, capfd):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     # Accelerate's launcher would take its GPUs from this saved config, and refuse to start on only one.
