@@ -17,8 +17,8 @@ from .base_model import VisionPreTrainedModel
 from .embeddings import check_pixel_values, grid_to_tokens, sine_positions, tokens_to_grid
 from .errors import InputError
 from .ipt_config import IPTConfig, Restoration
-from .ipt_tiles import restored_bands
 from .layers import MLP, Attention, Block, BlockRunner, SelfAttention, with_std
+from .tiles import blended_bands
 
 _MEAN_COLOR = (0.4488, 0.4371, 0.4040)
 _CONTRAST_TEMPERATURE = 0.07
@@ -225,7 +225,7 @@ class IPTForImageRestoration(IPTPreTrainedModel):
             restored, _ = self._restore_tiles(tiles, chosen)
             return restored
 
-        return restored_bands(restore, image, config.tile_size, config.tile_overlap, chosen.scale)
+        return blended_bands(restore, image, (config.tile_size, config.tile_size), config.tile_overlap, chosen.scale)
 
     @can_return_tuple
     def forward(

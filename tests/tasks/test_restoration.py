@@ -15,7 +15,7 @@ from hf_vit_igpt.data.degradations import degrade
 from hf_vit_igpt.metrics.restoration import psnr_and_ssim
 from hf_vit_igpt.models.ipt import contrastive_loss
 from hf_vit_igpt.models.ipt_config import Restoration
-from hf_vit_igpt.models.ipt_tiles import restored_bands
+from hf_vit_igpt.models.tiles import blended_bands
 
 
 def write_pairs(root, count=4):
@@ -26,7 +26,7 @@ def write_pairs(root, count=4):
 
 
 def tiled(restore, image, scale=1, overlap=0.25):
-    return torch.cat([*restored_bands(restore, image, 8, overlap, scale)], dim=1)
+    return torch.cat([*blended_bands(restore, image, (8, 8), overlap, scale)], dim=1)
 
 
 @pytest.mark.parametrize(("fields", "count"), [({}, 118_892_370), ({"restorations": ["sr2"]}, 115_460_419)])
