@@ -25,6 +25,7 @@ from ..tasks.loading import Device, ModelSource, as_saved_model
 from ..training.arguments import VisionTrainingArguments
 from ..training.distillation import Teacher
 from ..training.resuming import check_task
+from ..training.token_cache import TokenCache
 from .folder import RunFolder
 from .resumed_options import merge_options, read_back_recipe
 from .source_names import name_of
@@ -121,6 +122,7 @@ def parse_spec(
         deadline=deadline,
         device=process_device("cpu" if arguments.get("use_cpu") else device),
         num_workers=arguments.get("dataloader_num_workers"),
+        open_token_cache=TokenCache,
     )
     _check_request(task, request, options, source)
     folder.check_not_source(source, needs_source=bool(arguments.get("lora_rank")))

@@ -27,6 +27,7 @@ from ..tasks.base.class_weights import resolve_class_weights
 from ..tasks.base.data import Batch
 from .arguments import VisionTrainingArguments
 from .batches import LOSS_SCALE, StreamLoader
+from .cached_tokens import CachedTokensMixin
 from .callbacks import SaveOnSignal, SavePreviews, SeedEachStep, StopOnDivergence
 from .clock import SCHEDULE_LENGTH, TimeLimitCallback
 from .ema import EMACallback
@@ -44,7 +45,7 @@ from .step_count import check_takes_steps, count_batches
 _RESIZING_STARTS, _RESIZING_ENDS = 0.5, 0.9
 
 
-class VisionTrainer(SharingMixin, EvaluationMixin, SearchMixin):
+class VisionTrainer(SharingMixin, EvaluationMixin, SearchMixin, CachedTokensMixin):
     """Takes the splits of `load_images` as they are, with the image processor as `processing_class`.
 
     Decoding, augmentation, batching and metrics then need no code. With a `data_collator` of your own, or data that
@@ -187,6 +188,7 @@ class VisionTrainer(SharingMixin, EvaluationMixin, SearchMixin):
                 checkpoint = str(self._prepare_to_resume(resume_from_checkpoint, stack))
             self.split_record.attach_to(self.network)
 
+            stack.enter_context(self._use_token_cache())
             stack.callback(self._close_progress_bar)  # after a failure, an open bar would cover the error message
             stack.enter_context(self._signals.listening())
             stack.enter_context(self._manage_checkpoints(Path(self._get_output_dir(trial))))

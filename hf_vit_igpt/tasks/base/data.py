@@ -12,7 +12,9 @@ from ...data.augmentation import Augmentation, Augmenter
 from ...data.label_maps import LabelMap
 from ...data.rows import Example, ImageRows, seeded
 from ...models.base_config import VisionConfig
+from ...models.base_model import VisionPreTrainedModel
 from ...models.base_processor import VisionImageProcessor
+from .tokens import TokenSource, View
 
 Batch = dict[str, Any]
 
@@ -28,6 +30,10 @@ class TaskData:
     augmenter_class: ClassVar[type[Augmenter]] = Augmenter
     # Whether the data's classes may come in another order than the model's.
     renumbers_classes: ClassVar[bool] = True
+    # The fields of `Augmentation` that `collate` can apply with cached tokens too. Any other turns the cache off.
+    cached_augmentations: ClassVar[tuple[str, ...]] = ()
+    # The trainer sets this while it trains, if the layers of `token_layers` are frozen. `collate` then reads from it.
+    token_cache: TokenSource | None = None
 
     def __init__(
         self, config: VisionConfig, processor: VisionImageProcessor, augmentation: Augmentation | None = None
@@ -64,6 +70,14 @@ class TaskData:
     def sampler(self, rows: ImageRows, seed: int, batch_size: int, num_processes: int) -> Sampler | None:
         """A sampler of `TrainingRow`s, for a task whose batches are not a plain shuffle."""
         return None
+
+    def token_layers(self, model: VisionPreTrainedModel) -> tuple[int, ...]:
+        """The layers of a ViT whose tokens `collate` can give the model, in place of the pixels that lead to them."""
+        return ()
+
+    def token_views(self, example: Example) -> Sequence[View]:
+        """Every view of this image that `collate` may ask the token cache for."""
+        return ()
 
     def step_inputs(self, step: int) -> Batch:
         """Arguments for the model that depend on the training step."""

@@ -18,6 +18,7 @@ from ...models.logs import suppress_logs
 from ...plots.page import Report
 from .data import TaskData
 from .inference import Model
+from .tokens import OpenTokenCache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,7 @@ class RunRequest:
     deadline: float | None  # by `time.monotonic`
     device: torch.device
     num_workers: int | None  # that read images in a pass over a dataset; None leaves it to the hardware
+    open_token_cache: OpenTokenCache
 
 
 @dataclass(frozen=True, kw_only=True)
