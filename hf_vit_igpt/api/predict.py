@@ -1,31 +1,70 @@
 """The `predict` command: a `Predictor` over files, with its results written down."""
 
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..data.files import expand_images
+from ..models.errors import InputError
+from ..outputs.datasets import create_dataset_folder
 from ..outputs.files import check_not_inputs, output_file
 from ..outputs.folders import OutputFolder
 from ..outputs.tables import TABLE_SUFFIXES, write_table
+from ..prelabels import WRITERS
+from ..prelabels.names import relative_paths
+from ..tasks import get_task
 from ..tasks.base.results import Failure
 from ..tasks.loading import model_input_files
 from .predictor import Predictor
 
 
 def predict(
-    model: str, paths: Sequence[str], *, output_dir: str = "predictions", output: str | None = None, **options: Any
+    model: str,
+    paths: Sequence[str],
+    *,
+    output_dir: str = "predictions",
+    output: str | None = None,
+    format: str | None = None,
+    **options: Any,
 ) -> Iterator[dict[str, Any]]:
-    """A record for each file, and for each image below each folder. Results that are images go to `output_dir`."""
+    """A record for each file, and for each image below each folder.
+
+    Results that are images go to `output_dir`. With a `format`, pre-labels go there instead.
+    """
     files = list(dict.fromkeys(expand_images(paths)))
     table = output_file(output, [*files, *model_input_files(model)], TABLE_SUFFIXES) if output else None
     predictor = Predictor(model, **options)
-    if predictor.output_suffixes():
+    if format is not None:
+        _check_format(predictor, format)
+        records = _predict_prelabels(predictor, files, format, OutputFolder(output_dir))
+    elif predictor.output_suffixes():
         records = _predict_and_draw(predictor, files, OutputFolder(output_dir))
     else:
         records = (result.to_dict() for result in predictor.stream(files))
     return records if table is None else write_table(records, table)
+
+
+def _check_format(predictor: Predictor, format_name: str) -> None:
+    task = get_task(predictor.describe().task)
+    if format_name not in task.prelabel_formats:
+        formats = ", ".join(task.prelabel_formats) or "none"
+        raise InputError(f"the format {format_name} has no form for the {task.name} task, whose formats are: {formats}")
+    for option in task.predict_options:
+        if option.is_for_files and predictor.options.get(option.name):
+            raise InputError(f"{option.name} does not go with format, since its files would become part of the dataset")
+
+
+def _predict_prelabels(
+    predictor: Predictor, files: list[Path], format_name: str, folder: OutputFolder
+) -> Iterator[dict[str, Any]]:
+    with create_dataset_folder(folder) as root:
+        writer = WRITERS[format_name](root, files, predictor.describe().class_names)
+        for file, result in zip(files, predictor.stream(files), strict=True):
+            record = result.to_dict()
+            if not isinstance(result, Failure):
+                record["copies"] = [str(folder.path / name) for name in writer.add(file, result.to_prelabel())]
+            yield record
+        writer.finish()
 
 
 def _predict_and_draw(predictor: Predictor, files: list[Path], folder: OutputFolder) -> Iterator[dict[str, Any]]:
@@ -51,10 +90,8 @@ def _predict_and_draw(predictor: Predictor, files: list[Path], folder: OutputFol
 
 def _output_stems(files: Sequence[Path]) -> dict[Path, str]:
     """Mirror the inputs' folders, so that images of one name do not overwrite each other's results."""
-    absolute_paths = {file: Path(os.path.abspath(file)) for file in files}  # noqa: PTH100, as resolving follows links
-    root = os.path.commonpath([path.parent for path in absolute_paths.values()])
-    relative_paths = {file: path.relative_to(root) for file, path in absolute_paths.items()}
-    stems = {file: path.with_suffix("").as_posix() for file, path in relative_paths.items()}
+    paths = dict(zip(files, relative_paths(files), strict=True))
+    stems = {file: path.with_suffix("").as_posix() for file, path in paths.items()}
     if len(set(stems.values())) == len(stems):
         return stems
-    return {file: path.as_posix() for file, path in relative_paths.items()}  # a.jpg and a.png keep their extensions
+    return {file: path.as_posix() for file, path in paths.items()}  # a.jpg and a.png keep their extensions

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
+from ..prelabels import WRITERS
 from ..tasks.base.options import COMMON_SAMPLE_OPTIONS
 from .parsing import SWITCH, Parser
 from .task_flags import add_task_flags
@@ -101,7 +102,8 @@ def _predict(parser: Parser) -> None:
     _add_model(parser)
     _add_optimize(parser)
     parser.add_argument("paths", metavar="PATH", nargs="+", help="images, or folders of them")
-    parser.add_argument("--output_dir", help="for results that are images (predictions)")
+    parser.add_argument("--output_dir", help="for pre-labels, and for results that are images (predictions)")
+    parser.add_argument("--format", choices=tuple(WRITERS), help="write pre-labels, with copies of the images")
     add_task_flags(parser, lambda task: task.predict_options)
     parser.add_argument("--output", help="also write the lines to a .csv, .jsonl or .parquet file")
 

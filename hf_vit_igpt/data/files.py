@@ -13,6 +13,7 @@ import yaml
 
 from ..models.errors import InputError, NotFoundError, as_input_error
 from ..models.images import as_list
+from ..outputs.datasets import PRELABELS_MARK
 from ..outputs.ownership import CARD_NAME, DESCRIPTION, MARKS, own_files
 
 logger = logging.getLogger(__name__)
@@ -106,6 +107,8 @@ def _walk(folder: Path, ancestors: frozenset[Path], ours: set[Path]) -> list[Pat
             files.append(path)
         elif path not in own:
             files += _walk(path, ancestors | {real}, ours)
+    if ancestors and PRELABELS_MARK in names:
+        ours.update(files)
     return files
 
 

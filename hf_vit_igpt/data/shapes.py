@@ -65,10 +65,8 @@ def _rasterize(outline: Any, width: int, height: int, scale: tuple[int, int]) ->
     return coco_masks.decode(coco_masks.merge(coco_masks.frPyObjects(polygons, height, width))) > 0
 
 
-def paint_mask(image: Path, annotation: Annotation, ids: dict[str, int], is_relative: bool) -> dict[str, Any]:
-    """A PNG file of class ids, as a dataset holds it. Within a layer, small shapes lie on large ones."""
-    if len(ids) > UNLABELLED_ID:
-        raise InputError(f"{annotation.place}: polygons may have {UNLABELLED_ID - 1} classes, not {len(ids) - 1}")
+def _paint(image: Path, annotation: Annotation, ids: dict[str, int], is_relative: bool) -> np.ndarray:
+    """(height, width) of class ids. Within a layer, small shapes lie on large ones."""
     size = upright_size({"path": str(image), "bytes": None})
     if size is None:
         raise InputError(f"cannot read {image}")
@@ -80,9 +78,25 @@ def paint_mask(image: Path, annotation: Annotation, ids: dict[str, int], is_rela
             raise InputError(f"{annotation.place}: a {shape.name!r} has a box but no outline, so it gives no mask")
         with as_input_error(f"{annotation.place}: an outline is damaged", TypeError, ValueError, KeyError):
             regions.append((shape, _rasterize(shape.outline, width, height, size if is_relative else (1, 1))))
-    mask = np.zeros((height, width), np.uint8)
+    mask = np.full((height, width), ids.get(BACKGROUND, 0), np.uint8)
     for shape, region in sorted(regions, key=lambda each: (each[0].layer, -np.count_nonzero(each[1]))):
         mask[region] = UNLABELLED_ID if shape.name == IGNORED_REGION else ids[shape.name]
+    return mask
+
+
+def covers_image(image: Path, annotation: Annotation, is_relative: bool) -> bool:
+    """Whether the shapes leave no pixel to the background."""
+    ids = {shape.name: 1 for shape in annotation.shapes} | {BACKGROUND: 0}
+    try:
+        return bool(_paint(image, annotation, ids, is_relative).all())
+    except InputError:  # it is reported when its mask is painted
+        return False
+
+
+def paint_mask(image: Path, annotation: Annotation, ids: dict[str, int], is_relative: bool) -> dict[str, Any]:
+    """A PNG file of class ids, as a dataset holds it."""
+    if len(ids) > UNLABELLED_ID:
+        raise InputError(f"{annotation.place}: polygons may have {UNLABELLED_ID - 1} classes, not {len(ids) - 1}")
     file = io.BytesIO()
-    Image.fromarray(mask).save(file, "PNG", compress_level=1)
+    Image.fromarray(_paint(image, annotation, ids, is_relative)).save(file, "PNG", compress_level=1)
     return {"bytes": file.getvalue(), "path": annotation.place}

@@ -10,7 +10,7 @@ from ..label_maps import LabelMap
 from ..labels import natural_order
 from ..objects import Annotation
 from ..options import BOXES, LABELS, MASKS
-from ..shapes import BACKGROUND
+from ..shapes import BACKGROUND, covers_image
 from .layout import Layout, LayoutMatch, Rows
 
 
@@ -31,6 +31,11 @@ def find_annotated_image(folder: Folder, match: LayoutMatch, name: str, document
     return image
 
 
+def _has_background(annotations: dict[Path, Annotation], box_format: str) -> bool:
+    is_relative = box_format.startswith("relative")
+    return not all(covers_image(image, annotation, is_relative) for image, annotation in annotations.items())
+
+
 def _as_target(folder: Folder, match: LayoutMatch, target: str) -> LayoutMatch | None:
     annotations: dict[Path, Annotation] = {image: row["objects"] for image, row in match.rows.items()}
     shapes = [shape for annotation in annotations.values() for shape in annotation.shapes]
@@ -40,7 +45,9 @@ def _as_target(folder: Folder, match: LayoutMatch, target: str) -> LayoutMatch |
         if not any(shape.outline for shape in shapes):
             return None
         used = sorted({shape.name for shape in shapes if shape.is_object}, key=natural_order)
-        names = dict.fromkeys([BACKGROUND, *match.classes, *used])
+        names = list(dict.fromkeys([*match.classes, *used]))
+        if BACKGROUND not in match.classes and (len(names) < 2 or _has_background(annotations, match.box_format)):
+            names = list(dict.fromkeys([BACKGROUND, *names]))
         label_map = LabelMap(match.why, {str(index): name for index, name in enumerate(names)}, is_sure=True)
         rows = {image: {"mask": annotation} for image, annotation in annotations.items()}
         return replace(match, rows=rows, label_map=label_map)
@@ -49,8 +56,7 @@ def _as_target(folder: Folder, match: LayoutMatch, target: str) -> LayoutMatch |
         return None if has_tags and not shapes else match
     if not has_tags:
         return None
-    is_multi_label = any(len(annotation.tags) > 1 for annotation in annotations.values())
-    if is_multi_label:
+    if match.is_multi_label or any(len(annotation.tags) > 1 for annotation in annotations.values()):
         rows = {image: {"label": list(annotation.tags)} for image, annotation in annotations.items()}
     else:
         rows = {image: {"label": annotation.tags[0]} for image, annotation in annotations.items() if annotation.tags}

@@ -26,6 +26,7 @@ class LayoutMatch:
     label_map: LabelMap | None = None  # of the masks
     box_format: str = "xyxy"
     classes: Sequence[str] = ()  # of the shapes, in their declared order
+    is_multi_label: bool = False  # the tool was set to allow several tags, or none, for an image
 
     def leave_out(self, what: str, files: Sequence[Path]) -> None:
         self.accounted.update(files)

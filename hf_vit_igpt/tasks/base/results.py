@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...models.errors import InputError
 from ...models.images import read_image, to_pil
+from ...prelabels.kinds import Prelabel
 
 _MAX_SHOWN_SIDE = 1280
 _MAX_RESULTS_SHOWN = 12
@@ -73,6 +74,10 @@ class Result(Plotted):
     def render(self, key: str) -> Image.Image:
         """The image that `hf-vit-igpt predict` writes, and names under this key of its line."""
         return self.plot()
+
+    def to_prelabel(self) -> Prelabel:
+        """What `hf-vit-igpt predict --format` writes."""
+        raise NotImplementedError
 
     def files(self) -> dict[str, Image.Image]:
         """The parts of the result that JSON cannot hold."""

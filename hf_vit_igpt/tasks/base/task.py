@@ -41,6 +41,7 @@ class Task:
     # Whether results are in the image's own pixels, so that a large image must be decoded at its full size.
     needs_full_resolution: bool = False
 
+    prelabel_formats: tuple[str, ...] = ()  # of `predict --format`; they need `Result.to_prelabel`
     page_tabs: tuple[str, ...] = ("predict",)  # of the demo page; the others are generate, complete and inpaint
     report_files: tuple[str, ...] = ()  # what `TaskInference.report` may write
     data_report_files: tuple[str, ...] = ()  # what `TaskTraining.report_on_data` may write
