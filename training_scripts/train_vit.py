@@ -31,7 +31,7 @@ id2label = dict(enumerate(data["train"].features["label"].names))
 if options.pretrained:
     processor = PatchViTImageProcessor.from_pretrained(options.pretrained)
     model = PatchViTForImageClassification.from_pretrained(options.pretrained, id2label=id2label)
-    recipe = {"learning_rate": 5e-5, "layer_decay": 0.8, "head_learning_rate": 2e-3, "horizontal_flip": 0.5}
+    recipe = {"learning_rate": 5e-5, "layer_decay": 0.8, "head_learning_rate": 2e-3}
 else:
     processor = PatchViTImageProcessor(size=16)
     model = PatchViTForImageClassification(PatchViTConfig.from_preset("vit-nano", image_size=16, id2label=id2label))

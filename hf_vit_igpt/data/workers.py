@@ -23,6 +23,7 @@ from torch.multiprocessing.reductions import reduce_storage
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
+from ..console import announce_long_pass
 from ..distributed import local_world_size
 from ..hardware import COMMAND_STARTED
 from ..models.errors import InputError
@@ -154,4 +155,5 @@ def read_batches(
     context = worker_context(num_workers)
     loader = DataLoader(rows, size, collate_fn=collate, num_workers=num_workers, multiprocessing_context=context)
     with unwrap_worker_errors():
-        yield from tqdm(loader, title, unit="batch", leave=False, delay=2, disable=None)
+        batches = tqdm(loader, title, unit="batch", leave=False, delay=2, disable=None)
+        yield from announce_long_pass(batches, len(loader), title)

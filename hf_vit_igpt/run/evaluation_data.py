@@ -31,6 +31,7 @@ from ..tasks.base.data import TaskData
 from ..tasks.base.inference import Model
 from ..tasks.loading import LoadedModel, ModelSource
 from .result import Run
+from .source_names import is_same_source
 
 logger = logging.getLogger(__name__)
 
@@ -142,7 +143,7 @@ def _read_like_the_run(
     if is_told_how or not isinstance(data, str | os.PathLike):
         return find_data(data, holds_out=holds_out, **options)
 
-    is_same_data = bool(recipe.get("data")) and Path(recipe["data"]).resolve() == Path(data).resolve()
+    is_same_data = bool(recipe.get("data")) and is_same_source(recipe["data"], os.fspath(data))
     names = (*_LAYOUT_OPTIONS, *_SELECTION_OPTIONS) if is_same_data else _LAYOUT_OPTIONS
     remembered = {name: recipe[name] for name in names if recipe.get(name) is not None}
     if remembered:

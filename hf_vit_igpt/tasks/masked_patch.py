@@ -48,7 +48,7 @@ class MaskedPatchData(TaskData):
 
 class MaskedPatchTraining(TaskTraining):
     def choose_recipe(self, model: Model, processor: VisionImageProcessor, splits: DatasetDict) -> TaskDefaults:
-        """The paper's optimiser and augmentation, with a batch that a laptop can hold."""
+        """The paper's optimiser and crops, with a batch that a laptop can hold."""
         has_small_images = processor.output_size is not None and min(processor.output_size) < _MIN_SIDE_TO_CROP
         learning_rate = 2e-3 * min(1, 128 / model.config.hidden_size)
         arguments = {
@@ -59,7 +59,7 @@ class MaskedPatchTraining(TaskTraining):
             "auto_bf16": True,
         }
         if processor.output_size is not None and not has_small_images:
-            arguments.update(min_crop_area=0.2, horizontal_flip=0.5)
+            arguments["min_crop_area"] = 0.2
         if self.request.is_pretrained:
             return TaskDefaults(Duration(epochs=3, min_steps=200), arguments)
         return TaskDefaults(Duration(epochs=20, min_steps=2000), arguments)

@@ -145,8 +145,6 @@ class RestorationTraining(TaskTraining):
             "eval_steps": 0.2,
             "learning_rate": 0.4 * learning_rate if self.request.is_pretrained else learning_rate,
             "warmup_steps": 0.02,
-            "horizontal_flip": 0.5,
-            "vertical_flip": 0.5,
         }
         return TaskDefaults(Duration(epochs=1, min_steps=2000 if self.request.is_pretrained else 10_000), arguments)
 

@@ -4,3 +4,4 @@ image_size: 98
 patch_stride: 12
 validation_fraction: 0.15
 num_train_epochs: 8
+horizontal_flip: 0.5

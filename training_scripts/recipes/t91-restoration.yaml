@@ -3,3 +3,5 @@ model: ipt-nano
 restorations: [sr2, denoise30]
 validation_fraction: 0.06
 max_steps: 10000
+horizontal_flip: 0.5
+vertical_flip: 0.5
