@@ -11,6 +11,7 @@ from .labels import encode_labels
 from .masks import DecodedMask
 from .rows import TEACHER, download_if_remote, without_decoding
 from .splits import GROUP
+from .values import VALUES_COLUMN, target_names
 
 USUAL_NAMES = {
     "image": ("image", "img", "images", "picture", "photo", "pixel_values", "jpg", "png"),
@@ -22,7 +23,7 @@ IMAGE_COLUMNS = frozenset(("image", "mask", "degraded"))
 KEPT_COLUMNS = ("degraded", "camera", "view", "is_query", TEACHER)
 
 
-def _holds_images(feature: object) -> bool:
+def holds_images(feature: object) -> bool:
     # Parquet written without `datasets` has the struct but not its Image annotation.
     return isinstance(feature, Image | Array2D | Array3D) or (isinstance(feature, dict) and "bytes" in feature)
 
@@ -43,7 +44,7 @@ def _choose(kind: str, given: str | None, fitting: Sequence[str], likely: Sequen
 
 
 def _find(features: Features, image: str | None, label: str | None, mask: str | None) -> dict[str, str]:
-    images = [name for name, feature in features.items() if _holds_images(feature)]
+    images = [name for name, feature in features.items() if holds_images(feature)]
     unmasked = [name for name in images if name not in (mask, "degraded") and name.lower() not in USUAL_NAMES["mask"]]
     image = _choose("image", image, images, unmasked)
     if image is None:
@@ -64,6 +65,8 @@ def standard_columns(dataset: Any, image: str | None, label: str | None, mask: s
         )
     columns = _find(dataset.features, image, label, mask)
     columns |= {name: name for name in (*KEPT_COLUMNS, GROUP) if name in dataset.features and name not in columns}
+    if target_names(dataset):
+        columns[VALUES_COLUMN] = VALUES_COLUMN
     if boxes and "objects" in dataset.features:
         columns["objects"] = "objects"
     dataset = dataset.with_format(None).select_columns(list(columns))

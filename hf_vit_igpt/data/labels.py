@@ -14,7 +14,7 @@ from ..models.errors import InputError
 logger = logging.getLogger(__name__)
 
 UNLABELLED = -1
-REGRESSION_NOTE = "Predicting a number is the task of regression, which this version does not have"
+REGRESSION_NOTE = "To predict a number, train the regression task"
 _LONG_LIST = 500
 _BLANKS = ("", "nan", "null", "#n/a", "<na>")
 _MARKS = dict.fromkeys((0, "0", "0.", "0.0", "false"), False) | dict.fromkeys((1, "1", "1.", "1.0", "true"), True)

@@ -20,9 +20,10 @@ from .groups import group_column, grouped_by
 from .label_maps import read_label_map
 from .labels import encode_labels
 from .layouts import LAYOUTS
+from .numbers import DECIMAL_MARKS
 from .object_columns import encode_objects
 from .objects import BOX_FORMATS
-from .options import BOXES, COLUMN_OF_TARGET, MASKS, PAIRS, ReadOptions
+from .options import BOXES, COLUMN_OF_TARGET, MASKS, PAIRS, VALUES, ReadOptions
 from .sources.archives import unzip
 from .sources.digits import load_digits
 from .sources.folders import read_folder
@@ -31,6 +32,7 @@ from .sources.hub import read_hub, unknown_source
 from .sources.shards import SHARD_SUFFIXES, read_shards, shards_among
 from .splits import by_split_column, rename_splits, split_name, with_validation
 from .streams import standardise_streams
+from .value_columns import encode_streamed_values, encode_values
 
 logger = logging.getLogger(__name__)
 
@@ -63,16 +65,17 @@ def load_images(
     mask_pattern: str | None = None,
     uncertain_as: str | None = None,
     train_split: str | None = None,
+    decimal_mark: str | None = None,
 ) -> DatasetDict:
     """Load a folder or zip, Parquet or WebDataset shards, a Hub id or `"digits"`.
 
     The splits are `train`, `validation` and `test`. The columns are `image` and, where they exist, `label`, `mask`,
-    `objects` or `degraded`. docs/layouts.md says how a folder is read.
+    `objects`, `degraded` or `values`. docs/layouts.md says how a folder is read.
 
     Args:
         source: A path, a Hub id, `"digits"`, a dataset, or a dict of datasets by split.
         image_column: The column of the images, where it is not found by its name.
-        label_column: That of the labels, or several columns of marks, joined by commas.
+        label_column: That of the labels, or several columns of marks or of numbers, joined by commas.
         mask_column: That of the masks.
         box_format: How an `objects` column gives its boxes.
         pairs: The same as `target="pairs"`.
@@ -83,7 +86,7 @@ def load_images(
         streaming: Give `train` as an `IterableDataset`.
         skip_bad_images: Leave out, with a warning, each image whose file, mask or annotation cannot be used.
         validation_fraction: How much of each class is held out where there is no validation split (0.1).
-        target: What to read where a folder offers several: `labels`, `masks`, `boxes`, `pairs` or just `images`.
+        target: What to read: `labels`, `masks`, `boxes`, `pairs`, `values` (numbers to predict) or just `images`.
         layout: The name of the layout to read a folder as. Files that it does not explain are then left out.
         include: Globs of the images to keep.
         exclude: Globs of the files and folders to pass over.
@@ -96,6 +99,7 @@ def load_images(
             names the degraded images.
         uncertain_as: What a mark of -1 in a table counts as: `no`, `yes`, or `skip` to leave its image out.
         train_split: The split to train on, for data that has none named `train`.
+        decimal_mark: `.` or `,`, for numbers to predict that could have either, such as 1,250.
     """
     return find_data(**locals()).splits
 
@@ -107,6 +111,7 @@ _FOLDER_OPTIONS = (
 )
 _CHOICES = {
     "box_format": BOX_FORMATS,
+    "decimal_mark": DECIMAL_MARKS,
     "layout": tuple(layout.name for layout in LAYOUTS),
     "target": tuple(COLUMN_OF_TARGET),
     "uncertain_as": UNCERTAIN_CHOICES,
@@ -117,6 +122,8 @@ def _parse_options(given: dict[str, Any]) -> ReadOptions:
     for name, choices in _CHOICES.items():
         if given[name] not in (None, *choices):
             raise InputError(f"{name}={given[name]!r} must be one of {', '.join(choices)}")
+    if given["decimal_mark"] and given["target"] != VALUES:
+        raise InputError("decimal_mark applies only to the numbers that the regression task predicts")
     values = {field.name: given[field.name] for field in fields(ReadOptions)}
     for name in ("include", "exclude"):
         values[name] = [given[name]] if isinstance(given[name], str) else list(given[name] or ())
@@ -183,12 +190,15 @@ def _standardise_streams(splits: Mapping[str, Any], options: ReadOptions, fracti
     if options.group_by:
         raise InputError("a stream cannot be grouped; put its validation images in shards of their own")
     streams = {name: each.to_iterable_dataset() if isinstance(each, Dataset) else each for name, each in splits.items()}
+    if options.target == VALUES and all(stream.features for stream in streams.values()):
+        streams = encode_streamed_values(streams, options)
+        options = replace(options, label_column=None)
     columns = options.image_column, options.label_column, options.mask_column
     return DatasetDict(standardise_streams(streams, columns, fraction, seed, options.skip_bad_images))
 
 
 def _standardise_stored(found: LoadedData, options: ReadOptions) -> dict[str, Dataset]:
-    """Adds to the defects of `found` those of an `objects` column."""
+    """Adds to the defects of `found` those of an `objects` column, and the rows that lack a number to predict."""
     splits = found.splits
     group_by = options.group_by
     root = str(found.folder.root.absolute()) if found.folder else None
@@ -198,6 +208,8 @@ def _standardise_stored(found: LoadedData, options: ReadOptions) -> dict[str, Da
         splits = {name: grouped_by(split, group_by, root, name == "train") for name, split in splits.items()}
     if found.folder:
         splits = encode_labels(splits, are_checked=True)
+    elif options.target == VALUES:
+        splits = standardise(encode_values(splits, options, found.defects), options.image_column, boxes=False)
     else:
         splits = standardise(splits, options.image_column, options.label_column, options.mask_column, boxes=reads_boxes)
         splits = without_withheld_masks(splits)

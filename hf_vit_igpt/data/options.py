@@ -6,7 +6,15 @@ from typing import Any
 
 # What a model is to learn from the images. With IMAGES, labels are read if there are any, but not needed.
 LABELS, MASKS, BOXES, PAIRS, IMAGES = "labels", "masks", "boxes", "pairs", "images"
-COLUMN_OF_TARGET = {BOXES: "objects", MASKS: "mask", PAIRS: "degraded", LABELS: "label", IMAGES: "image"}
+VALUES = "values"  # numbers, for regression
+COLUMN_OF_TARGET = {
+    BOXES: "objects",
+    MASKS: "mask",
+    PAIRS: "degraded",
+    LABELS: "label",
+    VALUES: "values",
+    IMAGES: "image",
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,7 @@ class ReadOptions:
     label_pattern: str | None = None
     label_separator: str | None = None
     uncertain_as: str | None = None
+    decimal_mark: str | None = None
     box_format: str | None = None
     data_config: str | None = None
     group_by: str | None = None

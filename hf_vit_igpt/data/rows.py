@@ -58,6 +58,7 @@ class Example:
     objects: dict[str, list] | None = None  # their labels in the model's numbering
     degraded: Any = None  # the damaged version of a clean image
     soft_labels: torch.Tensor | None = None  # a teacher's probabilities; the label or the mask may then be missing
+    values: Mapping[str, float] | None = None  # the targets of regression, by name
 
 
 class TrainingRow(NamedTuple):
@@ -115,7 +116,10 @@ class ImageRows(torch.utils.data.Dataset):
         soft_labels = unpack_probabilities(row[TEACHER]) if TEACHER in row else None
         label = None if soft_labels is not None and row.get("label") is None else self._model_label(row.get("label"))
         image, mask, degraded = (download_if_remote(row.get(name)) for name in ("image", "mask", "degraded"))
-        return Example(image, label, mask, seed, training, weight, degraded=degraded, soft_labels=soft_labels)
+        values = row.get("values")
+        return Example(
+            image, label, mask, seed, training, weight, degraded=degraded, soft_labels=soft_labels, values=values
+        )
 
     def _model_label(self, label: Any) -> int | list[int] | None:
         if self.class_ids is None:

@@ -12,6 +12,7 @@ from ..models.images import read_image
 from .labels import UNLABELLED, class_names, is_multi_label
 from .objects import object_classes, object_counts
 from .rows import without_decoding
+from .values import target_array, target_names
 
 _CLASSES_SHOWN = 20
 _IMAGES_INSPECTED = 200
@@ -30,6 +31,12 @@ def label_counts(dataset: Dataset) -> Counter[int]:
     return class_counts(dataset) if class_names(dataset) else Counter()
 
 
+def _describe_values(dataset: Dataset, names: list[str]) -> str:
+    columns = zip(names[:_CLASSES_SHOWN], target_array(dataset, names).T, strict=False)
+    ranges = [f"{name} from {each.min():g} to {each.max():g} (median {np.median(each):g})" for name, each in columns]
+    return ", ".join(ranges)
+
+
 def _describe_split(dataset: Dataset | IterableDataset) -> str:
     names = object_classes(dataset) or class_names(dataset)
     if isinstance(dataset, IterableDataset):
@@ -40,6 +47,8 @@ def _describe_split(dataset: Dataset | IterableDataset) -> str:
         text += " with masks"
     if "degraded" in dataset.features:
         text += " with degraded versions"
+    if targets := target_names(dataset):
+        text += f" with {_describe_values(dataset, targets)}"
     if not names:
         return text
     counts = label_counts(dataset)

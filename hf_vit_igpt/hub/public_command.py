@@ -19,6 +19,7 @@ from .loading import preset_family
 _CHOICE_OPTIONS = (
     "box_format",
     "class_weights",
+    "decimal_mark",
     "eval_strategy",
     "hidden_act",
     "layout",

@@ -14,15 +14,15 @@ from typing import Any
 from datasets import DatasetDict, IterableDataset
 
 from ..data.duplicates import DuplicateGroup, list_duplicates, warn_of_duplicates
-from ..data.folders.choice import count_classes, find_readings
+from ..data.folders.choice import ANNOTATED_TARGETS, count_classes, find_readings
 from ..data.folders.folder import Folder
 from ..data.folders.refusals import find_task_name
-from ..data.labels import UNLABELLED, class_names
+from ..data.labels import REGRESSION_NOTE, UNLABELLED, class_names
 from ..data.loading import Source, find_data
 from ..data.mask_encoding import MaskEncoding, check_masks
 from ..data.masks import UNUSED
 from ..data.objects import object_classes
-from ..data.options import COLUMN_OF_TARGET, IMAGES, LABELS, MASKS, PAIRS, ReadOptions
+from ..data.options import COLUMN_OF_TARGET, IMAGES, LABELS, MASKS, PAIRS, VALUES, ReadOptions
 from ..data.sources.found import LoadedData
 from ..data.statistics import DatasetStatistics, collect_statistics
 from ..data.summary import label_counts
@@ -84,7 +84,7 @@ def _find_other_tasks(folder: Folder, target: str) -> list[str]:
         return []  # the templates leave no other reading
     if folder.options.target is not None:
         folder = Folder(folder.root, folder.files, replace(folder.options, target=None))
-    readings, _ = find_readings(folder)
+    readings, _ = find_readings(folder, (*ANNOTATED_TARGETS, VALUES))
     targets = [each.target for each in readings if each.target != LABELS or count_classes(each) > 1]
     return [str(find_task_name(ReadOptions(target=each))) for each in targets if each != target]
 
@@ -131,6 +131,20 @@ def _check_task(findings: Findings, target: str) -> None:
 
 
 def inspect_source(data: Source, task: str | None, options: dict[str, Any]) -> Findings:
+    """Without a task, labels that turn out to be a quantity are inspected for regression."""
+    regression = find_task_name(ReadOptions(target=VALUES))
+    try:
+        findings = _inspect(data, task, options)
+    except InputError as error:
+        if task is not None or REGRESSION_NOTE not in str(error):
+            raise
+        return _inspect(data, regression, options)
+    if task is None and findings.runnable_task == regression and findings.task != regression:
+        return _inspect(data, regression, options)
+    return findings
+
+
+def _inspect(data: Source, task: str | None, options: dict[str, Any]) -> Findings:
     with _collect_warnings() as warnings:
         wanted = get_task(task).data.data_options if task else {}
         arguments: dict[str, Any] = wanted | {"validation_fraction": 0} | options
@@ -147,6 +161,8 @@ def inspect_source(data: Source, task: str | None, options: dict[str, Any]) -> F
         _check_task(findings, target)
         if findings.refusal is None:
             findings.runnable_task = findings.task
+        elif REGRESSION_NOTE in findings.refusal:
+            findings.runnable_task = find_task_name(ReadOptions(target=VALUES))
         elif target == LABELS:
             findings.runnable_task = str(find_task_name(ReadOptions(target=IMAGES)))
             if task is None:  # nobody asked for a classifier, so that there can be none is no error

@@ -1,12 +1,13 @@
 """Records as a CSV, JSON Lines or Parquet file."""
 
 import csv
+import io
 import json
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any
+from typing import Any, TextIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -28,11 +29,21 @@ def _cell(value: Any) -> Any:
     return f"'{value}" if is_formula else _json_if(value, (dict, list))
 
 
+def _write_rows(table: TextIO, records: Iterable[dict], columns: list[str]) -> None:
+    writer = csv.DictWriter(table, columns)
+    writer.writerow({name: _cell(name) for name in columns})
+    writer.writerows({name: _cell(value) for name, value in record.items()} for record in records)
+
+
+def format_csv(records: Iterable[dict], columns: list[str]) -> bytes:
+    table = io.StringIO(newline="")
+    _write_rows(table, records, columns)
+    return table.getvalue().encode(errors="backslashreplace")
+
+
 def _write_csv(file: Path, records: Iterator[dict], columns: list[str]) -> None:
     with file.open("w", newline="", encoding="utf-8", errors="backslashreplace") as table:
-        writer = csv.DictWriter(table, columns)
-        writer.writeheader()
-        writer.writerows({name: _cell(value) for name, value in record.items()} for record in records)
+        _write_rows(table, records, columns)
 
 
 def _write_parquet(file: Path, records: Iterator[dict], columns: list[str]) -> None:

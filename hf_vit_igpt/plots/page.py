@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ class Section(NamedTuple):
     table: Sequence[Sequence[Any]] = ()  # the header first
     plots: Sequence[Image.Image] = ()
     strips: Sequence[tuple[str, Sequence[Tile]]] = ()  # rows of thumbnails, each with its heading
+    num_text_columns: int = 1  # the first columns of the table, which are aligned to the left
 
     @property
     def is_empty(self) -> bool:
@@ -37,6 +38,28 @@ class Report(NamedTuple):
 
     files: dict[str, Content]
     sections: list[Section]
+
+    def about(self, subject: str) -> "Report":
+        """With the subject, such as a split, in each section's title."""
+        return Report(self.files, [each._replace(title=f"{each.title} ({subject})") for each in self.sections])
+
+
+def join_reports(parts: Iterable[Report]) -> Report:
+    joined = Report({}, [])
+    for part in parts:
+        joined.files.update(part.files)
+        joined.sections.extend(part.sections)
+    return joined
+
+
+def format_cell(value: Any) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        return f"{value:.3f}"
+    return f"{value:,}" if isinstance(value, int) else str(value)
 
 
 def thumbnail(image: Image.Image, side: int = THUMBNAIL_SIDE) -> Image.Image:

@@ -19,7 +19,7 @@ from ..outputs.integrity import STATE_NAME
 from ..outputs.ownership import CARD_NAME, PAGE_NAME, RECIPE_NAME, RESULTS_NAME
 from ..outputs.recipes import format_recipe
 from ..plots.curves import History, plot_learning_curves
-from ..plots.page import Report
+from ..plots.page import Report, join_reports
 from ..tasks.base.inference import SampleRequest
 from ..tasks.base.leaks import describe_leaks, flatten_scores
 from ..tasks.base.report_page import render_report_page
@@ -54,10 +54,8 @@ class Findings:
 
     @property
     def report(self) -> Report:
-        parts = [evaluation.report for evaluation in self.evaluations.values()]
-        parts += [self.task_results.report, self.data_report]
-        files = {name: content for part in parts for name, content in part.files.items()}
-        return Report(files, [section for part in parts for section in part.sections])
+        parts = [evaluation.report.about(f"{name} split") for name, evaluation in self.evaluations.items()]
+        return join_reports([*parts, self.task_results.report, self.data_report])
 
 
 def save_run(spec: RunSpec, splits: Splits, recipe: Recipe, fitted: FittedModel, findings: Findings) -> Run:

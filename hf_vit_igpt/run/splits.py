@@ -18,6 +18,7 @@ from ..data.label_maps import LabelMap
 from ..data.labels import format_list
 from ..data.loading import find_data
 from ..data.lookalikes import ENCODER, EncoderUnavailableError, find_lookalikes
+from ..data.origins import with_origins
 from ..data.partitions import merge_groups
 from ..data.split_settings import SplitSettings, split_settings
 from ..data.splits import GROUP, holds_out_classes, strata, with_validation
@@ -55,7 +56,7 @@ def load_and_split(spec: RunSpec) -> Splits:
     if group_by in AUTOMATIC_GROUPINGS:  # found below, from all splits at once, and not again for a resumed run
         del options["group_by"]
     loaded = find_data(spec.data, holds_out=False, **options)
-    datasets = DatasetDict(loaded.splits)
+    datasets = with_origins(loaded)
     if "train" not in datasets:
         raise InputError(f"the data has no train split, only {', '.join(datasets)}")
     print_status(f"Read as {loaded.layout}, since {loaded.why}.")

@@ -6,7 +6,8 @@ from contextlib import suppress
 from ...models.errors import InputError
 from ..layouts import FILE_NAMES, INSTANCE_MASKS, LAYOUTS, MASK_FILES, UNLABELLED
 from ..layouts.layout import Layout
-from ..options import BOXES, IMAGES, LABELS, MASKS, PAIRS
+from ..options import BOXES, IMAGES, LABELS, MASKS, PAIRS, VALUES
+from ..values import NO_VALUES
 from .folder import Folder, LayoutError, Remedy
 from .reading import Reading, complete_reading
 
@@ -144,6 +145,8 @@ def _choose_for_target(folder: Folder, target: str) -> Reading | None:
     chosen = read_target(folder, target)
     if chosen is None:
         readings, errors = find_readings(folder)
+        if target == VALUES:
+            raise LayoutError(f"in {folder.root}, {NO_VALUES}")
         if readings or (errors and target != LABELS):
             raise LayoutError(f"{folder.root} has no {target} in a layout that is known")
         if errors:

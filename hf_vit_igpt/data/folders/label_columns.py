@@ -8,7 +8,7 @@ from typing import Any
 from ..columns import KEPT_COLUMNS, USUAL_NAMES
 from ..files import is_image
 from ..labels import REGRESSION_NOTE, format_list, is_blank, tidy_name
-from ..options import ReadOptions
+from ..options import VALUES, ReadOptions
 from .folder import LayoutError, Remedy
 from .names import LABEL_WORDS, column_key, letter_words, word_set
 from .split_lists import find_split_column
@@ -193,6 +193,7 @@ def _check_class_numbers(heading: str, numbers: set[str], options: ReadOptions, 
     if is_quantity or (len(numbers) > _MAX_NUMBERED_CLASSES and not is_called_label):
         raise LayoutError(
             f"the column {heading!r} of {table} holds a number for each image. {REGRESSION_NOTE}",
+            Remedy("To predict that number", {"target": VALUES, "label_column": heading}),
             Remedy("If each number is a class", {"label_column": heading}),
         )
 

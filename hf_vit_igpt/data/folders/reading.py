@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..layouts.layout import Layout, LayoutMatch, Rows
-from ..options import BOXES, COLUMN_OF_TARGET, IMAGES, LABELS, MASKS, PAIRS
+from ..options import BOXES, COLUMN_OF_TARGET, IMAGES, LABELS, MASKS, PAIRS, VALUES
 from ..splits import GROUP, split_name
 from . import unexplained
 from .folder import Folder, LayoutError
@@ -15,7 +15,14 @@ from .names import SPLIT_OF_SUBSET, column_key, subset_named
 from .split_lists import read_split_lists
 from .tables import find_tables
 
-_NOUN_OF_TARGET = {LABELS: "label", MASKS: "mask", BOXES: "annotation", PAIRS: "input", IMAGES: "place"}
+_NOUN_OF_TARGET = {
+    LABELS: "label",
+    MASKS: "mask",
+    BOXES: "annotation",
+    PAIRS: "input",
+    VALUES: "value",
+    IMAGES: "place",
+}
 _TRAINING = ("train", "trainval")
 
 
@@ -46,7 +53,7 @@ def _find_stated_subsets(folder: Folder, match: LayoutMatch, target: str) -> tup
         match.add_table(table)
     is_selection = any(subset in _TRAINING for subset in (lists.subsets | match.subsets).values())
     # `train.csv` with labels is no choice among the images, so an image without a row there is unexplained.
-    are_labels = target == LABELS and any(
+    are_labels = target in (LABELS, VALUES) and any(
         each.has_header and may_hold_labels(each, folder.options) for each in lists.tables
     )
     candidates = folder.images if lists.subsets and not are_labels else match.rows
@@ -143,7 +150,7 @@ def complete_reading(folder: Folder, layout: Layout, target: str, match: LayoutM
     match = replace(match, accounted=set(match.accounted), defects=[*match.defects], warnings=[*match.warnings])
     is_asked = bool(options.layout or options.mask_pattern or options.has_label_pattern)
     needs_no_labels = target == IMAGES and options.target in (IMAGES, PAIRS)
-    if options.layout in (None, "table") and not needs_no_labels:
+    if options.layout in (None, "table", "value-table") and not needs_no_labels:
         unexplained.check_undamaged(folder, match)
     splits, strays = _split_rows(folder, match, target)
     if strays and not is_asked:

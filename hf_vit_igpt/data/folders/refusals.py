@@ -9,7 +9,7 @@ from typing import Any
 
 from ...models.errors import InputError
 from ..mask_encoding import choose_mask_encoding, summarize_masks
-from ..options import BOXES, IMAGES, LABELS, MASKS, PAIRS, ReadOptions, format_flags
+from ..options import BOXES, IMAGES, LABELS, MASKS, PAIRS, VALUES, ReadOptions, format_flags
 from .choice import ANNOTATED_TARGETS, choose_reading, count_classes, read_target
 from .folder import Folder, LayoutError, Remedy
 from .reading import Reading
@@ -128,7 +128,7 @@ def explain_refusal(
     working += islice((found for remedy in remedies for found in trials.run(remedy, options)), _MAX_COMMANDS)
     trials.tried.clear()
     if options.target is not None:
-        for target in ANNOTATED_TARGETS:
+        for target in (*ANNOTATED_TARGETS, VALUES):
             is_offered = any(found.target == target for _, found in working)
             if target != options.target and not is_offered and _has_target(root, files, options, target):
                 name = find_task_name(ReadOptions(target=target))

@@ -17,7 +17,7 @@ FILE_WORDS = IMAGE_WORDS | word_set("file filename filepath filepaths path id na
 
 _DOCUMENTATION = re.compile(r"readme|licen[cs]e|credits|attribution|copying|changelog|requirements", re.IGNORECASE)
 _ANNOTATION_KEYS = re.compile(r'"(annotations|annotation_id|categories|shapes)"\s*:')
-_RESULT_COLUMNS = {"top_k", "embedding", "nats_per_pixel", "matches"}
+_RESULT_COLUMNS = {"top_k", "embedding", "nats_per_pixel", "matches", "interval"}
 _ROWS_SEEN = 5000  # to find the column of the images
 
 

@@ -17,6 +17,8 @@ from .oxford_pets import OXFORD_PETS
 from .pairs import PAIRED_FILES
 from .table import TABLE
 from .unlabelled import UNLABELLED
+from .value_paths import VALUE_PATHS
+from .value_table import VALUE_TABLE
 from .voc import VOC
 from .yolo import YOLO
 
@@ -39,5 +41,7 @@ LAYOUTS = (
     TABLE,
     FILE_NAMES,
     CLASS_FOLDERS,
+    VALUE_TABLE,
+    VALUE_PATHS,
     UNLABELLED,
 )

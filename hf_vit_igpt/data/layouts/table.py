@@ -30,7 +30,7 @@ from .layout import Layout, LayoutMatch, Rows
 
 
 @dataclass
-class _Joined:
+class JoinedTables:
     rows: Rows = field(default_factory=dict)
     places: dict[Path, str] = field(default_factory=dict)  # the file and line of each image's first row
     conflicts: dict[str, LayoutError] = field(default_factory=dict)  # by column; an error only if that one is used
@@ -47,8 +47,8 @@ def _ignoring_either(folder: Folder, tables: list[Table], first: Path, second: P
     return [folder.ignoring(set_of[file], f"To ignore {folder.show(set_of[file])}") for file in (first, second)]
 
 
-def _join(folder: Folder, tables: list[Table]) -> _Joined:
-    joined = _Joined()
+def join_tables(folder: Folder, tables: list[Table]) -> JoinedTables:
+    joined = JoinedTables()
     headings = {key: key for key in (*KEPT_COLUMNS, "objects", "label")}
     label_heading = None  # one table may say `class` where another says `label`
     for table in tables:
@@ -115,7 +115,7 @@ def _name_numbers(folder: Folder, labels: dict[Path, Any]) -> dict[Path, Any]:
     return {image: label_map.names[number] for image, number in labels.items()}
 
 
-def _read_labels(folder: Folder, tables: list[Table], joined: _Joined, match: LayoutMatch) -> dict[Path, Any]:
+def _read_labels(folder: Folder, tables: list[Table], joined: JoinedTables, match: LayoutMatch) -> dict[Path, Any]:
     """Also takes the columns of the labels out of the joined rows."""
     options, file = folder.options, tables[0].file
     classes = find_class_folders(folder)
@@ -184,7 +184,7 @@ def read(folder: Folder, target: str) -> LayoutMatch | None:
         match.rows = {image: masks[image] for image in folder.images if image in masks}
         match.label_map = find_label_map(folder)
         return match
-    joined = _join(folder, tables)
+    joined = join_tables(folder, tables)
     if target == BOXES:
         match.rows = joined.rows
         return match

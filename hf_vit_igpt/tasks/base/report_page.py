@@ -5,7 +5,7 @@ from typing import Any
 
 from PIL import Image
 
-from ...plots.page import Section, render_html
+from ...plots.page import Section, format_cell, render_html
 from .leaks import describe_leaks, flatten_scores
 from .task import Task
 
@@ -19,14 +19,12 @@ def render_report_page(
     plots: Mapping[str, Image.Image],
     sections: Sequence[Section],
 ) -> str:
-    """`scores` are by split. `sections` are about the last of those splits."""
+    """`scores` are by split."""
     notes = []
     for split, split_scores in scores.items():
         notes.append(describe_leaks(split, split_scores, task.main_metric))
         notes.append(task.inference.score_warning(split, split_scores))
         notes.append(split_scores.get("remark"))
-    if scores and plots and sections:
-        notes.append(f"What follows the curves is about the {list(scores)[-1]} split.")
     distinct_notes = [note for note in dict.fromkeys(notes) if note]
 
     score_section = Section("Scores", distinct_notes, table=_score_table(flatten_scores(scores)))
@@ -46,10 +44,6 @@ def _score_table(scores: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
 
 
 def _format_cell(value: Any) -> str:
-    if value is None:
-        return ""
     if isinstance(value, list):  # an interval
-        return " to ".join(map(_format_cell, value))
-    if isinstance(value, float):
-        return f"{value:.3f}"
-    return f"{value:,}"
+        return " to ".join(map(format_cell, value))
+    return format_cell(value)
