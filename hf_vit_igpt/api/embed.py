@@ -20,11 +20,12 @@ def embed(
     files = list(dict.fromkeys(expand_images(paths)))
     path = output_file(output, [*files, *model_input_files(model)], VECTOR_WRITERS)
     loaded = load_model(model, device=device)
+    processor = loaded.make_inference().processor  # as in `Predictor`, whose queries may be matched with these
     backbone = loaded.model.base_model
     if isinstance(backbone, BackboneMixin):  # truncate first, so that `optimize` covers any layer
         backbone.truncate(layer)
         layer = -1
-    predictor = Predictor(backbone, processor=loaded.processor, **options)
+    predictor = Predictor(backbone, processor=processor, **options)
 
     embedded_paths: list[str] = []
     num_dimensions = 0

@@ -32,7 +32,10 @@ def predict(
     Results that are images go to `output_dir`. With a `format`, pre-labels go there instead.
     """
     files = list(dict.fromkeys(expand_images(paths)))
-    table = output_file(output, [*files, *model_input_files(model)], TABLE_SUFFIXES) if output else None
+    inputs = [*files, *model_input_files(model)]
+    if options.get("gallery"):  # it may be a table of embeddings
+        inputs.append(Path(options["gallery"]).expanduser())
+    table = output_file(output, inputs, TABLE_SUFFIXES) if output else None
     predictor = Predictor(model, **options)
     if format is not None:
         _check_format(predictor, format)
@@ -45,7 +48,9 @@ def predict(
 
 
 def _check_format(predictor: Predictor, format_name: str) -> None:
-    task = get_task(predictor.describe().task)
+    if predictor.task is None or predictor.describe().searches_gallery:
+        raise InputError(f"the format {format_name} has no form for the similar images of a gallery")
+    task = get_task(predictor.task)
     if format_name not in task.prelabel_formats:
         formats = ", ".join(task.prelabel_formats) or "none"
         raise InputError(f"the format {format_name} has no form for the {task.name} task, whose formats are: {formats}")

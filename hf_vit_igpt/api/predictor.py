@@ -1,7 +1,7 @@
 """`Predictor`: a model that is loaded once and called on images."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -17,9 +17,11 @@ from ..models.errors import InputError
 from ..models.evaluation import evaluation_mode
 from ..models.images import as_list
 from ..tasks.base.features import EmbeddedBatch, embed_in_batches
+from ..tasks.base.inference import TaskInference
 from ..tasks.base.options import COMMON_SAMPLE_OPTIONS, Option
 from ..tasks.base.results import Failure, Result, Results
 from ..tasks.loading import Device, ModelSource, load_model
+from ..tasks.similarity.search import GALLERY, SEARCH_OPTIONS, SimilaritySearch, check_search_options
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,17 +31,18 @@ class ModelInfo:
     An option's `choices` are this model's, and its `default` is the predictor's own where one was given.
     """
 
-    task: str
-    main_metric: str
+    task: str | None  # None for a backbone
+    main_metric: str | None
     class_names: list[str]
     predict_options: tuple[Option, ...]
     sample_options: tuple[Option, ...]  # empty for a model that generates no images
     page_tabs: tuple[str, ...]
     explains_results: bool  # whether `explain` shows why the model gave a result
+    searches_gallery: bool = False  # whether its results are the most similar images of a gallery
 
 
 class Predictor:
-    """A trained model of any task, ready for images.
+    """A trained model of any task, or a backbone, ready for images.
 
     An image is a path, a file's bytes, a PIL image, an array or a tensor.
 
@@ -50,8 +53,8 @@ class Predictor:
         optimize: A mode of `optimize`. `"fast"` also decodes large JPEG files at a reduced size.
         calibration_data: Images for static int8, as for `optimize`.
         batch_size: Images per pass.
-        **options: Defaults for each call: `top_k`, a detector's `threshold`, an IPT's `restoration`, or a
-            re-identification model's `gallery`.
+        **options: Defaults for each call: `top_k`, a `threshold`, or an IPT's `restoration`. With a `gallery`, any
+            model gives its most similar images: it is a folder, a list of images, or a file that `embed` wrote.
     """
 
     def __init__(
@@ -73,8 +76,11 @@ class Predictor:
         self.processor = self._loaded.processor
         self.task = None if self._loaded.task is None else self._loaded.task.name
         self.batch_size = self._inference.batch_size(batch_size)
+        self._search = SimilaritySearch(self._inference, self.batch_size)
         self.options = {name: value for name, value in options.items() if value is not None}
-        if self.options:
+        if self.task is None:  # a backbone's gallery may come with a call
+            check_search_options(self.options)
+        else:
             self._complete_options({})
 
     def __repr__(self) -> str:
@@ -109,7 +115,9 @@ class Predictor:
 
     def describe(self) -> ModelInfo:
         """The model's task, classes and options."""
-        task = self._loaded.trained_task()
+        task = self._loaded.task
+        if task is None or self._searches({}):
+            return self._describe_search()
         choices = self._inference.choices()
 
         def applies(option: Option) -> bool:
@@ -136,12 +144,38 @@ class Predictor:
 
     def output_suffixes(self) -> dict[str, str]:
         """The images that `hf-vit-igpt predict` writes: the key for a result's `render`, and each name's ending."""
-        return self._inference.suffixes(**self._complete_options({}))
+        return self._postprocessor({}).suffixes(**self._complete_options({}))
+
+    def _describe_search(self) -> ModelInfo:
+        task = self._loaded.task
+        options = [replace(option, default=self.options.get(option.name, option.default)) for option in SEARCH_OPTIONS]
+        return ModelInfo(
+            task=self.task,
+            main_metric=None if task is None else task.main_metric,
+            class_names=[],
+            predict_options=tuple(options),
+            sample_options=(),
+            page_tabs=("predict",),
+            explains_results=False,
+            searches_gallery=True,
+        )
+
+    def _searches(self, call_options: dict[str, Any]) -> bool:
+        """Whether a gallery is given, or the model's task does nothing but search one."""
+        task = self._loaded.task
+        has_gallery = GALLERY.name in self.options or call_options.get(GALLERY.name) is not None
+        return has_gallery or (task is not None and GALLERY in task.predict_options)
+
+    def _postprocessor(self, call_options: dict[str, Any]) -> TaskInference:
+        return self._search if self._searches(call_options) else self._inference
 
     def _complete_options(self, call_options: dict[str, Any]) -> dict[str, Any]:
         """The options of one call, over the predictor's own, over the task's defaults."""
-        task = self._loaded.trained_task()
         given = self.options | {name: value for name, value in call_options.items() if value is not None}
+        if self._searches(call_options):
+            check_search_options(given)
+            return {option.name: option.default for option in SEARCH_OPTIONS} | given
+        task = self._loaded.trained_task()
         task.check_values(given, task.predict_options)
         return {option.name: option.default for option in task.predict_options} | given
 
@@ -151,16 +185,22 @@ class Predictor:
 
     def _predict(self, images: list[Any], call_options: dict[str, Any], keeps_pixels: bool) -> Iterator[Result]:
         """The options are checked at once, and the images are read as the results are asked for."""
+        postprocessor = self._postprocessor(call_options)
         with evaluation_mode(self.model):
-            options = self._inference.prepare(self.model, **self._complete_options(call_options))
-        may_reduce = self._is_fast and not self._loaded.trained_task().needs_full_resolution
+            options = postprocessor.prepare(self.model, **self._complete_options(call_options))
+        run = partial(self._run_model, postprocessor, options)
+        may_reduce = False
+        if self._is_fast and postprocessor is not self._search:  # a gallery is decoded at its full size
+            may_reduce = not self._loaded.trained_task().needs_full_resolution
         min_side = self.processor.min_side if may_reduce else None
         batches = decode_in_batches(self.processor, images, self.batch_size, min_side)
-        return (result for batch in batches for result in self._predict_batch(batch, options, keeps_pixels))
+        return (result for batch in batches for result in self._predict_batch(batch, run, keeps_pixels))
 
-    def _predict_batch(self, batch: list[Decoded], options: dict[str, Any], keeps_pixels: bool) -> Iterator[Result]:
+    def _predict_batch(
+        self, batch: list[Decoded], run: Callable[[list[Decoded]], list[Result]], keeps_pixels: bool
+    ) -> Iterator[Result]:
         readable = [image for image in batch if image.error is None]
-        predictions = iter(self._run_model(readable, options) if readable else ())
+        predictions = iter(run(readable) if readable else ())
         for image in batch:
             result = next(predictions) if image.error is None else Failure(image.error)
             result.path = image.path
@@ -168,10 +208,10 @@ class Predictor:
                 result._pixels = image.pixels
             yield result
 
-    def _run_model(self, images: list[Decoded], options: dict[str, Any]) -> list[Result]:
+    def _run_model(self, postprocessor: TaskInference, options: dict[str, Any], images: list[Decoded]) -> list[Result]:
         try:
             with evaluation_mode(self.model):
-                return list(self._inference.predict(self.model, images, **options))
+                return list(postprocessor.predict(self.model, images, **options))
         except InputError as error:
             if self.processor.output_size:
                 raise

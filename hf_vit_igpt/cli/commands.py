@@ -8,6 +8,7 @@ from typing import Any
 
 from ..prelabels import WRITERS
 from ..tasks.base.options import COMMON_SAMPLE_OPTIONS
+from ..tasks.similarity.search import SEARCH_OPTIONS
 from .parsing import SWITCH, Parser
 from .task_flags import add_task_flags
 
@@ -104,7 +105,7 @@ def _predict(parser: Parser) -> None:
     parser.add_argument("paths", metavar="PATH", nargs="+", help="images, or folders of them")
     parser.add_argument("--output_dir", help="for pre-labels, and for results that are images (predictions)")
     parser.add_argument("--format", choices=tuple(WRITERS), help="write pre-labels, with copies of the images")
-    add_task_flags(parser, lambda task: task.predict_options)
+    add_task_flags(parser, lambda task: task.predict_options, SEARCH_OPTIONS)
     parser.add_argument("--output", help="also write the lines to a .csv, .jsonl or .parquet file")
 
 
@@ -162,7 +163,9 @@ def _serve(parser: Parser) -> None:
     parser.add_argument("--host", help="0.0.0.0 lets other machines in (127.0.0.1)")
     parser.add_argument("--port", type=int, help="0 takes any free one (7860)")
     parser.add_argument("--api_key", help="guards all but /health (the variable HF_VIT_IGPT_API_KEY)")
-    add_task_flags(parser, lambda task: [option for option in task.predict_options if not option.is_for_files])
+    add_task_flags(
+        parser, lambda task: [option for option in task.predict_options if not option.is_for_files], SEARCH_OPTIONS
+    )
     parser.add_argument("--max_bytes", type=int, help="of an upload (33554432)")
     parser.add_argument("--max_pixels", type=int, help="of an image (50000000)")
     parser.add_argument("--max_queue", type=int, help="images that may wait for the model (64)")

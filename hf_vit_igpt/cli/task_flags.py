@@ -1,7 +1,7 @@
 """Flags for the options that the tasks declare."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ..tasks import TASKS
@@ -10,12 +10,17 @@ from ..tasks.base.task import Task
 from .parsing import SWITCH, Parser
 
 
-def add_task_flags(parser: Parser, options_of: Callable[[Task], Iterable[Option]]) -> None:
+def add_task_flags(
+    parser: Parser, options_of: Callable[[Task], Iterable[Option]], for_any_model: Sequence[Option] = ()
+) -> None:
     """Add one flag for each option name. Its help says which tasks take it."""
     declarations: dict[str, dict[str, Option]] = defaultdict(dict)  # by the option's name, then by the task's
     for task in TASKS:
         for option in options_of(task):
-            declarations[option.name][task.name] = option
+            if option not in for_any_model:
+                declarations[option.name][task.name] = option
+    for option in for_any_model:
+        declarations[option.name]["any model"] = option
     for name, by_task in declarations.items():
         first = next(iter(by_task.values()))
         parser.add_argument(f"--{name}", help=_describe(by_task), **_parsing_arguments(first))

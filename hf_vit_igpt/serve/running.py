@@ -50,7 +50,8 @@ def serve(
     Image.MAX_IMAGE_PIXELS = (limits.max_pixels + 1) // 2  # Pillow refuses to decode twice this many
     if name is None:
         name = Path(model).resolve().name if Path(model).is_dir() else model
-    score = measured_score(model, predictor.describe().main_metric)
+    metric = predictor.describe().main_metric
+    score = None if metric is None else measured_score(model, metric)
 
     with create_app(predictor, name, score, api_key, limits) as app, _listen(host, port) as listener:
         address, port = listener.getsockname()[:2]

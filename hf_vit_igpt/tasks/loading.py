@@ -40,7 +40,9 @@ class LoadedModel(NamedTuple):
     def trained_task(self) -> Task:
         if self.task is None:
             name = self.model.name_or_path or type(self.model).__name__
-            raise InputError(f"{name} is a backbone with no trained head; train one, or use embed or probe")
+            raise InputError(
+                f"{name} is a backbone with no trained head; train one, use embed or probe, or predict with a gallery"
+            )
         return self.task
 
     def make_inference(self) -> TaskInference:

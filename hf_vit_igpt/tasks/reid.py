@@ -1,21 +1,16 @@
 """The `reid` task: finding the same person, vehicle or object again, among identities that training never saw."""
 
-import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from datasets import Dataset, DatasetDict, IterableDataset
-from PIL import Image
 from torch import Tensor
 from torch.utils.data import Sampler
 
 from ..data.classes import checked_classes
 from ..data.decoding import Decoded
-from ..data.files import expand_images
 from ..data.identities import IdentityRows, camera_in, place_name, places_in
 from ..data.identity_sampler import IdentitySampler
 from ..data.label_maps import LabelMap
@@ -27,25 +22,16 @@ from ..metrics.retrieval import BOTH, GALLERY, QUERY, RetrievalScores
 from ..models.base_config import VisionConfig
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
-from ..models.images import read_image, to_pil
 from ..models.transreid import UNKNOWN, TransReIDForReidentification
-from ..plots.matches import plot_matches
-from ..plots.page import thumbnail
-from ..plots.text import shorten
 from .base.data import REFERENCES, Batch, TaskData
-from .base.features import SMALL_WIDTH, embed_in_batches
+from .base.features import SMALL_WIDTH
 from .base.inference import Model, TaskInference
-from .base.options import CROPS_AND_COLORS, FINE_TUNING, FLIPS, Option
-from .base.results import Result, View
+from .base.options import CROPS_AND_COLORS, FINE_TUNING, FLIPS
 from .base.task import HIGHER, Task
 from .base.training import Duration, TaskDefaults, TaskTraining
-
-logger = logging.getLogger(__name__)
+from .similarity.search import SEARCH_OPTIONS
 
 _MAX_IDENTITIES_PER_BATCH = 8
-_GALLERY_BATCH_SIZE = 32
-_THUMBNAIL_SIDE = 256
-_MAX_CAPTION_WIDTH = 20
 
 
 def _to_ids(names: Sequence[str | None], known_names: list[str]) -> Tensor:
@@ -140,7 +126,6 @@ class ReidTraining(TaskTraining):
             "per_device_train_batch_size": model.config.images_per_identity * identities_per_batch,
             "learning_rate": 1e-3,
             "weight_decay": 0.05,
-            "horizontal_flip": 0.5,
             "random_shift": min(processor.output_size or (0,)) // 12,
             "random_erasing": 0.5,
         }
@@ -151,114 +136,21 @@ class ReidTraining(TaskTraining):
         return TaskDefaults(Duration(epochs=10, min_steps=100), arguments)
 
 
-def _two_line_name(path: str) -> str:
-    """The file's folder and its name."""
-    return "\n".join(shorten(part, _MAX_CAPTION_WIDTH) for part in Path(path).parts[-2:])
-
-
-@dataclass(eq=False)
-class Matches(Result):
-    """The nearest gallery images. Each has a `similarity`, and its `path` or, if it is in memory, its `index`."""
-
-    matches: list[dict[str, Any]]
-    _images: list[Any] = field(repr=False)
-
-    def _record(self) -> dict[str, Any]:
-        return {"matches": self.matches}
-
-    def view(self) -> View:
-        captioned = []
-        for match, image in zip(self.matches, self._images, strict=True):
-            name = Path(match["path"]).name if "path" in match else f"image {match['index'] + 1}"
-            small_image = thumbnail(to_pil(read_image(image)), _THUMBNAIL_SIDE)
-            captioned.append((f"{match['similarity']:.2f}, {name}", small_image))
-        return View(captioned)
-
-    def plot(self) -> Image.Image:
-        titles = [f"query\n{_two_line_name(self.path or '')}"]
-        for match in self.matches:
-            name = _two_line_name(match["path"]) if "path" in match else str(match["index"])
-            titles.append(f"{match['similarity']:.2f}\n{name}")
-        images = [to_pil(read_image(image)) for image in self._images]
-        return plot_matches([self.input, *images], titles)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Gallery:
-    images: list[Any]
-    stamps: list[object]  # from `_change_stamp`
-    readable_indices: list[int]
-    vectors: Tensor  # (readable images, dimensions)
-
-
-def _change_stamp(image: Any) -> object:
-    """A value that changes when the image does. Hashing the content instead would read the gallery at each query."""
-    if not isinstance(image, Path):
-        return object()  # an image in memory may be changed in place, so it equals no other
-    status = image.stat()
-    return image, image.absolute(), status.st_mtime_ns, status.st_size
-
-
 class ReidInference(TaskInference):
-    _last_gallery: Gallery | None = None
-
     def metric(self) -> LocalMetric:
         return RetrievalScores()
 
     def summarise(self, logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         return logits.float(), batch[REFERENCES]
 
-    def _embed_with_cameras(self, model: Model, images: Sequence[Decoded]) -> Tensor:
+    def embed_for_search(self, model: Model, images: Sequence[Decoded]) -> Tensor:
+        """With the cameras that Market-style file names give."""
         cameras = [place_name(camera_in(Path(image.path or "").name)) for image in images]
         camera_ids = _to_ids(cameras, self.config.cameras).to(model.device)
         return model(**self.inputs(model, images), camera_ids=camera_ids).embeddings.float()
 
-    def _embed_gallery(self, model: Model, images: list[Any]) -> Gallery:
-        stamps = [_change_stamp(image) for image in images]
-        if self._last_gallery is not None and self._last_gallery.stamps == stamps:
-            return self._last_gallery
-        errors = []
-        vectors = []
-        embed = partial(self._embed_with_cameras, model)
-        for batch in embed_in_batches(model, self.processor, images, embed, self.batch_size(_GALLERY_BATCH_SIZE)):
-            errors += [image.error for image in batch.images]
-            if batch.vectors is not None:
-                vectors.append(batch.vectors)
-        for error in filter(None, errors):
-            logger.warning(f"Left out of the gallery: {error}")
-        if not vectors:
-            raise InputError("the gallery has no image that can be read")
-        readable = [index for index, error in enumerate(errors) if error is None]
-        self._last_gallery = Gallery(
-            images=images, stamps=stamps, readable_indices=readable, vectors=torch.cat(vectors)
-        )
-        return self._last_gallery
-
-    def prepare(self, model: Model, **options: Any) -> dict[str, Any]:
-        if options["gallery"] is None:
-            raise InputError("a reid model ranks images for each query: name their folder with gallery")
-        return options | {"gallery": self._embed_gallery(model, expand_images(options["gallery"]))}
-
-    def predict(self, model: Model, images: Sequence[Decoded], **options: Any) -> list[Matches]:
-        gallery: Gallery = options["gallery"]
-        similarities = self._embed_with_cameras(model, images) @ gallery.vectors.T  # (queries, gallery)
-        nearest = similarities.topk(min(options["top_k"], len(gallery.vectors)))
-        results = []
-        for query_similarities, rows in zip(nearest.values.tolist(), nearest.indices.tolist(), strict=True):
-            indices = [gallery.readable_indices[row] for row in rows]
-            matches = []
-            for index, similarity in zip(indices, query_similarities, strict=True):
-                image = gallery.images[index]
-                name = {"path": str(image)} if isinstance(image, Path) else {"index": index}
-                matches.append({**name, "similarity": similarity})
-            results.append(Matches(matches, [gallery.images[index] for index in indices]))
-        return results
-
     def export_facts(self) -> dict[str, Any]:
         return super().export_facts() | {"output_kind": "embedding"}
-
-    def suffixes(self, **options: Any) -> dict[str, str]:
-        return {"drawing": "_matches.png"}
 
 
 REID = Task(
@@ -284,15 +176,5 @@ REID = Task(
         "random_erasing",
         "label_smoothing_factor",
     ),
-    predict_options=(
-        Option(
-            name="gallery",
-            type=str,
-            help="the folder of images that are ranked for each query",
-            takes_images=True,
-            is_required=True,
-            label="Gallery to search",
-        ),
-        Option(name="top_k", type=int, help="how many matches to give", default=10, minimum=1),
-    ),
+    predict_options=SEARCH_OPTIONS,
 )

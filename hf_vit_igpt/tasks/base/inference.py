@@ -81,6 +81,10 @@ class TaskInference:
         (pooled,) = model.base_model.features(*inputs.values(), [layer], form="pooled")
         return pooled.float()
 
+    def embed_for_search(self, model: Model, images: Sequence[Decoded]) -> Tensor:
+        """The vectors by which a query is matched with the images of a gallery."""
+        return self.embed(model, images)
+
     # Scoring
 
     def metric(self) -> LocalMetric:
