@@ -12,6 +12,7 @@ from .distributed import is_main_process
 T = TypeVar("T")
 
 HOUR = 3600
+_SCORE_NAMES = {"mae": "mean absolute error"}
 _SECONDS_TO_MEASURE = 5
 _MIN_SECONDS_TO_ANNOUNCE = 30  # for one pass over the images
 
@@ -22,8 +23,18 @@ def print_status(text: str) -> None:
         tqdm.write(text, sys.stderr)
 
 
+def format_number(value: float) -> str:
+    """Three decimals, except at the very small and very large scales that a regression's units may have."""
+    if value == 0 or 0.01 <= abs(value) < 1000:
+        return f"{value:.3f}"
+    if 1000 <= abs(value) < 1e12:
+        return f"{value:,.1f}"
+    return f"{value:.3g}"
+
+
 def format_score(name: str, value: float) -> str:
-    return f"{name.replace('_', ' ')} {value:.3f}"
+    words = _SCORE_NAMES.get(name, name.replace("_", " "))
+    return f"{words} {format_number(value)}"
 
 
 def format_duration(seconds: float) -> str:

@@ -10,9 +10,10 @@ from typing import Any
 
 from ..data.loading import DATA_OPTIONS, Source
 from ..global_state import restore_global_state
+from ..models.base_config import VisionConfig
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
-from ..outputs.files import write
+from ..outputs.files import Content, write
 from ..outputs.folders import OutputFolder, open_output_folder
 from ..outputs.ownership import PAGE_NAME
 from ..run.evaluation_data import load_split_to_score
@@ -48,7 +49,7 @@ def evaluate(
         split: By default the test split, else the validation split, else all the images.
         optimize: A mode of `optimize`. The plain model is scored too, for the `speedup` and the `score_change`.
         dataloader_num_workers: Processes that read the images. The default suits the hardware.
-        report_dir: Gets a classifier's report, as one page and as separate files.
+        report_dir: Gets the task's report, as one page and as separate files.
         **options: Arguments of `load_images`, an IPT's `restorations`, or a GAN's `feature_model` and
             `feature_image_size`. If none of them says how to read the data, it is read as in the model's run.
     """
@@ -75,9 +76,13 @@ def evaluate(
         evaluation = evaluator.evaluate(
             loaded.model, scored.dataset, with_report=folder is not None, warm_up=is_timed, is_leak=scored.is_leak
         )
-        _warn_of_weak_scores(task, scored.name, evaluation.scores)
+        _warn_of_weak_scores(task, config, scored.name, evaluation.scores)
         if folder is not None:
-            _save_report(folder, task, Path(loaded.model.name_or_path).name or task.name, scored.name, evaluation)
+            title = Path(loaded.model.name_or_path).name or task.name
+            page = render_report_page(
+                task, config, title, {scored.name: evaluation.scores}, {}, evaluation.report.sections
+            )
+            _save_report(folder, task, {**evaluation.report.files, PAGE_NAME: page})
 
     results = {"task": task.name, "split": scored.name, **evaluation.scores}
     if is_timed:
@@ -86,18 +91,18 @@ def evaluate(
     return results
 
 
-def _warn_of_weak_scores(task: Task, split_name: str, scores: dict[str, Any]) -> None:
+def _warn_of_weak_scores(task: Task, config: VisionConfig, split_name: str, scores: dict[str, Any]) -> None:
     split = "scored" if split_name == "all" else split_name
-    for warning in (describe_leaks(split, scores, task.main_metric), task.inference.score_warning(split, scores)):
+    leaks = describe_leaks(split, scores, task.main_metric_for(config))
+    for warning in (leaks, task.inference.score_warning(split, scores)):
         if warning is not None:
             logger.warning(warning)
 
 
-def _save_report(folder: OutputFolder, task: Task, title: str, split_name: str, evaluation: Evaluation) -> None:
-    page = render_report_page(task, title, {split_name: evaluation.scores}, {}, evaluation.report.sections)
+def _save_report(folder: OutputFolder, task: Task, files: dict[str, Content]) -> None:
     earlier_report = re.compile("|".join(map(re.escape, [*task.report_files, PAGE_NAME])))
     with folder.replacing(earlier_report) as staging:
-        for name, content in {**evaluation.report.files, PAGE_NAME: page}.items():
+        for name, content in files.items():
             write(staging / name, content)
 
 

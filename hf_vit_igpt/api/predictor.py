@@ -134,7 +134,7 @@ class Predictor:
         sample_options = (*task.sample_options, *COMMON_SAMPLE_OPTIONS) if task.sample_options else ()
         return ModelInfo(
             task=task.name,
-            main_metric=task.main_metric,
+            main_metric=task.main_metric_for(self.model.config),
             class_names=choices.get("label", []),
             predict_options=tuple(predict_options),
             sample_options=tuple(with_choices(option) for option in sample_options if applies(option)),

@@ -55,7 +55,13 @@ class Exported(nn.Module):
         self.samples = [calibration_inputs(first, image, self.is_any_size) for image in calibration]
 
     def outputs(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The model's exported outputs and, if it has an out-of-distribution detector, `unfamiliar` as 0 or 1."""
+        """The model's exported outputs and, if it has the parts for them, `unfamiliar` as 0 or 1 and `interval`."""
+        outputs = self._outputs_with_unfamiliar(inputs)
+        if self.model.intervals is not None:
+            outputs["interval"] = self.model.intervals(outputs["logits"])
+        return outputs
+
+    def _outputs_with_unfamiliar(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         if self.model.ood_detector is None:
             return self.model._export_outputs(**inputs)
         features: list[Tensor] = []  # the detector reads what the classifier reads
@@ -127,6 +133,8 @@ class Exported(nn.Module):
             "graph_size": size,
             **facts,
         }
+        if self.model.label_thresholds is not None:
+            settings["label_thresholds"] = self.model.label_thresholds.thresholds.tolist()
         if task is None:  # a backbone
             settings["output_kind"] = "embedding"
         (folder / standalone_predict.SETTINGS_NAME).write_text(json.dumps(settings, indent=1))

@@ -204,8 +204,24 @@ def predict_class_scores(pixels: np.ndarray, top_k: int = 5, **_: Any) -> Record
     unfamiliar = bool(outputs["unfamiliar"]) if "unfamiliar" in outputs else None
     record = {**best[0], "top_k": best, "unfamiliar": unfamiliar}
     if settings["is_multi_label"]:
-        record["labels"] = {names[index]: float(scores[index]) for index in np.flatnonzero(scores > 0.5)}
+        is_present = scores > np.array(settings.get("label_thresholds", 0.5))
+        record["labels"] = {names[index]: float(scores[index]) for index in np.flatnonzero(is_present)}
     return record
+
+
+def predict_values(pixels: np.ndarray, **_: Any) -> Record:
+    """A number and its interval or, for several targets, each of the two by name."""
+    names = load_settings()["labels"]
+    outputs = run_graph(resize_and_crop(pixels))
+
+    def by_target(array: np.ndarray) -> Any:
+        return array[0].tolist() if len(names) == 1 else dict(zip(names, array.tolist(), strict=True))
+
+    return {
+        "value": by_target(outputs["logits"]),
+        "interval": by_target(outputs["interval"]) if "interval" in outputs else None,
+        "unfamiliar": bool(outputs["unfamiliar"]) if "unfamiliar" in outputs else None,
+    }
 
 
 def resize_and_argmax(logits: np.ndarray, height: int, width: int) -> np.ndarray:
@@ -303,6 +319,7 @@ def predict_embedding(pixels: np.ndarray, gallery: Record | None = None, top_k: 
 # By the `output_kind` that a task's `export_facts` names. A task that names none of them gets the raw outputs.
 POSTPROCESSORS: dict[str, Callable[..., Record]] = {
     "class_scores": predict_class_scores,
+    "values": predict_values,
     "mask": predict_mask,
     "boxes": predict_boxes,
     "restored_image": predict_restored_image,

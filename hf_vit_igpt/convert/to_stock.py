@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch.nn import functional as F
 
 from ..models.base_config import VisionConfig, height_and_width
-from ..models.base_model import VisionPreTrainedModel
+from ..models.base_model import FITTED_PARTS, VisionPreTrainedModel
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
 from ..models.igpt import IGPTModel
@@ -89,6 +89,9 @@ def _convert_vit(model: VisionPreTrainedModel) -> tuple[hf.PreTrainedConfig, Sta
 
     tensors = rename_tensors(_split_qkv(model.state_dict()), _SHARED_NAMES)
     fields = {name: getattr(config, name) for name in (*SAME_FIELDS, "id2label", "label2id", "problem_type")}
+    if has_head and config.target_std is not None:  # the stock head gives the targets' own units itself
+        tensors["classifier.weight"] = tensors["classifier.weight"] * torch.tensor(config.target_std)[:, None]
+        tensors["classifier.bias"] = config.to_target_units(tensors["classifier.bias"])
     if config.num_channels == 1:  # pipelines make every image RGB, so the filters take its brightness
         (name,) = [name for name in tensors if name.endswith("projection.weight")]
         tensors[name] = tensors[name] * torch.tensor(LUMA)[:, None, None]
@@ -217,9 +220,8 @@ def to_stock(model: VisionPreTrainedModel, processor: VisionImageProcessor, fold
     config, tensors = conversion.convert_model(model)
     config.save_pretrained(folder)
     conversion.convert_processor(processor).save_pretrained(folder)
-    tensors = {
-        name: tensor.contiguous().clone() for name, tensor in tensors.items() if not name.startswith("ood_detector.")
-    }
+    kept_names = [name for name in tensors if name.partition(".")[0] not in FITTED_PARTS]
+    tensors = {name: tensors[name].contiguous().clone() for name in kept_names}
     save_file(tensors, folder / "model.safetensors")
     shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors ignores the umask
 

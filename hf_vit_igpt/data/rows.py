@@ -58,7 +58,7 @@ class Example:
     objects: dict[str, list] | None = None  # their labels in the model's numbering
     degraded: Any = None  # the damaged version of a clean image
     soft_labels: torch.Tensor | None = None  # a teacher's probabilities; the label or the mask may then be missing
-    values: Mapping[str, float] | None = None  # the targets of regression, by name
+    values: list[float] | None = None  # the targets of regression, in the model's order
 
 
 class TrainingRow(NamedTuple):
@@ -116,10 +116,7 @@ class ImageRows(torch.utils.data.Dataset):
         soft_labels = unpack_probabilities(row[TEACHER]) if TEACHER in row else None
         label = None if soft_labels is not None and row.get("label") is None else self._model_label(row.get("label"))
         image, mask, degraded = (download_if_remote(row.get(name)) for name in ("image", "mask", "degraded"))
-        values = row.get("values")
-        return Example(
-            image, label, mask, seed, training, weight, degraded=degraded, soft_labels=soft_labels, values=values
-        )
+        return Example(image, label, mask, seed, training, weight, degraded=degraded, soft_labels=soft_labels)
 
     def _model_label(self, label: Any) -> int | list[int] | None:
         if self.class_ids is None:

@@ -12,6 +12,7 @@ from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from transformers.utils import cached_file
 
 from .. import __version__
+from ..console import format_number
 from ..models.base_config import height_and_width
 from ..models.base_model import VisionPreTrainedModel
 from ..models.base_processor import VisionImageProcessor
@@ -23,6 +24,7 @@ PLOTS = {
     "curves.png": "Learning curves",
     "samples.png": "Samples",
     "report/confusion_matrix.png": "Confusion matrix",
+    "report/predicted_vs_true.png": "Predicted against true values",
 }
 # A generated card without this line is written anew when it is pushed. Raise the number if cards must show less.
 CARD_VERSION = "<!-- Card version 2 -->"
@@ -149,7 +151,12 @@ def _public_plots(facts: CardFacts) -> list[str]:
 
 
 def _rounded_metrics(scores: dict[str, Any]) -> dict[str, float]:
-    return {name: round(value, 4) for name, value in scores.items() if isinstance(value, float)}
+    return {name: _round(value) for name, value in scores.items() if isinstance(value, float)}
+
+
+def _round(value: float) -> float:
+    """Four decimals, or three digits of a regression's error in very small units."""
+    return round(value, 4) if abs(value) >= 0.01 else float(f"{value:.3g}")
 
 
 def _metadata(facts: CardFacts) -> ModelCardData:
@@ -206,7 +213,8 @@ def _summary(model: VisionPreTrainedModel, processor: VisionImageProcessor | Non
 
     class_names = model.config.class_names
     if class_names and class_names[0] != "LABEL_0":
-        sentences.append(f"Its classes are: {_list_classes(class_names)}.")
+        opening = "It predicts, in the data's own units" if model.config.is_regression else "Its classes are"
+        sentences.append(f"{opening}: {_list_classes(class_names)}.")
     return " ".join(sentences)
 
 
@@ -232,9 +240,9 @@ def _score_column(scores: dict[str, Any]) -> dict[str, Any]:
     if "num_images" in scores:
         column["images"] = scores["num_images"]
     column |= _rounded_metrics(scores)
-    if scores.get("accuracy_interval"):
-        low, high = scores["accuracy_interval"]
-        column["accuracy, 95% interval"] = f"{low:.3f} to {high:.3f}"
+    for metric in _rounded_metrics(scores):
+        if scores.get(f"{metric}_interval"):
+            column[f"{metric}, 95% interval"] = " to ".join(map(format_number, scores[f"{metric}_interval"]))
     return column
 
 

@@ -9,6 +9,7 @@ from scipy.special import expit
 from sklearn.metrics import average_precision_score, f1_score
 from torch.nn import functional as F
 
+from ..models.calibration import DEFAULT_THRESHOLD
 from .base import LocalMetric
 from .calibration import calibration_error
 
@@ -53,34 +54,43 @@ class Accuracy(LocalMetric):
 
 
 class MultiLabelScores(LocalMetric):
-    """At a threshold of one half: the fraction of images with every label right, and F1. Also mAP.
+    """Mean average precision; and, at each label's threshold, F1 and the fraction of images with every label right.
 
+    A row of predictions has the labels' logits, which their thresholds may follow; the default is one half.
     Balanced accuracy, log loss and calibration error take each label as a yes-or-no question of its own.
     """
 
     inputs = {"predictions": List(Value("float32")), "references": List(Value("float32"))}
 
     def _compute(self, predictions: Any, references: Any) -> dict[str, float]:
-        logits = np.array(predictions)  # (images, labels)
-        is_true = np.array(references) > 0.5
-        is_predicted = logits > 0
+        is_true = np.array(references) > 0.5  # (images, labels)
+        logits, thresholds = split_thresholds(np.array(predictions), is_true.shape[1])
+        is_predicted = expit(logits) > thresholds
         is_right = is_predicted == is_true
         balanced_accuracies = [_balanced_accuracy(*columns) for columns in zip(is_true.T, is_right.T, strict=True)]
+        present_labels = np.flatnonzero(is_true.any(0))
+        precisions = [average_precision_score(is_true[:, label], logits[:, label]) for label in present_labels]
         scores = {
+            "map": float(np.mean(precisions or 0)),  # as in scikit-learn, it is 0 where no image has a label
             "accuracy": float(is_right.all(1).mean()),
             "balanced_accuracy": float(np.mean(balanced_accuracies)),
             "micro_f1": float(f1_score(is_true.ravel(), is_predicted.ravel(), zero_division=0)),
         }
-        present_labels = np.flatnonzero(is_true.any(0))
         if len(present_labels):
             f1_scores = [f1_score(is_true[:, label], is_predicted[:, label]) for label in present_labels]
-            precisions = [average_precision_score(is_true[:, label], logits[:, label]) for label in present_labels]
             scores["macro_f1"] = float(np.mean(f1_scores))
-            scores["map"] = float(np.mean(precisions))
         wrong_answer_logits = np.where(is_true, -logits, logits)
         scores["log_loss"] = float(np.logaddexp(0, wrong_answer_logits).mean())
-        scores["calibration_error"] = calibration_error(expit(np.abs(logits)).ravel(), is_right.ravel())
+        is_likelier_right = (logits > 0) == is_true
+        scores["calibration_error"] = calibration_error(expit(np.abs(logits)).ravel(), is_likelier_right.ravel())
         return scores
+
+
+def split_thresholds(predictions: np.ndarray, num_labels: int) -> tuple[np.ndarray, np.ndarray]:
+    """The logits of a multi-label model, (images, labels), and each label's threshold for their sigmoids."""
+    if predictions.shape[1] == num_labels:
+        return predictions, np.full(num_labels, DEFAULT_THRESHOLD)
+    return predictions[:, :num_labels], predictions[0, num_labels:]
 
 
 def _balanced_accuracy(is_true: np.ndarray, is_right: np.ndarray) -> float:

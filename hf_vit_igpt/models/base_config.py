@@ -18,6 +18,8 @@ from .migrations import FORMAT_VERSION, migrate
 from .remote_code import LOCAL_PATH, LOCAL_PATHS_FILE, CarriesCode, is_local_path, read_json
 
 MAX_PATCHES = 256 * 256
+REGRESSION = "regression"  # a `problem_type`
+_TARGET_SCALE = ("target_mean", "target_std")
 # Fields of stock configs that change no logit and no weight.
 _HARMLESS_STOCK_FIELDS = ("use_cache", "bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -82,6 +84,11 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
     format_version: int = FORMAT_VERSION
     task: str | None = None  # the task that the model was trained for
     num_ood_directions: int = 0  # of a classifier's out-of-distribution detector; 0 if it has none
+    has_label_thresholds: bool = False  # whether a multi-label model has a threshold of its own for each label
+    has_intervals: bool = False  # whether a regression model has prediction intervals
+    # A regression head works in standardized units, and the model gives `head * target_std + target_mean`.
+    target_mean: list[float] | None = None
+    target_std: list[float] | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
         is_saved = "model_type" in kwargs or "_name_or_path" in kwargs  # a saved config opens whatever it holds
@@ -95,6 +102,14 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
                 setattr(self, field.name, list(value))
         super().__post_init__(**kwargs)
         self.label2id = {name: index for index, name in self.id2label.items()}
+        self._check_target_scale()
+
+    def _check_target_scale(self) -> None:
+        if self.target_mean is None and self.target_std is None:
+            return
+        lengths = {len(self.target_mean or ()), len(self.target_std or ())}
+        if lengths != {self.num_labels} or not all(std > 0 for std in self.target_std or ()):
+            raise InputError(f"target_mean and target_std need {self.num_labels} numbers each, and target_std over 0")
 
     @classmethod
     def _refuse_stock_fields(cls, settings: dict[str, Any]) -> None:
@@ -198,10 +213,15 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         cls._refuse_stock_fields(kwargs)
         # transformers sets overrides after construction, where they would escape the checks.
-        names = [field.name for field in cls.own_fields()] + ["id2label"]
+        names = [field.name for field in cls.own_fields()] + ["id2label", *_TARGET_SCALE]
         overrides = {name: kwargs.pop(name) for name in names if name in kwargs}
-        merged = _migrated_settings(config_dict) | overrides
+        saved = _migrated_settings(config_dict)
         num_labels = kwargs.get("num_labels")
+        if saved.get("target_mean"):
+            num_outputs = num_labels or len(overrides.get("id2label") or saved["target_mean"])
+            if num_outputs != len(saved["target_mean"]) or kwargs.get("problem_type", REGRESSION) != REGRESSION:
+                saved |= dict.fromkeys(_TARGET_SCALE)  # the new head has other outputs
+        merged = saved | overrides
         if num_labels is not None and merged.get("id2label") and len(merged["id2label"]) != num_labels:
             if "id2label" in overrides:
                 raise InputError(f"num_labels={num_labels}, but id2label has {len(merged['id2label'])} names")
@@ -216,6 +236,25 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
     @property
     def class_names(self) -> list[str]:
         return [str(self.id2label[index]) for index in range(self.num_labels)]
+
+    @property
+    def is_regression(self) -> bool:
+        """Whether a classifier's outputs are numbers. As in transformers' loss, a lone output is one by default."""
+        return self.problem_type == REGRESSION or (self.problem_type is None and self.num_labels == 1)
+
+    def to_target_units(self, head_outputs: Tensor) -> Tensor:
+        """A regression head's (batch, targets) in the targets' own units. A classifier's logits pass unchanged."""
+        if self.target_mean is None or self.target_std is None:
+            return head_outputs
+        outputs = head_outputs.float()  # half precision has too few digits for a value such as a year
+        return outputs * outputs.new_tensor(self.target_std) + outputs.new_tensor(self.target_mean)
+
+    def to_head_units(self, values: Tensor) -> Tensor:
+        """The inverse of `to_target_units`."""
+        if self.target_mean is None or self.target_std is None:
+            return values
+        values = values.float()
+        return (values - values.new_tensor(self.target_mean)) / values.new_tensor(self.target_std)
 
     def resize_to_patches(self, image: Tensor) -> Tensor:
         """Bring a processor's (channels, height, width) image to a size that the model reads."""

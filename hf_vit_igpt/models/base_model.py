@@ -15,6 +15,7 @@ from transformers.conversion_mapping import register_checkpoint_conversion_mappi
 
 from .adapters import find_adapter_base
 from .base_config import VisionConfig
+from .calibration import LabelThresholds, PredictionIntervals
 from .errors import InputError, summarize_keys
 from .layers import MultiHeadAttention
 from .logs import suppress_logs
@@ -25,6 +26,8 @@ from .saving import apply_umask_to_weights, move_saved_model
 
 logger = logging.getLogger(__name__)
 
+# The modules that are fitted to a trained model. They hold only buffers, and further training makes them stale.
+FITTED_PARTS = ("ood_detector", "label_thresholds", "intervals")
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 # With another value for one of these fields the weights still load, but they mean something else.
 _SILENT_FIELDS = (
@@ -71,6 +74,12 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
         if self.config.num_ood_directions and self._num_classifier_features:
             directions = torch.zeros(self.config.num_ood_directions, self._num_classifier_features)
             self.ood_detector = OODDetector(directions, threshold=0.0)
+        self.label_thresholds: LabelThresholds | None = None
+        if self.config.has_label_thresholds and self._num_classifier_features:
+            self.label_thresholds = LabelThresholds(self.config.num_labels)
+        self.intervals: PredictionIntervals | None = None
+        if self.config.has_intervals and self._num_classifier_features:
+            self.intervals = PredictionIntervals(self.config.num_labels)
         for module in self.modules():
             if isinstance(module, MultiHeadAttention):
                 module.config = self.config
@@ -125,7 +134,8 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
     def head_modules(self) -> list[nn.Module]:
         if self.base_model is self:
             return []
-        return [child for child in self.children() if child not in (self.base_model, self.ood_detector)]
+        others = (self.base_model_prefix, *FITTED_PARTS)
+        return [child for name, child in self.named_children() if name not in others]
 
     def freeze_backbone(self) -> None:
         """Freeze the backbone, except for the parts of it that may be untrained."""
@@ -148,14 +158,29 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
                 parameter._is_hf_initialized = False  # type: ignore[attr-defined]
             layer.apply(self._init_weights)
         self.untrained_keys |= self._class_weight_names()
-        self.remove_ood_detector()
+        self.remove_fitted_parts()
 
-    # Out-of-distribution detection
+    # What is fitted after training
 
     @property
     def _num_classifier_features(self) -> int | None:
         """The width of what a linear `classifier` reads, or None if the model has no such layer."""
         return getattr(getattr(self, "classifier", None), "in_features", None)
+
+    @property
+    def _buffer_device(self) -> torch.device:
+        is_offloaded = self.device.type == "meta"
+        return torch.device("cpu") if is_offloaded else self.device
+
+    def set_label_thresholds(self, thresholds: LabelThresholds | None) -> None:
+        """Attach the thresholds of a multi-label model. They are saved with the weights."""
+        self.label_thresholds = None if thresholds is None else thresholds.to(self._buffer_device)
+        self.config.has_label_thresholds = thresholds is not None
+
+    def set_intervals(self, intervals: PredictionIntervals | None) -> None:
+        """Attach the prediction intervals of a regression model. They are saved with the weights."""
+        self.intervals = None if intervals is None else intervals.to(self._buffer_device)
+        self.config.has_intervals = intervals is not None
 
     def set_ood_detector(self, directions: Tensor, threshold: float | Tensor) -> None:
         """Attach a fitted detector of the classifier's input features. It is saved with the weights."""
@@ -164,14 +189,18 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
             raise InputError(f"{type(self).__name__} has no linear classifier, whose features the detector reads")
         if directions.shape[1:] != (width,) or len(directions) == 0:
             raise InputError(f"directions must have shape (directions, {width}), not {tuple(directions.shape)}")
-        device = "cpu" if self.device.type == "meta" else self.device  # offloaded weights are on the meta device
-        self.ood_detector = OODDetector(directions, float(threshold)).to(device)
+        self.ood_detector = OODDetector(directions, float(threshold)).to(self._buffer_device)
         self.config.num_ood_directions = len(directions)
 
     def remove_ood_detector(self) -> None:
-        """Call this when the features change, as they do in further training."""
         self.ood_detector = None
         self.config.num_ood_directions = 0
+
+    def remove_fitted_parts(self) -> None:
+        """Call this when the features or the outputs change, as they do in further training."""
+        self.remove_ood_detector()
+        self.set_label_thresholds(None)
+        self.set_intervals(None)
 
     # What the inference engines and the exports need
 
@@ -282,6 +311,9 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
         config = copy.deepcopy(wanted)
         config.update({name: getattr(saved, name) for name in cls._adaptable_fields})
         config.num_ood_directions = saved.num_ood_directions if keeps_detector and not migrated_tensors else 0
+        has_same_outputs = is_same_class and saved.problem_type == wanted.problem_type
+        config.has_label_thresholds = has_same_outputs and saved.has_label_thresholds and wanted.has_label_thresholds
+        config.has_intervals = has_same_outputs and saved.has_intervals and wanted.has_intervals
         if stored["model_type"] in cls.config_class.foreign_types:
             # transformers finds conversion rules by model type, and reverses them whenever a model of that type is
             # saved, even inside another model. The rules therefore get a type that is used only during this call.
@@ -311,7 +343,7 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
         if not is_same_class:
             model.config.task = None
         if model.untrained_keys or not is_same_class:
-            model.remove_ood_detector()
+            model.remove_fitted_parts()
         elif keeps_detector and migrated_tensors:
             directions = migrated_tensors["ood_detector.directions"]
             model.set_ood_detector(directions, migrated_tensors["ood_detector.threshold"])
@@ -333,7 +365,7 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
         replaced_modules = getattr(self.peft_config[name], "modules_to_save", None) or []
         replaced_prefixes = tuple(f"{module}." for module in replaced_modules)
         self.untrained_keys = frozenset(key for key in self.untrained_keys if not key.startswith(replaced_prefixes))
-        self.remove_ood_detector()  # it was fitted to the features without the adapter
+        self.remove_fitted_parts()  # they were fitted to the model without the adapter
 
     def _is_backbone_key(self, key: str) -> bool:
         """Whether a tensor belongs to the part of the backbone that every checkpoint must fill."""
@@ -347,7 +379,7 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
         """Refuse weights that do not match the config, and record which tensors are untrained."""
         mismatched = {key for key, *_ in info["mismatched_keys"]}
         unfilled = set(info["missing_keys"]) | mismatched
-        untrained = {key for key in unfilled if not key.startswith("ood_detector.")}
+        untrained = {key for key in unfilled if key.partition(".")[0] not in FITTED_PARTS}
         field_names = [field.name for field in self.config.own_fields()]
         is_same_class = type(self).__name__ in (saved.architectures or [])
         if is_same_class and not self._differs_from(saved, "num_labels", *field_names):
@@ -367,8 +399,11 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
 
         self.untrained_keys = frozenset(untrained)
         if unfilled and not untrained:  # as when a config is saved without its model
-            logger.warning(f"The weights of {self.name_or_path} have no out-of-distribution detector that fits.")
-            self.remove_ood_detector()
+            logger.warning(
+                f"The weights of {self.name_or_path} have no out-of-distribution detector, thresholds or intervals "
+                f"that fit: {summarize_keys(unfilled)}."
+            )
+            self.remove_fitted_parts()
         if self._differs_from(saved, *self._classifier_fields):
             self.reset_classifier()
         self._warn_of_changed_meaning(saved)

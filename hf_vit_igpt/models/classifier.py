@@ -27,7 +27,7 @@ class PooledClassifier:
         **kwargs: Any,
     ) -> ImageClassifierOutput:
         outputs = self.base_model(pixel_values, pooled_only=True, return_dict=True, **kwargs)
-        logits = self.classifier(self._pooled(outputs))
+        logits = self.config.to_target_units(self.classifier(self._pooled(outputs)))
         loss = None
         if labels is not None:
             loss = classification_loss(self.config, logits, labels, smoothing, class_weights, num_items_in_batch)

@@ -251,7 +251,7 @@ class IGPTForImageClassification(IGPTPreTrainedModel):
         if outputs.pooler_output is None:
             num_given = outputs.last_hidden_state.shape[1]
             raise InputError(f"the classifier reads whole images of {self.config.num_pixels} pixels, not {num_given}")
-        logits = self.classifier(outputs.pooler_output)
+        logits = self.config.to_target_units(self.classifier(outputs.pooler_output))
         loss = None
         if labels is not None:
             loss = classification_loss(self.config, logits, labels, smoothing, class_weights, num_items_in_batch)

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from transformers import PreTrainedConfig
 
+from .base_config import REGRESSION, VisionConfig
 from .errors import InputError
 
 IGNORED = -100
 SINGLE_LABEL = "single_label_classification"
 MULTI_LABEL = "multi_label_classification"
-REGRESSION = "regression"
+_HUBER_DELTA = 0.3  # in standard deviations of a target
 
 
 def mean_of_counted(losses: Tensor, is_counted: Tensor) -> Tensor:
@@ -26,7 +26,7 @@ def _infer_problem_type(num_labels: int, labels: Tensor) -> str:
 
 
 def classification_loss(
-    config: PreTrainedConfig,
+    config: VisionConfig,
     logits: Tensor,
     labels: Tensor,
     smoothing: float = 0.0,
@@ -43,11 +43,21 @@ def classification_loss(
     if problem_type == MULTI_LABEL:
         loss = _multi_label_loss(logits, labels, smoothing, weights)
     elif problem_type == REGRESSION or config.num_labels == 1:
-        loss = F.mse_loss(logits, labels.float().view_as(logits))
+        loss = _regression_loss(config, logits, labels.float().view_as(logits))
     else:
         loss = _single_label_loss(logits, labels, smoothing, weights, num_items_in_batch)
     config.problem_type = problem_type
     return loss
+
+
+def _regression_loss(config: VisionConfig, values: Tensor, targets: Tensor) -> Tensor:
+    """transformers' mean squared error, unless the config gives the targets' scale.
+
+    Then it is Huber's loss of the standardized errors, in which each target counts alike and no outlier dominates.
+    """
+    if config.target_std is None:
+        return F.mse_loss(values, targets)
+    return F.smooth_l1_loss(config.to_head_units(values), config.to_head_units(targets), beta=_HUBER_DELTA)
 
 
 def _multi_label_loss(logits: Tensor, labels: Tensor, smoothing: float, weights: Tensor | None) -> Tensor:

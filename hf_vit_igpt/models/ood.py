@@ -1,15 +1,14 @@
 """The out-of-distribution (OOD) detector that a trained classifier carries."""
 
-from collections.abc import Callable
-from typing import Self
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import initialization
 
+from .calibration import Float32Buffers
 
-class OODDetector(nn.Module):
+
+class OODDetector(Float32Buffers):
     """Flags features that the principal components of the training features reconstruct badly.
 
     `directions`, (directions, features), holds those components as orthonormal rows. Both buffers stay in float32
@@ -25,13 +24,6 @@ class OODDetector(nn.Module):
         """A detector whose tensors were not loaded flags nothing."""
         initialization.zeros_(self.directions)
         initialization.zeros_(self.threshold)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def keep_dtype(buffer: Tensor) -> Tensor:
-            converted = fn(buffer)
-            return converted if converted.dtype == buffer.dtype else buffer.to(converted.device)
-
-        return super()._apply(keep_dtype, recurse)
 
     def similarity(self, features: Tensor) -> Tensor:
         """The cosine between each row of (batch, features) and its projection onto the directions, as (batch,)."""

@@ -53,10 +53,11 @@ def _join_labels(labels: Sequence[str]) -> str:
 
 
 @styled
-def plot_mistakes(images: Sequence[Image.Image], mistakes: Sequence[dict]) -> Image.Image:
+def plot_mistakes(images: Sequence[Image.Image], mistakes: Sequence[dict], num_mistakes: int) -> Image.Image:
+    """`images` are those of the first of all `num_mistakes`."""
     num_rows = max(1, math.ceil(len(images) / _COLUMNS))
     figure = new_figure(1.9 * _COLUMNS, 2.1 * num_rows + 0.3)
-    figure.suptitle("The mistakes with the highest loss" if images else "No mistakes")
+    figure.suptitle(f"The worst mistakes: {len(images)} of {num_mistakes:,}" if images else "No mistakes")
     cells = figure.subplots(num_rows, _COLUMNS, squeeze=False).ravel()
     for axes in cells:
         axes.set_axis_off()

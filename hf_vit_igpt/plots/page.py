@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from jinja2 import Environment
 from PIL import Image
 
+from ..console import format_number
 from ..outputs.files import Content
 
 THUMBNAIL_SIDE = 160
@@ -58,7 +59,7 @@ def format_cell(value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):
-        return f"{value:.3f}"
+        return format_number(value)
     return f"{value:,}" if isinstance(value, int) else str(value)
 
 

@@ -28,8 +28,13 @@ def plot_reliability(counts: np.ndarray, confidences: np.ndarray, accuracies: np
 
 
 @styled
-def plot_thresholds(scores: np.ndarray, truth: np.ndarray, names: Sequence[str], order: Sequence[int]) -> Image.Image:
-    """`scores` and `truth` are (images, classes). The first few classes of `order` are shown."""
+def plot_thresholds(
+    scores: np.ndarray, truth: np.ndarray, names: Sequence[str], order: Sequence[int], chosen: np.ndarray | None = None
+) -> Image.Image:
+    """`scores` and `truth` are (images, classes). The first few classes of `order` are shown.
+
+    `chosen` has the threshold that a multi-label model uses for each.
+    """
     shown = order[:_CLASSES_SHOWN]
     thresholds = np.linspace(0, 1, 101)
     num_rows = max(1, math.ceil(len(shown) / _COLUMNS))
@@ -46,6 +51,8 @@ def plot_thresholds(scores: np.ndarray, truth: np.ndarray, names: Sequence[str],
         precision = true_positives[has_precision] / num_predicted[has_precision]
         axes.plot(thresholds[has_precision], precision, label="precision")
         axes.plot(thresholds, true_positives / truth[:, index].sum(), label="recall")
+        if chosen is not None:
+            axes.axvline(chosen[index], color="gray", ls=":", lw=1, label="in use")
         axes.set(xlim=(0, 1), ylim=(0, 1.05), xticks=(0, 0.5, 1), yticks=(0, 0.5, 1), title=shorten(names[index], 24))
     if shown:
         cells[0].legend(frameon=False)

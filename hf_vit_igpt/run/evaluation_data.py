@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from ..data.groups import AUTOMATIC_GROUPINGS, LOOKALIKES, group_numbers, with_g
 from ..data.image_keys import image_keys
 from ..data.loading import Source, find_data
 from ..data.lookalikes import find_lookalikes
+from ..data.origins import with_origins
 from ..data.partitions import merge_groups
 from ..data.sources.found import LoadedData
 from ..data.split_record import SplitRecord
@@ -43,6 +45,7 @@ _LAYOUT_OPTIONS = (
     "label_pattern",
     "label_separator",
     "uncertain_as",
+    "decimal_mark",
     "image_column",
     "label_column",
     "mask_column",
@@ -76,11 +79,11 @@ def load_split_to_score(
     group_by = options.get("group_by")
     if group_by in AUTOMATIC_GROUPINGS and name not in ("train", "validation"):
         del options["group_by"]  # the training images are not split, so only the scored images are grouped, below
-    found = _read_like_the_run(data, options, _run_recipe(source, loaded), holds_out=name == "train")
+    found = _read_for_model(data, options, _run_recipe(source, loaded), task_data, holds_out=name == "train")
     if found.label_map is not None:
         task_data.check_label_map(found.label_map)
 
-    splits = found.splits
+    splits = with_origins(found)
     if name is None:
         name = _default_split(splits, task_data)
     elif name == "validation" and name not in splits and isinstance(splits.get("train"), Dataset):
@@ -133,6 +136,20 @@ def _run_recipe(source: ModelSource, loaded: LoadedModel) -> Mapping[str, Any]:
     if folder.name.startswith("checkpoint-"):
         folder = folder.parent
     return read_saved_recipe(folder, loaded.trained_task().name)
+
+
+def _read_for_model(
+    data: Source, options: Mapping[str, Any], recipe: Mapping[str, Any], task_data: TaskData, holds_out: bool
+) -> LoadedData:
+    """Where the data leaves a choice, such as among columns of numbers, the model may decide it."""
+    try:
+        return _read_like_the_run(data, options, recipe, holds_out)
+    except InputError:
+        fallback = {name: value for name, value in task_data.fallback_data_options().items() if not options.get(name)}
+        if fallback:
+            with suppress(InputError):
+                return find_data(data, holds_out=holds_out, **{**options, **fallback})
+        raise
 
 
 def _read_like_the_run(

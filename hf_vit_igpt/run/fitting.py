@@ -109,7 +109,7 @@ def _build_evaluator(spec: RunSpec, trainer: VisionTrainer) -> Evaluator:
 def _take_steps(spec: RunSpec, trainer: VisionTrainer) -> None:
     num_parameters = trainer.network.num_parameters(only_trainable=True)
     print_status(f"Training {num_parameters:,} parameters on {trainer.args.device}.")
-    with closing(Console(spec.task.main_metric)) as console:
+    with closing(Console(spec.task.main_metric_for(trainer.network.config))) as console:
         trainer.add_callback(console)
         trainer.train(resume_from_checkpoint=spec.folder.checkpoint)
 

@@ -58,7 +58,9 @@ def cross_validate(spec: RunSpec, splits: Splits) -> CrossValidation:
             fitted = fit_model(fold_spec, task_training, initial, fold_splits, recipe)
         fold_results.append(task_training.finalize(fitted.model, initial, fold_splits.datasets, recipe, []))
         fold_scores.append(evaluate_splits(fitted, fold_splits, with_report=False)["validation"].scores)
-    return CrossValidation(scores=_pool_scores(spec, fold_scores, groups), fold_results=fold_results)
+    pooled = _pool_scores(spec, fold_scores, groups)
+    pooled["folds"] = [scores[spec.task.main_metric_for(fitted.model.config)] for scores in fold_scores]
+    return CrossValidation(scores=pooled, fold_results=fold_results)
 
 
 def _spec_for_fold(spec: RunSpec, folder: RunFolder, num_runs_left: int) -> RunSpec:
@@ -83,5 +85,4 @@ def _pool_scores(spec: RunSpec, fold_scores: Sequence[Mapping[str, Any]], groups
         if all(isinstance(value, float) for value in values):
             pooled[name] = float(np.average(np.array(values), weights=sizes))
     pooled |= spec.task.inference.confidence_intervals(pooled, groups)
-    pooled["folds"] = [scores[spec.task.main_metric] for scores in fold_scores]
     return pooled

@@ -76,7 +76,7 @@ def _default_arguments(
 ) -> dict[str, Any]:
     given = spec.request.training_arguments
     defaults = {**_COMMON_DEFAULTS, **task_defaults.training_arguments}
-    defaults["metric_for_best_model"] = spec.task.main_metric
+    defaults["metric_for_best_model"] = spec.task.main_metric_for(initial.model.config)
     defaults["seed"] = spec.seed
 
     if given.get("lora_rank"):

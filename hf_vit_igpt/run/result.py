@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import Image
 
-from ..console import format_score
+from ..console import format_number, format_score
 from ..data.splits import SPLITS
 from ..models.base_model import VisionPreTrainedModel
 from ..models.base_processor import VisionImageProcessor
@@ -61,13 +61,14 @@ class Run(Plotted):
     def _describe_scores(self, split: str) -> list[str]:
         task = get_task(self.scores["task"])
         scores = self.scores[split]
-        line = f"{split.capitalize().replace('_', '-')} {format_score(task.main_metric, scores[task.main_metric])}"
-        interval = scores.get(f"{task.main_metric}_interval")
+        metric = task.main_metric_for(self.model.config)
+        line = f"{split.capitalize().replace('_', '-')} {format_score(metric, scores[metric])}"
+        interval = scores.get(f"{metric}_interval")
         if interval is not None:
-            line += f" (95%: {interval[0]:.3f} to {interval[1]:.3f})"
+            line += f" (95%: {format_number(interval[0])} to {format_number(interval[1])})"
         lines = [
             f"{line}, on {scores['num_images']:,} images.",
-            describe_leaks(split, scores, task.main_metric),
+            describe_leaks(split, scores, metric),
             task.inference.score_warning(split, scores),
         ]
         return [line for line in lines if line is not None]

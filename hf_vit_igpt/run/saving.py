@@ -82,7 +82,8 @@ def save_run(spec: RunSpec, splits: Splits, recipe: Recipe, fitted: FittedModel,
     files: dict[str, Content] = {RECIPE_NAME: format_recipe(options), RESULTS_NAME: results}
     files |= {f"{name}.png": plot for name, plot in plots.items()}
     files |= {f"report/{name}": content for name, content in report.files.items()}
-    files[f"report/{PAGE_NAME}"] = render_report_page(spec.task, run_name, findings.scores, plots, report.sections)
+    page = render_report_page(spec.task, model.config, run_name, findings.scores, plots, report.sections)
+    files[f"report/{PAGE_NAME}"] = page
     files[CARD_NAME] = _format_card(spec, fitted, run_name, findings.scores, file_names=list(files))
     with explain_write_errors(folder.path, ". What it held is unchanged"):
         model.save_pretrained(folder.staging)  # again, as the task's `finalize` may have changed it
@@ -106,7 +107,8 @@ def _draw_plots(spec: RunSpec, splits: Splits, fitted: FittedModel) -> dict[str,
     plots = {}
     log_history = fitted.trainer.state.log_history
     if log_history:
-        plots["curves"] = plot_learning_curves({task.name: History(log_history, task.main_metric)})
+        main_metric = task.main_metric_for(fitted.model.config)
+        plots["curves"] = plot_learning_curves({task.name: History(log_history, main_metric)})
 
     request = None
     if task.num_card_samples:
@@ -142,6 +144,7 @@ def _format_card(
         command=public_command(spec.task.name, spec.model_name, spec.data, flags),
         plots=file_names,
     )
-    remarks = [describe_leaks(split, split_scores, spec.task.main_metric) for split, split_scores in scores.items()]
+    main_metric = spec.task.main_metric_for(fitted.model.config)
+    remarks = [describe_leaks(split, split_scores, main_metric) for split, split_scores in scores.items()]
     facts.remark = " ".join(filter(None, [*remarks, facts.remark]))
     return card_text(fitted.model, fitted.trainer.processing_class, facts)

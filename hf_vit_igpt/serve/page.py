@@ -140,7 +140,9 @@ class Page:
         downloads = [self._offer(f"{stem}.json", self._encode_record({"path": image.name, **options, **record}))]
         for key, made in files.items():
             downloads.append(self._offer(f"{stem}.{key}.png", _encode_png(made)))
-        return Card(title=image.name, view=view, numbers={} if view.bars else numbers, downloads=downloads)
+        return Card(
+            title=image.name, view=view, numbers={} if view.bars or view.values else numbers, downloads=downloads
+        )
 
     # Sampling
 

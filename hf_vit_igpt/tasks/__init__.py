@@ -10,12 +10,24 @@ from .gan import GAN
 from .masked_patch import MASKED_PATCH
 from .masked_pixel import MASKED_PIXEL
 from .next_pixel import NEXT_PIXEL
+from .regression import REGRESSION
 from .reid import REID
 from .restoration import RESTORATION
 from .segmentation import SEGMENTATION
 
 # If two tasks serve one model class, a model that records no task has the first of them.
-TASKS = (CLASSIFICATION, SEGMENTATION, DETECTION, NEXT_PIXEL, MASKED_PIXEL, MASKED_PATCH, REID, RESTORATION, GAN)
+TASKS = (
+    CLASSIFICATION,
+    REGRESSION,
+    SEGMENTATION,
+    DETECTION,
+    NEXT_PIXEL,
+    MASKED_PIXEL,
+    MASKED_PATCH,
+    REID,
+    RESTORATION,
+    GAN,
+)
 
 
 def get_task(name: str) -> Task:
@@ -30,7 +42,7 @@ def task_of(model: VisionPreTrainedModel) -> Task | None:
     recorded_name = model.config.task
     if recorded_name is not None and all(task.name != recorded_name for task in TASKS):
         raise InputError(f"this model is for the {recorded_name} task, which is unknown here: upgrade hf-vit-igpt")
-    candidates = [task for task in TASKS if isinstance(model, task.model_classes)]
+    candidates = [task for task in TASKS if task.fits(model)]
     for task in candidates:
         if task.name == recorded_name:
             return task

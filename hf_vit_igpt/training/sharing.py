@@ -88,7 +88,7 @@ class SharingMixin(Trainer):
         if output.is_users("curves.png"):
             logger.warning(f"{folder / 'curves.png'} is your own, so the learning curves do not replace it.")
         else:
-            history = History(self.state.log_history, self.task.main_metric)
+            history = History(self.state.log_history, self.task.main_metric_for(self.network.config))
             output.add({"curves.png": plot_learning_curves({self.task.name: history})})
 
         dataset_name = self.args.dataset_name or stock_arguments.get("dataset_tags") or dataset

@@ -179,7 +179,7 @@ class VisionTrainer(SharingMixin, EvaluationMixin, SearchMixin, CachedTokensMixi
         if self.model_init is not None:
             self._start_from_new_model(trial)
         self.scores_since_training = {}
-        self.network.remove_ood_detector()  # the features are about to change
+        self.network.remove_fitted_parts()  # the features are about to change
         self._split_record = None
         with ExitStack() as stack:
             stack.enter_context(lock_folder(Path(self.args.output_dir)))

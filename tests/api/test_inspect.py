@@ -115,7 +115,8 @@ def test_data_that_no_classifier_can_learn_gets_no_such_command(files, fitting):
     asked = inspect_data(write(files), task="classification")
     assert fitting in asked.error
     assert asked.command == inspect_data("data").command
-    assert asked.command.startswith("hf-vit-igpt train next-pixel ")
+    task = {"anomaly": "next-pixel"}.get(fitting, fitting)
+    assert asked.command.startswith(f"hf-vit-igpt train {task} ")
 
 
 def test_data_with_no_train_split_gets_a_command_that_runs(cli):

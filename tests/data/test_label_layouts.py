@@ -96,11 +96,11 @@ def test_an_uncertain_mark_counts_as_the_user_says(policy, expected):
 
 
 @pytest.mark.parametrize("options", [{}, {"label_column": "grams"}])
-def test_a_measurement_is_no_class_and_no_command_is_for_a_task_that_does_not_exist(options):
+def test_a_measurement_is_no_class_and_its_refusal_leads_to_regression(options):
     write(FLAT | {"a.csv": lines("t{0},1{0}.5", header="id,grams")})
     with pytest.raises(InputError, match="regression") as caught:
         read(target="labels", **options)
-    assert [command[-1] for command in commands_in(caught.value)] in (["next-pixel"], ["regression"])
+    assert [command[2:4] for command in commands_in(caught.value)] == [["--task", "regression"]]
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,10 @@ class TaskData:
         """The config fields that the data decides, such as its classes. `start` is a pretrained model's config."""
         return {}
 
+    def fallback_data_options(self) -> dict[str, Any]:
+        """Arguments of `load_images` that the model implies. `evaluate` tries them on data that it cannot read."""
+        return {}
+
     def check_label_map(self, label_map: LabelMap) -> None:
         """Refuse data whose own names for its masks' values contradict the model."""
 

@@ -30,6 +30,7 @@ def report_images(
     table_name: str = "mistakes.csv",
     draw: Callable[[int], Image.Image] | None = None,
     shown_rows: Sequence[int] | None = None,
+    caption: Callable[[int], str] | None = None,
 ) -> Report:
     """A CSV file with every one of `rows`, and a section with thumbnails of the first few and a table.
 
@@ -42,6 +43,7 @@ def report_images(
         table_name: Of the CSV file.
         draw: Gives a row's thumbnail, in its final size. By default it is the image itself.
         shown_rows: Those of `rows` that get a thumbnail, if not simply the first.
+        caption: Gives the text under a row's thumbnail and its file. By default it is all of the row's details.
     """
     origins = image_origins(dataset, rows)
     records = [{"split": each.split, "file": each.file, **own} for each, own in zip(origins, details, strict=True)]
@@ -55,6 +57,8 @@ def report_images(
     for row in (rows if shown_rows is None else shown_rows)[:MAX_TILES]:
         position = position_of_row[row]
         lines = [f"{name}: {format_cell(value)}" for name, value in details[position].items()]
+        if caption is not None:
+            lines = [caption(row)]
         image = thumbnail(read_row_image(dataset, row)) if draw is None else draw(row)
         tiles.append(Tile(image, "\n".join([str(origins[position]), *lines])))
 
@@ -63,7 +67,7 @@ def report_images(
     extent = f"{table_name} lists all {len(records):,}."
     if len(listed) < len(records):
         extent += f" The table here has the first {len(listed):,}."
-    if len(tiles) < len(records):
+    if 0 < len(tiles) < len(records):
         extent += f" The thumbnails show {len(tiles):,} of them."
     section = Section(title, [f"{summary} {extent}"], table=table, strips=[("", tiles)], num_text_columns=2)
     return Report({**files}, [section])

@@ -5,6 +5,7 @@ from typing import Any
 
 from PIL import Image
 
+from ...models.base_config import VisionConfig
 from ...plots.page import Section, format_cell, render_html
 from .leaks import describe_leaks, flatten_scores
 from .task import Task
@@ -14,6 +15,7 @@ _NOT_IN_TABLE = ("remark", "folds")
 
 def render_report_page(
     task: Task,
+    config: VisionConfig,
     title: str,
     scores: Mapping[str, Mapping[str, Any]],
     plots: Mapping[str, Image.Image],
@@ -22,7 +24,7 @@ def render_report_page(
     """`scores` are by split."""
     notes = []
     for split, split_scores in scores.items():
-        notes.append(describe_leaks(split, split_scores, task.main_metric))
+        notes.append(describe_leaks(split, split_scores, task.main_metric_for(config)))
         notes.append(task.inference.score_warning(split, split_scores))
         notes.append(split_scores.get("remark"))
     distinct_notes = [note for note in dict.fromkeys(notes) if note]

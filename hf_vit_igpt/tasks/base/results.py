@@ -24,6 +24,7 @@ class View(NamedTuple):
     bars: Sequence[tuple[str, float]] = ()
     warning: str | None = None
     legend: Sequence[tuple[str, str]] = ()  # names, with their CSS colours
+    values: Sequence[tuple[str, str]] = ()  # names, with their predicted numbers as text
 
 
 class Plotted:

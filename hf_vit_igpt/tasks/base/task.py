@@ -1,10 +1,11 @@
 """`Task`: everything that the rest of the package knows of a task."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ...hub.model_card import CardFacts, Usage
+from ...models.base_config import VisionConfig
 from ...models.errors import InputError
 from .data import TaskData
 from .inference import Model, TaskInference
@@ -20,9 +21,13 @@ LOWER = False
 class Task:
     name: str
     model_classes: tuple[type[Model], ...]
+    # Whether a model of one of those classes is for this task, where its config decides between two tasks.
+    serves: Callable[[VisionConfig], bool] | None = None
     default_model: str
     # The main metric comes first. A name that ends in / stands for one score per class.
     metrics: Mapping[str, bool]
+    # Gives the main metric for a model that has another than the first, and None for any other model.
+    other_main_metric: Callable[[VisionConfig], str | None] | None = None
     data: type[TaskData]
     training: type[TaskTraining]
     inference: type[TaskInference]
@@ -54,6 +59,13 @@ class Task:
     @property
     def main_metric(self) -> str:
         return next(iter(self.metrics))
+
+    def main_metric_for(self, config: VisionConfig) -> str:
+        other = self.other_main_metric(config) if self.other_main_metric else None
+        return other or self.main_metric
+
+    def fits(self, model: Model) -> bool:
+        return isinstance(model, self.model_classes) and (self.serves is None or self.serves(model.config))
 
     def check_options(self, given: Iterable[str], accepted: Collection[str]) -> None:
         refused = sorted(set(given) - set(accepted))

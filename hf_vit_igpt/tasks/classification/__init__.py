@@ -5,13 +5,14 @@ from transformers import AutoModelForImageClassification
 from ...hub.model_card import pipeline_usage
 from ...models.cvt import StagedCvTForImageClassification
 from ...models.igpt_heads import IGPTForImageClassification
+from ...models.losses import MULTI_LABEL
 from ...models.tnt import TNTForImageClassification
 from ...models.vit_classification import PatchViTForImageClassification
 from ..base.options import CROPS_AND_COLORS, FINE_TUNING, FLIPS, Option
 from ..base.task import HIGHER, LOWER, Task
 from .data import ClassificationData
 from .inference import Classification, ClassificationInference
-from .label_errors import LABEL_ISSUES_NAME
+from .label_errors import LABEL_ISSUE_FILES
 from .recipe import TRAIN_OPTIONS
 from .report import REPORT_FILES
 from .training import ClassificationTraining
@@ -26,6 +27,7 @@ CLASSIFICATION = Task(
         StagedCvTForImageClassification,
         TNTForImageClassification,
     ),
+    serves=lambda config: not config.is_regression,
     default_model="facebook/dinov2-small",
     metrics={
         "accuracy": HIGHER,
@@ -37,6 +39,7 @@ CLASSIFICATION = Task(
         "log_loss": LOWER,
         "calibration_error": LOWER,
     },
+    other_main_metric=lambda config: "map" if config.problem_type == MULTI_LABEL else None,
     data=ClassificationData,
     training=ClassificationTraining,
     inference=ClassificationInference,
@@ -60,6 +63,6 @@ CLASSIFICATION = Task(
     takes_teacher=True,
     stock_teacher_class=AutoModelForImageClassification,
     report_files=REPORT_FILES,
-    data_report_files=(LABEL_ISSUES_NAME,),
+    data_report_files=LABEL_ISSUE_FILES,
     usage=pipeline_usage("image-classification", "print(pipe(image))"),
 )

@@ -5,16 +5,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 
 from ...data.decoding import Decoded
-from ...data.groups import group_numbers
 from ...data.labels import format_list
 from ...data.rows import ImageRows
 from ...metrics.base import LocalMetric
 from ...metrics.calibration import wilson_interval
 from ...metrics.classification import Accuracy, MultiLabelScores
+from ...models.calibration import DEFAULT_THRESHOLD
 from ...models.errors import InputError
 from ...models.losses import MULTI_LABEL
 from ...models.vit_classification import PatchViTForImageClassification
@@ -33,7 +34,7 @@ _MAX_INTERVAL_WIDTH = 0.2  # a wider interval of the accuracy gets a warning
 
 @dataclass(eq=False)
 class Classification(Result):
-    """The likeliest class, and the `top_k` likeliest. A multi-label model also has `labels`: those over one half.
+    """The likeliest class, and the `top_k` likeliest. A multi-label model also has `labels`, by their thresholds.
 
     `unfamiliar` flags an out-of-distribution image: one unlike the training data. It is None for a model that has no
     out-of-distribution detector.
@@ -68,6 +69,17 @@ class ClassificationInference(TaskInference):
     def metric(self) -> LocalMetric:
         return MultiLabelScores() if self.is_multi_label else Accuracy()
 
+    def postprocess(self, model: Model, outputs: Tensor) -> Tensor:
+        """A multi-label model's thresholds follow each image's logits, for the metric and the report."""
+        if model.label_thresholds is None:
+            return outputs
+        thresholds = model.label_thresholds.thresholds.to(outputs.device).expand_as(outputs)
+        return torch.cat([outputs.float(), thresholds], dim=1)
+
+    def assess(self, model: Model, batch: Batch) -> tuple[Tensor, Tensor]:
+        outputs, labels = super().assess(model, batch)
+        return self.postprocess(model, outputs), labels
+
     def summarise(self, logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         return logits.float(), batch["labels"]
 
@@ -77,6 +89,8 @@ class ClassificationInference(TaskInference):
 
     @staticmethod
     def score_warning(split: str, scores: Mapping[str, Any]) -> str | None:
+        if "map" in scores:  # a multi-label model's accuracy, of all labels at once, is not its main score
+            return None
         low, high = scores["accuracy_interval"]
         if high - low <= _MAX_INTERVAL_WIDTH:
             return None
@@ -85,10 +99,7 @@ class ClassificationInference(TaskInference):
         return f"The {name} set is too small to mean much: its accuracy may be from {low:.2f} to {high:.2f}. {advice}"
 
     def report(self, rows: ImageRows, predictions: Tensor, references: Tensor) -> Report:
-        groups = group_numbers(rows.source)
-        return classification_report(
-            lambda row: rows[row].image, self.config.class_names, predictions, references, groups
-        )
+        return classification_report(rows.source, self.config.class_names, predictions, references)
 
     def choices(self) -> dict[str, list[str]]:
         return {"label": self.config.class_names}
@@ -120,18 +131,21 @@ class ClassificationInference(TaskInference):
         features, logits = features_and_logits(model, self.inputs(model, images))
         probabilities = logits.sigmoid() if self.is_multi_label else logits.softmax(-1)  # (images, classes)
         unfamiliar = [None] * len(images) if model.ood_detector is None else model.ood_detector(features).tolist()
+        thresholds = DEFAULT_THRESHOLD if model.label_thresholds is None else model.label_thresholds.thresholds.cpu()
         return [
-            self._result(scores, options["top_k"], is_unfamiliar)
+            self._result(scores, thresholds, options["top_k"], is_unfamiliar)
             for scores, is_unfamiliar in zip(probabilities.cpu(), unfamiliar, strict=True)
         ]
 
-    def _result(self, scores: Tensor, top_k: int, is_unfamiliar: bool | None) -> Classification:
+    def _result(
+        self, scores: Tensor, thresholds: Tensor | float, top_k: int, is_unfamiliar: bool | None
+    ) -> Classification:
         names = self.config.class_names
         ranking = scores.argsort(descending=True, stable=True)[:top_k].tolist()
         likeliest = [{"label": names[index], "score": float(scores[index])} for index in ranking]
         labels = None
         if self.is_multi_label:
-            labels = {name: score for name, score in zip(names, scores.tolist(), strict=True) if score > 0.5}
+            labels = {names[index]: float(scores[index]) for index in (scores > thresholds).nonzero()[:, 0].tolist()}
         return Classification(
             label=names[ranking[0]], score=float(scores.max()), top_k=likeliest, labels=labels, unfamiliar=is_unfamiliar
         )

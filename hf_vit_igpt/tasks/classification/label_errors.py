@@ -2,22 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 from datasets import Dataset
 from torch import Tensor
 
-from ...data.rows import download_if_remote, image_names, without_decoding
-from ...models.images import read_image, to_pil
-from ...plots.page import Report, Section, Tile, thumbnail
+from ...data.origins import image_origins
+from ...plots.page import Report
+from ..base.image_lists import report_images
 from .linear_probe import OutOfFoldPredictions
 
-LABEL_ISSUES_NAME = "label_issues.json"
+_RECORDS_NAME = "label_issues.json"
+_TABLE_NAME = "label_issues.csv"
+LABEL_ISSUE_FILES = (_RECORDS_NAME, _TABLE_NAME)
 _LISTED_FRACTION = 0.2
 _MAX_LISTED = 1000
-_MAX_THUMBNAILS = 18
 _MAX_USEFUL_ERROR_RATE = 0.35  # a probe that is wrong more often cannot tell wrong labels from hard images
 
 
@@ -66,31 +66,36 @@ def report_label_errors(predictions: OutOfFoldPredictions, images: Dataset, clas
     num_listed = max(round(_LISTED_FRACTION * len(ranked)), num_likely)
     listed = ranked[: min(num_listed, _MAX_LISTED)]
     image_rows = [int(predictions.rows[issue.row]) for issue in listed]
-    undecoded_images = without_decoding(images)
+    origins = image_origins(images, image_rows)
 
     records: list[dict[str, Any]] = []
-    table: list[list[str]] = [["File", "Labelled", "Suggested", "Margin", "Likely"]]
-    tiles: list[Tile] = []
-    for issue, row, path in zip(listed, image_rows, image_names(images, image_rows), strict=True):
-        given = class_names[issue.given]
-        suggested = class_names[issue.suggested]
-        short_path = "/".join(PurePath(path).parts[-2:])
-        records.append(
-            {"path": path, "label": given, "suggested": suggested, "margin": issue.margin, "likely": issue.is_likely}
-        )
-        table.append([short_path, given, suggested, f"{issue.margin:.2f}", "yes" if issue.is_likely else ""])
-        if issue.is_likely and len(tiles) < _MAX_THUMBNAILS:
-            pixels = read_image(download_if_remote(undecoded_images[row]["image"]))
-            tiles.append(Tile(thumbnail(to_pil(pixels)), f"{short_path}\nlabelled: {given}\nsuggested: {suggested}"))
+    details: list[dict[str, Any]] = []
+    for issue, origin in zip(listed, origins, strict=True):
+        finding = {
+            "label": class_names[issue.given],
+            "suggested": class_names[issue.suggested],
+            "margin": issue.margin,
+            "likely": issue.is_likely,
+        }
+        details.append(finding)
+        records.append({"split": origin.split, "file": origin.file, "path": origin.path or origin.file, **finding})
+    details_of_row = dict(zip(image_rows, details, strict=True))
 
     summary = (
-        f"{num_likely:,} of {len(ranked):,} labels look wrong to a linear classifier that saw neither the image nor "
-        "its group. Hard images look the same to it, so check each before you change it."
+        f"{num_likely:,} of {len(ranked):,} labels look wrong to a classifier that saw neither the image nor its "
+        "group. Hard images look the same to it, so check each before you change it."
     )
     if predictions.error_rate > _MAX_USEFUL_ERROR_RATE:
         summary += f" It gets {predictions.error_rate:.0%} of them wrong, so on this data the list says little."
-    sections = [
-        Section("Likely label errors", [summary], strips=[("", tiles)]),
-        Section("The most suspect labels", table=table),
-    ]
-    return Report({LABEL_ISSUES_NAME: records}, sections)
+    summary += f" Here are the {len(listed):,} most suspect labels, with a thumbnail only for likely errors."
+    listing = report_images(
+        "Labels to check",
+        summary,
+        images,
+        image_rows,
+        details,
+        table_name=_TABLE_NAME,
+        shown_rows=[row for row in image_rows if details_of_row[row]["likely"]],
+        caption=lambda row: "labelled: {label}\nsuggested: {suggested}".format_map(details_of_row[row]),
+    )
+    return Report({_RECORDS_NAME: records, **listing.files}, listing.sections)
