@@ -23,8 +23,6 @@ class RegressionScores(VectorMetric):
 
     def score(self, predictions: np.ndarray, references: np.ndarray) -> dict[str, float]:
         truth = references.astype(float)  # (images, targets)
-        if predictions.shape == truth.shape:
-            predictions = np.stack([predictions, predictions * np.nan, predictions * np.nan], -1)
         values, low, high = np.moveaxis(predictions.astype(float).reshape(*truth.shape, 3), -1, 0)
         by_target = {name: np.full(len(self.names), np.nan) for name in ("mae", "rmse", "r2")}
         if np.isfinite(values).all():  # a run that diverged is reported by the trainer

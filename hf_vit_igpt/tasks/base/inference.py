@@ -90,6 +90,10 @@ class TaskInference:
     def metric(self) -> LocalMetric:
         raise NotImplementedError
 
+    def postprocess(self, model: Model, outputs: Any) -> Any:
+        """Add what the model holds beside its main outputs, such as thresholds. `summarise` gets the result."""
+        return outputs
+
     def summarise(self, logits: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         """The metric's predictions and references, one small row per image. Several main outputs come as a tuple."""
         raise NotImplementedError
@@ -98,7 +102,7 @@ class TaskInference:
         """Run the model on a batch, and summarise its outputs."""
         inputs = {name: value for name, value in batch.items() if name not in (REFERENCES, "labels")}
         main_outputs = itemgetter(*model.main_outputs)(model(**inputs))
-        return self.summarise(main_outputs, batch)
+        return self.summarise(self.postprocess(model, main_outputs), batch)
 
     @staticmethod
     def confidence_intervals(scores: Mapping[str, Any], groups: np.ndarray) -> dict[str, list[float]]:

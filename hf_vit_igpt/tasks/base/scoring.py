@@ -35,7 +35,10 @@ class Scorer:
     @torch.no_grad()
     def add(self, model: Model, batch: Batch, logits: Any = None) -> Summary:
         """If a pass for the loss has given the `logits` already, the model does not run again."""
-        summary = self.inference.assess(model, batch) if logits is None else self.inference.summarise(logits, batch)
+        if logits is None:
+            summary = self.inference.assess(model, batch)
+        else:
+            summary = self.inference.summarise(self.inference.postprocess(model, logits), batch)
         predictions, references = summary if self.gather is None else self.gather(summary)
         self.metric.add_batch(predictions=predictions.tolist(), references=references.tolist())
         return summary

@@ -76,10 +76,6 @@ class ClassificationInference(TaskInference):
         thresholds = model.label_thresholds.thresholds.to(outputs.device).expand_as(outputs)
         return torch.cat([outputs.float(), thresholds], dim=1)
 
-    def assess(self, model: Model, batch: Batch) -> tuple[Tensor, Tensor]:
-        outputs, labels = super().assess(model, batch)
-        return self.postprocess(model, outputs), labels
-
     def summarise(self, logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         return logits.float(), batch["labels"]
 

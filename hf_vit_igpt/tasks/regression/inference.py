@@ -77,10 +77,6 @@ class RegressionInference(TaskInference):
             ends = model.intervals(values).to(values.device)
         return torch.cat([values[..., None], ends], dim=-1)
 
-    def assess(self, model: Model, batch: Batch) -> tuple[Tensor, Tensor]:
-        outputs, labels = super().assess(model, batch)
-        return self.postprocess(model, outputs).flatten(1), labels
-
     def summarise(self, logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         return logits.flatten(1), batch["labels"]
 
