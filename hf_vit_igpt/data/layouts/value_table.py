@@ -10,6 +10,7 @@ from ..folders.label_columns import read_columns
 from ..folders.names import column_key
 from ..folders.paired_files import find_masks
 from ..folders.tables import Table, find_tables
+from ..folders.unexplained import check_undamaged
 from ..numbers import AmbiguousNumberError
 from ..options import VALUES, ReadOptions
 from ..values import (
@@ -74,6 +75,8 @@ def read(folder: Folder, target: str) -> LayoutMatch | None:
     options = folder.options
     tables = [] if options.has_label_pattern else select_value_tables(folder)
     if not tables:
+        if options.target == VALUES and not options.has_label_pattern:
+            check_undamaged(folder, LayoutMatch(why=""))  # the numbers may be in a table that cannot be read
         return None
     joined = join_tables(folder, tables)
     headings = dict.fromkeys(heading for row in joined.rows.values() for heading in row)
