@@ -150,7 +150,8 @@ def test_a_hidden_pixel_leaks_through_no_neighbour():
     assert not torch.allclose(model((pixels + ~hidden) % 5, bool_masked_pos=hidden).logits, logits)
 
 
-def test_the_joint_optimiser_steps_as_pytorchs_two_do():
+def test_the_joint_optimiser_steps_as_pytorchs_two_do(monkeypatch):
+    monkeypatch.setattr("hf_vit_igpt.training.optimizer.has_fast_bf16", lambda on_cpu: True)  # PyTorch's is in bf16
     layers = [torch.nn.Linear(4, 3)]
     layers.append(copy.deepcopy(layers[0]))
     joint = MuonAndAdamW(torch.optim.AdamW(layers[0].parameters(), 0.1, weight_decay=0.2), {layers[0].weight})
