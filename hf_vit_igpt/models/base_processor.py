@@ -234,6 +234,13 @@ class VisionImageProcessor(CarriesCode, BaseImageProcessor):
         """Height and width after `resize_and_crop`, or None where they depend on the image."""
         return self.size["height"], self.size["width"]
 
+    def describe_size(self) -> str:
+        """What the model sees, for a run's console and its card."""
+        if self.output_size is None:
+            return "images of any shape"
+        height, width = self.output_size
+        return f"images {height} pixels high and {width} wide"
+
     @property
     def min_side(self) -> int | None:
         """The short side to which an image may be reduced before resizing. None if images keep their scale."""

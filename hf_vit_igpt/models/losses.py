@@ -86,12 +86,17 @@ def _single_label_loss(
 
 def dice_loss(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
     """One minus the soft Dice overlap of each class that an image holds, so that small classes count in full."""
-    labels = labels.flatten(1)[:, None]  # (batch, 1, positions)
-    is_counted = labels != ignored
-    probabilities = logits.float().flatten(2).softmax(1) * is_counted  # (batch, classes, positions)
-    truth = labels == torch.arange(logits.shape[1], device=labels.device)[:, None]
-    areas = (truth & is_counted).sum(2)  # (batch, classes)
-    overlaps = 2 * (probabilities * truth).sum(2) / (probabilities.sum(2) + areas).clamp(min=1)
+    labels = labels.flatten(1)  # (batch, positions)
+    is_counted = (labels != ignored).float()
+    labels = labels * (labels != ignored)
+    probabilities = logits.float().flatten(2).softmax(1)  # (batch, classes, positions)
+    # Each position adds to its own class. One-hot labels would take several more passes over the logits.
+    true_probabilities = probabilities.gather(1, labels[:, None])[:, 0]
+    zeros = probabilities.new_zeros(probabilities.shape[:2])  # (batch, classes)
+    areas = zeros.scatter_add(1, labels, is_counted)
+    intersections = zeros.scatter_add(1, labels, true_probabilities * is_counted)
+    predicted_areas = (probabilities * is_counted[:, None]).sum(2)
+    overlaps = 2 * intersections / (predicted_areas + areas).clamp(min=1)
     num_classes = areas.count_nonzero(1)
     image_losses = ((1 - overlaps) * (areas > 0)).sum(1) / num_classes.clamp(min=1)
     return mean_of_counted(image_losses, num_classes > 0)

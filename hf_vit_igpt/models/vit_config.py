@@ -1,7 +1,7 @@
 """The ViT's config and presets."""
 
 import re
-from math import gcd
+from math import ceil, gcd
 from typing import Any
 
 from transformers.activations import ACT2FN
@@ -12,7 +12,8 @@ from .vit_checkpoints import import_rules
 from .vit_sources import SOURCES, translate_config
 
 POOLINGS = ("cls", "mean", "cls_mean", "attention", "map", "distilled")
-SEGMENTATION_HEADS = ("linear", "conv")
+SEGMENTATION_HEADS = ("linear", "conv", "unet")
+_NUM_DENSE_LAYERS = 4
 
 
 def _size(width: int, depth: int, heads: int, **others: Any) -> dict[str, Any]:
@@ -95,6 +96,7 @@ class PatchViTConfig(ViTLayersConfig):
     norm_after_pooling: bool = False
     norm_class_token_only: bool = False
     segmentation_head: str = "conv"
+    tile_overlap: float = 0.125  # the `unet` head reads a larger image in tiles of `image_size`
     dice_loss_weight: float = 1.0
     semantic_loss_ignore_index: int = 255
     mask_values: list[str] | None = None  # what stands for each class in the data's masks, if not its id
@@ -111,7 +113,7 @@ class PatchViTConfig(ViTLayersConfig):
     decoder_intermediate_size: int | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
-        self._require_fraction("patch_dropout")
+        self._require_fraction("patch_dropout", "tile_overlap")
         self._require_choice("pooling", POOLINGS)
         lacks_class_token = self.num_pooled_tokens > 0 and not self.class_token
         if lacks_class_token or self.num_pooled_tokens > self.num_prefix_tokens:
@@ -129,6 +131,19 @@ class PatchViTConfig(ViTLayersConfig):
         if self.dice_loss_weight < 0:
             raise InputError(f"dice_loss_weight={self.dice_loss_weight} must not be negative")
         super().__post_init__(**kwargs)
+
+    @property
+    def dense_layers(self) -> tuple[int, ...]:
+        """The evenly spaced layers whose tokens a dense head, such as `unet`, reads."""
+        depth = self.num_hidden_layers
+        layers = {ceil(depth * number / _NUM_DENSE_LAYERS) for number in range(1, _NUM_DENSE_LAYERS + 1)}
+        return tuple(sorted(layers))
+
+    @property
+    def tile_size(self) -> tuple[int, int]:
+        """The height and width of the whole patches in `image_size`."""
+        rows, columns = self.patch_grid(*height_and_width(self.image_size))
+        return rows * self.patch_size, columns * self.patch_size
 
     @property
     def stage_names(self) -> list[str]:

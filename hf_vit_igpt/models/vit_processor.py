@@ -16,11 +16,11 @@ from .base_config import VisionConfig
 from .base_processor import Settings, Size, VisionImageProcessor, resize, resize_mask, size_dict
 from .errors import InputError
 from .images import as_list, read_mask, to_pil
+from .mask_resizing import resize_and_argmax
 
 _IMAGES_FOR_STATISTICS = 512
 _MAX_ASPECT_RATIO = 64  # a thinner strip is cut before it is enlarged, as the crop keeps only its middle anyway
 _MAX_PIXELS = 8192**2
-_LOGITS_AT_ONCE = 1 << 27
 _IGNORE_INDEX = 255  # in transformers' segmentation maps
 
 Resizer = Callable[[Tensor, tuple[int, int]], Tensor]
@@ -31,19 +31,6 @@ def _trim_to_middle(pixels: Tensor, max_side: int) -> Tensor:
     top = max(0, height - max_side) // 2
     left = max(0, width - max_side) // 2
     return pixels[..., top : height - top, left : width - left]
-
-
-def _resize_and_argmax(logits: Tensor, size: tuple[int, int]) -> Tensor:
-    """(classes, rows, columns) to class ids of `size`. All classes at once would fill the memory for a large photo."""
-    classes_at_once = max(1, _LOGITS_AT_ONCE // math.prod(size))
-    best_logits = logits.new_full(size, -torch.inf)
-    best_ids = torch.zeros_like(best_logits, dtype=torch.long)
-    for first in range(0, len(logits), classes_at_once):
-        resized = F.interpolate(logits[None, first : first + classes_at_once], size, mode="bilinear")[0]
-        values, indices = resized.max(0)
-        best_ids = torch.where(values > best_logits, indices + first, best_ids)
-        best_logits = torch.maximum(values, best_logits)
-    return best_ids
 
 
 def _per_channel(name: str, values: float | Sequence[float], num_channels: int) -> list[float]:
@@ -69,6 +56,9 @@ class PatchViTImageProcessor(VisionImageProcessor):
         round_crop: Place an odd crop margin as torchvision and timm do. transformers rounds it down.
         rescale_first: Resize floats and not bytes, as DINOv3 does.
         do_reduce_labels: In `segmentation_maps`, ignore class 0 and lower the other ids by one, as for ADE20K.
+        scale: Multiply an image's own height and width by this, in place of resizing it to `size`. It is for a model
+            that reads tiles. Giving `size` without it turns it off.
+        max_pixels: With `scale`, an image that would have more pixels is shrunk to this many, and keeps its shape.
     """
 
     _auto_class = "AutoImageProcessor"
@@ -92,11 +82,17 @@ class PatchViTImageProcessor(VisionImageProcessor):
         num_channels: int | None = None,
         rescale_first: bool = False,
         do_reduce_labels: bool = False,
+        scale: float | None = None,
+        max_pixels: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(resample, **kwargs)
         if do_center_crop and not crop_size:
             raise InputError("do_center_crop needs a crop_size")
+        if scale is not None and (do_center_crop or not 0 < scale < math.inf):
+            raise InputError(f"scale={scale} must be over 0, and does not go with do_center_crop")
+        if max_pixels is not None and (scale is None or max_pixels < 1):
+            raise InputError(f"max_pixels={max_pixels} must be at least 1, and needs a scale")
         if num_channels is None:
             num_channels = len(image_mean) if isinstance(image_mean, Sequence) else 3
         if isinstance(size, int) and default_to_square is False:
@@ -115,6 +111,8 @@ class PatchViTImageProcessor(VisionImageProcessor):
         self.image_mean = _per_channel("image_mean", image_mean, num_channels)
         self.image_std = _per_channel("image_std", image_std, num_channels)
         self.do_reduce_labels = do_reduce_labels
+        self.scale = scale
+        self.max_pixels = max_pixels
 
     @classmethod
     def _translate_stock_settings(cls, family: str, settings: Settings) -> Settings:
@@ -133,6 +131,8 @@ class PatchViTImageProcessor(VisionImageProcessor):
         # The saved crop would cut a new size down, or pad it with black.
         if saved.get("do_center_crop") and "size" in overrides and "crop_size" not in overrides:
             implied["do_center_crop"] = "height" not in size_dict(overrides["size"])
+        if "size" in overrides and "scale" not in overrides:
+            implied.update(scale=None, max_pixels=None)
         num_channels = overrides.get("num_channels")
         for name in ("image_mean", "image_std"):
             values = saved.get(name)
@@ -159,6 +159,8 @@ class PatchViTImageProcessor(VisionImageProcessor):
             settings["do_reduce_labels"] = False
         if "image_size" in overrides:
             settings.update(size=overrides["image_size"], do_resize=True)
+        elif self.scale is not None and "segmentation_head" not in overrides:  # only a segmenter reads tiles
+            settings["size"] = self.size
         processor = self.replace(**settings)
         if processor.output_size is None:
             return processor, {}
@@ -169,9 +171,29 @@ class PatchViTImageProcessor(VisionImageProcessor):
     def output_size(self) -> tuple[int, int] | None:
         if self.do_center_crop:
             return self.crop_size["height"], self.crop_size["width"]
-        if self.do_resize and "height" in self.size:
+        if self.do_resize and self.scale is None and "height" in self.size:
             return self.size["height"], self.size["width"]
         return None
+
+    @property
+    def min_side(self) -> int | None:
+        return super().min_side if self.scale is None else None
+
+    def scaled_size(self, height: int, width: int) -> tuple[int, int]:
+        """The size that `scale` and `max_pixels` give an image."""
+        scale = self.scale or 1.0
+        if self.max_pixels is not None:
+            scale = min(scale, math.sqrt(self.max_pixels / (height * width)))
+        return max(1, round(height * scale)), max(1, round(width * scale))
+
+    def describe_size(self) -> str:
+        if self.scale is None:
+            return super().describe_size()
+        resolution = "their own resolution" if self.scale == 1 else f"{self.scale:.3g} times their own resolution"
+        limit = "" if self.max_pixels is None else f", up to {self.max_pixels / 1e6:.3g} megapixels"
+        return (
+            f"images at {resolution}{limit}, in tiles {self.size['height']} pixels high and {self.size['width']} wide"
+        )
 
     @property
     def deep_rescale_factor(self) -> float | None:
@@ -194,6 +216,8 @@ class PatchViTImageProcessor(VisionImageProcessor):
     def _resize(self, pixels: Tensor, resize_to: Resizer) -> Tensor:
         if not self.do_resize:
             return pixels
+        if self.scale is not None:
+            return resize_to(pixels, self.scaled_size(*pixels.shape[-2:]))
         if "height" in self.size:
             return resize_to(pixels, (self.size["height"], self.size["width"]))
         edge = self.size["shortest_edge"]
@@ -268,7 +292,8 @@ class PatchViTImageProcessor(VisionImageProcessor):
             return list(logits.argmax(1))
         if self.do_center_crop:
             raise InputError("this processor crops the centre, so its masks do not cover the image; set a plain size")
-        return [
-            _resize_and_argmax(image_logits, (int(height), int(width)))
-            for image_logits, (height, width) in zip(logits, target_sizes, strict=True)
-        ]
+        masks = []
+        for image_logits, (height, width) in zip(logits, target_sizes, strict=True):
+            ids = torch.empty((int(height), int(width)), dtype=torch.long, device=logits.device)
+            masks.append(resize_and_argmax([image_logits], image_logits.shape[1], out=ids))
+        return masks

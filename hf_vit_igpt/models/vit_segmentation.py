@@ -1,6 +1,6 @@
 """The ViT as a semantic segmenter: a head on the patch tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,10 +9,15 @@ from torch.nn import functional as F
 from transformers.modeling_outputs import SemanticSegmenterOutput
 from transformers.utils import can_return_tuple
 
+from .arguments import refuse_unused_arguments
+from .embeddings import check_pixel_values
+from .errors import InputError
 from .layers import output_layer
 from .losses import IGNORED, binary_mask_loss, dense_loss, dice_loss
+from .tiles import blended_bands
 from .vit import PatchViTModel, PatchViTPreTrainedModel
 from .vit_config import PatchViTConfig
+from .vit_unet import UNetDecoder
 
 
 class ChannelLayerNorm(nn.LayerNorm):
@@ -52,32 +57,42 @@ class ConvDecoder(nn.Module):
 
 
 class PatchViTForSemanticSegmentation(PatchViTPreTrainedModel):
-    """Logits are (batch, classes, height, width) at the size of the input. Labels may have any size."""
+    """Logits are (batch, classes, height, width) at the size of the input. Labels may have any size.
+
+    The `unet` head reads an input in overlapping tiles of `config.image_size`. The other heads read it whole.
+    """
 
     _auto_class = "AutoModelForSemanticSegmentation"
 
     def __init__(self, config: PatchViTConfig) -> None:
         super().__init__(config)
+        head = config.segmentation_head
         self.vit = PatchViTModel(config)
+        self.unet = UNetDecoder(config) if head == "unet" else None
         # Not named `classifier`, or an image classifier's weights would load into it.
-        self.segmenter = output_layer(config.hidden_size, config.num_labels)
-        self.decoder = ConvDecoder(config) if config.segmentation_head == "conv" else None
-        self.refiner = None if self.decoder is None else output_layer(ConvDecoder.width, config.num_labels)
+        self.segmenter = None if head == "unet" else output_layer(config.hidden_size, config.num_labels)
+        self.decoder = ConvDecoder(config) if head == "conv" else None
+        self.refiner = output_layer(ConvDecoder.width, config.num_labels) if head == "conv" else None
         self.post_init()
 
     @property
     def classifier(self) -> nn.Module:
         """The layers whose outputs are classes."""
+        if self.unet is not None:
+            return nn.ModuleList(self.unet.class_layers)
         return nn.ModuleList(filter(None, (self.segmenter, self.refiner)))
 
     def _traced_parts(self) -> list[nn.Module]:
-        return list(filter(None, (self.vit, self.decoder)))
+        return list(filter(None, (self.vit, self.decoder, self.unet)))
 
     def _adapt(self, wanted: PatchViTConfig) -> None:
         channels_changed = wanted.num_channels != self.config.num_channels
         super()._adapt(wanted)
         if self.decoder is not None and channels_changed:
             self.decoder = ConvDecoder(self.config).apply(self._init_weights).to(self.device, self.dtype)
+            self.reset_classifier()
+        if self.unet is not None and channels_changed:
+            self.unet = UNetDecoder(self.config).apply(self._init_weights).to(self.device, self.dtype)
             self.reset_classifier()
 
     def _mark_ignored(self, labels: Tensor) -> Tensor:
@@ -93,12 +108,38 @@ class PatchViTForSemanticSegmentation(PatchViTPreTrainedModel):
         pixel_values: Tensor,
         labels: Tensor | None = None,
         *,
+        cached_tokens: Tensor | None = None,
         smoothing: float = 0.0,
         class_weights: Tensor | None = None,
         teacher_probabilities: Tensor | None = None,
         loss_denominator: Tensor | None = None,
         **kwargs: Any,
     ) -> SemanticSegmenterOutput:
+        """`cached_tokens`, (tiles, layers, rows, columns, width), take the backbone's place for the `unet` head.
+
+        They are the patch tokens of `config.dense_layers`, before any norm, for each tile of each image in turn.
+        """
+        backbone_outputs: Mapping[str, Any]
+        if self.unet is None:
+            if cached_tokens is not None:
+                raise InputError("cached_tokens needs segmentation_head='unet'")
+            logits, backbone_outputs = self._segment_whole(pixel_values, **kwargs)
+        else:
+            check_pixel_values(pixel_values, self.config.num_channels)
+            backbone_outputs = self._requested_outputs(pixel_values, **kwargs)
+            logits = self._segment_in_tiles(pixel_values, cached_tokens)
+        loss = None
+        if labels is not None:
+            loss = self._loss(logits, labels, smoothing, class_weights, teacher_probabilities, loss_denominator)
+        return SemanticSegmenterOutput(
+            loss=loss,
+            logits=logits,
+            hidden_states=backbone_outputs.get("hidden_states"),
+            attentions=backbone_outputs.get("attentions"),
+        )
+
+    def _segment_whole(self, pixel_values: Tensor, **kwargs: Any) -> tuple[Tensor, Mapping[str, Any]]:
+        assert self.segmenter is not None
         config = self.config
         size = pixel_values.shape[-2:]
         covered = tuple(count * config.patch_size for count in config.patch_grid(*size))
@@ -114,13 +155,70 @@ class PatchViTForSemanticSegmentation(PatchViTPreTrainedModel):
             # The decoder only corrects the patches' own logits, which learn rare classes much sooner.
             corrections = _apply_per_position(self.refiner, self.decoder(grid, pixel_values))
             coarse = corrections + F.interpolate(coarse, corrections.shape[-2:], mode="bilinear")
-        logits = F.interpolate(coarse, size, mode="bilinear")
-        loss = None
-        if labels is not None:
-            loss = self._loss(logits, labels, smoothing, class_weights, teacher_probabilities, loss_denominator)
-        return SemanticSegmenterOutput(
-            loss=loss, logits=logits, hidden_states=outputs.hidden_states, attentions=outputs.attentions
-        )
+        return F.interpolate(coarse, size, mode="bilinear"), outputs
+
+    def _requested_outputs(
+        self,
+        pixel_values: Tensor,
+        output_hidden_states: bool | None = None,
+        output_attentions: bool | None = None,
+        **kwargs: Any,
+    ) -> Mapping[str, Any]:
+        """The backbone's hidden states and attentions, which take a pass of their own with the `unet` head."""
+        refuse_unused_arguments(self, kwargs)
+        if output_hidden_states is None:
+            output_hidden_states = self.config.output_hidden_states
+        if output_attentions is None:
+            output_attentions = self.config.output_attentions
+        if not output_hidden_states and not output_attentions:
+            return {}
+        if pixel_values.shape[-2:] != self.config.tile_size:
+            raise InputError(
+                f"hidden states and attentions need one tile of {self.config.tile_size} pixels, "
+                f"not {tuple(pixel_values.shape[-2:])}; call the model's `vit` for those of another size"
+            )
+        options = {"output_hidden_states": output_hidden_states, "output_attentions": output_attentions}
+        return self.vit(pixel_values, may_drop_patches=False, return_dict=True, **options)
+
+    def _segment_in_tiles(self, pixel_values: Tensor, cached_tokens: Tensor | None) -> Tensor:
+        tile_size = self.config.tile_size
+        if cached_tokens is not None:  # a training crop is smaller than a tile
+            rows, columns = cached_tokens.shape[2:4]
+            tile_size = (rows * self.config.patch_size, columns * self.config.patch_size)
+        if pixel_values.shape[-2:] == tile_size:
+            return self._segment_tiles(pixel_values, cached_tokens)
+
+        remaining_tokens = None if cached_tokens is None else iter(cached_tokens)
+
+        def segment(tiles: Tensor) -> Tensor:
+            tokens = None if remaining_tokens is None else torch.stack([next(remaining_tokens) for _ in tiles])
+            return self._segment_tiles(tiles, tokens)
+
+        logits = []
+        for image in pixel_values:
+            bands = blended_bands(segment, image, tile_size, self.config.tile_overlap)
+            logits.append(torch.cat(list(bands), dim=1))
+        return torch.stack(logits)
+
+    def _segment_tiles(self, tiles: Tensor, tokens: Tensor | None) -> Tensor:
+        assert self.unet is not None
+        if tokens is None:
+            grids = self.vit.features(tiles, self.config.dense_layers, form="grid", norm=False)
+            tokens = torch.stack([grid.permute(0, 2, 3, 1) for grid in grids], dim=1)
+        *earlier, last = tokens.to(self.dtype).unbind(1)  # each (batch, rows, columns, width)
+        tokens = torch.stack([*earlier, self.vit.norm(last)], dim=1)
+        return self.unet(tokens, tiles.to(self.dtype))
+
+    def logit_bands(self, image: Tensor, encode: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
+        """The `unet` head's logits for one image, as bands of rows from the top, so that they are never held whole.
+
+        `image` is (channels, height, width), and may be bytes. `encode` turns a batch of its tiles into `pixel_values`.
+        """
+
+        def segment(tiles: Tensor) -> Tensor:
+            return self(encode(tiles), return_dict=True).logits
+
+        return blended_bands(segment, image, self.config.tile_size, self.config.tile_overlap)
 
     def _loss(
         self,

@@ -260,8 +260,8 @@ def test_the_pixel_sample_is_bounded_and_even():
     assert sample.mean() == pytest.approx(99.5, abs=6)
 
 
-def test_a_large_mask_is_the_same_when_found_a_few_classes_at_a_time(monkeypatch):
-    monkeypatch.setattr("hf_vit_igpt.models.vit_processor._LOGITS_AT_ONCE", 2 * 9 * 11)
+def test_a_large_mask_is_the_same_when_found_a_few_rows_at_a_time(monkeypatch):
+    monkeypatch.setattr("hf_vit_igpt.models.mask_resizing._LOGITS_AT_ONCE", 2 * 5 * 11)
     logits = torch.randn(1, 5, 4, 4)
     (found,) = PatchViTImageProcessor().post_process_semantic_segmentation({"logits": logits}, [(9, 11)])
     assert torch.equal(found, torch.nn.functional.interpolate(logits, (9, 11), mode="bilinear")[0].argmax(0))

@@ -118,6 +118,10 @@ class TaskInference:
         """Tables and plots that explain a score. The task lists their names in `report_files`."""
         raise NotImplementedError
 
+    def report_with_model(self, model: Model, rows: ImageRows, predictions: Tensor, references: Tensor) -> Report:
+        """Override this in place of `report` to run the model again, such as to draw its worst predictions."""
+        return self.report(rows, predictions, references)
+
     # Prediction
 
     def choices(self) -> dict[str, list[str]]:

@@ -128,6 +128,12 @@ class TaskTraining:
         """Return the processor with which a pretrained model will train. A resumed run has its checkpoint's."""
         return processor
 
+    def adapt_preset_to_data(
+        self, model: Model, processor: VisionImageProcessor, splits: DatasetDict
+    ) -> VisionImageProcessor:
+        """As `adapt_to_data`, for a model that trains from scratch."""
+        return processor
+
     def choose_recipe(self, model: Model, processor: VisionImageProcessor, splits: DatasetDict) -> TaskDefaults:
         """All the task's defaults. A resumed run reads them from its saved recipe instead."""
         raise NotImplementedError
