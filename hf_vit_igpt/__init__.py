@@ -18,6 +18,8 @@ from .models.igpt_processor import IGPTImageProcessor
 from .models.ipt import IPTForImageRestoration, IPTModel
 from .models.ipt_config import IPTConfig
 from .models.ipt_processor import IPTImageProcessor
+from .models.patch_bank import PatchBankForAnomalyDetection
+from .models.patch_bank_config import PatchBankConfig
 from .models.remote_code import CarriesCode
 from .models.tnt import TNTForImageClassification, TNTModel
 from .models.tnt_config import TNTConfig
@@ -63,6 +65,8 @@ __all__ = [
     "IPTImageProcessor",
     "IPTModel",
     "InputError",
+    "PatchBankConfig",
+    "PatchBankForAnomalyDetection",
     "PatchViTBackbone",
     "PatchViTConfig",
     "PatchViTForImageClassification",

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 import transformers as hf
 from tiny import (
+    bank_config,
     cvt_config,
     detr_config,
     detr_processor,
@@ -118,6 +119,7 @@ TINY = {
     ours.IPTConfig: (ipt_config, ours.IPTImageProcessor),
     ours.TransReIDConfig: (reid_config, vit_processor),
     ours.TransGANConfig: (gan_config, gan_processor),
+    ours.PatchBankConfig: (bank_config, vit_processor),
 }
 
 _DINOV2_LIKE = {"layer_scale": 0.5, "num_register_tokens": 2, "pooling": "attention"}
@@ -156,6 +158,7 @@ CASES = [
     Case(ours.TransReIDModel, hf.AutoModel, images),
     Case(ours.TransReIDForReidentification, _CLASSIFIER, sightings, compares_images=True),
     Case(ours.TransGANModel, hf.AutoModel, images),
+    Case(ours.PatchBankForAnomalyDetection, hf.AutoModel, images),
 ]
 
 

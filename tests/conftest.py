@@ -22,6 +22,7 @@ from tiny import (
     write_class_folders,
     write_market_folders,
     write_masked_folders,
+    write_mvtec_folders,
     write_yolo_folders,
 )
 
@@ -93,6 +94,7 @@ def blank_plots(request, monkeypatch):
     names = ["run.saving.plot_learning_curves"]
     for name in ("confusion_matrix", "mistakes", "reliability", "thresholds"):
         names.append(f"tasks.classification.report.plot_{name}")
+    names.append("tasks.anomaly.report.plot_anomaly_scores")
     for name in names:
         monkeypatch.setattr(f"hf_vit_igpt.{name}", lambda *_: Image.new("L", (1, 1)))
 
@@ -287,6 +289,19 @@ def restorer(tmp_path_factory):
     return root / "run"
 
 
+@pytest.fixture(scope="session")
+def parts(tmp_path_factory):
+    """Striped parts in MVTec's layout, some with a red spot."""
+    return write_mvtec_folders(tmp_path_factory.mktemp("parts"))
+
+
+@pytest.fixture(scope="session")
+def anomaly_detector(tmp_path_factory, parts):
+    folder = tmp_path_factory.mktemp("anomaly")
+    train("anomaly", parts, folder, model="vit-nano", **BLOCKS, bank_size=500)
+    return folder
+
+
 @pytest.fixture(
     params=[
         "fine_tuned",
@@ -298,6 +313,7 @@ def restorer(tmp_path_factory):
         "matcher",
         "restorer",
         "gan",
+        "anomaly_detector",
     ]
 )
 def trained(request):

@@ -26,6 +26,7 @@ NAMES = (
     "IPTForImageRestoration",
     "TransReIDForReidentification",
     "TransGANModel",
+    "PatchBankForAnomalyDetection",
 )
 
 

@@ -10,6 +10,7 @@ from hf_vit_igpt import (
     IGPTConfig,
     IGPTImageProcessor,
     IPTConfig,
+    PatchBankConfig,
     PatchViTConfig,
     PatchViTImageProcessor,
     QueryDETRConfig,
@@ -61,6 +62,10 @@ def ipt_config(**fields):
 def reid_config(**fields):
     patches = {"image_size": 8, "patch_size": 4, "patch_stride": 2, "num_jigsaw_groups": 2}
     return TransReIDConfig(**{**BLOCKS, **patches, "cameras": ["1", "2"], "num_labels": 3, **fields})
+
+
+def bank_config(**fields):
+    return PatchBankConfig(**{**BLOCKS, "image_size": 8, "patch_size": 4, "bank_size": 6, **fields})
 
 
 GAN = {
@@ -178,6 +183,29 @@ def assert_same_weights(first, second, atol=0.0):
 def assert_same_scores(found, expected):
     for name, value in expected.items():
         assert found[name] == (value if isinstance(value, str) else pytest.approx(value, rel=1e-5, abs=1e-6)), name
+
+
+def striped_part(seed, defect=None):
+    """A part of 32x48 pixels under some noise. `defect` is the top left corner of a red spot of 8x8."""
+    pixels = np.random.default_rng(seed).normal(110, 6, (32, 48, 3))
+    pixels[::4] += 80
+    mask = np.zeros((32, 48), np.uint8)
+    if defect is not None:
+        top, left = defect
+        mask[top : top + 8, left : left + 8] = 255
+        pixels[mask > 0] = (230, 20, 20)
+    return Image.fromarray(pixels.astype(np.uint8)), Image.fromarray(mask)
+
+
+def write_mvtec_folders(root):
+    for index in range(12):
+        save_image(root / "train" / "good" / f"{index:03}.png", striped_part(index)[0])
+    for index in range(4):
+        save_image(root / "test" / "good" / f"{index:03}.png", striped_part(20 + index)[0])
+        image, mask = striped_part(30 + index, defect=(8 * index, 32 - 8 * index))
+        save_image(root / "test" / "spot" / f"{index:03}.png", image)
+        save_image(root / "ground_truth" / "spot" / f"{index:03}_mask.png", mask)
+    return root
 
 
 def smooth_image(seed, size=(33, 26)):

@@ -45,6 +45,7 @@ def _add_reading_flags(group: Any, boxes: bool = True) -> None:
     group.add_argument("--label_pattern", metavar="REGEX", help="its group finds the class in a file's name")
     group.add_argument("--label_separator", metavar="MARK", help="between the labels in a cell; or none")
     group.add_argument("--uncertain_as", choices=("no", "yes", "skip"), help="what a mark of -1 in a table counts as")
+    group.add_argument("--good_class", metavar="NAME", help="anomaly: the class of the good images (good, ok...)")
     group.add_argument("--data_config", help="the subset of a Hub dataset")
     for column in ("image", "label", "mask"):
         group.add_argument(f"--{column}_column", help="where it is not found by itself")

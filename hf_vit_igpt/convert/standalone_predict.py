@@ -273,6 +273,17 @@ def predict_boxes(pixels: np.ndarray, threshold: float = 0.5, **_: Any) -> Recor
     return {"objects": sorted(objects, key=lambda found: -found["score"])}
 
 
+def predict_anomaly(pixels: np.ndarray, threshold: float = 1.0, **_: Any) -> Record:
+    """A pixel of the heat map is 100 times its score, up to 255."""
+    _channels, height, width = pixels.shape
+    outputs = run_graph(resize_and_crop(pixels))
+    small = Image.fromarray(outputs["patch_scores"])
+    large = small.transform((width, height), Image.Transform.EXTENT, (0, 0, *small.size), Image.Resampling.BILINEAR)
+    heatmap = Image.fromarray((100 * np.asarray(large)).round().clip(0, 255).astype(np.uint8))
+    score = float(outputs["scores"])
+    return {"score": score, "is_anomalous": score > threshold, "heatmap": heatmap}
+
+
 def tile_starts(length: int, tile: int, overlap: float) -> list[int]:
     stride = max(1, round(tile * (1 - overlap)))
     return [*range(0, length - tile, stride), length - tile]
@@ -322,6 +333,7 @@ POSTPROCESSORS: dict[str, Callable[..., Record]] = {
     "values": predict_values,
     "mask": predict_mask,
     "boxes": predict_boxes,
+    "anomaly_scores": predict_anomaly,
     "restored_image": predict_restored_image,
     "embedding": predict_embedding,
 }
@@ -427,7 +439,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, argument_default=argparse.SUPPRESS)
     parser.add_argument("paths", nargs="+", type=Path)
     parser.add_argument("--top_k", type=int, help="how many classes (5) or matches (10) to give")
-    parser.add_argument("--threshold", type=float, help="the lowest score of a detected object (0.5)")
+    parser.add_argument("--threshold", type=float, help="the lowest score of a detected object (0.5) or an anomaly (1)")
     parser.add_argument("--gallery", type=Path, help="rank this folder's images by their embeddings")
     parser.add_argument("--output_dir", type=Path, default=Path("predictions"), help="for results that are images")
     options = vars(parser.parse_args())

@@ -9,6 +9,7 @@ from tqdm.auto import tqdm
 
 from ..models.errors import FileError, InputError
 from ..models.images import decode_image
+from .anomalies import DEFECT_MASK
 from .label_maps import LabelMap
 from .mask_encoding import check_masks
 from .rows import download_if_remote, without_decoding
@@ -23,7 +24,7 @@ def image_columns(split: Any) -> list[str]:
 def _images_by_row(dataset: Dataset, split: str) -> Iterator[list[Any]]:
     columns = image_columns(dataset)
     for row in tqdm(without_decoding(dataset), f"Checking {split}", unit="image", leave=False, delay=2):
-        yield [row[name] for name in columns]
+        yield [row[name] for name in columns if name != DEFECT_MASK or row[name] is not None]
 
 
 def _decode(images: Iterable[Any]) -> None:

@@ -8,6 +8,7 @@ from datasets import Dataset, DatasetDict, IterableDataset
 
 from ..models.base_config import VisionConfig
 from ..models.errors import InputError
+from .anomalies import ANOMALY_NOTE
 from .labels import REGRESSION_NOTE, UNLABELLED, class_names, is_multi_label, match_classes
 from .rows import TEACHER, ImageRows, image_names
 from .summary import class_counts, classes_never_trained
@@ -28,8 +29,8 @@ def classes_of(dataset: Dataset, overrides: dict[str, Any]) -> dict[int, str]:
     used = set(range(len(names))) if isinstance(dataset, IterableDataset) else class_counts(dataset).keys()
     if (len(used) == 1 and UNLABELLED not in used and not is_multi_label(dataset)) or len(names) == 1:
         raise InputError(
-            f"the training data has only the class {names[max(used)]!r}, and a classifier needs at least two. Learning "
-            "from good images alone is the task of anomaly detection, which this version does not have"
+            f"the training data has only the class {names[max(used)]!r}, and a classifier needs at least two. "
+            f"{ANOMALY_NOTE}"
         )
     is_numeric = all(name.lstrip("-").replace(".", "", 1).isdecimal() for name in names)
     if is_numeric and isinstance(dataset, Dataset) and len(used) > max(_MAX_SMALL_CLASSES, len(dataset) / 2):

@@ -7,6 +7,7 @@ from typing import Any
 from datasets import Array2D, Array3D, ClassLabel, Dataset, Features, Image
 
 from ..models.errors import InputError
+from .anomalies import DEFECT_MASK, IS_ANOMALOUS
 from .labels import encode_labels
 from .masks import DecodedMask
 from .rows import TEACHER, download_if_remote, without_decoding
@@ -20,7 +21,7 @@ USUAL_NAMES = {
 }
 IMAGE_COLUMNS = frozenset(("image", "mask", "degraded"))
 # Columns that one task reads, under their own names.
-KEPT_COLUMNS = ("degraded", "camera", "view", "is_query", TEACHER)
+KEPT_COLUMNS = ("degraded", "camera", "view", "is_query", TEACHER, IS_ANOMALOUS, DEFECT_MASK)
 
 
 def holds_images(feature: object) -> bool:

@@ -11,6 +11,7 @@ from datasets import Dataset, DatasetDict, IterableDataset, load_from_disk
 
 from ..models.errors import InputError, as_input_error
 from ..models.remote_code import is_hub_id
+from .anomalies import mark_anomalies
 from .bad_images import without_bad_rows
 from .columns import standardise, without_withheld_masks
 from .files import visible_files
@@ -23,7 +24,7 @@ from .layouts import LAYOUTS
 from .numbers import DECIMAL_MARKS
 from .object_columns import encode_objects
 from .objects import BOX_FORMATS
-from .options import BOXES, COLUMN_OF_TARGET, MASKS, PAIRS, VALUES, ReadOptions
+from .options import ANOMALIES, BOXES, COLUMN_OF_TARGET, MASKS, PAIRS, VALUES, ReadOptions
 from .sources.archives import unzip
 from .sources.digits import load_digits
 from .sources.folders import read_folder
@@ -66,6 +67,7 @@ def load_images(
     uncertain_as: str | None = None,
     train_split: str | None = None,
     decimal_mark: str | None = None,
+    good_class: str | None = None,
 ) -> DatasetDict:
     """Load a folder or zip, Parquet or WebDataset shards, a Hub id or `"digits"`.
 
@@ -86,7 +88,8 @@ def load_images(
         streaming: Give `train` as an `IterableDataset`.
         skip_bad_images: Leave out, with a warning, each image whose file, mask or annotation cannot be used.
         validation_fraction: How much of each class is held out where there is no validation split (0.1).
-        target: What to read: `labels`, `masks`, `boxes`, `pairs`, `values` (numbers to predict) or just `images`.
+        target: What to read: `labels`, `masks`, `boxes`, `pairs`, `values` (numbers to predict), `anomalies` or just
+            `images`.
         layout: The name of the layout to read a folder as. Files that it does not explain are then left out.
         include: Globs of the images to keep.
         exclude: Globs of the files and folders to pass over.
@@ -100,6 +103,7 @@ def load_images(
         uncertain_as: What a mark of -1 in a table counts as: `no`, `yes`, or `skip` to leave its image out.
         train_split: The split to train on, for data that has none named `train`.
         decimal_mark: `.` or `,`, for numbers to predict that could have either, such as 1,250.
+        good_class: For anomalies, the class of the good images, if it has no such name as `good` or `ok`.
     """
     return find_data(**locals()).splits
 
@@ -124,6 +128,8 @@ def _parse_options(given: dict[str, Any]) -> ReadOptions:
             raise InputError(f"{name}={given[name]!r} must be one of {', '.join(choices)}")
     if given["decimal_mark"] and given["target"] != VALUES:
         raise InputError("decimal_mark applies only to the numbers that the regression task predicts")
+    if given["good_class"] is not None and given["target"] != ANOMALIES:
+        raise InputError("good_class applies only to the anomaly task")
     values = {field.name: given[field.name] for field in fields(ReadOptions)}
     for name in ("include", "exclude"):
         values[name] = [given[name]] if isinstance(given[name], str) else list(given[name] or ())
@@ -189,6 +195,8 @@ def _describe_defects(source: Source, options: ReadOptions, defects: list[str], 
 def _standardise_streams(splits: Mapping[str, Any], options: ReadOptions, fraction: float, seed: int) -> DatasetDict:
     if options.group_by:
         raise InputError("a stream cannot be grouped; put its validation images in shards of their own")
+    if options.target == ANOMALIES:
+        raise InputError("anomaly detection reads its images twice, which a stream cannot do; leave streaming off")
     streams = {name: each.to_iterable_dataset() if isinstance(each, Dataset) else each for name, each in splits.items()}
     if options.target == VALUES and all(stream.features for stream in streams.values()):
         streams = encode_streamed_values(streams, options)
@@ -215,6 +223,8 @@ def _standardise_stored(found: LoadedData, options: ReadOptions) -> dict[str, Da
         splits = without_withheld_masks(splits)
     if group_by and not is_grouped_by_column:
         splits = {name: grouped_by(split, group_by, root, name == "train") for name, split in splits.items()}
+    if options.target == ANOMALIES:
+        splits = mark_anomalies(splits, options.good_class)
     return encode_objects(splits, options.box_format, found.defects) if reads_boxes else splits
 
 

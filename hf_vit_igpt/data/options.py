@@ -7,7 +7,9 @@ from typing import Any
 # What a model is to learn from the images. With IMAGES, labels are read if there are any, but not needed.
 LABELS, MASKS, BOXES, PAIRS, IMAGES = "labels", "masks", "boxes", "pairs", "images"
 VALUES = "values"  # numbers, for regression
+ANOMALIES = "anomalies"  # which images are good, from labels if there are any
 COLUMN_OF_TARGET = {
+    ANOMALIES: "is_anomalous",
     BOXES: "objects",
     MASKS: "mask",
     PAIRS: "degraded",
@@ -33,6 +35,7 @@ class ReadOptions:
     label_separator: str | None = None
     uncertain_as: str | None = None
     decimal_mark: str | None = None
+    good_class: str | None = None
     box_format: str | None = None
     data_config: str | None = None
     group_by: str | None = None

@@ -9,6 +9,7 @@ import numpy as np
 from datasets import Dataset, DatasetDict, IterableDataset
 
 from ..models.images import read_image
+from .anomalies import DEFECT_MASK
 from .labels import UNLABELLED, class_names, is_multi_label
 from .objects import object_classes, object_counts
 from .rows import without_decoding
@@ -45,6 +46,8 @@ def _describe_split(dataset: Dataset | IterableDataset) -> str:
     text = f"{len(dataset):,} images"
     if "mask" in dataset.features:
         text += " with masks"
+    if DEFECT_MASK in dataset.features:
+        text += " with masks of the defects"
     if "degraded" in dataset.features:
         text += " with degraded versions"
     if targets := target_names(dataset):

@@ -50,14 +50,19 @@ def is_adapter(folder: str | os.PathLike) -> bool:
     return Path(folder, ADAPTER_CONFIG_NAME).is_file()
 
 
-def preset_family(source: str) -> Family | None:
-    """The family whose preset `source` names, unless a saved model has that path."""
+def _prefer_wanted(families: list[Family], wanted: Collection[ModelClass]) -> Family:
+    for family in families:
+        if any(model_class in wanted for model_class in family.models.values()):
+            return family
+    return families[0]
+
+
+def preset_family(source: str, wanted: Collection[ModelClass] = ()) -> Family | None:
+    """The family whose preset `source` names, unless a saved model has that path. `wanted` is as for `saved_family`."""
     if os.path.exists(Path(source, CONFIG_NAME)):
         return None
-    for family in FAMILIES:
-        if source in family.config_class.presets:
-            return family
-    return None
+    families = [family for family in FAMILIES if source in family.config_class.presets]
+    return _prefer_wanted(families, wanted) if families else None
 
 
 def saved_family(source: str, wanted: Collection[ModelClass] = ()) -> Family:
@@ -76,10 +81,7 @@ def saved_family(source: str, wanted: Collection[ModelClass] = ()) -> Family:
         if "pretrained_cfg" in config:
             raise InputError(f"{source} is a timm model; run `hf-vit-igpt convert {source} --to native` first")
         raise InputError(f"{source} holds a {model_type!r} model, which this package cannot load")
-    for family in families:
-        if any(model_class in wanted for model_class in family.models.values()):
-            return family
-    return families[0]
+    return _prefer_wanted(families, wanted)
 
 
 def _check_names_saved_model(source: str) -> None:
@@ -87,7 +89,7 @@ def _check_names_saved_model(source: str) -> None:
         raise InputError(f"{source} is an untrained preset; give a model's folder or Hub id")
     if not os.path.isdir(source):
         if not is_hub_id(source):
-            presets = ", ".join(name for family in FAMILIES for name in family.config_class.presets)
+            presets = ", ".join(dict.fromkeys(name for family in FAMILIES for name in family.config_class.presets))
             raise NotFoundError(f"{source} is no model folder, Hub id (owner/name) or preset ({presets})")
     elif not Path(source, CONFIG_NAME).exists():
         if is_half_replaced(Path(source)):

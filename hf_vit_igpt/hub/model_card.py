@@ -42,6 +42,7 @@ class Usage:
     pipeline_tag: str  # the Hub's name for the task
     example: str  # Python code, in which SOURCE stands for the line that sets `name` and `revision`
     multiband_example: str | None = None  # replaces an example that works only for grey and RGB images
+    note: str | None = None  # what anyone who shares or downloads such a model should know
 
 
 def pipeline_usage(tag: str, lines: str) -> Usage:
@@ -107,7 +108,7 @@ def card_text(model: VisionPreTrainedModel, processor: VisionImageProcessor | No
     parts = [
         f"{CARD_SIGNATURE}\n{CARD_VERSION}",
         f"# {escape_markdown(facts.name)}",
-        _summary(model, processor, facts),
+        " ".join(filter(None, [_summary(model, processor, facts), facts.usage.note])),
         "## Use",
         _code_block("python", _example(processor, facts.usage).replace("SOURCE", LOCAL_SOURCE)),
         "The model's code is saved with it. After `import hf_vit_igpt`, `trust_remote_code` is not needed.",

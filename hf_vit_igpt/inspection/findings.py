@@ -13,6 +13,7 @@ from typing import Any
 
 from datasets import DatasetDict, IterableDataset
 
+from ..data.anomalies import ANOMALY_NOTE, is_good_name
 from ..data.duplicates import DuplicateGroup, list_duplicates, warn_of_duplicates
 from ..data.folders.choice import ANNOTATED_TARGETS, count_classes, find_readings
 from ..data.folders.folder import Folder
@@ -22,7 +23,7 @@ from ..data.loading import Source, find_data
 from ..data.mask_encoding import MaskEncoding, check_masks
 from ..data.masks import UNUSED
 from ..data.objects import object_classes
-from ..data.options import COLUMN_OF_TARGET, IMAGES, LABELS, MASKS, PAIRS, VALUES, ReadOptions
+from ..data.options import ANOMALIES, COLUMN_OF_TARGET, IMAGES, LABELS, MASKS, PAIRS, VALUES, ReadOptions
 from ..data.sources.found import LoadedData
 from ..data.statistics import DatasetStatistics, collect_statistics
 from ..data.summary import label_counts
@@ -131,7 +132,7 @@ def _check_task(findings: Findings, target: str) -> None:
 
 
 def inspect_source(data: Source, task: str | None, options: dict[str, Any]) -> Findings:
-    """Without a task, labels that turn out to be a quantity are inspected for regression."""
+    """Without a task, labels that are a quantity are inspected for regression, and good images for anomalies."""
     regression = find_task_name(ReadOptions(target=VALUES))
     try:
         findings = _inspect(data, task, options)
@@ -139,8 +140,8 @@ def inspect_source(data: Source, task: str | None, options: dict[str, Any]) -> F
         if task is not None or REGRESSION_NOTE not in str(error):
             raise
         return _inspect(data, regression, options)
-    if task is None and findings.runnable_task == regression and findings.task != regression:
-        return _inspect(data, regression, options)
+    if task is None and findings.runnable_task not in (None, findings.task):
+        return _inspect(data, findings.runnable_task, options)
     return findings
 
 
@@ -163,6 +164,8 @@ def _inspect(data: Source, task: str | None, options: dict[str, Any]) -> Finding
             findings.runnable_task = findings.task
         elif REGRESSION_NOTE in findings.refusal:
             findings.runnable_task = find_task_name(ReadOptions(target=VALUES))
+        elif ANOMALY_NOTE in findings.refusal and any(map(is_good_name, findings.classes)):
+            findings.runnable_task = find_task_name(ReadOptions(target=ANOMALIES))
         elif target == LABELS:
             findings.runnable_task = str(find_task_name(ReadOptions(target=IMAGES)))
             if task is None:  # nobody asked for a classifier, so that there can be none is no error

@@ -30,6 +30,7 @@ from .igpt_pipeline import ImageCompletionPipeline
 from .igpt_processor import IGPTImageProcessor
 from .ipt_config import IPTConfig
 from .ipt_processor import IPTImageProcessor
+from .patch_bank_config import PatchBankConfig
 from .tnt_config import TNTConfig
 from .transgan_config import TransGANConfig
 from .transgan_processor import TransGANImageProcessor
@@ -60,6 +61,7 @@ FAMILIES = (
     Family(name="IPT", config_class=IPTConfig, processor_class=IPTImageProcessor),
     Family(name="TransReID", config_class=TransReIDConfig, processor_class=PatchViTImageProcessor),
     Family(name="TransGAN", config_class=TransGANConfig, processor_class=TransGANImageProcessor),
+    Family(name="PatchBank", config_class=PatchBankConfig, processor_class=PatchViTImageProcessor),
 )
 SOURCE_FIELDS = tuple(name for family in FAMILIES for name in family.config_class.source_fields)
 

@@ -46,6 +46,7 @@ _LAYOUT_OPTIONS = (
     "label_separator",
     "uncertain_as",
     "decimal_mark",
+    "good_class",
     "image_column",
     "label_column",
     "mask_column",

@@ -61,7 +61,8 @@ class Run(Plotted):
     def _describe_scores(self, split: str) -> list[str]:
         task = get_task(self.scores["task"])
         scores = self.scores[split]
-        metric = task.main_metric_for(self.model.config)
+        # A split may lack what the main metric needs, as one of good images alone has no AUROC.
+        metric = next(name for name in (task.main_metric_for(self.model.config), *task.metrics) if name in scores)
         line = f"{split.capitalize().replace('_', '-')} {format_score(metric, scores[metric])}"
         interval = scores.get(f"{metric}_interval")
         if interval is not None:

@@ -163,7 +163,7 @@ def _without_unset(given: Mapping[str, Any]) -> dict[str, Any]:
 def _find_family(task: Task, source: str, checkpoint: Path | None) -> Family:
     if preset_family(source) is None and checkpoint is not None and not is_adapter(checkpoint):
         return saved_family(str(checkpoint), task.model_classes)  # the model that the run started from may be gone
-    return preset_family(source) or saved_family(source, task.model_classes)
+    return preset_family(source, task.model_classes) or saved_family(source, task.model_classes)
 
 
 def _sort_options(options: Mapping[str, Any], task: Task, family: Family) -> _SortedOptions:

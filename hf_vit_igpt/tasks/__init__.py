@@ -3,6 +3,7 @@
 from ..models.auto import Family
 from ..models.base_model import VisionPreTrainedModel
 from ..models.errors import InputError
+from .anomaly import ANOMALY
 from .base.task import Task
 from .classification import CLASSIFICATION
 from .detection import DETECTION
@@ -21,6 +22,7 @@ TASKS = (
     REGRESSION,
     SEGMENTATION,
     DETECTION,
+    ANOMALY,
     NEXT_PIXEL,
     MASKED_PIXEL,
     MASKED_PATCH,

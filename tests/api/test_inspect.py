@@ -115,8 +115,7 @@ def test_data_that_no_classifier_can_learn_gets_no_such_command(files, fitting):
     asked = inspect_data(write(files), task="classification")
     assert fitting in asked.error
     assert asked.command == inspect_data("data").command
-    task = {"anomaly": "next-pixel"}.get(fitting, fitting)
-    assert asked.command.startswith(f"hf-vit-igpt train {task} ")
+    assert asked.command.startswith(f"hf-vit-igpt train {fitting} ")
 
 
 def test_data_with_no_train_split_gets_a_command_that_runs(cli):

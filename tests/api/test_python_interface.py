@@ -39,7 +39,7 @@ from hf_vit_igpt import (
 )
 
 SMALL = {"model": "vit-nano", "hidden_size": 16, "num_hidden_layers": 1, "max_steps": 2}
-FILE_KEYS = {"mask", "overlay", "drawing", "output", "rebuilt"}
+FILE_KEYS = {"mask", "heatmap", "overlay", "drawing", "output", "rebuilt"}
 
 
 def rounded(record):

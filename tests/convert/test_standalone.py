@@ -109,6 +109,16 @@ def test_a_detectors_boxes_are_ours(cli, detector, photos):
     assert_near(script(photos, "--threshold", 0.01), cli("predict", detector, photos, "--threshold", 0.01).records)
 
 
+def test_anomaly_scores_and_heat_maps_are_ours(cli, anomaly_detector, parts):
+    cli("convert", anomaly_detector, "--to", "onnx", "--output_dir", "exported")
+    found = script(parts / "test")
+    heatmaps = [np.asarray(Image.open(record["heatmap"]), float) for record in found]
+    expected = cli("predict", anomaly_detector, parts / "test").records
+    for record, own, heatmap in zip(found, expected, heatmaps, strict=True):
+        assert (record["score"], record["is_anomalous"]) == (pytest.approx(own["score"], rel=0.02), own["is_anomalous"])
+        np.testing.assert_allclose(heatmap, Image.open(own["heatmap"]), atol=3)
+
+
 @pytest.fixture(scope="module")
 def segmenter_export(segmenter, tmp_path_factory):
     folder = tmp_path_factory.mktemp("export")

@@ -108,7 +108,7 @@ READ = {
         | classes("test/{}/00{}.png", ("good", "crack"))
         | each("ground_truth/crack/00{}_mask.png", TWO, MASK)
         | {"readme.txt": "", "license.txt": ""},
-        "next-pixel",
+        "anomaly",
         {"train": 2, "test": 4},
         ["crack", "good"],
     ),

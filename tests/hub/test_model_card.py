@@ -36,6 +36,7 @@ def test_the_cards_example_runs_from_the_hub_and_its_scores_and_images_are_the_r
         "segmentation": "ground",
         "detection": "'xmin'",
         "reid": "tensor(1.",
+        "anomaly": "tensor([True])",
         "next-pixel": "sample.png",
         "gan": "sample.png",
         "masked-pixel": "filled.png",
@@ -57,7 +58,9 @@ def test_the_cards_example_runs_from_the_hub_and_its_scores_and_images_are_the_r
         split, without_leaks, _ = result.dataset_split.partition("_without_leaks")
         scores = measured[split]["without_leaks"] if without_leaks else measured[split]
         assert result.metric_value == pytest.approx(scores[result.metric_type], abs=1e-4)
-    assert {"curves.png"} <= set(re.findall(r"!\[.*?\]\((.*?)\)", card.text)) <= set(files)
+    curves = {file.name for file in folder.glob("curves.png")}  # a run without steps has none
+    assert not any(name.endswith(".csv") for name in files)
+    assert curves <= set(re.findall(r"!\[.*?\]\((.*?)\)", card.text)) <= set(files)
 
 
 def test_the_cards_command_repeats_the_run(cli, shades):

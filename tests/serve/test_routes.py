@@ -56,6 +56,9 @@ def test_each_task_answers_as_the_predictor_does(trained, shades):
     for key in {"segmentation": ["mask"], "restoration": ["image"], "masked-patch": ["image"]}.get(task, ()):
         image = Image.open(io.BytesIO(base64.b64decode(answer.pop(key))), formats=["PNG"])
         np.testing.assert_array_equal(image, getattr(expected, key))
+    if task == "anomaly":
+        heatmap = Image.open(io.BytesIO(base64.b64decode(answer.pop("heatmap"))), formats=["PNG"])
+        np.testing.assert_allclose(heatmap, (100 * expected.heatmap).clip(max=255), atol=0.51)
     assert answer == expected.to_dict()
 
 

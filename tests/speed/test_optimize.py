@@ -51,7 +51,7 @@ def without_openvino(monkeypatch):
 
 
 def has_engine(case):
-    return case.model_class.base_model_prefix == "igpt" or case.model_class.config_class is PatchViTConfig
+    return case.model_class.base_model_prefix == "igpt" or issubclass(case.model_class.config_class, PatchViTConfig)
 
 
 def has_onnx_engine(case):

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ...models.errors import InputError
+from ..anomalies import is_good_name
 from ..layouts import FILE_NAMES, INSTANCE_MASKS, LAYOUTS, MASK_FILES, UNLABELLED
 from ..layouts.layout import Layout
-from ..options import BOXES, IMAGES, LABELS, MASKS, PAIRS, VALUES
+from ..options import ANOMALIES, BOXES, IMAGES, LABELS, MASKS, PAIRS, VALUES
 from ..values import NO_VALUES
 from .folder import Folder, LayoutError, Remedy
+from .paired_files import find_masks
 from .reading import Reading, complete_reading
 
 ANNOTATED_TARGETS = (BOXES, MASKS, LABELS, PAIRS)  # where a folder offers several, the first is read
@@ -156,6 +158,28 @@ def _choose_for_target(folder: Folder, target: str) -> Reading | None:
     return chosen
 
 
+def _choose_anomalies(folder: Folder) -> Reading | None:
+    """Labels say which images are good. None stands for a plain folder, in which all are."""
+    options = folder.options
+    try:
+        chosen = _choose_for_target(folder, LABELS)
+    except LayoutError as error:
+        error.other_remedies.append(Remedy("If every image is good", {"layout": UNLABELLED.name}))
+        raise
+    if chosen is None:
+        return None
+    are_labels_implied = chosen.layout is FILE_NAMES and not (options.layout or options.has_label_pattern)
+    labels = {str(row.get("label")) for row in chosen.match.rows.values()}
+    if are_labels_implied and not any(is_good_name(label, options.good_class) for label in labels):
+        return None  # `left_1.png` beside `right_1.png` does not say that either is a defect
+    if options.mask_pattern:
+        partners = find_masks(folder).partners
+        for rows in chosen.splits.values():
+            for image in rows.keys() & partners.keys():
+                rows[image]["mask"] = partners[image][0]
+    return chosen
+
+
 def choose_reading(folder: Folder) -> Reading:
     """A folder in which no layout recognises anything is read as unlabelled; a task that needs labels then says so."""
     target, layout = folder.options.target, folder.options.layout
@@ -163,6 +187,8 @@ def choose_reading(folder: Folder) -> Reading:
         chosen = _choose_without_target(folder)
     elif target in (IMAGES, PAIRS):
         chosen = _choose_images(folder)
+    elif target == ANOMALIES:
+        chosen = _choose_anomalies(folder)
     else:
         chosen = _choose_for_target(folder, target)
     if chosen is None and layout not in (None, UNLABELLED.name):

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...models.errors import InputError
 from ..mask_encoding import choose_mask_encoding, summarize_masks
-from ..options import BOXES, IMAGES, LABELS, MASKS, PAIRS, VALUES, ReadOptions, format_flags
+from ..options import ANOMALIES, BOXES, IMAGES, LABELS, MASKS, PAIRS, VALUES, ReadOptions, format_flags
 from .choice import ANNOTATED_TARGETS, choose_reading, count_classes, read_target
 from .folder import Folder, LayoutError, Remedy
 from .reading import Reading
@@ -49,7 +49,7 @@ def _can_be_learned(folder: Folder, reading: Reading) -> bool:
     options = folder.options
     if "train" in folder.split_folders.values() and "train" not in reading.splits:
         return False
-    if options.target in (IMAGES, PAIRS):
+    if options.target in (IMAGES, PAIRS, ANOMALIES):
         return True
     if reading.target == IMAGES:
         return options.target is None

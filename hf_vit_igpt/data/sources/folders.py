@@ -30,7 +30,8 @@ def _to_dataset(rows: Rows) -> Dataset:
             cells = [[cell] if isinstance(cell, str) else cell for cell in cells]
         if any(cell is not None for cell in cells) and not isinstance(cells[0], Annotation):
             columns[name] = cells
-    image_columns = [name for name in columns if name in IMAGE_COLUMNS and isinstance(columns[name][0], Path | dict)]
+    image_columns = [name for name in columns if name in IMAGE_COLUMNS]
+    image_columns = [name for name in image_columns if any(isinstance(cell, Path | dict) for cell in columns[name])]
     for name in image_columns:
         columns[name] = [str(cell.absolute()) if isinstance(cell, Path) else cell for cell in columns[name]]
     dataset = Dataset.from_dict(columns)

@@ -1,0 +1,152 @@
+"""Filling the memory bank, and scoring each training image as if it were new."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ...data.rows import Example, ImageRows
+from ...models.base_processor import VisionImageProcessor
+from ...models.embeddings import Grid
+from ...models.errors import InputError
+from ...models.patch_bank import (
+    PatchBankForAnomalyDetection,
+    describe_patches,
+    mean_of_top,
+    nearest_distances,
+    resize_to_whole_patches,
+    whole_patch_grid,
+)
+from ..base.tokens import TokenSource
+from .coreset import CoresetBuilder, Patches
+from .threshold import find_relatives
+
+# In units of a good image's score. At 4, a match that lies half the image away costs as much again as that score.
+_POSITION_WEIGHTS = (1, 2, 4, 8)
+_MAX_RISE_FROM_POSITIONS = 1.02  # of good images' scores
+_NUM_ALIGNMENT_IMAGES = 12
+_ALIGNMENT_IMAGES_PER_QUERY = 3
+
+
+@dataclass(frozen=True)
+class WholeImage:
+    """The token cache's view of an image: as the model sees it in a prediction."""
+
+    patch_size: int
+
+    def render(self, processor: VisionImageProcessor, pixels: Tensor) -> Tensor:
+        pixel_values = processor.encode([processor.resize_and_crop(pixels)])["pixel_values"]
+        return resize_to_whole_patches(pixel_values, self.patch_size)[0]
+
+    def views_of(self, example: Example) -> list[Self]:
+        return [self]
+
+
+def position_scale(weight: float) -> float:
+    return (2 * weight) ** 0.5
+
+
+class BankFitter:
+    """The passes over the training images' cached tokens. An image's number is its place among the good ones."""
+
+    def __init__(
+        self,
+        model: PatchBankForAnomalyDetection,
+        processor: VisionImageProcessor,
+        cache: TokenSource,
+        rows: ImageRows,
+        good_rows: np.ndarray,
+        groups: np.ndarray,
+    ) -> None:
+        self.model = model
+        self.processor = processor
+        self.cache = cache
+        self.rows = rows
+        self.good_rows = good_rows
+        self.groups = groups  # of the good images
+        self.view = WholeImage(model.config.patch_size)
+
+    def _grid(self, image: Any) -> Grid:
+        size = self.processor.output_size or self.view.render(self.processor, self.processor.read(image)).shape[-2:]
+        return whole_patch_grid(*size, self.view.patch_size)
+
+    def _read_patches(self, row: int, position_weight: float) -> tuple[Tensor, Grid]:
+        image = self.rows[int(row)].image
+        (raw,) = self.cache.get(image, self.view)
+        tokens = self.model.vit.norm(raw[self.model.config.num_prefix_tokens :].to(self.model.device, torch.float32))
+        grid = self._grid(image)
+        return describe_patches(tokens, grid, position_scale(position_weight)), grid
+
+    def _good_patches(self, image: int, position_weight: float) -> Patches:
+        vectors, _ = self._read_patches(self.good_rows[image], position_weight)
+        return Patches(vectors, torch.full((len(vectors),), image))
+
+    def _measure(self, vectors: Tensor, bank: Patches, image: int | None) -> Tensor:
+        """Each patch's distance to the bank. That of a good image is measured without its relatives."""
+        if image is None:
+            return nearest_distances(vectors, bank.vectors)
+        is_excluded = torch.from_numpy(find_relatives(self.groups, image))[bank.images]
+        return nearest_distances(vectors, bank.vectors, is_excluded.to(vectors.device))
+
+    def choose_position_weight(self) -> float:
+        """How much a match must pay for lying elsewhere: as much as hardly raises the scores of good images.
+
+        That is much for aligned parts, where it finds a part in the wrong place, and little for a loose object.
+        """
+        _, first_of_each_group = np.unique(self.groups, return_index=True)
+        spread = np.linspace(0, len(first_of_each_group) - 1, _NUM_ALIGNMENT_IMAGES).round().astype(int)
+        sample = np.sort(first_of_each_group)[np.unique(spread)].tolist()
+        unplaced_score = self._mean_score(sample, 0.0)
+        chosen = 0.0
+        for multiple in _POSITION_WEIGHTS:
+            weight = multiple * unplaced_score
+            if not self._mean_score(sample, weight) <= _MAX_RISE_FROM_POSITIONS * unplaced_score:
+                break
+            chosen = weight
+        return chosen
+
+    def _mean_score(self, sample: Sequence[int], position_weight: float) -> float:
+        """That of a few images of the sample, each against all the others."""
+        parts = [self._good_patches(image, position_weight) for image in sample]
+        bank = Patches.join(parts)
+        scores = []
+        for image, part in list(zip(sample, parts, strict=True))[::_ALIGNMENT_IMAGES_PER_QUERY]:
+            is_own = (bank.images == image).to(bank.vectors.device)
+            distances = nearest_distances(part.vectors, bank.vectors, is_own)
+            scores.append(float(mean_of_top(distances, self.model.config.top_fraction)))
+        return float(np.mean(scores))
+
+    def build_bank(self, size: int, position_weight: float, seed: int) -> Patches:
+        builder = CoresetBuilder(size, seed)
+        for image in _with_progress(range(len(self.good_rows)), "Filling the memory bank"):
+            builder.add(self._good_patches(image, position_weight))
+        return builder.reduce()
+
+    def measure_row(self, row: int, bank: Patches, position_weight: float) -> Tensor:
+        """The distances of a training image's patches, (rows, columns), as if the image were new."""
+        vectors, grid = self._read_patches(row, position_weight)
+        place = int(np.searchsorted(self.good_rows, row))
+        is_good = place < len(self.good_rows) and self.good_rows[place] == row
+        distances = self._measure(vectors, bank, place if is_good else None)
+        if not distances.isfinite().all():
+            raise InputError(
+                f"the {len(bank.vectors):,} patches of the bank all come from one group of images, which therefore "
+                "cannot be scored without them; raise bank_size"
+            )
+        return distances.view(grid).cpu()
+
+    def score_rows(self, bank: Patches, position_weight: float) -> np.ndarray:
+        """The distance of each training image, good or not."""
+        scores = []
+        for row in _with_progress(range(len(self.rows)), "Scoring the training images"):
+            distances = self.measure_row(row, bank, position_weight)
+            scores.append(float(mean_of_top(distances.flatten(), self.model.config.top_fraction)))
+        return np.array(scores)
+
+
+def _with_progress(numbers: range, title: str) -> Iterable[int]:
+    return tqdm(numbers, title, unit="image", leave=False, delay=2, disable=None)
