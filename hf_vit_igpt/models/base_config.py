@@ -86,6 +86,7 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
     num_ood_directions: int = 0  # of a classifier's out-of-distribution detector; 0 if it has none
     has_label_thresholds: bool = False  # whether a multi-label model has a threshold of its own for each label
     has_intervals: bool = False  # whether a regression model has prediction intervals
+    num_profiled_channels: int = 0  # whose activation ranges the model's speed profile holds; 0 if it has none
     # A regression head works in standardized units, and the model gives `head * target_std + target_mean`.
     target_mean: list[float] | None = None
     target_std: list[float] | None = None

@@ -23,11 +23,12 @@ from .migrations import migrate
 from .ood import OODDetector
 from .remote_code import CarriesCode
 from .saving import apply_umask_to_weights, move_saved_model
+from .speed_profile import SpeedProfile
 
 logger = logging.getLogger(__name__)
 
 # The modules that are fitted to a trained model. They hold only buffers, and further training makes them stale.
-FITTED_PARTS = ("ood_detector", "label_thresholds", "intervals")
+FITTED_PARTS = ("ood_detector", "label_thresholds", "intervals", "speed_profile")
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 # With another value for one of these fields the weights still load, but they mean something else.
 _SILENT_FIELDS = (
@@ -80,6 +81,9 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
         self.intervals: PredictionIntervals | None = None
         if self.config.has_intervals and self._num_classifier_features:
             self.intervals = PredictionIntervals(self.config.num_labels)
+        self.speed_profile: SpeedProfile | None = None
+        if self.config.num_profiled_channels and self.base_model is not self:
+            self.speed_profile = SpeedProfile(self.config.num_profiled_channels)
         for module in self.modules():
             if isinstance(module, MultiHeadAttention):
                 module.config = self.config
@@ -182,6 +186,11 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
         self.intervals = None if intervals is None else intervals.to(self._buffer_device)
         self.config.has_intervals = intervals is not None
 
+    def set_speed_profile(self, profile: SpeedProfile | None) -> None:
+        """Attach what the `fast` mode of `optimize` needs. It is saved with the weights."""
+        self.speed_profile = None if profile is None else profile.to(self._buffer_device)
+        self.config.num_profiled_channels = 0 if profile is None else profile.ranges.shape[1]
+
     def set_ood_detector(self, directions: Tensor, threshold: float | Tensor) -> None:
         """Attach a fitted detector of the classifier's input features. It is saved with the weights."""
         width = self._num_classifier_features
@@ -201,6 +210,7 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
         self.remove_ood_detector()
         self.set_label_thresholds(None)
         self.set_intervals(None)
+        self.set_speed_profile(None)
 
     # What the inference engines and the exports need
 
@@ -314,6 +324,8 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
         has_same_outputs = is_same_class and saved.problem_type == wanted.problem_type
         config.has_label_thresholds = has_same_outputs and saved.has_label_thresholds and wanted.has_label_thresholds
         config.has_intervals = has_same_outputs and saved.has_intervals and wanted.has_intervals
+        keeps_profile = is_same_class and wanted.num_profiled_channels > 0
+        config.num_profiled_channels = saved.num_profiled_channels if keeps_profile else 0
         if stored["model_type"] in cls.config_class.foreign_types:
             # transformers finds conversion rules by model type, and reverses them whenever a model of that type is
             # saved, even inside another model. The rules therefore get a type that is used only during this call.
@@ -400,8 +412,8 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
         self.untrained_keys = frozenset(untrained)
         if unfilled and not untrained:  # as when a config is saved without its model
             logger.warning(
-                f"The weights of {self.name_or_path} have no out-of-distribution detector, thresholds or intervals "
-                f"that fit: {summarize_keys(unfilled)}."
+                f"The weights of {self.name_or_path} have no out-of-distribution detector, thresholds, intervals "
+                f"or speed profile that fit: {summarize_keys(unfilled)}."
             )
             self.remove_fitted_parts()
         if self._differs_from(saved, *self._classifier_fields):

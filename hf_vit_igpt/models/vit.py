@@ -1,6 +1,6 @@
 """The vision transformer (Dosovitskiy et al., 2021), without a head."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
 from typing import Any
@@ -91,6 +91,8 @@ class PatchViTModel(BackboneMixin, PatchViTPreTrainedModel):
     """
 
     _auto_class = "AutoModel"
+    # `optimize` sets this on its copy: a faster way from whole images to the tokens of some layers, before any norm.
+    image_engine: Callable[..., list[Tensor]] | None = None
 
     def __init__(self, config: PatchViTConfig, add_pooling_layer: bool = True, use_mask_token: bool = False) -> None:
         super().__init__(config)
@@ -124,15 +126,20 @@ class PatchViTModel(BackboneMixin, PatchViTPreTrainedModel):
         drops_patches = self.training and config.patch_dropout > 0 and may_drop_patches
         if drops_patches and kept_patches is None and attention_mask is None:
             kept_patches = self._choose_kept_patches(pixel_values)
-        tokens = self.embeddings(pixel_values, kept_patches, bool_masked_pos)
-        options = self.embeddings.block_options(pixel_values, kept_patches)
 
         run = BlockRunner(config, output_hidden_states, output_attentions)
-        num_needed = config.num_pooled_tokens if pooled_only and not config.pools_patches else None
-        if attention_mask is None:
-            raw = self._run(run, tokens, num_needed=num_needed, **options)
-        else:  # no inference engine takes a mask
-            raw = run(self.blocks, tokens, num_needed, mask=_expand_attention_mask(attention_mask, tokens), **options)
+        reads_whole_image = kept_patches is None and bool_masked_pos is None and attention_mask is None
+        if self.image_engine is not None and reads_whole_image and not run.runs_in_full:
+            (raw,) = self.image_engine(pixel_values, [len(self.blocks)], pooled_only)
+        else:
+            tokens = self.embeddings(pixel_values, kept_patches, bool_masked_pos)
+            options = self.embeddings.block_options(pixel_values, kept_patches)
+            num_needed = config.num_pooled_tokens if pooled_only and not config.pools_patches else None
+            if attention_mask is None:
+                raw = self._run(run, tokens, num_needed=num_needed, **options)
+            else:  # no inference engine takes a mask
+                mask = _expand_attention_mask(attention_mask, tokens)
+                raw = run(self.blocks, tokens, num_needed, mask=mask, **options)
         tokens = raw if config.norm_class_token_only else self.norm(raw)
         pooled = self._pool(raw, tokens, self.norm) if self.has_pooling else None
         return run.output(tokens, pooled)
@@ -170,9 +177,8 @@ class PatchViTModel(BackboneMixin, PatchViTPreTrainedModel):
     ) -> list[Tensor]:
         """Chosen layers as `tokens` (batch, tokens, width), a `grid` of patches, or `pooled` (batch, features)."""
         check_form(form)
-        options = self.embeddings.block_options(pixel_values)
         features = []
-        for raw, next_norm in self._raw_layers(self.embeddings(pixel_values), layers, **options):
+        for raw, next_norm in self._raw_layers_of_images(pixel_values, layers):
             layer_norm = next_norm if norm else nn.Identity()
             tokens = layer_norm(raw)
             if form == "pooled":
@@ -182,6 +188,14 @@ class PatchViTModel(BackboneMixin, PatchViTPreTrainedModel):
             else:
                 features.append(tokens)
         return features
+
+    def _raw_layers_of_images(self, pixel_values: Tensor, layers: Sequence[int]) -> list[tuple[Tensor, nn.Module]]:
+        if self.image_engine is None:
+            options = self.embeddings.block_options(pixel_values)
+            return self._raw_layers(self.embeddings(pixel_values), layers, **options)
+        numbers = [self._layer_number(layer) for layer in layers]
+        states = self.image_engine(pixel_values, numbers)
+        return [(raw, self._norm_after(number)) for raw, number in zip(states, numbers, strict=True)]
 
 
 def _expand_attention_mask(attention_mask: Tensor, tokens: Tensor) -> Tensor:

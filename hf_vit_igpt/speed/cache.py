@@ -30,7 +30,7 @@ def load_or_build(build: Callable[[], Arrays], key: Sequence[object], libraries:
     versions = [version(name) for name in ("torch", "transformers", *libraries)]
     # Not `hardware.cache_folder`: a read-only cache can still be read, and a temporary one would never be read again.
     folder = Path(constants.HF_ASSETS_CACHE, "hf_vit_igpt", "engines").expanduser()
-    file = folder / f"{_fingerprint(_source_hashes(), versions, *key)}.npz"
+    file = folder / f"{fingerprint(_source_hashes(), versions, *key)}.npz"
     arrays = _read_entry(file)
     if arrays is None:
         arrays = build()
@@ -76,12 +76,12 @@ def _source_hashes() -> list[str]:
     return [hashlib.sha256(file.read_bytes()).hexdigest() for file in sorted(files)]
 
 
-def _fingerprint(*values: object) -> str:
+def fingerprint(*values: object) -> str:
     """Hash modules, tensors and plain values."""
     digest = hashlib.sha256()
     for value in values:
         if isinstance(value, nn.Module):
-            module_hash = _fingerprint(repr(value), _config_text(value), *value.parameters(), *value.buffers())
+            module_hash = fingerprint(repr(value), _config_text(value), *value.parameters(), *value.buffers())
             digest.update(module_hash.encode())
         elif isinstance(value, torch.Tensor):
             digest.update(repr((value.shape, value.dtype)).encode())

@@ -1,4 +1,4 @@
-"""The layers of `models/layers.py` as ONNX nodes, in float32 or with dynamically quantized int8 matrix products."""
+"""The layers of `models/layers.py` as ONNX nodes, in float32 or with int8 matrix products."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from ..convert.runtime import onnxruntime
 from ..hardware import int8_overflows
 from ..models.layers import Block, LayerScale, SelfAttention
-from .cache import load_or_build
+from .cache import Arrays, load_or_build
 from .graph import Graph, start_session
 from .memory import release_memory
+from .ranges import StaticInput
 
 # The operator and its attributes, by transformers' name.
 _ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -33,19 +34,19 @@ def supports_activation(name: str) -> bool:
 def build_session(
     make_graph: Callable[[], Graph], int8: bool, cache_key: Sequence[object], num_threads: int
 ) -> onnxruntime.InferenceSession:
-    """Only int8 graphs are cached, because a float32 one is written faster than it is read from disk."""
-    if int8:
-        key = [*cache_key, int8_overflows()]
-        arrays = load_or_build(lambda: make_graph().serialize(), key, libraries=["onnx"])
-    else:
-        arrays = make_graph().serialize()
-    session = start_session(arrays, num_threads)
-    del arrays
+    session = start_session(serialize_graph(make_graph, int8, cache_key), num_threads)
     release_memory()
     return session
 
 
-def _quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
+def serialize_graph(make_graph: Callable[[], Graph], int8: bool, cache_key: Sequence[object]) -> Arrays:
+    """Only int8 graphs are cached, because a float32 one is written faster than it is read from disk."""
+    if not int8:
+        return make_graph().serialize()
+    return load_or_build(lambda: make_graph().serialize(), [*cache_key, int8_overflows()], libraries=["onnx"])
+
+
+def quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
     """From (outputs, inputs) floats to (inputs, outputs) integers, and a scale for each output channel."""
     max_integer = 64 if int8_overflows() else 127
     scales = weight.abs().amax(1).clamp(min=1e-12) / max_integer
@@ -55,9 +56,9 @@ def _quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
 class LayerGraph(Graph):
     """Hidden states are (batch, tokens, width) throughout.
 
-    In int8, each token has its own activation scale. With `per_tensor_scale`, most layers use one scale for the whole
-    call, which is faster. Such a call must hold a single image without a causal mask. Otherwise the rounding of a
-    token would depend on other images, or on later tokens.
+    In dynamic int8, each token has its own activation scale. With `per_tensor_scale`, most layers use one scale for
+    the whole call, which is faster. Such a call must hold a single image without a causal mask. Otherwise the rounding
+    of a token would depend on other images, or on later tokens.
     """
 
     def __init__(self, activation: str, int8: bool, per_tensor_scale: bool = False) -> None:
@@ -65,6 +66,7 @@ class LayerGraph(Graph):
         self.activation = activation
         self.int8 = int8
         self.per_tensor_scale = per_tensor_scale
+        self.static_inputs: dict[nn.Module, StaticInput] = {}  # by layer; the others are quantized dynamically
 
     def norm(self, hidden: str, layer: Any) -> str:
         if isinstance(layer, nn.LayerNorm):
@@ -80,11 +82,29 @@ class LayerGraph(Graph):
         if isinstance(layer_scale, LayerScale):
             weight = weight * layer_scale.weight[:, None]
             bias = None if bias is None else bias * layer_scale.weight
+        static = self.static_inputs.get(layer)
+        if static is not None:
+            return self.static_linear(self.quantize_input(hidden, static), static, weight, bias)
         if self.int8 and self.per_tensor_scale and not has_outliers:
-            integer_weight, weight_scales = _quantize_weight(weight)
+            integer_weight, weight_scales = quantize_weight(weight)
             return self.node("DynamicQuantizeMatMul", hidden, integer_weight, weight_scales, None, bias)
         product = self._per_token_matmul(hidden, weight) if self.int8 else self.node("MatMul", hidden, weight.T)
         return product if bias is None else self.node("Add", product, bias)
+
+    def quantize_input(self, hidden: str, static: StaticInput) -> str:
+        if static.multipliers is not None:
+            hidden = self.node("Mul", hidden, static.multipliers)
+        return self.node("QuantizeLinear", hidden, static.scale, static.zero_point)
+
+    def static_linear(self, quantized: str, static: StaticInput, weight: Tensor, bias: Any) -> str:
+        """A linear layer on the result of `quantize_input`. Its output is in floats."""
+        integer_weight, weight_scales = quantize_weight(weight)
+        # Rounding the weights shifts the mean output, and the bias shifts it back.
+        bias = bias + static.means @ (weight.T - integer_weight * weight_scales)
+        return self.integer_linear(quantized, static, integer_weight, weight_scales, bias)
+
+    def integer_linear(self, quantized: str, static: StaticInput, weight: Tensor, scales: Tensor, bias: Tensor) -> str:
+        return self.node("MatMulIntegerToFloat", quantized, weight, static.scale, scales, static.zero_point, None, bias)
 
     def _per_token_matmul(self, hidden: str, weight: Tensor) -> str:
         """An int8 product, with a symmetric scale for each token."""
@@ -97,7 +117,7 @@ class LayerGraph(Graph):
         zero_points = self.node("Expand", zero_point, self.node("Shape", row_scales))
         integer_rows = self.node("QuantizeLinear", rows, row_scales, zero_points, axis=0)
 
-        integer_weight, weight_scales = _quantize_weight(weight)
+        integer_weight, weight_scales = quantize_weight(weight)
         product = self.node("MatMulIntegerToFloat", integer_rows, integer_weight, 1.0, weight_scales, zero_point)
         product = self.node("Mul", product, self.node("Unsqueeze", row_scales, [1]))
         output_shape = self.node("Concat", self.node("Shape", hidden, end=2), [len(weight)], axis=0)

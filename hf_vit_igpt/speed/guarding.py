@@ -42,12 +42,12 @@ def has_hooks(module: nn.Module) -> bool:
 
 def find_unsupported_layer(backbone: VisionPreTrainedModel) -> str | None:
     """Describe the first thing in the blocks that only PyTorch can run, or return None."""
-    if has_hooks(backbone.blocks):
+    is_igpt = backbone.main_input_name == "input_ids"
+    if has_hooks(backbone.blocks) or (not is_igpt and has_hooks(backbone.embeddings)):
         return "a forward hook"
     if has_custom_attention(backbone.config):
         return "a custom attention function"
-    is_igpt = backbone.main_input_name == "input_ids"  # its sampler implements rotary positions
-    if getattr(backbone.config, "rotary_base", None) and not is_igpt:
+    if getattr(backbone.config, "rotary_base", None) and not is_igpt:  # an iGPT's sampler implements them
         return "rotary positions"
     activation = ACT2FN[backbone.config.hidden_act]
     supported = _SUPPORTED_LAYERS | {"mlp.activation": (type(activation),)}
@@ -72,46 +72,46 @@ class UnlessHooked:
 
 
 @torch.no_grad()
-def probe_block_engines(model: VisionPreTrainedModel, is_lossy: bool, is_merging: bool) -> str | None:
+def probe_block_engines(model: VisionPreTrainedModel, is_lossy: bool) -> str | None:
     """Run the backbone's engine and the sampler beside the plain blocks. Describe a mismatch, or return None."""
     backbone = model.base_model
     engine = getattr(backbone, "engine", None)
     if engine is None:
         return None
-    probe = _make_probe_input(model).to(model.device)
-    found = dict(backbone(probe, pooled_only=True, return_dict=True))
+    probe = make_probe_input(model)
+    found = dict(backbone(probe, return_dict=True))
     backbone.engine = None
-    expected = dict(backbone(probe, pooled_only=True, return_dict=True))
+    expected = dict(backbone(probe, return_dict=True))
     backbone.engine = engine
 
     sampler = getattr(model, "sampler", None)
     if sampler is not None:
         found["logits"], positions = sampler.fast.logits(probe)
         expected["logits"] = model.lm_head(expected["last_hidden_state"][:, positions])
-    return describe_mismatch(found, expected, is_lossy, is_merging)
+    return describe_mismatch(found, expected, is_lossy)
 
 
-def _make_probe_input(model: VisionPreTrainedModel) -> Tensor:
+def make_probe_input(model: VisionPreTrainedModel) -> Tensor:
     config = model.config
     generator = torch.Generator().manual_seed(0)
     if model.main_input_name == "input_ids":
         num_pixels = config.num_pixels if config.reads_neighbours else min(_MAX_PROBE_PIXELS, config.num_pixels)
-        return torch.randint(config.num_colors, (1, num_pixels), generator=generator)
+        return torch.randint(config.num_colors, (1, num_pixels), generator=generator).to(model.device)
     max_side = _MAX_PROBE_PATCHES_A_SIDE * config.patch_size
     size = [min(side, max_side) for side in height_and_width(config.image_size)]
     # Enlarged noise is smooth, and so more like a photo than white noise is.
     noise = torch.randn(1, config.num_channels, 8, 8, generator=generator)
-    return F.interpolate(noise, size, mode="bilinear")
+    return F.interpolate(noise, size, mode="bilinear").to(model.device)
 
 
-def describe_mismatch(
-    found: Mapping[str, Tensor], expected: Mapping[str, Tensor], is_lossy: bool, is_merging: bool
-) -> str | None:
+def describe_error(error: Exception) -> str:
+    """The runtimes' messages are long, and end with the cause."""
+    return " ".join(str(error).split())[-200:]
+
+
+def describe_mismatch(found: Mapping[str, Tensor], expected: Mapping[str, Tensor], is_lossy: bool) -> str | None:
     """Compare an engine's named outputs with the plain model's. Describe too large a difference, or return None."""
-    # A merged patch gets the features of its group, and rounding changes which patches merge. Single tokens may
-    # therefore differ widely, so token merging is judged by the pooled output alone.
-    names = ["pooler_output"] if is_merging else list(expected)
-    for name in names:
+    for name in expected:
         reference = expected[name].float()
         error = found[name].float() - reference
         if is_lossy or expected[name].dtype != torch.float32:

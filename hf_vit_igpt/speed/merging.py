@@ -2,11 +2,10 @@
 
 Patches are alternately sources and targets, and a source may merge into its most similar target. A merged token stands
 for several patches, so attention adds the log of that number to its scores. The same steps are written here for
-PyTorch and for the ONNX graph. OpenVINO traces the PyTorch version, and cannot convert `Tensor.mT`.
+PyTorch and for the ONNX graph.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import cast
 
 import torch
@@ -18,26 +17,6 @@ from ..models.layers import Block, SelfAttention
 from .graph import Graph
 
 _SLICE_END = torch.iinfo(torch.int64).max
-# From a relative depth to the fraction of the patches that is merged there. Merging in every block costs more to run.
-_SCHEDULE = {0.3: 0.2, 0.6: 0.25}
-
-
-@dataclass(frozen=True)
-class Merging:
-    num_prefix_tokens: int  # the class token and the registers, which are never merged
-    num_needed: int | None  # the tokens that the classifier asks of the blocks; other calls are not merged
-
-
-def merge_counts(num_patches: int, depth: int) -> list[int]:
-    """How many tokens each block removes. The last block removes none."""
-    counts = [0] * depth
-    if depth < 2:
-        return counts
-    for relative_depth, fraction in _SCHEDULE.items():
-        index = min(int(relative_depth * depth), depth - 2)
-        num_left = num_patches - sum(counts[:index])
-        counts[index] = min(counts[index] + int(fraction * num_patches), num_left // 2)
-    return counts
 
 
 def match_tokens(keys: Tensor, num_prefix_tokens: int, count: int) -> Tensor:
@@ -49,14 +28,13 @@ def match_tokens(keys: Tensor, num_prefix_tokens: int, count: int) -> Tensor:
     first_source = num_prefix_tokens
     first_target = num_prefix_tokens + 1
     keys = F.normalize(keys, dim=-1)
-    cosines = keys[:, first_source::2] @ keys[:, first_target::2].transpose(1, 2)  # (batch, sources, targets)
+    cosines = keys[:, first_source::2] @ keys[:, first_target::2].mT  # (batch, sources, targets)
     best_cosines, best_targets = cosines.max(-1)  # (batch, sources)
-    # `int` keeps the number of tokens constant in a traced graph.
-    order = best_cosines.topk(int(best_cosines.shape[1])).indices
+    order = best_cosines.argsort(dim=1, descending=True, stable=True)
     merged_sources = order[:, :count]
     kept_sources = order[:, count:]
 
-    indices = torch.arange(int(keys.shape[1]), device=keys.device).expand(batch_size, -1)  # (batch, tokens)
+    indices = torch.arange(keys.shape[1], device=keys.device).expand(batch_size, -1)  # (batch, tokens)
     kept = torch.cat([indices[:, :first_source], first_source + 2 * kept_sources, indices[:, first_target::2]], dim=1)
     merged_targets = best_targets.gather(1, merged_sources)
     destinations = indices.scatter(1, first_source + 2 * merged_sources, first_target + 2 * merged_targets)
@@ -75,7 +53,7 @@ def match_tokens_in_graph(graph: Graph, keys: str, num_prefix_tokens: int, count
     def token_indices(indices: str, start: int) -> str:
         return node("Add", node("Mul", indices, 2), start)
 
-    keys = node("LpNormalization", keys)
+    keys = node("LpNormalization", keys, axis=2)
     sources = every_other(keys, first_source)
     targets = every_other(keys, first_target)
     cosines = node("FusedMatMul", sources, targets, transB=1)  # (batch, sources, targets)
@@ -101,13 +79,13 @@ def match_tokens_in_graph(graph: Graph, keys: str, num_prefix_tokens: int, count
     return node("Cast", assignment, to=TensorProto.FLOAT)
 
 
-def run_blocks_with_merging(blocks: Sequence[Block], hidden: Tensor, merging: Merging) -> Tensor:
+def run_blocks_with_merging(
+    blocks: Sequence[Block], hidden: Tensor, percents: Sequence[int], num_prefix_tokens: int, num_needed: int | None
+) -> Tensor:
     """Return the outputs of the first `num_needed` tokens. If all are needed, each patch gets that of its group."""
-    num_needed = merging.num_needed
-    counts = merge_counts(int(hidden.shape[1]) - merging.num_prefix_tokens, len(blocks))
     sizes: Tensor | None = None  # the number of patches in each token, (batch, tokens, 1)
     assignments = []
-    for block, count in zip(blocks, counts, strict=True):
+    for block, percent in zip(blocks, percents, strict=True):
         attention = cast(SelfAttention, block.attention)
         query, key, value = attention.project(block.norm1(hidden))  # (batch, heads, tokens, head width)
         if block is blocks[-1]:
@@ -115,18 +93,19 @@ def run_blocks_with_merging(blocks: Sequence[Block], hidden: Tensor, merging: Me
             query = query[:, :, :num_needed]
         score_bias = None
         if sizes is not None:
-            score_bias = sizes.log().transpose(1, 2)[:, None].to(query.dtype)  # (batch, 1, 1, tokens)
+            score_bias = sizes.log().mT[:, None].to(query.dtype)  # (batch, 1, 1, tokens)
         attended = F.scaled_dot_product_attention(query, key, value, score_bias)
         hidden = hidden + block.scale1(attention.out(attended.transpose(1, 2).flatten(2)))
-        if count:
+        if percent:
+            count = (hidden.shape[1] - num_prefix_tokens) * percent // 100
             with torch.autocast(hidden.device.type, enabled=False):  # bf16 would tie most of the cosines
-                assignment = match_tokens(key.to(hidden.dtype).mean(1), merging.num_prefix_tokens, count)
+                assignment = match_tokens(key.to(hidden.dtype).mean(1), num_prefix_tokens, count)
                 assignments.append(assignment)
-                weights = assignment if sizes is None else assignment * sizes.transpose(1, 2)
+                weights = assignment if sizes is None else assignment * sizes.mT
                 sizes = weights.sum(-1, keepdim=True)
                 hidden = (weights / sizes) @ hidden  # (batch, tokens - count, width)
         hidden = block.feed_forward(hidden)
     if num_needed is None:
         for assignment in reversed(assignments):
-            hidden = assignment.transpose(1, 2) @ hidden
+            hidden = assignment.mT @ hidden
     return hidden

@@ -12,10 +12,12 @@ from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
 from .autocast import run_in_bf16
 from .calibration import calibration_images
-from .engines import Engines, choose_engines, install_block_engines, install_openvino, remove_engines
+from .engines import Engines, choose_engines, install_block_engines, install_fastest_forwards, remove_engines
 from .guarding import find_unsupported_layer, probe_block_engines
 from .memory import memory_mapped_copies, release_memory
+from .profiling import load_or_measure_ranges, read_speed_profile
 from .techniques import Techniques, refuse_if_obstructed, select_techniques, static_int8_obstacle
+from .vit_engine import install_vit_engine
 
 logger = logging.getLogger(__name__)
 
@@ -49,17 +51,25 @@ def optimize_in_place(
 ) -> None:
     """Give an `inference_copy` the engines of a mode. The processor prepares the calibration data."""
     calibration = _load_calibration(model, mode, calibration_data, processor)
-    techniques = select_techniques(mode, model, is_calibrated=bool(calibration))
-    engines = choose_engines(model, techniques, is_calibrated=bool(calibration))
+    profile = read_speed_profile(model) if mode == "fast" or "int8" in str(mode) else None
+    measured_reduction = None if profile is None else profile.reduction
+    techniques = select_techniques(mode, model, bool(calibration), measured_reduction)
+    engines = choose_engines(model, techniques)
     _warn_if_slow(model, mode, techniques, engines)
 
-    install_block_engines(model, engines, techniques)
     if engines.autocast:
         run_in_bf16(model)
-    mismatch = probe_block_engines(model, is_lossy=bool(techniques.names), is_merging=techniques.merge)
+    if engines.has_vit_engine:
+        ranges = None if profile is None else profile.ranges
+        if calibration:
+            ranges = load_or_measure_ranges(model.base_model, calibration)
+        mismatch = install_vit_engine(model.base_model, techniques, ranges)
+    else:
+        install_block_engines(model, engines, techniques)
+        mismatch = probe_block_engines(model, techniques.is_lossy)
     if mismatch is None:
-        # OpenVINO's graphs are built, and compared with the plain model, on their first call.
-        install_openvino(model, engines, techniques, calibration, is_lossy=mode == "fast" or techniques.int8)
+        # These engines are built, raced and compared with the plain model on their first call.
+        install_fastest_forwards(model, engines, techniques, calibration)
     elif techniques.are_named:
         refuse_if_obstructed(mode, model, mismatch)
     else:
@@ -85,11 +95,11 @@ def _load_calibration(
 
 
 def _warn_if_slow(model: VisionPreTrainedModel, mode: str, techniques: Techniques, engines: Engines) -> None:
-    if engines.blocks is not None:
+    if engines.blocks is not None or engines.has_vit_engine:
         layer = find_unsupported_layer(model.base_model)
         if layer is not None and not techniques.are_named:
             logger.warning(f"This model's blocks have {layer}, so they stay in PyTorch, which is slower.")
-    elif not engines.openvino_modules and not engines.autocast:
+    elif not engines.raced_modules and not engines.autocast:
         message = f"The {mode} mode has nothing to speed up a {type(model).__name__} here."
         if model.device.type == "cpu" and not has_openvino():
             message += " The package's [openvino] extra would."

@@ -43,40 +43,41 @@ def builds(monkeypatch):
     return models
 
 
-def logits(model):
-    return optimize(model, "int8")(torch.ones(1, 3, 8, 8)).logits
+def tokens(model):
+    """These come from the very graph that `optimize` probes, as the model has two blocks. So one graph is built."""
+    return optimize(model, "int8").vit(torch.ones(1, 3, 8, 8)).last_hidden_state
 
 
 def test_a_second_start_builds_nothing_until_the_weights_or_a_library_change(model, builds, monkeypatch):
-    first = logits(model)
-    assert torch.equal(logits(model), first)
+    first = tokens(model)
+    assert torch.equal(tokens(model), first)
     assert len(builds) == 1
     model.vit.blocks[0].mlp.fc2.bias[0] += 1
-    assert not torch.equal(logits(model), first)
+    assert not torch.equal(tokens(model), first)
     monkeypatch.setattr(cache, "version", lambda name: "next")
-    logits(model)
+    tokens(model)
     assert len(builds) == 3
 
 
 @pytest.mark.parametrize("damage", ["emptied", "cut", "flipped", "swapped"])
 def test_a_damaged_entry_is_built_again(model, builds, folder, damage):
-    expected = logits(model)
+    expected = tokens(model)
     (file,) = folder.rglob("*.npz")
     content = bytearray(file.read_bytes())
     content[len(content) // 2] ^= 1
-    logits(scrambled(PatchViTForImageClassification(vit_config())))
+    tokens(scrambled(PatchViTForImageClassification(vit_config())))
     (other,) = set(folder.rglob("*.npz")) - {file}
     file.write_bytes({"emptied": b"", "cut": content[:999], "flipped": content, "swapped": other.read_bytes()}[damage])
-    assert torch.equal(logits(model), expected)
-    assert torch.equal(logits(model), expected)
+    assert torch.equal(tokens(model), expected)
+    assert torch.equal(tokens(model), expected)
     assert len(builds) == 3
 
 
 def test_a_cache_folder_that_cannot_be_made_changes_nothing(model, folder, monkeypatch):
-    expected = logits(model)
+    expected = tokens(model)
     (folder / "file").touch()
     monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", str(folder / "file"))
-    assert torch.equal(logits(model), expected)
+    assert torch.equal(tokens(model), expected)
 
 
 def test_a_read_only_cache_is_still_read(model, builds, monkeypatch):
@@ -85,19 +86,19 @@ def test_a_read_only_cache_is_still_read(model, builds, monkeypatch):
     def refuse(*arguments, **options):
         raise OSError(errno.EROFS, "Read-only file system")
 
-    expected = logits(model)
+    expected = tokens(model)
     monkeypatch.setattr(Path, "mkdir", refuse)
     monkeypatch.setattr(Path, "touch", refuse)
-    assert torch.equal(logits(model), expected)
+    assert torch.equal(tokens(model), expected)
     assert len(builds) == 1
-    assert not torch.equal(logits(scrambled(model)), expected)  # an engine that cannot be stored still runs
+    assert not torch.equal(tokens(scrambled(model)), expected)  # an engine that cannot be stored still runs
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="has no umask")
 def test_entries_follow_the_umask(model, folder):
     previous = os.umask(0o027)
     try:
-        logits(model)
+        tokens(model)
     finally:
         os.umask(previous)
     (file,) = folder.rglob("*.npz")

@@ -21,6 +21,7 @@ import torch
 
 assert "GOMP_SPINCOUNT" not in os.environ
 config = ours.PatchViTConfig(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=8, patch_size=4)
+config.qk_norm = True  # such blocks are traced, and quantized by NNCF
 images = torch.randn(2, 3, 8, 8)
 ours.optimize(ours.PatchViTModel(config), "int8", calibration_data=images)(images)
 print(*sys.modules)

@@ -2,7 +2,6 @@
 
 import copy
 import ctypes
-import functools
 import gc
 import logging
 import re
@@ -23,9 +22,6 @@ import hf_vit_igpt as ours
 from hf_vit_igpt import InputError, optimize
 from hf_vit_igpt.convert.to_openvino import get_core
 from hf_vit_igpt.models.layers import MLP
-from hf_vit_igpt.speed.guarding import describe_mismatch
-from hf_vit_igpt.speed.merging import Merging
-from hf_vit_igpt.speed.torch_stack import TorchStack
 
 # A masked autoencoder reads other patches in every call, and an iGPT reads no pixel values.
 HEADS = [
@@ -63,7 +59,9 @@ def assert_runs_in_openvino(run, traced_module):
     """Call this after a first run, which checks the graph against PyTorch."""
     with record_pytorch_calls() as modules:
         run()
-    inner_layers = set(traced_module.modules()) - {traced_module}
+    # Of a ViT, the final norm and the pooling stay in PyTorch.
+    engine_part = traced_module.blocks if getattr(traced_module, "image_engine", None) else traced_module
+    inner_layers = set(engine_part.modules()) - {traced_module}
     assert traced_module in modules
     assert inner_layers.isdisjoint(modules)
 
@@ -128,48 +126,6 @@ def test_one_detr_graph_serves_every_size_and_padding(compiled):
     assert len(compiled) == 1
 
 
-@pytest.mark.parametrize("pooling", ["cls", "cls_mean"])
-def test_merging_is_traced_too(pooling, compiled):
-    config = vit_config(image_size=32, num_hidden_layers=3, pooling=pooling)
-    model = scrambled(ours.PatchViTForImageClassification(config), 0.1)
-    # Rounding changes which patches merge in some images. With many, the reference meets such changes too.
-    images = torch.randn(16, 3, 32, 32)
-    optimized = optimize(model, "int8,merge", calibration_data=images)
-    merging = Merging(num_prefix_tokens=1, num_needed=1 if pooling == "cls" else None)
-    model.vit.engine = TorchStack(model.vit, merging=merging)
-    assert_only_rounded(optimized(images).logits, lambda: model(images).logits, "int8")
-    assert_runs_in_openvino(lambda: optimized(images), optimized.vit)
-    assert "TopK" in {kind for kind, _ in layers_of(compiled[0])}
-
-
-def test_a_merging_graph_whose_tokens_differ_is_kept(monkeypatch):
-    """The traced graph negates the patches' features, which a head on the pooled output never sees."""
-    forward = ours.PatchViTModel.forward
-
-    @functools.wraps(forward)
-    def spoil_when_traced(*arguments, **options):
-        output = forward(*arguments, **options)
-        if torch.jit.is_tracing():
-            output["last_hidden_state"] = -output["last_hidden_state"]
-        return output
-
-    monkeypatch.setattr(ours.PatchViTModel, "forward", spoil_when_traced)
-    model = scrambled(ours.PatchViTForImageClassification(vit_config(image_size=16, pooling="cls_mean")), 0.1)
-    images = torch.randn(2, 3, 16, 16)
-    optimized = optimize(model, "int8,merge", calibration_data=images)
-    optimized(images)
-    assert_runs_in_openvino(lambda: optimized(images), optimized.vit)
-
-
-@pytest.mark.parametrize("is_merging", [True, False])
-def test_merging_is_judged_by_the_pooled_output(is_merging):
-    expected = {"last_hidden_state": torch.ones(1, 5, 4), "pooler_output": torch.ones(1, 4)}
-    other_tokens = expected | {"last_hidden_state": -expected["last_hidden_state"]}
-    other_pooled = expected | {"pooler_output": -expected["pooler_output"]}
-    assert (describe_mismatch(other_tokens, expected, is_lossy=True, is_merging=is_merging) is None) == is_merging
-    assert "outputs differ" in describe_mismatch(other_pooled, expected, is_lossy=True, is_merging=is_merging)
-
-
 def test_what_a_graph_cannot_do_goes_to_the_plain_model(tnt):
     optimized = optimize(tnt)
     images = torch.randn(2, 3, 8, 8)
@@ -206,11 +162,11 @@ def test_a_graph_that_fails_is_dropped_with_a_message(traced_only, monkeypatch, 
 
     monkeypatch.setattr(MLP, "forward", change_when_traced)
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", "empty-cache")
-    model = scrambled(ours.PatchViTModel(vit_config()))
+    model = scrambled(ours.PatchViTModel(vit_config(qk_norm=True)))  # only a traced graph has that layer
     images = torch.randn(2, 3, 8, 8)
     root_level = logging.root.level
     torch.testing.assert_close(dict(optimize(model)(images)), dict(model(images)))
-    assert "OpenVINO is not used" in caplog.text
+    assert "OpenVINO in float32 is not used" in caplog.text
     assert logging.root.level == root_level
 
 
@@ -220,14 +176,13 @@ def test_the_commands_calibrate_and_report_what_it_gains(cli, classifier, shades
     with record_pytorch_calls() as modules, monkeypatch.context() as patch:
         patch.setattr(time, "perf_counter", lambda: float(len(modules)))  # each PyTorch layer takes a second
         fast = cli("evaluate", classifier, "--data", shades, *flags)
-    assert "Building an OpenVINO engine" in fast.log
+    assert "OpenVINO in static int8" in fast.log
     assert fast.result["speedup"] > 2  # only the head is left to PyTorch
     change = fast.result["score_change"]["log_loss"]
     assert change != 0
     assert change == pytest.approx(fast.result["log_loss"] - plain.result["log_loss"], abs=1e-6)
     again = cli("predict", classifier, shades / "test/dark/0.png", *flags)
     assert again.result["label"] == "dark"
-    assert "Building" not in again.log
     assert "is for" in cli("predict", classifier, shades, "--calibration_data", shades, fails=True).error
 
 
@@ -243,7 +198,7 @@ def test_calibration_data_that_cannot_serve_says_why(tnt, classifier, shades, mo
         with pytest.raises(InputError, match=message):
             optimize(model, mode, calibration_data=data)
     monkeypatch.setitem(sys.modules, "nncf", None)  # as if it were not installed
-    optimize(saved, "fast", calibration_data=shades)
+    optimize(tnt, "fast", calibration_data=torch.randn(2, 3, 8, 8))
     assert "[openvino] extra" in caplog.text
 
 
@@ -254,7 +209,7 @@ def test_freed_engines_leave_the_stack_for_signals_in_place():
         ctypes.CDLL(None).sigaltstack(None, stack)
         return stack.raw[:8]
 
-    plain = scrambled(ours.PatchViTModel(vit_config(num_hidden_layers=1)))
+    plain = scrambled(ours.PatchViTModel(vit_config(num_hidden_layers=1, qk_norm=True)))
     images = torch.randn(2, 3, 8, 8)
     get_core()
     before = stack_address()

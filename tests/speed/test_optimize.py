@@ -35,8 +35,7 @@ from hf_vit_igpt import (
     TransGANModel,
     optimize,
 )
-from hf_vit_igpt.models.layers import MLP, run_blocks
-from hf_vit_igpt.speed.merging import Merging, match_tokens, merge_counts
+from hf_vit_igpt.models.layers import MLP
 from hf_vit_igpt.speed.onnx_decoder import OnnxDecoder
 from hf_vit_igpt.speed.predictive import PredictiveSampler
 from hf_vit_igpt.speed.torch_decoder import TorchDecoder
@@ -102,6 +101,7 @@ def test_exact_gives_the_same_outputs_and_leaves_the_model_alone(case):
     for batch_size in (1, 3, 4):
         batch = case.batch(batch_size)
         expected = before(**batch)
+        optimized(**batch)  # the first call is checked against PyTorch
         with record_pytorch_calls() as modules:
             found = optimized(**batch)
         assert type(found) is type(expected)
@@ -241,49 +241,12 @@ def test_an_optimized_model_is_a_snapshot_that_saves_copies_and_does_not_train()
 @pytest.mark.parametrize("num_tokens", [5, 130])  # long sequences have one scale for each tensor
 def test_int8_does_not_let_one_large_token_or_image_blur_the_others(num_tokens):
     model = classifier_of(hidden_size=64)
-    engine = optimize(model, "int8").vit.engine
-    tokens = torch.randn(3, num_tokens, 64)
-    alone = engine(tokens[:1])
-    assert_only_rounded(alone, lambda: run_blocks(model.vit.blocks, tokens[:1]), "int8")
-    tokens[1:, 2, 7] = 1e4
-    torch.testing.assert_close(engine(tokens)[:1], alone)
-
-
-def test_merging_joins_the_closest_pair():
-    keys = torch.tensor([[0.0, 1], [1, 0.5], [1, 0], [0, 2], [0, 1]])[None]
-    (assignment,) = match_tokens(keys, num_prefix_tokens=1, count=1)
-    assert [row.nonzero()[:, 0].tolist() for row in assignment] == [[0], [1], [2], [3, 4]]
-
-
-@pytest.mark.parametrize("depth", [1, 2, 3, 12])
-def test_no_block_merges_more_than_half_its_patches(depth):
-    for left in range(300):
-        for count in merge_counts(left, depth):
-            assert 0 <= count <= left // 2
-            left -= count
-        assert count == 0
-
-
-@pytest.mark.parametrize("size", [(4, 4), (4, 8), (20, 28), (32, 32)], ids=str)
-@pytest.mark.parametrize("pooling", ["cls", "cls_mean"])
-def test_merging_in_the_graph_agrees_with_pytorch(size, pooling):
-    model = classifier_of(num_hidden_layers=3, num_register_tokens=2, layer_scale=0.5, pooling=pooling)
-    images = torch.randn(3, 3, *size)
-    in_pytorch = copy.deepcopy(model)
-    merging = Merging(num_prefix_tokens=3, num_needed=1 if pooling == "cls" else None)
-    in_pytorch.vit.engine = TorchStack(in_pytorch.vit, merging=merging)
-    merged = optimize(model, "merge")(images).logits
-    torch.testing.assert_close(merged, in_pytorch(images).logits, atol=1e-4, rtol=0)
-    has_too_few_patches = size[0] <= 8
-    assert torch.allclose(merged, model(images).logits, atol=1e-5) == has_too_few_patches
-
-
-@pytest.mark.parametrize("pooling", ["cls", "mean", "attention"])
-def test_merging_equal_patches_changes_nothing(pooling):
-    model = classifier_of(image_size=32, num_hidden_layers=3, pooling=pooling)
-    model.vit.embeddings.positions.zero_()
-    images = torch.randn(2, 3, 4, 4).repeat(1, 1, 8, 8)
-    torch.testing.assert_close(optimize(model, "merge")(images).logits, model(images).logits, atol=1e-4, rtol=0)
+    vit = optimize(model, "int8").vit
+    images = torch.randn(3, 3, 4, 4 * (num_tokens - 1))
+    (alone,) = vit.features(images[:1], norm=False)
+    assert_only_rounded(alone, lambda: model.vit.features(images[:1], norm=False)[0], "int8")
+    images[1:, 2, 3, 7] = 1e4
+    torch.testing.assert_close(vit.features(images, norm=False)[0][:1], alone)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,78 @@
+"""Choosing an engine by timing it. Which one is fastest depends on the CPU in ways that its flags do not tell."""
+
+import math
+import os
+import platform
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ..convert.to_openvino import has_openvino
+from ..hardware import has_fast_bf16, int8_overflows
+from .cache import Arrays, load_or_build
+from .predictive import one_torch_thread
+
+PLAIN = "plain PyTorch"
+TORCH_BF16 = "PyTorch in bf16"
+
+# Builds an engine for one thread, and returns a call to time. It returns None if the engine does not work.
+Contender = Callable[[], Callable[[], object] | None]
+
+_MIN_GAIN = 1.1  # a smaller one may be noise
+_MIN_ROUNDS = 3
+_MAX_ROUNDS = 15
+_MAX_SECONDS = 0.5  # after which no round is added to the minimum
+_CAP_VARIABLES = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "OV_CPU_MAX_ISA", "MKL_ENABLE_INSTRUCTIONS")
+# Other processes add little to a thread's CPU time. On Windows that clock is too coarse.
+_clock = time.perf_counter if sys.platform == "win32" else time.process_time
+
+
+def pick_fastest(contenders: Mapping[str, Contender], key: Sequence[object]) -> str:
+    """Return the name of the fastest contender. Of two that are about as fast, the one that is listed first wins.
+
+    The answer is cached for this kind of CPU. `key` describes the work, and needs no weights.
+    """
+    if len(contenders) == 1:
+        return next(iter(contenders))
+
+    def race() -> Arrays:
+        with one_torch_thread():
+            calls = {name: build() for name, build in contenders.items()}
+            seconds = best_seconds({name: call for name, call in calls.items() if call is not None})
+        winner = next(iter(seconds or contenders))
+        for name in seconds:
+            if seconds[name] * _MIN_GAIN < seconds[winner]:
+                winner = name
+        return {"winner": np.array(winner)}
+
+    libraries = ["onnxruntime", "openvino"] if has_openvino() else ["onnxruntime"]
+    return str(load_or_build(race, ["race", _describe_cpu(), list(contenders), *key], libraries)["winner"])
+
+
+def best_seconds(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    """Each call's best time. The calls take turns, so that a change in the machine's load meets all of them."""
+    seconds = dict.fromkeys(calls, math.inf)
+    started = _clock()
+    for num_rounds in range(1, _MAX_ROUNDS + 1):
+        for name, call in calls.items():
+            before = _clock()
+            call()
+            seconds[name] = min(seconds[name], _clock() - before)
+        if num_rounds >= _MIN_ROUNDS and _clock() - started > _MAX_SECONDS:
+            break
+    return seconds
+
+
+def _describe_cpu() -> list[object]:
+    """What the winner depends on, since unlike machines may share one cache."""
+    names = {platform.machine(), platform.processor()}
+    with suppress(OSError):  # only Linux has this file
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        names |= {line for line in lines if line.startswith(("model", "flags", "Features", "CPU part"))}
+    caps = [os.environ.get(name) for name in _CAP_VARIABLES]
+    return [sorted(names), caps, torch.backends.cpu.get_cpu_capability(), has_fast_bf16(on_cpu=True), int8_overflows()]
