@@ -69,13 +69,20 @@ def commands_in(error):
     return [shlex.split(line)[1:] for line in str(error).split("\n") if line.startswith("  hf-vit-igpt ")]
 
 
-def advised(error, flag):
-    """The options of `load_images` in the first command of a refusal that uses `flag`."""
-    _, _, *words = next(command for command in commands_in(error) if flag in command)
+def _to_options(command):
     parser = Parser()
     parser.add_argument("--task")
     add_data_flags(parser, required=False)
-    return {name: value for name, value in parser.read(words).items() if name != "task"}
+    return {name: value for name, value in parser.read(command[2:]).items() if name != "task"}
+
+
+def advised(error, flag):
+    """The options of `load_images` in the first command of a refusal that uses `flag`."""
+    return _to_options(next(command for command in commands_in(error) if flag in command))
+
+
+def all_advised(error):
+    return [_to_options(command) for command in commands_in(error)]
 
 
 def voc_xml(name="cat"):

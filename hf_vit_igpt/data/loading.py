@@ -22,7 +22,7 @@ from .label_maps import read_label_map
 from .labels import encode_labels
 from .layouts import LAYOUTS
 from .numbers import DECIMAL_MARKS
-from .object_columns import encode_objects
+from .object_columns import encode_objects, find_box_formats, lacks_box_format
 from .objects import BOX_FORMATS
 from .options import ANOMALIES, BOXES, COLUMN_OF_TARGET, MASKS, PAIRS, VALUES, ReadOptions
 from .sources.archives import unzip
@@ -161,6 +161,8 @@ def find_data(source: Source, *, holds_out: bool = True, lists_defects: bool = F
         raise InputError("streaming is for Parquet and WebDataset shards; loose images are read one by one anyway")
 
     splits = _standardise_stored(found, options)
+    if options.target == BOXES and lacks_box_format(splits):
+        raise InputError(_ask_for_box_format(source, options, splits))
     if options.skip_bad_images and splits:
         for defect in found.defects:
             logger.warning(f"Skipped: {defect}")
@@ -190,6 +192,15 @@ def _describe_defects(source: Source, options: ReadOptions, defects: list[str], 
     if isinstance(source, str | os.PathLike):
         message += f":\n  {format_inspect_command(source, replace(options, skip_bad_images=True))}"
     return message
+
+
+def _ask_for_box_format(source: Source, options: ReadOptions, splits: dict[str, Dataset]) -> str:
+    lines = [f"the data does not say how it gives boxes; set box_format to {', '.join(BOX_FORMATS)}."]
+    if isinstance(source, str | os.PathLike):
+        for box_format in find_box_formats(splits):
+            command = format_inspect_command(source, replace(options, box_format=box_format))
+            lines += [f"The boxes fit their images as {box_format}:", f"  {command}"]
+    return "\n".join(lines)
 
 
 def _standardise_streams(splits: Mapping[str, Any], options: ReadOptions, fraction: float, seed: int) -> DatasetDict:

@@ -4,7 +4,7 @@ A model's `mask_values` has an entry for each class: a value such as `85`, a ran
 as `#804080`, or `unused`. Without it, the values are the class ids.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +27,6 @@ _JPEG_NOISE = 48  # the distance from its class's colour that a pixel may have
 _MAX_PLAIN_VALUES = 64  # a mask with more has soft edges
 _MAX_COUNTED_COLORS = 4096
 _CHANNEL_WEIGHTS = (1 << 16, 1 << 8, 1)
-_MASKS_SAMPLED = 40
 
 
 @dataclass
@@ -224,15 +223,35 @@ def check_mask_size(name: str, shape: Sequence[int], image_shape: Sequence[int])
         raise InputError(message)
 
 
-def count_instances(masks: Sequence[Path]) -> set[int]:
+def read_region(file: Path) -> np.ndarray:
+    """(height, width) of booleans: the pixels of a black-and-white mask that are not black."""
+    mask = DecodedMask(file)
+    return mask.read_pixels() > (127 if mask.summary.is_lossy else 0)
+
+
+def _sample(files: Sequence[Path], count: int) -> Iterator[DecodedMask]:
+    for file in files[:: 1 + len(files) // count]:
+        with suppress(InputError):  # a bad file is reported where it is used
+            yield DecodedMask(file)
+
+
+def look_like_masks(files: Sequence[Path]) -> bool:
+    """Whether each of a few has few values or flat regions. This only picks the commands that a refusal shows."""
+    summaries = [mask.find_soft_edges() for mask in _sample(files, 8)]
+    are_flat = [
+        len(each.values) <= _MAX_PLAIN_VALUES or 2 * each.solid_counts.sum() > each.counts.sum() for each in summaries
+    ]
+    return bool(are_flat) and all(are_flat)
+
+
+def count_instances(files: Sequence[Path]) -> set[int]:
     """The numbers of objects in a sample of masks, if each counts from 1 without a gap. Masks of classes skip ids."""
     counts = set()
-    for file in masks[:: 1 + len(masks) // _MASKS_SAMPLED]:
-        with suppress(InputError):  # a bad file is reported where it is used
-            ids = sorted(set(DecodedMask(file).summary.values.tolist()) - {0})
-            if ids != list(range(1, len(ids) + 1)):
-                return set()
-            counts.add(len(ids))
+    for mask in _sample(files, 40):
+        ids = sorted(set(mask.summary.values.tolist()) - {0})
+        if ids != list(range(1, len(ids) + 1)):
+            return set()
+        counts.add(len(ids))
     return counts - {0}
 
 

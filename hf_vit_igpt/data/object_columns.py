@@ -1,15 +1,20 @@
 """A dataset's own `objects` column, brought into the standard form."""
 
 import json
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from datasets import Dataset
 
 from ..models.errors import InputError
 from .labels import tidy_name, to_name
-from .objects import Annotation, Shape, object_classes, with_objects
+from .objects import BOX_FORMATS, Annotation, Shape, Warn, object_classes, with_objects
 
+logger = logging.getLogger(__name__)
+
+_ROWS_TRIED = 200
 _KEYS = {
     "box": ("bbox", "bboxes", "boxes", "box", "xyxy"),
     "class": ("category", "categories", "label", "labels", "category_id", "class", "classes", "name"),
@@ -56,7 +61,24 @@ def _read_annotation(objects: Any, place: str, declared: list[str]) -> Annotatio
     return Annotation(place, shapes)
 
 
-def encode_objects(splits: dict[str, Dataset], box_format: str | None, defects: list[str]) -> dict[str, Dataset]:
+def lacks_box_format(splits: Mapping[str, Dataset]) -> bool:
+    return any("objects" in split.features and object_classes(split) is None for split in splits.values())
+
+
+def find_box_formats(splits: dict[str, Dataset]) -> Iterator[str]:
+    """Those in which the first rows can be read."""
+    samples = {name: split.take(min(len(split), _ROWS_TRIED)) for name, split in splits.items()}
+    for box_format in BOX_FORMATS:
+        defects: list[str] = []
+        with suppress(InputError):
+            encode_objects(samples, box_format, defects, warn=lambda message: None)
+            if not defects:
+                yield box_format
+
+
+def encode_objects(
+    splits: dict[str, Dataset], box_format: str | None, defects: list[str], warn: Warn = logger.warning
+) -> dict[str, Dataset]:
     """Without `box_format`, a column whose format is unknown stays as it is; the detection task then asks for one."""
     holders = {name: dataset for name, dataset in splits.items() if "objects" in dataset.features}
     classes = [object_classes(dataset) for dataset in holders.values()]
@@ -78,5 +100,5 @@ def encode_objects(splits: dict[str, Dataset], box_format: str | None, defects: 
         splits[split] = dataset.remove_columns("objects")
         if any(annotation.shapes for annotation in annotations):  # test splits on the Hub often withhold their boxes
             annotated[split] = splits[split], annotations
-    splits |= with_objects(annotated, box_format or "xyxy", declared, defects)
+    splits |= with_objects(annotated, box_format or "xyxy", declared, defects, warn)
     return {name: split for name, split in splits.items() if len(split)}

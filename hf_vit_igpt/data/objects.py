@@ -1,8 +1,7 @@
 """The `objects` column: each image's checked boxes in upright pixels, with one class list for all splits."""
 
-import logging
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +16,7 @@ from ..models.images import read_header
 from .labels import natural_order
 from .rows import download_if_remote, without_decoding
 
-logger = logging.getLogger(__name__)
+Warn = Callable[[str], object]
 
 BOX_FORMATS = tuple(f"{scale}{order}" for scale in ("", "relative_") for order in ("xyxy", "xywh", "cxcywh"))
 
@@ -142,7 +141,7 @@ class _BoxTally:
                 kept[key] = Shape(shape.name, box, is_crowd=shape.is_crowd)
         return list(kept.values())
 
-    def report(self, box_format: str) -> None:
+    def report(self, box_format: str, warn: Warn) -> None:
         if 0 < self.largest <= 2 and not box_format.startswith("relative"):
             raise InputError(f"read as {box_format}, no box passes pixel 2; they look like fractions of the image")
         if len(self.outside) > max(1, _MAX_OUTSIDE * self.total):
@@ -156,11 +155,16 @@ class _BoxTally:
             ("Boxes with no area were left out", self.empty),
         ):
             if places:
-                logger.warning(f"{what}: {len(places)}, as in {places[0]}")
+                warn(f"{what}: {len(places)}, as in {places[0]}")
 
 
 def _add_objects(
-    images: Dataset, annotations: Sequence[Annotation], box_format: str, names: list[str], defects: list[str]
+    images: Dataset,
+    annotations: Sequence[Annotation],
+    box_format: str,
+    names: list[str],
+    defects: list[str],
+    warn: Warn,
 ) -> Dataset:
     ids = {name: index for index, name in enumerate(names)}
     tally = _BoxTally()
@@ -178,7 +182,7 @@ def _add_objects(
             "label": [ids[shape.name] for shape in objects],
             "crowd": [shape.is_crowd for shape in objects],
         }
-    tally.report(box_format)
+    tally.report(box_format, warn)
     if not cells:
         return images.select([])
     feature = {
@@ -195,6 +199,7 @@ def with_objects(
     box_format: str,
     declared: Iterable[str],
     defects: list[str],
+    warn: Warn,
 ) -> dict[str, Dataset]:
     """Each split's images with their annotations as `objects`. The `declared` classes come first, in their order.
 
@@ -205,4 +210,6 @@ def with_objects(
     if not used:
         raise InputError(next(iter(defects), "the annotations hold no box"))
     names = list(dict.fromkeys([*declared, *sorted(used, key=natural_order)]))
-    return {split: _add_objects(images, own, box_format, names, defects) for split, (images, own) in splits.items()}
+    return {
+        split: _add_objects(images, own, box_format, names, defects, warn) for split, (images, own) in splits.items()
+    }

@@ -17,6 +17,16 @@ COLUMN_OF_TARGET = {
     VALUES: "values",
     IMAGES: "image",
 }
+# The task that a message names for a target. The tasks import this package, so it cannot ask them.
+TASK_OF_TARGET = {
+    ANOMALIES: "anomaly",
+    BOXES: "detection",
+    MASKS: "segmentation",
+    PAIRS: "restoration",
+    LABELS: "classification",
+    VALUES: "regression",
+    IMAGES: "next-pixel",
+}
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,15 @@ class ReadOptions:
     @property
     def has_label_pattern(self) -> bool:
         return bool(self.label_pattern) or "{label}" in (self.image_pattern or "")
+
+    @property
+    def names_layout(self) -> bool:
+        """Whether the user has said how to read a folder, so that doubts and unexplained files do not stop it."""
+        return bool(self.layout or self.mask_pattern or self.has_label_pattern)
+
+    @property
+    def task(self) -> str | None:
+        return "reid" if self.hold_out_classes else TASK_OF_TARGET.get(self.target or "")
 
 
 def format_flags(options: Mapping[str, Any]) -> list[str]:

@@ -10,10 +10,11 @@ from PIL import Image
 from pycocotools import mask as coco_masks
 
 from ..models.errors import InputError, as_input_error
-from .masks import UNLABELLED_ID
+from .masks import UNLABELLED_ID, read_region
 from .objects import Annotation, check_size, upright_size
 
 BACKGROUND, IGNORED_REGION = "background", "__ignore__"
+OBJECT = "object"  # the class of objects whose files name none
 _ELLIPSE_POINTS = 64
 
 
@@ -50,19 +51,20 @@ def ellipse(x: float, y: float, x_radius: float, y_radius: float) -> list[float]
     return np.stack([x + x_radius * np.cos(angles), y + y_radius * np.sin(angles)], 1).ravel().tolist()
 
 
-def _rasterize(outline: Any, width: int, height: int, scale: tuple[int, int]) -> np.ndarray:
-    """(height, width) of booleans. An outline is a Bitmap, COCO's run-length code, or a list of polygons."""
+def _encode(outline: Any, width: int, height: int, scale: tuple[int, int]) -> dict[str, Any]:
+    """As COCO's packed run-length code. An outline is such a code, a Bitmap, a mask's file or a list of polygons."""
+    if isinstance(outline, list):
+        polygons = [np.array(each, float).reshape(-1, 2) * scale for each in outline if len(each) > 5]
+        flat = [polygon.ravel().tolist() for polygon in polygons] or [[0.0] * 6]
+        return coco_masks.merge(coco_masks.frPyObjects(flat, height, width))
     if isinstance(outline, Bitmap):
-        return np.pad(outline.bits, ((outline.top, height), (outline.left, width)))[:height, :width]
-    if isinstance(outline, dict):
-        if list(outline["size"]) != [height, width]:
-            raise ValueError(f"a run-length mask has the size {outline['size']}")
-        is_packed = isinstance(outline["counts"], str)
-        return coco_masks.decode(outline if is_packed else coco_masks.frPyObjects(outline, height, width)) > 0
-    polygons = [(np.array(each, float).reshape(-1, 2) * scale).ravel().tolist() for each in outline if len(each) > 5]
-    if not polygons:
-        return np.zeros((height, width), bool)
-    return coco_masks.decode(coco_masks.merge(coco_masks.frPyObjects(polygons, height, width))) > 0
+        bits = np.pad(outline.bits, ((outline.top, height), (outline.left, width)))[:height, :width]
+        outline = coco_masks.encode(np.asfortranarray(bits, np.uint8))
+    elif isinstance(outline, Path):
+        outline = coco_masks.encode(np.asfortranarray(read_region(outline), np.uint8))
+    if list(outline["size"]) != [height, width]:
+        raise ValueError(f"it has the size {outline['size']}, but its image has {[height, width]}")
+    return coco_masks.frPyObjects(outline, height, width) if isinstance(outline["counts"], list) else outline
 
 
 def _paint(image: Path, annotation: Annotation, ids: dict[str, int], is_relative: bool) -> np.ndarray:
@@ -77,10 +79,10 @@ def _paint(image: Path, annotation: Annotation, ids: dict[str, int], is_relative
         if not shape.outline:
             raise InputError(f"{annotation.place}: a {shape.name!r} has a box but no outline, so it gives no mask")
         with as_input_error(f"{annotation.place}: an outline is damaged", TypeError, ValueError, KeyError):
-            regions.append((shape, _rasterize(shape.outline, width, height, size if is_relative else (1, 1))))
+            regions.append((shape, _encode(shape.outline, width, height, size if is_relative else (1, 1))))
     mask = np.full((height, width), ids.get(BACKGROUND, 0), np.uint8)
-    for shape, region in sorted(regions, key=lambda each: (each[0].layer, -np.count_nonzero(each[1]))):
-        mask[region] = UNLABELLED_ID if shape.name == IGNORED_REGION else ids[shape.name]
+    for shape, code in sorted(regions, key=lambda each: (each[0].layer, -int(coco_masks.area(each[1])))):
+        mask[coco_masks.decode(code) > 0] = UNLABELLED_ID if shape.name == IGNORED_REGION else ids[shape.name]
     return mask
 
 

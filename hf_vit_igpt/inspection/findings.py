@@ -15,15 +15,26 @@ from datasets import DatasetDict, IterableDataset
 
 from ..data.anomalies import ANOMALY_NOTE, is_good_name
 from ..data.duplicates import DuplicateGroup, list_duplicates, warn_of_duplicates
-from ..data.folders.choice import ANNOTATED_TARGETS, count_classes, find_readings
+from ..data.folders.choice import ANNOTATED_TARGETS, find_readings
 from ..data.folders.folder import Folder
-from ..data.folders.refusals import find_task_name
 from ..data.labels import REGRESSION_NOTE, UNLABELLED, class_names
 from ..data.loading import Source, find_data
 from ..data.mask_encoding import MaskEncoding, check_masks
 from ..data.masks import UNUSED
+from ..data.object_columns import lacks_box_format
 from ..data.objects import object_classes
-from ..data.options import ANOMALIES, COLUMN_OF_TARGET, IMAGES, LABELS, MASKS, PAIRS, VALUES, ReadOptions
+from ..data.options import (
+    ANOMALIES,
+    BOXES,
+    COLUMN_OF_TARGET,
+    IMAGES,
+    LABELS,
+    MASKS,
+    PAIRS,
+    TASK_OF_TARGET,
+    VALUES,
+    ReadOptions,
+)
 from ..data.sources.found import LoadedData
 from ..data.statistics import DatasetStatistics, collect_statistics
 from ..data.summary import label_counts
@@ -77,7 +88,7 @@ def _infer_task(splits: DatasetDict) -> str:
     columns = {name for split in splits.values() for name in split.features}
     target = next(target for target, column in COLUMN_OF_TARGET.items() if column in columns)
     has_identities = target == LABELS and not columns.isdisjoint(("is_query", "camera"))
-    return str(find_task_name(ReadOptions(target=target, hold_out_classes=has_identities)))
+    return str(ReadOptions(target=target, hold_out_classes=has_identities).task)
 
 
 def _find_other_tasks(folder: Folder, target: str) -> list[str]:
@@ -86,8 +97,8 @@ def _find_other_tasks(folder: Folder, target: str) -> list[str]:
     if folder.options.target is not None:
         folder = Folder(folder.root, folder.files, replace(folder.options, target=None))
     readings, _ = find_readings(folder, (*ANNOTATED_TARGETS, VALUES))
-    targets = [each.target for each in readings if each.target != LABELS or count_classes(each) > 1]
-    return [str(find_task_name(ReadOptions(target=each))) for each in targets if each != target]
+    targets = [each.target for each in readings if not each.has_one_class]
+    return [TASK_OF_TARGET[each] for each in targets if each != target]
 
 
 def _count_classes(splits: DatasetDict) -> dict[str, int]:
@@ -133,7 +144,7 @@ def _check_task(findings: Findings, target: str) -> None:
 
 def inspect_source(data: Source, task: str | None, options: dict[str, Any]) -> Findings:
     """Without a task, labels that are a quantity are inspected for regression, and good images for anomalies."""
-    regression = find_task_name(ReadOptions(target=VALUES))
+    regression = TASK_OF_TARGET[VALUES]
     try:
         findings = _inspect(data, task, options)
     except InputError as error:
@@ -151,6 +162,8 @@ def _inspect(data: Source, task: str | None, options: dict[str, Any]) -> Finding
         arguments: dict[str, Any] = wanted | {"validation_fraction": 0} | options
         found = find_data(data, lists_defects=True, **arguments)
         splits = found.splits
+        if task is None and lacks_box_format(splits):  # that task's refusal lists the formats that fit
+            return _inspect(data, TASK_OF_TARGET[BOXES], options)
         if any(isinstance(split, IterableDataset) for split in splits.values()):
             raise InputError("a stream cannot be inspected; give stored data")
         statistics = collect_statistics(list(splits.values()))
@@ -163,11 +176,11 @@ def _inspect(data: Source, task: str | None, options: dict[str, Any]) -> Finding
         if findings.refusal is None:
             findings.runnable_task = findings.task
         elif REGRESSION_NOTE in findings.refusal:
-            findings.runnable_task = find_task_name(ReadOptions(target=VALUES))
+            findings.runnable_task = TASK_OF_TARGET[VALUES]
         elif ANOMALY_NOTE in findings.refusal and any(map(is_good_name, findings.classes)):
-            findings.runnable_task = find_task_name(ReadOptions(target=ANOMALIES))
+            findings.runnable_task = TASK_OF_TARGET[ANOMALIES]
         elif target == LABELS:
-            findings.runnable_task = str(find_task_name(ReadOptions(target=IMAGES)))
+            findings.runnable_task = TASK_OF_TARGET[IMAGES]
             if task is None:  # nobody asked for a classifier, so that there can be none is no error
                 logger.warning(f"The data does not fit {findings.task}: {findings.refusal}.")
                 findings.task = findings.runnable_task

@@ -236,9 +236,9 @@ TREES = {
         {"JPEGImages/1.jpg": ("train", "cat")},
     ),
     "VOC in subfolders": (
-        {"JPEGImages/x/1.jpg": None, "JPEGImages/y/1.jpg": None}
-        | {"Annotations/x/1.xml": VOC_BOX.replace("cat", "dog"), "Annotations/y/1.xml": VOC_BOX},
-        {"JPEGImages/x/1.jpg": ("train", "dog"), "JPEGImages/y/1.jpg": ("train", "cat")},
+        {"JPEGImages/v1/1.jpg": None, "JPEGImages/v2/1.jpg": None}
+        | {"Annotations/v1/1.xml": VOC_BOX.replace("cat", "dog"), "Annotations/v2/1.xml": VOC_BOX},
+        {"JPEGImages/v1/1.jpg": ("train", "dog"), "JPEGImages/v2/1.jpg": ("train", "cat")},
     ),
     "one split of COCO": (
         {

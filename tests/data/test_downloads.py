@@ -248,7 +248,7 @@ REFUSED = {
         each("Image_0{}L.jpg")
         | each("Image_0{}L_1stHO.png", content=MASK)
         | each("Image_0{}L_2ndHO.png", content=MASK),
-        "Image_{id}L_1stHO.png",
+        "{id}_1stHO.png",
         {"train": 4},
         ["background", "foreground"],
     ),

@@ -36,7 +36,6 @@ def counts(**options):
         ("meta/survey.tsv", lines("https://host/a/t{}.jpg?size=1\t{}", KINDS, "url\tlabel")),
         ("survey.jsonl", lines('{{"file": "images/t{}.jpg", "tree": "{}"}}', KINDS)),
         ("survey.csv", lines("t{},{}", KINDS, "filename,tree_id")),
-        ("survey.csv", lines("t{}.jpg,1,2,8,9,{}", KINDS)),
         ("survey.txt", "4\noak elm\nt0.jpg 1 -1\nt1.jpg -1 1\nt2.jpg 1 -1\nt3.jpg -1 1"),
         ("survey.json", RECORDS),
         ("survey.json", {f"t{index}.jpg": kind for index, kind in KINDS}),

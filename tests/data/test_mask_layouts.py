@@ -46,7 +46,6 @@ def classes_and_ids(source="data"):
         ("a{}.jpg", "a{}.png"),
         ("a{}.jpg", "a{}_mask.png"),
         ("{}_sat.jpg", "{}_mask.png"),
-        ("scans/img_{}.png", "drawn/mask_{}.png"),
         ("train/a{}.png", "train_labels/a{}_L.png"),
         ("Task_Input/X_{}.jpg", "Task_GroundTruth/X_{}_segmentation.png"),
         ("case{}/image.png", "case{}/label.png"),
@@ -63,6 +62,7 @@ def test_masks_pair_by_stem_up_to_a_suffix(image, mask):
     [
         ("images/2{}_training.tif", "1st_manual/2{}_manual1.gif"),
         ("images/a{}.jpg", "masks/a{}_1.png"),
+        ("scans/img_{}.png", "drawn/mask_{}.png"),
         ("image_2/um_0{}.png", "gt_image_2/um_road_0{}.png"),
         ("case{}/photo.jpg", "case{}/outline.png"),
         ("P{0}/P{0}_Image/P{0}.bmp", "P{0}/P{0}_lesion/P{0}_lesion.png"),
@@ -100,7 +100,9 @@ def test_two_sets_of_masks_need_one_flag():
     write(each("images/a{}.jpg") | masks("masks_ann/a{}.png") | masks("masks_bob/a{}.png"))
     with pytest.raises(InputError, match="could be the mask") as caught:
         read("mask")
-    assert read("mask", **advised(caught.value, "--exclude"))["train"]["images/a0.jpg"] == "masks_ann/a0.png"
+    for name in ("masks_ann", "masks_bob"):
+        options = advised(caught.value, f"{name}/{{id}}.png")
+        assert read("mask", **options)["train"]["images/a0.jpg"] == f"{name}/a0.png"
     assert read("mask", mask_pattern="masks_bob/{id}.png")["train"]["images/a0.jpg"] == "masks_bob/a0.png"
 
 

@@ -1,7 +1,7 @@
 """Users' own ways to name splits, pairs and classes."""
 
 import pytest
-from trees import advised, bands, commands_in, each, lines, read, write
+from trees import advised, all_advised, bands, commands_in, each, lines, read, write
 
 from hf_vit_igpt import InputError, inspect_data
 
@@ -72,14 +72,15 @@ def test_an_empty_list_of_labels_is_named():
     [
         ("target/a{}.png", "input/a{}_jpeg10.png"),
         ("clean/{}.png", "foggy/{}_fog.png"),
-        ("reference-890/{}.png", "raw-890/{}.png"),
+        ("{}_mean.png", "{}_shot.png"),
     ],
 )
 def test_degraded_images_of_any_name_pair_by_the_templates_of_the_refusal(clean, degraded):
     write(each(clean) | each(degraded))
     with pytest.raises(InputError) as caught:
         read(pairs=True)
-    found = read("degraded", pairs=True, **advised(caught.value, "--mask_pattern"))
+    options = next(each for each in all_advised(caught.value) if each["image_pattern"].endswith(clean.partition("}")[2]))
+    found = read("degraded", pairs=True, **options)
     assert found == {"train": {clean.format(index): degraded.format(index) for index in range(4)}}
 
 

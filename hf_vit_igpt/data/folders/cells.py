@@ -16,6 +16,7 @@ from ...models.errors import InputError, as_input_error
 from ..files import IMAGE_SUFFIXES, is_image, read_json, read_text
 from ..labels import tidy_name
 from .names import column_key, has_digit
+from .split_names import subset_named
 
 DELIMITED, RECORDS, LISTS = (".csv", ".tsv"), (".jsonl", ".ndjson", ".json", ".parquet"), (".txt", ".lst", ".list")
 FILE_COLUMNS = ("file_name", "filename", "image_file_name", "image", "image_id", "path", "file")
@@ -126,6 +127,11 @@ def _parse_list(cell: str) -> Any:
     return [ast.literal_eval(item) if item[0] in "'\"" else item.lower() for item in re.findall(_LIST_ITEM, cell)]
 
 
+def _lists_splits(content: Any) -> bool:
+    """As in {"train": ["a.jpg"], "test": ["b.jpg"]}."""
+    return isinstance(content, dict) and all(subset_named(key) and isinstance(content[key], list) for key in content)
+
+
 def _load_records(file: Path) -> list[tuple[int, Any]]:
     if file.suffix.lower() == ".parquet":
         with as_input_error(f"cannot read {file}", pa.ArrowInvalid, OSError):
@@ -136,7 +142,9 @@ def _load_records(file: Path) -> list[tuple[int, Any]]:
             raise InputError(f"{file} is empty")
         return [(number, read_json(file, line, number)) for number, line in lines]
     content = read_json(file)
-    if isinstance(content, dict):  # from each image's name to its label or its record
+    if _lists_splits(content):
+        content = [{"file_name": name, "split": split} for split, names in content.items() for name in names]
+    elif isinstance(content, dict):  # from each image's name to its label or its record
         records = {name: value if isinstance(value, dict) else {"label": value} for name, value in content.items()}
         content = [{"file_name": name, **record} for name, record in records.items()]
     is_table = isinstance(content, list) and all(isinstance(record, dict) for record in content)

@@ -47,14 +47,25 @@ def _two_fit(folder: Folder, readings: Sequence[Reading]) -> LayoutError:
     return LayoutError(f"{folder.root} can be read in several ways: {reasons}", *remedies)
 
 
-def count_classes(reading: Reading) -> int:
-    return len({str(label) for labels in reading.annotations().values() for label in labels.values() if label})
+def _choose(folder: Folder, readings: list[Reading], errors: Sequence[InputError]) -> Reading | None:
+    """The first reading, unless another contradicts it. Labels that are only implied give way to any doubt."""
+    readings = [reading for reading in readings if not reading.has_one_class] or readings
+    if errors and not any(reading.layout.states_labels for reading in readings):
+        raise _merge(errors)
+    if not readings:
+        return None
+    chosen = next((reading for reading in readings if reading.layout.is_one_dataset), readings[0])
+    if rivals := [other for other in readings if other is not chosen and other.contradicts(chosen)]:
+        raise _two_fit(folder, [chosen, *rivals])
+    return chosen
 
 
 def _read_target(folder: Folder, target: str) -> Reading | None:
     readings: list[Reading] = []
     errors: list[InputError] = []
     for layout in _candidate_layouts(folder, target):
+        if layout.is_derived and (readings or errors):
+            continue
         try:
             if match := layout.read(folder, target):
                 readings.append(complete_reading(folder, layout, target, match))
@@ -62,13 +73,7 @@ def _read_target(folder: Folder, target: str) -> Reading | None:
             errors.append(error)
         if layout.is_one_dataset and (readings or errors):
             break
-    if target == LABELS:  # the one folder that holds all the images is no rival
-        readings = [reading for reading in readings if count_classes(reading) > 1] or readings
-    if any(reading.annotations() != readings[0].annotations() for reading in readings[1:]):
-        raise _two_fit(folder, readings)
-    if errors and not readings:
-        raise _merge(errors)
-    return next(iter(readings), None)
+    return _choose(folder, readings, errors)
 
 
 def read_target(folder: Folder, target: str) -> Reading | None:
@@ -97,37 +102,13 @@ def find_readings(
     return readings, errors
 
 
-def _check_same_roles(folder: Folder, chosen: Reading, others: Sequence[Reading]) -> None:
-    """A file cannot be an example in one reading, and a mask or an input in another."""
-    roles = chosen.roles()
-    for other in others:
-        is_rival = other is not chosen and len(other.match.defects) <= len(chosen.match.defects)
-        if is_rival and any(roles.get(file, role) != role for file, role in other.roles().items()):
-            raise _two_fit(folder, [chosen, other])
-
-
-def _read_unlabelled(folder: Folder) -> Reading:
-    match = UNLABELLED.read(folder, IMAGES)
-    assert match is not None
-    return complete_reading(folder, UNLABELLED, IMAGES, match)
-
-
 def _choose_without_target(folder: Folder) -> Reading | None:
-    readings, errors = find_readings(folder)
-    if errors and not readings:
-        raise _merge(errors)
     options = folder.options
-    asks_for_labels = (options.label_column or options.has_label_pattern) and not options.mask_pattern
-    if asks_for_labels:
+    if options.mask_pattern:
+        return _choose(folder, *find_readings(folder, (BOXES, MASKS)))
+    if options.label_column or options.has_label_pattern:
         return read_target(folder, LABELS)
-    if not readings:
-        return None
-    # The one folder that holds all the images is no rival.
-    readings = [each for each in readings if each.target != LABELS or count_classes(each) > 1] or readings
-    chosen = next((reading for reading in readings if reading.layout.is_one_dataset), readings[0])
-    if not options.mask_pattern:
-        _check_same_roles(folder, chosen, readings)
-    return chosen
+    return _choose(folder, *find_readings(folder))
 
 
 def _choose_images(folder: Folder) -> Reading | None:
@@ -140,7 +121,7 @@ def _choose_images(folder: Folder) -> Reading | None:
         reading = read_target(folder, LABELS)
         if reading and not reading.match.defects:
             return reading
-    return _read_unlabelled(folder)
+    return None
 
 
 def _choose_for_target(folder: Folder, target: str) -> Reading | None:
@@ -153,8 +134,8 @@ def _choose_for_target(folder: Folder, target: str) -> Reading | None:
             raise LayoutError(f"{folder.root} has no {target} in a layout that is known")
         if errors:
             raise _merge(errors)
-    elif not (chosen.layout.states_labels or folder.options.layout or folder.options.has_label_pattern):
-        _check_same_roles(folder, chosen, find_readings(folder, [MASKS])[0])
+    elif not (chosen.layout.states_labels or folder.options.names_layout):  # a class may be the masks of another
+        _choose(folder, [chosen, *find_readings(folder, [MASKS])[0]], [])
     return chosen
 
 
@@ -195,7 +176,10 @@ def choose_reading(folder: Folder) -> Reading:
         raise LayoutError(
             f"the layout {layout} does not fit {folder.root}", Remedy("To find the layout", {"layout": None})
         )
-    chosen = chosen or _read_unlabelled(folder)
+    if chosen is None:
+        match = UNLABELLED.read(folder, IMAGES)
+        assert match is not None
+        chosen = complete_reading(folder, UNLABELLED, IMAGES, match)
     if not chosen.splits:
         raise LayoutError(next(iter(chosen.match.defects), f"no image of {folder.root} is left in any split"))
     return chosen

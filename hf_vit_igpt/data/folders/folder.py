@@ -18,7 +18,7 @@ from urllib.parse import unquote
 from ...models.errors import InputError
 from ..files import UNREADABLE_SUFFIXES, is_image, normalize_unicode, read_start
 from ..options import ReadOptions
-from .names import SPLIT_OF_SUBSET, find_split_folders, is_dataset_part, subset_named
+from .split_names import SPLIT_OF_SUBSET, find_split_folders, subset_named
 from .templates import Template
 
 Result = TypeVar("Result")
@@ -35,6 +35,7 @@ class Remedy:
 
     purpose: str
     options: dict[str, Any] = field(default_factory=dict)
+    defies_names: bool = False  # it takes for examples what is named as masks or as inputs
 
 
 class LayoutError(InputError):
@@ -136,6 +137,9 @@ class Folder:
         firsts = [siblings[0] for siblings in group_by_folder(files).values()]
         return ", ".join(map(self.relative, list(dict.fromkeys([*firsts, *files]))[:3]))
 
+    def keeping(self, subfolder: Path, purpose: str) -> Remedy:
+        return Remedy(purpose, {"include": [f"./{glob.escape(self.relative(subfolder))}"]})
+
     def with_suffix(self, *suffixes: str) -> list[Path]:
         return [file for file in self.others if file.suffix.lower() in suffixes]
 
@@ -163,18 +167,7 @@ class Folder:
     def split_folders(self) -> dict[tuple[str, ...], str]:
         """The split of each split folder, by the names that lead to it."""
         holding_images = {self.parts(folder) for folder in group_by_folder(self.all_images)}
-        children: dict[tuple[str, ...], dict[str, bool]] = defaultdict(dict)
-        for names in map(self.parts, group_by_folder(self.files)):
-            for depth, name in enumerate(names):
-                children[names[:depth]][name] = names[: depth + 1] in holding_images
-        splits = {parent: find_split_folders(siblings) for parent, siblings in children.items()}
-        for parent, siblings in children.items():
-            classes = [(*parent, name) for name in siblings if name not in splits[parent] and not is_dataset_part(name)]
-            # A lone `cat/test/` belongs to its class, unless every class has a split or one is split in two.
-            counts = [len(splits.get(each, ())) for each in classes]
-            if 0 in counts and max(counts) < 2:
-                splits |= {each: {} for each in classes}
-        return {(*parent, name): split for parent, own in splits.items() for name, split in own.items()}
+        return find_split_folders(map(self.parts, group_by_folder(self.files)), holding_images)
 
     def split_of(self, file: Path) -> str | None:
         """That of the innermost split folder that holds the file."""
@@ -194,6 +187,9 @@ class Folder:
         for file in self.all_images:
             index[normalize_unicode(file.name)].append(file)
             index[normalize_unicode(file.stem)].append(file)
+        for file, fields in self.pattern_fields.items():
+            if "id" in fields and file not in index[fields["id"]]:
+                index[fields["id"]].append(file)
         return dict(index)
 
     @cached_property
@@ -217,6 +213,8 @@ class Folder:
         last = normalize_unicode(name.replace("\\", "/").rpartition("/")[2])
         if last in self._by_name:
             return self._by_name[last]
+        if self.pattern_fields and is_image(Path(last)):  # by its {id}, whatever extension the table gives it
+            return self._by_name.get(last.rpartition(".")[0], [])
         # Label Studio puts eight hexadecimal digits before the name of an upload.
         plain = re.sub(r"^[0-9a-f]{8}-|\?.*", "", unquote(last).rpartition("/")[2].removeprefix("?d="))
         return self._by_loose_name.get(plain.lower().lstrip("0"), []) if plain else []

@@ -26,7 +26,7 @@ _FACT_WORDS = word_set(
     "caption text prompt note notes remarks comment comments patient subject group video objects"
 )
 _BOX_SIDE = re.compile(r"[xywh]|[xy]_?(min|max|[0-2])|bbox.*")
-_NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(e[-+]?\d+)?", re.IGNORECASE)
+NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(e[-+]?\d+)?", re.IGNORECASE)
 _MAX_NUMBERED_CLASSES = 20  # in a column that is not called a label
 
 
@@ -40,7 +40,7 @@ def _holds_marks(column: list[Any]) -> bool:
 
 def _holds_fractions(column: list[Any]) -> bool:
     values = _filled(column)
-    return all(map(_NUMBER.fullmatch, values)) and any(float(value.replace(",", ".")) % 1 for value in values)
+    return all(map(NUMBER.fullmatch, values)) and any(float(value.replace(",", ".")) % 1 for value in values)
 
 
 def is_fact(heading: str, column: list[Any]) -> bool:
@@ -49,7 +49,7 @@ def is_fact(heading: str, column: list[Any]) -> bool:
     if words & LABEL_WORDS or heading == "label":
         return False
     is_unique = len(_filled(column)) == len(column)
-    is_own_name = is_unique and (bool(words & FILE_WORDS) or (len(column) >= 10 and not _NUMBER.match(str(column[0]))))
+    is_own_name = is_unique and (bool(words & FILE_WORDS) or (len(column) >= 10 and not NUMBER.match(str(column[0]))))
     return is_own_name or bool(words & _FACT_WORDS) or column_key(heading) in KEPT_COLUMNS
 
 
@@ -60,7 +60,7 @@ def read_columns(table: Table, options: ReadOptions) -> Columns:
     if table.has_header or options.label_column:
         return columns
     columns = {heading: column for heading, column in columns.items() if not is_image(Path(str(column[0])))}  # masks
-    texts = [column for column in columns.values() if not all(map(_NUMBER.fullmatch, _filled(column)))]
+    texts = [column for column in columns.values() if not all(map(NUMBER.fullmatch, _filled(column)))]
     if texts or len(columns) == 1:
         return {"label": (texts or list(columns.values()))[0]}
     is_box = len(columns) == 4 and not all(map(_holds_marks, columns.values()))
@@ -208,7 +208,7 @@ def read_labels(columns: Columns, options: ReadOptions, source: Table, warnings:
         column = [re.sub("^'(?=[=+@-])", "", cell) if isinstance(cell, str) else cell for cell in column]
     cells = [_clean(cell) for cell in column]
     texts = {cell for cell in cells if isinstance(cell, str)}
-    if all(map(_NUMBER.fullmatch, texts)) and not options.label_separator:
+    if all(map(NUMBER.fullmatch, texts)) and not options.label_separator:
         _check_class_numbers(heading, texts, options, table)
         cells = [cell.removesuffix(".0") if isinstance(cell, str) else cell for cell in cells]  # pandas' whole numbers
     separator = options.label_separator

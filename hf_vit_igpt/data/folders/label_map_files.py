@@ -3,9 +3,10 @@
 import re
 from pathlib import Path
 
+from ...models.errors import InputError
 from ..label_maps import LabelMap, describe_conflict, read_label_map
 from .folder import Folder, LayoutError, once_per_folder
-from .names import subset_named
+from .split_names import subset_named
 from .tables import find_tables
 
 _CALLED_SO = re.compile(r"class|label|colou?r|legend|palette|names|categor|object", re.IGNORECASE)
@@ -25,8 +26,13 @@ def find_label_map_files(folder: Folder) -> list[Path]:
 @once_per_folder
 def find_label_map(folder: Folder) -> LabelMap | None:
     """Where there are several, they must agree."""
-    files = find_label_map_files(folder)
-    found = {file: label_map for file in files if (label_map := read_label_map(file))}
+    found = {}
+    for file in find_label_map_files(folder):
+        try:
+            if label_map := read_label_map(file):
+                found[file] = label_map
+        except InputError as error:
+            raise LayoutError(str(error), folder.ignoring([file], "To go without its names")) from None
     if not found:
         return None
     first, *others = sorted(found, key=lambda file: len(file.parts))

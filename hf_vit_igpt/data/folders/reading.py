@@ -1,5 +1,7 @@
 """A layout's match, completed: each image has its split, and every file of the folder is accounted for."""
 
+import os
+import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,11 +11,14 @@ from ..layouts.layout import Layout, LayoutMatch, Rows
 from ..options import BOXES, COLUMN_OF_TARGET, IMAGES, LABELS, MASKS, PAIRS, VALUES
 from ..splits import GROUP, split_name
 from . import unexplained
-from .folder import Folder, LayoutError
+from .folder import Folder, LayoutError, Remedy
 from .label_columns import may_hold_labels
-from .names import SPLIT_OF_SUBSET, column_key, subset_named
+from .names import column_key
+from .parts import check_one_dataset
 from .split_lists import read_split_lists
+from .split_names import SPLIT_OF_SUBSET, subset_named
 from .tables import find_tables
+from .versions import check_no_versions
 
 _NOUN_OF_TARGET = {
     LABELS: "label",
@@ -33,14 +38,36 @@ class Reading:
     match: LayoutMatch
     splits: dict[str, Rows]
 
-    def roles(self) -> dict[Path, str]:
+    def _roles(self) -> dict[Path, str]:
         """The column that each file is in: image, mask or degraded."""
         rows = [{"image": image, **row} for split in self.splits.values() for image, row in split.items()]
-        return {cell: column for row in rows for column, cell in row.items() if isinstance(cell, Path)}
+        cells = [(column, cell) for row in rows for column, cell in row.items()]
+        cells += [
+            ("degraded", file) for row in rows if isinstance(row.get("degraded"), list) for file in row["degraded"]
+        ]
+        return {cell: column for column, cell in cells if isinstance(cell, Path)}
 
     def annotations(self) -> dict[str, dict[Path, object]]:
         column = COLUMN_OF_TARGET[self.target]
         return {name: {image: row.get(column) for image, row in rows.items()} for name, rows in self.splits.items()}
+
+    def files_in(self, *columns: str) -> list[Path]:
+        return [file for file, role in self._roles().items() if role in columns]
+
+    @property
+    def has_one_class(self) -> bool:
+        """As the one folder that holds all the images has. Such a reading is no rival to another."""
+        cells = [row.get("label") for rows in self.splits.values() for row in rows.values()]
+        classes = {name for cell in cells if cell for name in (cell if isinstance(cell, list) else [cell])}
+        return self.target == LABELS and len(classes) < 2
+
+    def contradicts(self, chosen: "Reading") -> bool:
+        """A reading for another target does so if an example of the one is a mask or an input of the other."""
+        if self.target == chosen.target:
+            return self.annotations() != chosen.annotations()
+        roles = chosen._roles()
+        is_rival = len(self.match.defects) <= len(chosen.match.defects)
+        return is_rival and any(roles.get(file, role) != role for file, role in self._roles().items())
 
 
 def _find_stated_subsets(folder: Folder, match: LayoutMatch, target: str) -> tuple[dict[Path, str], set[Path]]:
@@ -109,13 +136,20 @@ def _split_rows(folder: Folder, match: LayoutMatch, target: str) -> tuple[dict[s
     annotated_folders = {image.parent for image in annotated}
     splits: dict[str, Rows] = defaultdict(dict)
     strays = []
+    gaps = []
     for image, subset in subsets.items():
         if subset is not None and (image in match.rows or subset not in annotated_subsets):
             splits[SPLIT_OF_SUBSET.get(subset, subset)][image] = _make_row(folder, match, image, subset)
         elif image not in match.rows and (image in match.gaps or image.parent in annotated_folders):
-            match.defects.append(match.gaps.get(image, f"{image} has no {_NOUN_OF_TARGET[target]}"))
+            gaps.append(match.gaps.get(image, f"{image} has no {_NOUN_OF_TARGET[target]}"))
         else:
             strays.append(image)
+    if len(gaps) > max(3, len(annotated)) and not (folder.options.skip_bad_images or folder.options.names_layout):
+        raise LayoutError(  # so many are no damage, but files that this reading does not explain
+            f"{gaps[0]}, and so it is with most of the images",
+            Remedy("To leave those out", {"skip_bad_images": True}),
+        )
+    match.defects += gaps
     return dict(splits), strays
 
 
@@ -129,40 +163,53 @@ def _add_group_column(folder: Folder, splits: dict[str, Rows], group_by: str) ->
                     rows.get(table_row.image, {}).setdefault(heading, table_row.cells[heading])
 
 
-def _account_for_other_files(folder: Folder, layout: Layout, match: LayoutMatch, is_strict: bool) -> None:
-    unread = unexplained.find_unread_tables(folder, layout, match)
-    unread += unexplained.find_unread_documents(folder, layout, match)
-    if is_strict:
-        unexplained.check_unrelated(folder, layout, list(match.rows))
-        unread += unexplained.find_unread_sidecars(folder, match)
-        if unread:
-            raise LayoutError(
-                f"files such as {folder.show(unread)} may hold the images' labels or splits, but are not read",
-                folder.ignoring(unread, "To ignore them"),
-            )
-    match.leave_out("Files that may hold labels or splits", unread)
-    match.leave_out("Files without an image's extension", unexplained.find_unknown_files(folder, match))
+def _refuse_unread(folder: Folder, unread: list[Path]) -> LayoutError:
+    remedies = [folder.ignoring(unread, "To ignore them")]
+    ending = os.path.commonprefix([image.name[::-1] for image in folder.images])[::-1]  # noqa: RUF071 (names, no paths)
+    if not folder.options.image_pattern and (found := re.search(r"[_\-. ].*", ending)):
+        purpose = f"If they name the images without the ending {found[0]}"
+        remedies.append(Remedy(purpose, {"image_pattern": f"**/{{id}}{found[0]}"}))
+    message = f"files such as {folder.show(unread)} may hold the images' labels or splits, but are not read"
+    return LayoutError(message, *remedies)
+
+
+def _check_beyond_doubt(folder: Folder, reading: Reading, unread: list[Path]) -> None:
+    """What a layout only implies, any other file may contradict. What it states, only a list of splits can."""
+    layout, match = reading.layout, reading.match
+    if not layout.states_labels:
+        check_no_versions(folder, list(match.rows), layout.name)
+        unread = [*unread, *unexplained.find_unread_sidecars(folder, match)]
+    else:
+        unread = list(filter(unexplained.is_named_as_split, unread)) if len(reading.splits) == 1 else []
+    if reading.target in (MASKS, BOXES, PAIRS):  # for labels, such folders may be the classes
+        check_one_dataset(folder, reading.splits, layout.name)
+    if unread:
+        raise _refuse_unread(folder, unread)
 
 
 def complete_reading(folder: Folder, layout: Layout, target: str, match: LayoutMatch) -> Reading:
     """Raises LayoutError if files are left unexplained, unless the user has said how to read the folder."""
     options = folder.options
     match = replace(match, accounted=set(match.accounted), defects=[*match.defects], warnings=[*match.warnings])
-    is_asked = bool(options.layout or options.mask_pattern or options.has_label_pattern)
     needs_no_labels = target == IMAGES and options.target in (IMAGES, PAIRS)
     if options.layout in (None, "table", "value-table") and not needs_no_labels:
         unexplained.check_undamaged(folder, match)
     splits, strays = _split_rows(folder, match, target)
-    if strays and not is_asked:
+    if strays and not options.names_layout:
         raise LayoutError(
             f"read as {layout.name}, {folder.root} has {len(strays):,} images that are in no split or have no "
             f"{_NOUN_OF_TARGET[target]}, such as {folder.show(strays)}",
             folder.ignoring(strays, "To leave those out"),
         )
+    reading = Reading(layout=layout, target=target, match=match, splits=splits)
+    unread = unexplained.find_unread_documents(folder, layout, match)
+    if not (options.names_layout or needs_no_labels):
+        _check_beyond_doubt(folder, reading, unread)
     if options.image_pattern:
         strays += [image for image in folder.unexcluded if image not in folder.kept and image not in match.accounted]
     match.leave_out("Images that this reading has no place for", strays)
-    _account_for_other_files(folder, layout, match, is_strict=not (layout.states_labels or is_asked or needs_no_labels))
+    match.leave_out("Files that may hold labels or splits", unread)
+    match.leave_out("Files without an image's extension", unexplained.find_unknown_files(folder, match))
     if options.group_by:
         _add_group_column(folder, splits, options.group_by)
-    return Reading(layout=layout, target=target, match=match, splits=splits)
+    return reading

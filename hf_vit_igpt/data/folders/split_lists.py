@@ -8,8 +8,9 @@ from ..files import is_image, read_text
 from ..options import MASKS
 from ..splits import SPLIT_COLUMNS, SPLITS, split_name
 from .folder import Folder, LayoutError, group_by_folder
-from .names import IMAGE_WORDS, LABEL_WORDS, column_key, letter_words, parse_split_name, subset_named, word_set
+from .names import IMAGE_WORDS, LABEL_WORDS, column_key, letter_words, word_set
 from .paired_files import find_masks
+from .split_names import parse_split_name, subset_named
 from .tables import Table, TableRow, find_tables
 
 _TRUE = word_set("1 1.0 true yes")

@@ -9,14 +9,15 @@ from ...models.errors import InputError
 from ..files import is_image, read_start
 from .cells import DELIMITED, FILE_COLUMNS, LISTS, RECORDS, Cells, read_cells
 from .folder import Folder, is_submission, once_per_folder
-from .names import IMAGE_WORDS, LABEL_WORDS, MASK_WORDS, column_key, letter_words, subset_named, word_set
+from .names import IMAGE_WORDS, LABEL_WORDS, MASK_WORDS, column_key, letter_words, word_set
 from .paired_files import find_masks
+from .split_names import subset_named
 
 METADATA_NAMES = ("metadata.csv", "metadata.jsonl")
 FILE_WORDS = IMAGE_WORDS | word_set("file filename filepath filepaths path id name photo picture fname url")
 
 _DOCUMENTATION = re.compile(r"readme|licen[cs]e|credits|attribution|copying|changelog|requirements", re.IGNORECASE)
-_ANNOTATION_KEYS = re.compile(r'"(annotations|annotation_id|categories|shapes)"\s*:')
+_ANNOTATION_KEYS = re.compile(r'"(annotations|annotation_id|categories|shapes|regions)"\s*:')
 _RESULT_COLUMNS = {"top_k", "embedding", "nats_per_pixel", "matches", "interval"}
 _ROWS_SEEN = 5000  # to find the column of the images
 
@@ -48,6 +49,11 @@ class Table:
     def is_result(self) -> bool:
         """Whether `predict` or `embed` wrote it."""
         return bool(_RESULT_COLUMNS.intersection(self.headings))
+
+    @property
+    def has_run_lengths(self) -> bool:
+        """Whether its rows are the regions of masks, so that no column labels a whole image."""
+        return any(letter_words(heading) & {"rle", "encodedpixels", "pixels"} for heading in self.headings)
 
     @property
     def subset(self) -> str | None:
@@ -116,8 +122,6 @@ def _read_table(folder: Folder, file: Path) -> Table | None:
     if not cells.rows and file.suffix.lower() in DELIMITED:
         raise InputError(f"{file} has no rows")
     image_column = _find_image_column(folder, file, cells)
-    if image_column is None and file.name.lower() in METADATA_NAMES:
-        raise InputError(f"{file} needs a file_name column; it has {', '.join(cells.header or ['no header'])}")
     if image_column is None:
         return None
     header = cells.header or [f"column {index + 1}" for index in range(max(len(row) for _, row in cells.rows))]

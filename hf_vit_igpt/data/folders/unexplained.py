@@ -1,25 +1,24 @@
 """The files that a layout did not read, and that may say otherwise than it does."""
 
-import glob
 import re
-from collections import defaultdict
 from pathlib import Path
 
 from ...models.errors import InputError
-from ..files import read_start, read_xml
+from ..files import IMAGE_SUFFIXES, read_start, read_xml
 from ..layouts.layout import Layout, LayoutMatch
 from ..options import IMAGES
 from .cells import DELIMITED, LISTS, RECORDS
-from .folder import Folder, LayoutError, Remedy, is_submission
+from .folder import Folder, LayoutError, is_submission
 from .label_columns import may_hold_labels
-from .names import letter_words, subset_named
+from .names import letter_words
 from .split_lists import is_split_list
+from .split_names import subset_named
 from .tables import find_tables, is_documentation, mentioned_images
-from .templates import ENDING
 
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".mat")
 _DESCRIBING = (*DELIMITED, *RECORDS, *LISTS, *_SPREADSHEETS, ".xml", ".names", ".npy", ".npz", ".geojson")
 _YAML = (".yaml", ".yml")
+_IMAGE_NAME = re.compile(rf"\w(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})\b", re.IGNORECASE)
 _MANY = 0.2  # of the images
 
 
@@ -36,40 +35,12 @@ def check_undamaged(folder: Folder, match: LayoutMatch) -> None:
             raise LayoutError(reason, folder.ignoring([file], "To ignore that file"))
 
 
-def _check_one_folder_per_split(folder: Folder, layout: Layout, images: list[Path]) -> None:
-    """`train_lab/` beside `train_img/` may hold the masks of those images."""
-    firsts: dict[tuple, Path] = {}
-    repeated = []
-    for image in images:
-        split = folder.split_folders.get(folder.parts(image.parent))
-        if split and firsts.setdefault((image.parent.parent, split, image.stem), image).parent != image.parent:
-            repeated.append(image)
-    if len(repeated) >= max(2, _MANY * len(images)):
-        raise LayoutError(
-            f"files such as {folder.show(repeated)} have the names of others in their split, so they may be masks",
-            Remedy("If each is an example of its own", {"layout": layout.name}),
-        )
+def is_named_as_split(file: Path) -> bool:
+    is_config = file.suffix.lower() in _YAML  # train.yaml holds a program's settings
+    return bool((subset_named(file.stem) and not is_config) or letter_words(file.stem) & {"split", "splits"})
 
 
-def check_unrelated(folder: Folder, layout: Layout, images: list[Path]) -> None:
-    """Many images whose names only add one ending to their neighbours' names may be the masks of those."""
-    _check_one_folder_per_split(folder, layout, images)
-    by_stem = {(image.parent, image.stem): image for image in reversed(images)}
-    by_ending = defaultdict(list)
-    for image in images:
-        for stem in {image.stem, ENDING.sub("", image.stem)}:
-            if by_stem.get((image.parent, stem), image) != image:
-                by_ending[image.name.removeprefix(stem)].append(image)
-    for ending, files in by_ending.items():
-        if len(files) >= max(2, _MANY * len(images)):
-            raise LayoutError(
-                f"files such as {folder.show(files)} are named after other images, so they may be masks or versions",
-                Remedy("To leave those out", {"exclude": [f"*{glob.escape(ending)}"]}),
-                Remedy("If each is an example of its own", {"layout": layout.name}),
-            )
-
-
-def find_unread_tables(folder: Folder, layout: Layout, match: LayoutMatch) -> list[Path]:
+def _find_unread_tables(folder: Folder, layout: Layout, match: LayoutMatch) -> list[Path]:
     unread = []
     for table in find_tables(folder).tables:
         if table.file in match.accounted:  # perhaps only for its split
@@ -82,20 +53,24 @@ def find_unread_tables(folder: Folder, layout: Layout, match: LayoutMatch) -> li
     return unread
 
 
+def _count_image_names(folder: Folder, file: Path) -> int:
+    """With the names that fit no file, since the images may have been renamed or converted."""
+    return max(len(mentioned_images(folder, file)), len(_IMAGE_NAME.findall(read_start(file))))
+
+
 def find_unread_documents(folder: Folder, layout: Layout, match: LayoutMatch) -> list[Path]:
-    """Files that are no tables of the images, but are spreadsheets, are named as splits, or mention many images."""
+    """Tables of the images, spreadsheets, and files that are named as splits or that name many images."""
+    unread = _find_unread_tables(folder, layout, match)
     table_stems = {table.file.with_suffix("") for table in find_tables(folder).tables}  # train.json beside train.txt
     many = max(2, min(1000, _MANY * len(match.rows)))
-    unread = []
+    # Beside images that have no labels, any table may be one whose ids are misspelled.
+    suspect_suffixes = (*_SPREADSHEETS, *DELIMITED) if IMAGES in layout.targets else _SPREADSHEETS
     for file in folder.with_suffix(*_DESCRIBING, *_YAML):
         is_known = file in match.accounted or file.with_suffix("") in table_stems or "ImageSets" in folder.parts(file)
         if is_known or is_documentation(file) or folder.is_sidecar(file) or is_submission(file):
             continue
-        # Beside images that have no labels, any table may be one whose ids are misspelled.
-        suspect_suffixes = (*_SPREADSHEETS, *DELIMITED) if IMAGES in layout.targets else _SPREADSHEETS
-        is_config = file.suffix.lower() in _YAML  # train.yaml holds a program's settings
-        is_split = (subset_named(file.stem) and not is_config) or letter_words(file.stem) & {"split", "splits"}
-        if is_split or file.suffix.lower() in suspect_suffixes or len(mentioned_images(folder, file)) >= many:
+        is_suspect = file.suffix.lower() in suspect_suffixes or file.stem.lower() in ("gt", "groundtruth")
+        if is_suspect or is_named_as_split(file) or _count_image_names(folder, file) >= many:
             unread.append(file)
     return unread
 

@@ -7,14 +7,17 @@ from .cub import CUB
 from .cvat import CVAT
 from .file_names import FILE_NAMES
 from .instance_masks import INSTANCE_MASKS
+from .kitti import KITTI
 from .label_studio import LABEL_STUDIO
 from .labelme import LABELME
 from .market import MARKET
 from .masks import MASK_FILES
 from .mvtec import MVTEC
 from .nnunet import NNUNET
+from .object_masks import OBJECT_MASKS
 from .oxford_pets import OXFORD_PETS
 from .pairs import PAIRED_FILES
+from .run_length_table import RUN_LENGTH_TABLE
 from .table import TABLE
 from .unlabelled import UNLABELLED
 from .value_paths import VALUE_PATHS
@@ -28,15 +31,18 @@ LAYOUTS = (
     OXFORD_PETS,
     CUB,
     NNUNET,
+    OBJECT_MASKS,
     COCO,
     VOC,
     YOLO,
+    KITTI,
     LABELME,
     CVAT,
     LABEL_STUDIO,
-    BOX_TABLE,
     MASK_FILES,
     INSTANCE_MASKS,
+    BOX_TABLE,
+    RUN_LENGTH_TABLE,
     PAIRED_FILES,
     TABLE,
     FILE_NAMES,

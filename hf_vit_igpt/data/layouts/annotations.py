@@ -24,6 +24,24 @@ def add_annotation(match: LayoutMatch, image: Path, annotation: Annotation, spli
         match.subsets[image] = split
 
 
+def add_empty_images(match: LayoutMatch, images: list[Path], annotation_noun: str) -> None:
+    """For a format that leaves out an image with no object: any of these that lies among annotated ones is such."""
+    annotated_folders = {image.parent for image in match.rows}
+    known = match.rows.keys() | match.accounted
+    if bare := [image for image in images if image not in known and image.parent in annotated_folders]:
+        match.warnings.append(
+            f"Images without {annotation_noun} count as holding no object: {len(bare):,}, such as {bare[0]}"
+        )
+        match.rows |= {image: {"objects": Annotation(str(image), [])} for image in bare}
+
+
+def add_empty_training_images(folder: Folder, match: LayoutMatch) -> None:
+    """For a table with a row for each object. Outside a training folder, an image without one may be for testing."""
+    images = [image for image in folder.images if folder.split_of(image) == "train" and image not in match.rows]
+    add_empty_images(match, images, "a row")
+    match.subsets |= dict.fromkeys(images, "train")
+
+
 def find_annotated_image(folder: Folder, match: LayoutMatch, name: str, document: Path) -> Path | None:
     image = folder.find_image(name, document, find_masks(folder).files)
     if image is None:
@@ -63,7 +81,9 @@ def _as_target(folder: Folder, match: LayoutMatch, target: str) -> LayoutMatch |
     return replace(match, rows=rows)
 
 
-def annotation_layout(name: str, targets: tuple[str, ...], parse: Callable[[Folder], LayoutMatch | None]) -> Layout:
+def annotation_layout(
+    name: str, targets: tuple[str, ...], parse: Callable[[Folder], LayoutMatch | None], is_derived: bool = False
+) -> Layout:
     """`parse` gives each image's `Annotation` in the column `objects`."""
     parse_once = once_per_folder(parse)
 
@@ -71,7 +91,7 @@ def annotation_layout(name: str, targets: tuple[str, ...], parse: Callable[[Fold
         match = parse_once(folder)
         return None if match is None else _as_target(folder, match, target)
 
-    return Layout(name, targets, read)
+    return Layout(name, targets, read, is_derived=is_derived)
 
 
 SHAPES = (BOXES, MASKS)

@@ -3,25 +3,22 @@
 Any tree of folders can be read in this way, so the layout refuses those whose folders may well mean something else.
 """
 
-import glob
-import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..files import is_image, is_visible, normalize_unicode, visible_files
 from ..folders.folder import Folder, LayoutError, Remedy, group_by_folder, once_per_folder
 from ..folders.names import has_digit, is_container, is_dataset_part
 from ..folders.paired_files import find_masks
-from ..folders.templates import common_ending, common_start
 from ..labels import format_list
 from ..options import LABELS
 from ..splits import split_name
 from .layout import Layout, LayoutMatch
 
 _UNSORTED = ("unknown", "unsorted", "none")
-_MIN_SHARED_NAMES = 4
 _AS_CLASSES = Remedy("If those folders are the classes", {"layout": "folders", "target": LABELS})
+_IF_CLASSES_ANYWAY = replace(_AS_CLASSES, defies_names=True)
 
 
 @dataclass
@@ -116,29 +113,34 @@ def _check_one_level(folder: Folder, classes: dict[Path, str], places: dict[Path
     for place in places.values():
         if parts := [name for name in place.below[1:] if name.lower() in ("masks", "annotations", "ground_truth")]:
             raise LayoutError(
-                f"the files in {place.below[0]}/{parts[0]}/ do not have the names of their images", _AS_CLASSES
+                f"the files in {place.below[0]}/{parts[0]}/ do not have the names of their images", _IF_CLASSES_ANYWAY
             )
     subfolders = defaultdict(set)
     for place in places.values():
         if place.below[1:] and not is_container(place.below[1]):
             subfolders[place.below[0]].add(place.below[1])
+    names = set(classes.values())
+    for outer, inner_names in list(subfolders.items()):
+        if len(inner_names & names - {outer}) > 1:  # an archive that holds itself again
+            raise LayoutError(
+                f"{outer}/ lies among the classes, but holds folders of their names",
+                folder.ignoring([image for image in classes if classes[image] == outer], "To leave it out"),
+                Remedy("If its images belong to those classes", {"image_pattern": "**/{label}/*"}),
+            )
     nested = [image for image in classes if len(subfolders[places[image.parent].below[0]]) > 1]
     nested = [image for image in nested if places[image.parent].below[1:]]
     if 2 * len(nested) > len(classes) and len(nested) >= 2 * sum(map(len, subfolders.values())):
         outer, inner, *_ = places[nested[0].parent].below
+        alone = [
+            Remedy(f"To read the classes in {name}/ alone", {"image_pattern": f"**/{name}/**/{{label}}/*"})
+            for name in (sorted(names) if len(names) <= 3 else ())
+        ]
         raise LayoutError(
             f"the class of {nested[0]} could be the folder {outer}/, or one inside it, such as {inner}/",
             Remedy("If the outer folders are the classes", _AS_CLASSES.options),
             Remedy("If the innermost are", {"image_pattern": "**/{label}/*"}),
-            Remedy(f"To read the classes in {outer}/ alone", {"image_pattern": f"**/{outer}/**/{{label}}/*"}),
+            *alone,
         )
-
-
-def _are_counted(stems: set[str]) -> bool:
-    """Whether the names are one word and a running number, as those of any two classes may be."""
-    prefix = re.sub(r"\d+$", "", common_start(list(stems)))
-    numbers = [re.fullmatch(r"(\d+)\D*", stem.removeprefix(prefix)) for stem in stems]
-    return all(numbers) and min(int(number[1]) for number in numbers if number) <= 10 * len(stems)
 
 
 def _check_names(folder: Folder, classes: dict[Path, str]) -> None:
@@ -152,7 +154,7 @@ def _check_names(folder: Folder, classes: dict[Path, str]) -> None:
         else:
             unwanted = [image for name in parts for image in files[name]]
             remedy = folder.ignoring(unwanted, f"To leave out {format_list(parts)}")
-        raise LayoutError(message, remedy, _AS_CLASSES)
+        raise LayoutError(message, remedy, _IF_CLASSES_ANYWAY)
     if held_out := [name for name in files if split_name(name) in ("validation", "test")]:
         raise LayoutError(
             f"{held_out[0]}/ is named as a split, but lies among the classes",
@@ -163,32 +165,26 @@ def _check_names(folder: Folder, classes: dict[Path, str]) -> None:
         raise LayoutError(
             f"the numbered folders {format_list(list(files))} hold masks, and may not be classes", _AS_CLASSES
         )
-    _check_distinct_names(files)
 
 
-def _check_distinct_names(files: dict[str, list[Path]]) -> None:
-    """A folder whose files have the names of other folders' files may hold masks or versions of those."""
-    owners: dict[str, dict[str, Path]] = defaultdict(dict)  # for each stem, the file that has it in each class
-    stems_of_class = {}
-    for name, images in files.items():
-        ending = common_ending([image.stem for image in images])
-        stems_of_class[name] = {image.stem.removesuffix(ending) for image in images}
-        for image in images:
-            owners[image.stem.removesuffix(ending)][name] = image
-    for name, stems in stems_of_class.items():
-        shared = [stem for stem in sorted(stems) if len(owners[stem]) > 1]
-        if len(shared) < max(_MIN_SHARED_NAMES, 0.9 * len(stems)):
-            continue
-        other_class, namesake = next(owner for owner in owners[shared[0]].items() if owner[0] != name)
-        differ_in_format = {image.suffix for image in files[name]}.isdisjoint(
-            each.suffix for each in files[other_class]
+def _check_same_classes(folder: Folder, classes: dict[Path, str]) -> None:
+    """Only re-identification is scored on other classes than it was trained on."""
+    by_split = defaultdict(set)
+    for images in group_by_folder(classes).values():
+        by_split[folder.split_of(images[0])].add(classes[images[0]])
+    trained = by_split.pop("train", set())
+    held_out = set().union(*by_split.values())
+    if len(trained) > 1 and held_out and trained.isdisjoint(held_out) and not folder.options.hold_out_classes:
+        raise LayoutError(
+            f"the held-out folders {format_list(sorted(held_out))} are none of the training split's, so "
+            f"{format_list(sorted(trained))} may not be classes",
+            Remedy(
+                "If they are individuals to re-identify",
+                {"target": LABELS, "hold_out_classes": True},
+                defies_names=True,
+            ),
+            _IF_CLASSES_ANYWAY,
         )
-        if differ_in_format or (len(shared) >= 2 * _MIN_SHARED_NAMES and not _are_counted(set(shared))):
-            raise LayoutError(
-                f"the files in {name}/ have the names of others, such as {namesake}, so they may be masks or versions",
-                Remedy(f"To leave out {name}/", {"exclude": [glob.escape(name)]}),
-                _AS_CLASSES,
-            )
 
 
 def _find_empty_folders(folder: Folder, classes: dict[Path, str]) -> list[Path]:
@@ -209,9 +205,10 @@ def read(folder: Folder, target: str) -> LayoutMatch | None:
             return None  # that folder holds the photos
         _check_one_level(folder, classes, _locate(folder, photos))
         _check_names(folder, classes)
+        _check_same_classes(folder, classes)
     match = LayoutMatch(f"the images lie in the folders {format_list(names)}")
     match.rows = {image: {"label": name} for image, name in classes.items()}
-    match.leave_out("Masks", sorted(folder.kept.difference(photos)))
+    match.leave_out("Masks and copies", sorted(folder.kept.difference(photos)))
     match.warnings += [f"{entry} holds no images, so it is no class." for entry in _find_empty_folders(folder, classes)]
     return match
 

@@ -7,14 +7,15 @@ from pathlib import Path
 from ...models.errors import InputError, as_input_error
 from ..files import normalize_unicode
 from ..folders.folder import Folder, once_per_folder
-from ..folders.names import has_digit, is_dataset_part, subset_named, word_set, words_of
+from ..folders.names import has_digit, is_dataset_part, word_set, words_of
 from ..folders.paired_files import find_masks
+from ..folders.split_names import subset_named
 from ..labels import format_list, tidy_name
 from ..options import IMAGES, LABELS, PAIRS
 from .class_folders import find_class_folders
 from .layout import Layout, LayoutMatch
 
-_NAME_AND_NUMBER = re.compile(r"(.*?[^\W\d_])[\s._-]+\(?\d+\)?")
+_NAME_AND_NUMBER = re.compile(r"(.*?[^\W\d_])(?:[\s._-]+|(?<=[^\W\d_]{3}))\(?\d+\)?")
 _CAMERA_WORDS = word_set(
     "dsc dscn dscf dji pxl gopr sam mvimg pano vid video cam camera copy photo pic picture frame scan screenshot "
     "sample untitled download file page tile sprite"
@@ -71,7 +72,7 @@ def read(folder: Folder, target: str) -> LayoutMatch | None:
     names = sorted(set(labels.values()))
     match = LayoutMatch(f"the paths name the classes {format_list(names)}")
     match.rows = {image: {"label": label} for image, label in labels.items()}
-    match.leave_out("Masks", sorted(find_masks(folder).files - labels.keys()))
+    match.leave_out("Masks and copies", sorted(find_masks(folder).files - labels.keys()))
     return match
 
 

@@ -11,10 +11,9 @@ from ..label_maps import LabelMap
 from ..masks import count_instances, find_instance_boxes
 from ..objects import Annotation, Shape
 from ..options import BOXES, MASKS
+from ..shapes import BACKGROUND, OBJECT
 from .layout import Layout, LayoutMatch
 from .masks import match_pairs
-
-_CLASS = "object"
 
 
 def read(folder: Folder, target: str) -> LayoutMatch | None:
@@ -37,14 +36,14 @@ def read(folder: Folder, target: str) -> LayoutMatch | None:
                 f"{folder.root} has no boxes, and masks such as {first_masks[0]} do not number their objects from 1",
                 Remedy("If each value, or each white region, is one object", {"layout": "instance-masks"}),
             )
-    match = match_pairs(folder, pairing, partners, "mask", "instance mask")
+    match = match_pairs(folder, pairing, partners, "mask")
     if target == MASKS:
-        match.label_map = LabelMap("the instance masks", {"0": "background", "1-65535": _CLASS}, is_sure=True)
+        match.label_map = LabelMap("the instance masks", {"0": BACKGROUND, "1-65535": OBJECT}, is_sure=True)
         return match
     for image, row in list(match.rows.items()):
         try:
             boxes, size = find_instance_boxes(row["mask"])
-            match.rows[image] = {"objects": Annotation(str(row["mask"]), [Shape(_CLASS, box) for box in boxes], size)}
+            match.rows[image] = {"objects": Annotation(str(row["mask"]), [Shape(OBJECT, box) for box in boxes], size)}
         except InputError as error:
             match.reject(image, error)
     return match

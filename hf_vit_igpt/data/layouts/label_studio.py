@@ -76,10 +76,8 @@ def _read_annotation(values: list[dict[str, Any]], image: Path, file: Path) -> A
 
 
 def _find_image_name(folder: Folder, task: Task) -> str:
-    """The path in the task's URL. Label Studio puts eight hexadecimal digits before the name of an upload."""
     urls = [value for value in task.get("data", task).values() if isinstance(value, str)]
     paths = [unquote(url.partition("?d=")[2] or url) for url in urls]
-    paths += [re.sub(r"(^|/)[0-9a-f]{8}-(?=[^/]*$)", r"\1", path) for path in paths]
     return next(filter(folder.named, paths), paths[0])
 
 

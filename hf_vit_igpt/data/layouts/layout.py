@@ -57,4 +57,5 @@ class Layout:
     targets: tuple[str, ...]
     read: Callable[[Folder, str], LayoutMatch | None]  # for a target; None if the folder does not follow the layout
     is_one_dataset: bool = False  # its file names are so particular that no general layout competes with it
+    is_derived: bool = False  # its files are often made from those of another layout, which is then read instead
     states_labels: bool = True  # if it only implies them, any table or annotation file may contradict it

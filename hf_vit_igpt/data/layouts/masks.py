@@ -4,21 +4,18 @@ from pathlib import Path
 
 from ..folders.folder import Folder, LayoutError, Remedy
 from ..folders.label_map_files import find_label_map, find_label_map_files
-from ..folders.paired_files import Pairing, class_masks, find_masks
-from ..labels import format_list
+from ..folders.paired_files import RENDERING_WORDS, Pairing, find_masks, role_words
 from ..masks import count_instances
 from ..options import BOXES, MASKS
 from .layout import Layout, LayoutMatch
 
 
-def match_pairs(
-    folder: Folder, pairing: Pairing, partners: dict[Path, list[Path]], column: str, noun: str
-) -> LayoutMatch:
+def match_pairs(folder: Folder, pairing: Pairing, partners: dict[Path, list[Path]], column: str) -> LayoutMatch:
     """Each image with its one partner in `column`."""
+    noun = "mask" if column == "mask" else "input"
     image, (partner, *_) = next(iter(partners.items()))
-    match = LayoutMatch(
-        f"{folder.relative(partner)} is the {noun} of {folder.relative(image)}", accounted=pairing.files
-    )
+    why = f"{folder.relative(partner)} is the {noun} of {folder.relative(image)}"
+    match = LayoutMatch(why, accounted=pairing.files)
     for image in filter(partners.__contains__, folder.images):
         first, *others = partners[image]
         if others:
@@ -28,41 +25,54 @@ def match_pairs(
                 folder.ignoring(extras, "To use the first"),
             )
         match.rows[image] = {column: first}
-    tops = sorted({folder.parts(image)[0] for image in match.rows if len(folder.parts(image)) > 2})
-    if not folder.split_folders and 1 < len(tops) <= 3:
-        match.warnings.append(
-            f"The folders {format_list(tops)} are all training data. If one is held out, name it test."
-        )
     for orphan in pairing.orphans:
         match.reject(None, f"{orphan} has no image of the same name")
     return match
 
 
-def read(folder: Folder, target: str) -> LayoutMatch | None:
-    pairing = find_masks(folder)
-    partners = dict(pairing.partners)
-    is_asked = folder.options.layout is not None
-    if not folder.options.mask_pattern:
-        of_classes = {image: class_masks(folder, image, masks) for image, masks in partners.items()}
-        if any(of_classes.values()) or not is_asked:
-            partners = {image: masks for image, masks in of_classes.items() if masks}
-    splits = {folder.split_of(image) for image in partners}
-    if not partners or (
-        splits == {"test"} and "train" in folder.split_folders.values() and folder.options.target is None
-    ):
-        return None  # masks of the test images alone are for scoring, as in MVTec AD
-    match = match_pairs(folder, pairing, partners, "mask", "mask")
-    match.label_map = find_label_map(folder)
-    if match.label_map is None:
-        match.leave_out("Files that are named as lists of classes, but are none,", find_label_map_files(folder))
+def _select_class_masks(folder: Folder, pairing: Pairing) -> dict[Path, list[Path]]:
+    """Without the masks that are named as instance masks or as previews."""
+    partners = {}
+    for image, masks in pairing.partners.items():
+        renderings = RENDERING_WORDS - role_words(folder, image)
+        if class_masks := [mask for mask in masks if renderings.isdisjoint(role_words(folder, mask))]:
+            partners[image] = class_masks
+    return partners
+
+
+def _check_beyond_doubt(folder: Folder, match: LayoutMatch) -> None:
     masks = [row["mask"] for row in match.rows.values()]
-    if match.label_map is None and not is_asked and len(count_instances(masks)) > 2:
+    twins = [row["mask"] for image, row in match.rows.items() if row["mask"] == image.with_suffix(row["mask"].suffix)]
+    if twins and folder.options.target is None and not folder.options.mask_pattern:
+        raise LayoutError(
+            f"files such as {folder.show(twins)} may be the masks of the JPEG files of their names, or copies of those",
+            Remedy("If they are masks", {"target": MASKS}),
+            folder.ignoring(twins, "To leave them out"),
+        )
+    if match.label_map is None and len(count_instances(masks)) > 2:
         raise LayoutError(
             f"masks such as {masks[0]} count from 1 without a gap, as the ids of objects do, and no file names classes",
             Remedy("To find each object's box", {"target": BOXES}),
             Remedy("To tell the objects from the background", {"target": MASKS, "layout": "instance-masks"}),
             Remedy("If each number is a class", {"target": MASKS, "layout": "masks"}),
         )
+
+
+def read(folder: Folder, target: str) -> LayoutMatch | None:
+    options = folder.options
+    pairing = find_masks(folder)
+    partners = {} if options.mask_pattern else _select_class_masks(folder, pairing)
+    if options.mask_pattern or options.layout:
+        partners = partners or pairing.partners
+    are_for_scoring = {folder.split_of(image) for image in partners} == {"test"}  # as in MVTec AD
+    if not partners or (are_for_scoring and "train" in folder.split_folders.values() and options.target is None):
+        return None
+    match = match_pairs(folder, pairing, partners, "mask")
+    match.label_map = find_label_map(folder)
+    if match.label_map is None:
+        match.leave_out("Files that are named as lists of classes, but are none,", find_label_map_files(folder))
+    if options.layout is None:
+        _check_beyond_doubt(folder, match)
     return match
 
 

@@ -4,7 +4,6 @@ The number after a case is its channel. `dataset.json` gives the id of each clas
 """
 
 import re
-from pathlib import Path
 
 from ..files import read_json
 from ..folders.folder import Folder, LayoutError, Remedy
@@ -30,12 +29,8 @@ def _read_label_map(folder: Folder, match: LayoutMatch) -> LabelMap | None:
     return LabelMap(str(file), {str(index): to_class_name(name, file) for name, index in ids.items()}, is_sure=True)
 
 
-def find_mask_files(folder: Folder) -> set[Path]:
-    return {file for file in folder.unexcluded if file.parent.name in _MASK_FOLDER_OF.values()}
-
-
 def read(folder: Folder, target: str) -> LayoutMatch | None:
-    masks = {file.with_suffix(""): file for file in find_mask_files(folder)}
+    masks = {file.with_suffix(""): file for file in folder.unexcluded if file.parent.name in _MASK_FOLDER_OF.values()}
     match = LayoutMatch("the folders are those of nnU-Net", accounted=set(masks.values()))
     for image in folder.images:
         name = _CASE_AND_CHANNEL.fullmatch(image.stem)

@@ -21,7 +21,7 @@ from ..folders.label_map_files import find_label_map
 from ..folders.names import MASK_WORDS, column_key, letter_words
 from ..folders.paired_files import find_masks
 from ..folders.split_lists import group_into_sets
-from ..folders.tables import Table, find_tables
+from ..folders.tables import METADATA_NAMES, Table, find_tables
 from ..identities import camera_in
 from ..options import BOXES, LABELS, MASKS
 from .class_folders import find_class_folders
@@ -165,15 +165,24 @@ def _select_tables(folder: Folder, target: str) -> list[Table]:
         tables = [table for table in tables if table.is_metadata] or tables
     if target == BOXES:
         return [table for table in tables if "objects" in map(column_key, table.headings)]
-    with_masks = [table for table in tables if _find_mask_column(folder, table)]
     if target == MASKS:
-        return with_masks
+        return [table for table in tables if _find_mask_column(folder, table)]
+    if not folder.options.label_column:
+        tables = [table for table in tables if not table.has_run_lengths]
     return [table for table in tables if may_hold_labels(table, folder.options)]
+
+
+def _check_metadata(folder: Folder, target: str) -> None:
+    table_files = {table.file for table in find_tables(folder).tables} | find_tables(folder).damaged.keys()
+    for file in folder.others:
+        if target == LABELS and file.name.lower() in METADATA_NAMES and file not in table_files:
+            raise LayoutError(f"{file} needs a file_name column", folder.ignoring([file], "To ignore that file"))
 
 
 def read(folder: Folder, target: str) -> LayoutMatch | None:
     tables = _select_tables(folder, target)
     if not tables:
+        _check_metadata(folder, target)
         return None
     named = ", ".join(folder.relative(table.file) for table in tables[:3])
     match = LayoutMatch(f"the images are named in {named}", accounted=find_masks(folder).files)

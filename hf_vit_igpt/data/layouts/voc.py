@@ -29,7 +29,7 @@ def _read_annotation(file: Path) -> Annotation:
         return Annotation(str(file), [_read_shape(found, file) for found in root.findall("object")], size)
 
 
-def find_voc_files(folder: Folder) -> list[Path]:
+def _find_files(folder: Folder) -> list[Path]:
     """Beside files that can be recognised, one that has an image's name and is empty is one of them too."""
     files = folder.with_suffix(".xml")
     recognised = {file for file in files if "<annotation" in read_start(file, 1024).replace("<annotations", "")}
@@ -39,7 +39,7 @@ def find_voc_files(folder: Folder) -> list[Path]:
 
 
 def _parse(folder: Folder) -> LayoutMatch | None:
-    files = find_voc_files(folder)
+    files = _find_files(folder)
     if not files:
         return None
     match = LayoutMatch(f"{folder.relative(files[0])} is Pascal VOC XML", accounted=set(files))

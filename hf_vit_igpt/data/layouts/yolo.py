@@ -18,7 +18,7 @@ from ..label_maps import check_one_id_each, describe_conflict, to_class_name
 from ..objects import Annotation, Shape
 from ..shapes import enclose
 from ..splits import split_name
-from .annotations import SHAPES, add_annotation, annotation_layout
+from .annotations import SHAPES, add_annotation, add_empty_images, annotation_layout
 from .layout import LayoutMatch
 
 ClassList = dict[int, str]
@@ -129,8 +129,8 @@ def _parse(folder: Folder) -> LayoutMatch | None:
     lists = _read_class_lists(folder, configs)
     in_labels = [file for file in texts.values() if "labels" in map(str.lower, folder.parts(file)[:-1])]
     start = "".join(read_start(file, 100) for file in list(label_files.values())[:20])
-    if not lists and not in_labels and not re.match(r"\s*\d+( [01]?\.\d+){4}", start):
-        return None  # text beside an image may be a caption
+    if re.match(r"\s*[^\W\d_]", start) or not (lists or in_labels or re.match(r"\s*\d+( [01]?\.\d+){4}", start)):
+        return None  # text beside an image may be a caption, or in another format
 
     example = folder.relative(next(iter(label_files.values())))
     match = LayoutMatch(f"{example} is a YOLO label file", box_format="relative_cxcywh")
@@ -152,10 +152,7 @@ def _parse(folder: Folder) -> LayoutMatch | None:
             match.warnings.append(f"{conflict}. Each split's own names are used.")
     match.classes = [name for file in used_lists for name in lists[file].values()]
 
-    labelled_folders = {image.parent for image in label_files}
-    if bare := [image for image in photos if image not in label_files and image.parent in labelled_folders]:
-        match.warnings.append(f"Images without a label file count as holding no object: {len(bare)}, such as {bare[0]}")
-        match.rows |= {image: {"objects": Annotation(str(image), [])} for image in bare}
+    add_empty_images(match, photos, "a label file")
     for file, config in configs.items():
         if not match.subsets:
             _add_splits(folder, file, config, match)

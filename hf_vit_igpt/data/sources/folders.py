@@ -1,6 +1,7 @@
 """A folder of images, as the datasets that its layout gives."""
 
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +23,20 @@ from .found import LoadedData
 logger = logging.getLogger(__name__)
 
 
+def _list_examples(rows: Rows) -> Iterator[dict[str, Any]]:
+    """A clean image with several inputs gives an example for each."""
+    for image, row in rows.items():
+        if isinstance(row.get("degraded"), list):
+            yield from (row | {"image": image, "degraded": file} for file in row["degraded"])
+        else:
+            yield row | {"image": image}
+
+
 def _to_dataset(rows: Rows) -> Dataset:
-    columns: dict[str, list[Any]] = {"image": list(rows)}
-    for name in dict.fromkeys(name for row in rows.values() for name in row if name != "image"):
-        cells = [row.get(name) for row in rows.values()]
+    examples = list(_list_examples(rows))
+    columns: dict[str, list[Any]] = {}
+    for name in dict.fromkeys(["image", *(name for example in examples for name in example)]):
+        cells = [example.get(name) for example in examples]
         if any(isinstance(cell, list) for cell in cells):
             cells = [[cell] if isinstance(cell, str) else cell for cell in cells]
         if any(cell is not None for cell in cells) and not isinstance(cells[0], Annotation):
@@ -75,6 +86,6 @@ def read_folder(source: object, root: Path, files: list[Path], options: ReadOpti
     }
     annotated = {name: (splits[name], cells) for name, cells in annotations.items() if isinstance(cells[0], Annotation)}
     if annotated:
-        splits |= with_objects(annotated, match.box_format, match.classes, defects)
+        splits |= with_objects(annotated, match.box_format, match.classes, defects, logger.warning)
     splits = {name: split for name, split in splits.items() if len(split)}
     return LoadedData(splits, reading.layout.name, match.why, match.label_map, folder, defects)
