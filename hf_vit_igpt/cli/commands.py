@@ -46,12 +46,13 @@ def _add_reading_flags(group: Any, boxes: bool = True) -> None:
     group.add_argument("--label_separator", metavar="MARK", help="between the labels in a cell; or none")
     group.add_argument("--uncertain_as", choices=("no", "yes", "skip"), help="what a mark of -1 in a table counts as")
     group.add_argument("--good_class", metavar="NAME", help="anomaly: the class of the good images (good, ok...)")
+    group.add_argument("--decimal_mark", metavar="MARK", help=". or , in the numbers that regression predicts")
     group.add_argument("--data_config", help="the subset of a Hub dataset")
     for column in ("image", "label", "mask"):
         group.add_argument(f"--{column}_column", help="where it is not found by itself")
     if boxes:
         group.add_argument(
-            "--box_format", help="of an objects column: xyxy, xywh or cxcywh, or relative_ and one of them"
+            "--box_format", help="of a column of boxes: xyxy, xywh or cxcywh, or relative_ and one of them"
         )
     group.add_argument("--skip_bad_images", help="list the files that cannot be read, and go on", **SWITCH)
 

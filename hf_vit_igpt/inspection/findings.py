@@ -36,10 +36,10 @@ from ..data.options import (
     ReadOptions,
 )
 from ..data.sources.found import LoadedData
-from ..data.statistics import DatasetStatistics, collect_statistics
 from ..data.summary import label_counts
 from ..models.errors import InputError
 from ..tasks import get_task
+from .statistics import DatasetStatistics, collect_statistics
 
 logger = logging.getLogger(__name__)
 

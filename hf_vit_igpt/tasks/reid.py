@@ -59,6 +59,8 @@ class ReidData(TaskData):
     ) -> dict[str, Any]:
         train = data["train"]
         num_identities = len(_identities_in(train))
+        if num_identities < 2:
+            raise InputError("the training data has only one identity, and each batch needs two to tell apart")
         return {
             "id2label": {index: f"LABEL_{index}" for index in range(num_identities)},
             "cameras": places_in(train, "camera"),

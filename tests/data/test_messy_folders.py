@@ -79,7 +79,9 @@ def test_degraded_images_of_any_name_pair_by_the_templates_of_the_refusal(clean,
     write(each(clean) | each(degraded))
     with pytest.raises(InputError) as caught:
         read(pairs=True)
-    options = next(each for each in all_advised(caught.value) if each["image_pattern"].endswith(clean.partition("}")[2]))
+    options = next(
+        each for each in all_advised(caught.value) if each["image_pattern"].endswith(clean.partition("}")[2])
+    )
     found = read("degraded", pairs=True, **options)
     assert found == {"train": {clean.format(index): degraded.format(index) for index in range(4)}}
 

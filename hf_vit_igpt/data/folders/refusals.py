@@ -110,11 +110,14 @@ def _find_commands(error: LayoutError, trials: _Trials, options: ReadOptions) ->
     for remedy in (*error.remedies, *error.other_remedies):
         commands += trials.run(remedy, options)
 
-    trials.tried.clear()
-    for target in (*ANNOTATED_TARGETS, VALUES) if options.target else ():
-        is_offered = target in (options.target, *(command.options.target for command in commands))
-        if not is_offered and trials.has_target(options, target):
-            commands += trials.run(Remedy(f"It fits {TASK_OF_TARGET[target]}", {"target": target}), options, _MAX_DEPTH)
+    if options.target is not None:
+        offered = {options.target, *(command.options.target for command in commands)}
+        trials.tried.clear()
+        for other in (*ANNOTATED_TARGETS, VALUES):
+            if other not in offered and trials.has_target(options, other):
+                commands += trials.run(
+                    Remedy(f"It fits {TASK_OF_TARGET[other]}", {"target": other}), options, _MAX_DEPTH
+                )
     if not commands:
         plain = ReadOptions(include=options.include, exclude=options.exclude)
         commands += trials.run(Remedy("To learn from the images alone", {"target": IMAGES}), plain)

@@ -89,8 +89,9 @@ def check_no_versions(folder: Folder, images: list[Path], layout_name: str) -> N
     remedies = [Remedy("If each is an example of its own", {"layout": layout_name}, has_roles)]
     if target != PAIRS:
         remedies += _suggest_exclusions(folder, found, has_roles)
-    if target is None and len(as_pairs := list(suggest_templates(folder, PAIRS))) <= _MAX_UNASKED:
-        remedies += as_pairs
+    if target is None:
+        as_pairs = list(suggest_templates(folder, PAIRS))
+        remedies += as_pairs if len(as_pairs) <= _MAX_UNASKED else []
     first, second = map(folder.relative, (found[0].file, found[0].other))
     raise LayoutError(
         f"{first} and {second} have one name, so such files may be masks or versions of others", *remedies

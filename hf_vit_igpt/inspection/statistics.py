@@ -9,11 +9,11 @@ import numpy as np
 from datasets import Dataset
 from PIL import Image
 
+from ..data.duplicate_search import Duplicates, find_duplicates
+from ..data.fingerprints import FINGERPRINT, UNREADABLE, make_fingerprint, map_images, read_pixels
+from ..data.rows import download_if_remote
 from ..models.errors import InputError
 from ..models.images import read_header
-from .duplicate_search import Duplicates, find_duplicates
-from .fingerprints import FINGERPRINT, UNREADABLE, make_fingerprint, map_images, read_pixels
-from .rows import download_if_remote
 
 _MODE_OF_CHANNELS = {1: "L", 3: "RGB"}
 
