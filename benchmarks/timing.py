@@ -78,18 +78,18 @@ class Result:
         return self.calls[-1].output
 
 
-def _serve(setup, connection):
+def _serve(setup, connection, clock):
     """A contender's process: report the time of the set-up, and then run each workload that arrives."""
     baseline = held_megabytes()
-    started = time.perf_counter()
+    started = clock()
     run = setup()
-    connection.send(time.perf_counter() - started)
+    connection.send(clock() - started)
     while True:
         workload = connection.recv()
-        started = time.perf_counter()
+        started = clock()
         output = run(workload)
         call = Call(
-            seconds=time.perf_counter() - started,
+            seconds=clock() - started,
             peak_megabytes=peak_megabytes() - baseline,
             held_megabytes=held_megabytes() - baseline,
             output=output.numpy() if torch.is_tensor(output) else output,
@@ -97,15 +97,18 @@ def _serve(setup, connection):
         connection.send(call)
 
 
-def time_contenders(contenders, workloads, rounds):
-    """Yield each workload with every contender's `Result`, by name."""
+def time_contenders(contenders, workloads, rounds, clock=time.perf_counter):
+    """Yield each workload with every contender's `Result`, by name.
+
+    On a busy machine, `time.process_time` is the steadier clock. It is fair only with one thread.
+    """
     connections = {}
     processes = []
     loading_seconds = {}
     try:
         for name, setup in contenders.items():
             connections[name], far_end = _FORK.Pipe()
-            process = _FORK.Process(target=_serve, args=(setup, far_end))
+            process = _FORK.Process(target=_serve, args=(setup, far_end, clock))
             process.start()
             processes.append(process)
             far_end.close()

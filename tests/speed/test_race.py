@@ -9,7 +9,7 @@ from tiny import ipt_config, scrambled, vit_config
 
 from hf_vit_igpt import IPTForImageRestoration, PatchViTForImageClassification, optimize
 from hf_vit_igpt.speed import fastest_forward, race
-from hf_vit_igpt.speed.race import best_seconds, pick_fastest
+from hf_vit_igpt.speed.race import relative_times, pick_fastest
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +21,7 @@ def empty_cache(tmp_path, monkeypatch):
 def taking(monkeypatch):
     """Makes a contender whose calls take these seconds in turn."""
     elapsed = []
-    monkeypatch.setattr(race, "best_seconds", best_seconds)
+    monkeypatch.setattr(race, "relative_times", relative_times)
     monkeypatch.setattr(race, "_clock", lambda: sum(elapsed))
 
     def make_contender(*seconds):
@@ -32,12 +32,12 @@ def taking(monkeypatch):
 
 
 def test_the_fastest_wins_despite_a_slow_start_and_interruptions(taking):
-    contenders = {"steady": taking(2), "interrupted": taking(50, 9, 1), "broken": lambda: None}
+    contenders = {"steady": taking(0.02), "interrupted": taking(50, 0.9, 0.01, 0.01, 0.01), "broken": lambda: None}
     assert pick_fastest(contenders, ["work"]) == "interrupted"
 
 
-def test_a_gain_within_the_noise_does_not_displace_an_earlier_contender(taking):
-    assert pick_fastest({"plain": taking(1), "engine": taking(0.95)}, ["work"]) == "plain"
+def test_a_gain_within_the_noise_does_not_displace_the_plain_model(taking):
+    assert pick_fastest({race.PLAIN: taking(1), "engine": taking(0.98)}, ["work"]) == race.PLAIN
 
 
 def test_a_winner_is_kept_for_the_same_work_on_the_same_cpu(taking, monkeypatch):
@@ -50,7 +50,7 @@ def test_a_winner_is_kept_for_the_same_work_on_the_same_cpu(taking, monkeypatch)
 
 
 def test_fast_runs_the_plain_model_where_every_engine_is_slower(monkeypatch):
-    monkeypatch.setattr(race, "best_seconds", lambda calls: {name: 1 if name == race.PLAIN else 2 for name in calls})
+    monkeypatch.setattr(race, "relative_times", lambda calls: {name: 1 if name == race.PLAIN else 2 for name in calls})
     monkeypatch.setattr(fastest_forward, "has_openvino", lambda: False)  # tracing is slow, and bf16 serves as well
     monkeypatch.setattr("hf_vit_igpt.speed.techniques.has_fast_bf16", lambda on_cpu: True)
     ipt = scrambled(IPTForImageRestoration(ipt_config()), 0.05)
