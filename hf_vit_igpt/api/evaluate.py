@@ -16,7 +16,7 @@ from ..models.errors import InputError
 from ..outputs.files import Content, write
 from ..outputs.folders import OutputFolder, open_output_folder
 from ..outputs.ownership import PAGE_NAME
-from ..run.evaluation_data import load_split_to_score
+from ..run.evaluation_data import TrainedOnEveryImageError, load_split_to_score, read_out_of_fold_scores
 from ..tasks.base.leaks import describe_leaks
 from ..tasks.base.report_page import render_report_page
 from ..tasks.base.scoring import Evaluation, Evaluator
@@ -46,7 +46,8 @@ def evaluate(
     Args:
         model: As for `Predictor`, with `processor`, `device`, `calibration_data` and `batch_size`; or a `Predictor`.
         data: Anything that `load_images` takes.
-        split: By default the test split, else the validation split, else all the images.
+        split: By default the test split, else the validation split, else all the images. For a model whose run
+            scored every image out of fold, `validation` gives those recorded scores.
         optimize: A mode of `optimize`. The plain model is scored too, for the `speedup` and the `score_change`.
         dataloader_num_workers: Processes that read the images. The default suits the hardware.
         report_dir: Gets the task's report, as one page and as separate files.
@@ -64,7 +65,15 @@ def evaluate(
 
         config = copy.deepcopy(loaded.model.config)  # classes that have no names get the data's
         task_data = task.data(config, loaded.processor)
-        scored = load_split_to_score(model, loaded, task_data, data, split, data_options)
+        try:
+            scored = load_split_to_score(model, loaded, task_data, data, split, data_options)
+        except TrainedOnEveryImageError as error:
+            recorded = read_out_of_fold_scores(model, loaded)
+            needs_predictions = optimize is not None or folder is not None
+            if recorded is None or needs_predictions or not error.is_data_of_run:
+                raise
+            logger.warning("The model was trained on all these images, so here are its run's out-of-fold scores.")
+            return {"task": task.name, "split": "validation", **recorded}
         evaluator = Evaluator(
             task=task,
             task_data=task_data,

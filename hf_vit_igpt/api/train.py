@@ -4,6 +4,7 @@ import os
 from contextlib import ExitStack
 from typing import Any
 
+from ..console import print_status
 from ..data.loading import Source
 from ..distributed import is_main_process
 from ..global_state import restore_global_state
@@ -20,6 +21,7 @@ from ..run.saving import Findings, save_run
 from ..run.soft_labels import add_soft_labels
 from ..run.spec import parse_spec
 from ..run.splits import keep_scorable_splits, load_and_split
+from ..run.time_limit import divide_time
 from ..tasks import get_task
 from ..tasks.loading import Device, ModelSource
 
@@ -52,9 +54,10 @@ def train(
         device: Such as `"cpu"` or `"cuda:1"`. The default is the accelerator, if there is one.
         class_names: For the class ids 0, 1, ..., where the data has only ids.
         overwrite_output_dir: Replace an earlier run, once this one has ended well.
-        method: For a pretrained classifier: `head` fits a linear head on frozen features, `finetune` trains
-            the network, and `auto`, the default, fine-tunes unless a time limit is too short for that.
-        folds: Cross-validate a classifier this many ways, and then train it on every image.
+        method: For classification and regression: `head` fits a linear head on frozen features, and `finetune` or
+            `auto`, the default, trains the network too.
+        folds: For those tasks: score every training image out of fold, and then train on all of them. A pretrained
+            model gets 3 folds by default, unless the data or `validation_fraction` gives a validation split.
         teacher: A trained model with the data's classes, to distil: one of ours, or a classifier of transformers.
         unlabelled_data: More images, which the teacher labels.
         **options: Any other flag of `hf-vit-igpt train`, such as `time_limit` or `group_by`: a field of
@@ -74,24 +77,27 @@ def train(
     with open_run_folder(output_dir, resume, overwrite_output_dir) as folder, ExitStack() as cleanup:
         spec = parse_spec(get_task(task), data, folder, options, processor=processor, device=device, cleanup=cleanup)
         splits = load_and_split(spec)
-        cross_validation = cross_validate(spec, splits)
-
         task_training = spec.make_task_training()
         initial = init_model(spec, task_training, splits)
         splits = keep_scorable_splits(spec, splits, initial)
         splits = add_soft_labels(spec, splits, initial)
         recipe = choose_recipe(spec, task_training, initial, splits)
-        fitted = fit_model(spec, task_training, initial, splits, recipe)
+        inputs = task_training.describe_inputs(initial.processor, recipe)
+        if inputs is not None:
+            print_status(inputs)
+
+        budget = divide_time(spec, task_training, initial, splits, recipe)
+        cross_validation = cross_validate(spec, task_training, initial, splits, recipe, budget)
+        fitted = fit_model(spec, task_training, initial, splits, recipe, cross_validation, budget)
         if not is_main_process():
             return Run({}, folder.path, fitted.model, initial.processor)
 
-        task_results = task_training.finalize(
-            fitted.model, initial, splits.datasets, recipe, cross_validation.fold_results
-        )
+        out_of_fold = cross_validation.out_of_fold
+        task_results = task_training.finalize(fitted.model, initial, splits.datasets, fitted.recipe, out_of_fold)
         findings = Findings(
-            cross_validation=cross_validation,
+            inputs=inputs,
             task_results=task_results,
-            evaluations=evaluate_splits(fitted, splits),
-            data_report=task_training.report_on_data(initial, splits.datasets, recipe),
+            evaluations=evaluate_splits(initial, fitted, splits, cross_validation, task_results),
+            data_report=task_training.report_on_data(initial, splits.datasets, recipe, out_of_fold),
         )
         return save_run(spec, splits, recipe, fitted, findings)

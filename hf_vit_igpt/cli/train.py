@@ -72,7 +72,7 @@ def _option_parser() -> Parser:
     parser.add_argument("--class_names", nargs="+", help="names for class ids 0, 1, ... where the data has only ids")
     parser.add_argument("--overwrite_output_dir", help="replace an earlier run", **SWITCH)
     add_task_flags(parser, lambda task: task.train_options)
-    parser.add_argument("--folds", type=int, help="cross-validate a classifier, then train it on every image")
+    parser.add_argument("--folds", type=int, help="score every image out of fold, then train on all (3, if pretrained)")
     parser.add_argument("--teacher", metavar="MODEL", help="a trained model with the same classes, to distil")
     parser.add_argument("--unlabelled_data", metavar="DATA", help="more images, which the teacher labels")
     add_data_flags(parser, required=False)

@@ -3,6 +3,8 @@
 One fixed encoder describes the images, whichever backbone is trained, so that runs on the same data share a split.
 """
 
+import logging
+import time
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -26,6 +28,8 @@ from .image_keys import image_keys
 from .neighbors import split_into_leaves
 from .partitions import renumber_groups
 
+logger = logging.getLogger(__name__)
+
 ENCODER = "facebook/dinov2-small"
 _REVISION = "ed25f3a31f01632728cabb09d1542f84ab7b0056"
 _WIDTH = 384
@@ -33,6 +37,7 @@ _WIDTH = 384
 _NUM_BLOCKS = 8
 _IMAGE_SIDE = 140
 _BATCH_SIZE = 16
+_NUM_IMAGES_TIMED = 4
 _IMAGES_PER_CACHE_FILE = 4096  # a stopped run loses the work on at most this many
 
 # Clusters are joined up to each of these cosine distances in turn. At the last, one object's exposures fall together.
@@ -64,14 +69,21 @@ def load_encoder() -> PreTrainedModel:
     return encoder.eval()
 
 
-def find_lookalikes(dataset: Dataset, classes: np.ndarray, device: torch.device | str = "cpu") -> np.ndarray:
-    """A group number for each row. Only images of one class share a group."""
+def find_lookalikes(
+    dataset: Dataset, classes: np.ndarray, device: torch.device | str = "cpu", deadline: float | None = None
+) -> np.ndarray:
+    """A group number for each row. Only images of one class share a group.
+
+    `deadline`, by `time.monotonic`, changes no group. A pass that will end after it only gets a warning.
+    """
     keys, first_rows, key_of_row = np.unique(image_keys(dataset), return_index=True, return_inverse=True)
     features = np.zeros((len(keys), _WIDTH), np.float32)
     cache = ArrayCache("lookalikes", f"{ENCODER} {_REVISION} {_NUM_BLOCKS} {_IMAGE_SIDE}")
     missing = np.flatnonzero(~cache.fill(keys, features))
     if len(missing):
         encoder = load_encoder().to(device)
+        if deadline is not None:
+            _warn_if_late(encoder, len(missing), deadline)
         for start in range(0, len(missing), _IMAGES_PER_CACHE_FILE):
             part = missing[start : start + _IMAGES_PER_CACHE_FILE]
             description = f"Grouping look-alikes ({start:,} of {len(missing):,} done)"
@@ -79,6 +91,20 @@ def find_lookalikes(dataset: Dataset, classes: np.ndarray, device: torch.device 
             was_read = part[features[part].any(axis=1)]
             cache.save(keys[was_read], features[was_read])
     return cluster_features(features[key_of_row], classes)
+
+
+def _warn_if_late(encoder: PreTrainedModel, num_images: int, deadline: float) -> None:
+    blank_images = [np.zeros((_IMAGE_SIDE, _IMAGE_SIDE, 3), np.uint8)] * _NUM_IMAGES_TIMED
+    _encode_batch(encoder, blank_images[:1])  # warms up
+    started = time.monotonic()
+    _encode_batch(encoder, blank_images)
+    seconds = (time.monotonic() - started) / _NUM_IMAGES_TIMED * num_images
+    if time.monotonic() + seconds > deadline:
+        logger.warning(
+            f"The time limit is too short for one pass over the images: grouping look-alikes alone takes about "
+            f"{seconds:,.0f} seconds. --group_by duplicates, or a column or a pattern, would skip that. A longer "
+            "--time_limit would help too, as would fewer images (--include or --exclude) or a GPU (--device)."
+        )
 
 
 def _read_resized(image: Any) -> np.ndarray | None:

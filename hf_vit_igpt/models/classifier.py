@@ -18,7 +18,7 @@ class PooledClassifier:
     @can_return_tuple
     def forward(
         self: Any,
-        pixel_values: Tensor,
+        pixel_values: Tensor | None = None,
         labels: Tensor | None = None,
         *,
         smoothing: float = 0.0,

@@ -13,10 +13,12 @@ from transformers.utils import can_return_tuple
 
 from .arguments import refuse_unused_arguments
 from .backbone import BackboneMixin, check_form
+from .base_config import height_and_width
 from .base_model import VisionPreTrainedModel
 from .embeddings import tokens_to_grid
 from .errors import InputError
-from .layers import MLP, Attention, Block, BlockRunner, GatedMLP, SelfAttention
+from .layers import MLP, Attention, Block, BlockRunner, GatedMLP, SelfAttention, run_blocks
+from .salient_tokens import count_lower_blocks, draw_salient_tokens, take_tokens
 from .vit_checkpoints import load_reshaped_tensors
 from .vit_config import PatchViTConfig, ViTLayersConfig
 from .vit_embeddings import PatchEmbeddings
@@ -106,7 +108,7 @@ class PatchViTModel(BackboneMixin, PatchViTPreTrainedModel):
     @can_return_tuple
     def forward(
         self,
-        pixel_values: Tensor,
+        pixel_values: Tensor | None = None,
         bool_masked_pos: Tensor | None = None,
         *,
         attention_mask: Tensor | None = None,
@@ -115,17 +117,32 @@ class PatchViTModel(BackboneMixin, PatchViTPreTrainedModel):
         may_drop_patches: bool = True,
         kept_patches: Tensor | None = None,
         pooled_only: bool = False,
+        cached_tokens: Tensor | None = None,
+        cached_layer: int = 0,
+        token_fraction: float = 1.0,
         **kwargs: Any,
     ) -> BaseModelOutputWithPooling:
         """`kept_patches`, (batch, count), holds the indices of the only patches to read.
 
         With `pooled_only`, `last_hidden_state` may lack the tokens that pooling does not read.
+
+        `cached_tokens`, (batch, tokens, width), take the place of `pixel_values` of the config's size. They are the
+        output of block `cached_layer`. With `token_fraction`, the upper blocks read only that fraction of the patches.
         """
         refuse_unused_arguments(self, kwargs)
         config = self.config
+        if cached_tokens is not None:
+            grid = config.patch_grid(*height_and_width(config.image_size))
+            options = self.embeddings.block_options_for_grid(grid, cached_tokens.device)
+            return self._forward_from(cached_layer, cached_tokens.to(self.dtype), token_fraction, options)
+        if pixel_values is None:
+            raise InputError("the model needs pixel_values")
         drops_patches = self.training and config.patch_dropout > 0 and may_drop_patches
         if drops_patches and kept_patches is None and attention_mask is None:
             kept_patches = self._choose_kept_patches(pixel_values)
+        if token_fraction < 1:
+            options = self.embeddings.block_options(pixel_values, kept_patches)
+            return self._forward_from(0, self.embeddings(pixel_values, kept_patches), token_fraction, options)
 
         run = BlockRunner(config, output_hidden_states, output_attentions)
         reads_whole_image = kept_patches is None and bool_masked_pos is None and attention_mask is None
@@ -140,7 +157,23 @@ class PatchViTModel(BackboneMixin, PatchViTPreTrainedModel):
             else:  # no inference engine takes a mask
                 mask = _expand_attention_mask(attention_mask, tokens)
                 raw = run(self.blocks, tokens, num_needed, mask=mask, **options)
-        tokens = raw if config.norm_class_token_only else self.norm(raw)
+        return self._output(run, raw)
+
+    def _forward_from(
+        self, layer: int, tokens: Tensor, token_fraction: float, options: dict[str, Tensor]
+    ) -> BaseModelOutputWithPooling:
+        """Run the blocks above `layer`. `options` are the blocks' keywords, with one row for each token."""
+        first_upper_block = max(layer, count_lower_blocks(len(self.blocks)))
+        tokens = run_blocks(self.blocks[layer:first_upper_block], tokens, **options)
+        if token_fraction < 1:
+            indices = draw_salient_tokens(tokens, self.config.num_prefix_tokens, token_fraction)
+            tokens = take_tokens(tokens, indices)
+            options = {name: take_tokens(values, indices) for name, values in options.items()}
+        run = BlockRunner()
+        return self._output(run, run(self.blocks[first_upper_block:], tokens, **options))
+
+    def _output(self, run: BlockRunner, raw: Tensor) -> BaseModelOutputWithPooling:
+        tokens = raw if self.config.norm_class_token_only else self.norm(raw)
         pooled = self._pool(raw, tokens, self.norm) if self.has_pooling else None
         return run.output(tokens, pooled)
 

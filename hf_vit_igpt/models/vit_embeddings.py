@@ -64,11 +64,17 @@ class PatchEmbeddings(GridEmbeddings):
 
     def block_options(self, pixel_values: Tensor, kept: Tensor | None = None) -> dict[str, Any]:
         """The keyword arguments of the blocks: with DINOv3's rotary positions, each token's angles."""
+        if self.config.rotary_base is None:
+            return {}
+        return self.block_options_for_grid(self.config.patch_grid(*pixel_values.shape[-2:]), pixel_values.device, kept)
+
+    def block_options_for_grid(
+        self, grid: tuple[int, int], device: torch.device, kept: Tensor | None = None
+    ) -> dict[str, Any]:
         config = self.config
         if config.rotary_base is None:
             return {}
-        device = pixel_values.device
-        num_rows, num_columns = config.patch_grid(*pixel_values.shape[-2:])
+        num_rows, num_columns = grid
         # Each patch's centre, from -1 to 1.
         rows = (torch.arange(num_rows, device=device) + 0.5) * 2 / num_rows - 1
         columns = (torch.arange(num_columns, device=device) + 0.5) * 2 / num_columns - 1

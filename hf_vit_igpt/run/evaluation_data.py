@@ -26,8 +26,8 @@ from ..data.split_settings import split_settings
 from ..data.splits import GROUP, SPLITS, split_name, strata, with_validation
 from ..hub_errors import explain_hub_errors
 from ..models.errors import InputError
-from ..models.remote_code import is_hub_id
-from ..outputs.ownership import SPLIT_NAME
+from ..models.remote_code import is_hub_id, read_json
+from ..outputs.ownership import RESULTS_NAME, SPLIT_NAME
 from ..outputs.recipes import read_saved_recipe
 from ..tasks.base.data import TaskData
 from ..tasks.base.inference import Model
@@ -54,6 +54,17 @@ _LAYOUT_OPTIONS = (
 )
 # Data options that choose a part of one dataset.
 _SELECTION_OPTIONS = ("include", "exclude", "data_config", "train_split")
+
+
+class TrainedOnEveryImageError(InputError):
+    """The validation split was asked for, but the model's run held no image out."""
+
+    def __init__(self, is_data_of_run: bool) -> None:
+        super().__init__(
+            "this model was trained on those images, and its run held none of them out for validation; its "
+            "results.json has any out-of-fold scores, and new images can be scored as a dataset of their own"
+        )
+        self.is_data_of_run = is_data_of_run  # whether the data has all the run's training images, and no others
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +100,8 @@ def load_split_to_score(
         name = _default_split(splits, task_data)
     elif name == "validation" and name not in splits and isinstance(splits.get("train"), Dataset):
         splits = _with_validation_of_run(loaded.model, splits, options)
+    if name == "validation" and name in found.splits:
+        _check_not_trained(loaded.model, found.splits)
     if name not in splits:
         raise InputError(f"the data has no {wanted_split!r} split, only {', '.join(splits)}")
     dataset = splits[name]
@@ -119,13 +132,36 @@ def _find_trained_groups(
     trained = [np.zeros(0, np.int64)]
     if "train" in splits and scored_name in splits:
         trained.append(duplicates.groups_by_split(splits)["train"])
-    record = SplitRecord.attached_to(model)
-    folder = Path(model.name_or_path)
-    if record is None and model.name_or_path and (folder / SPLIT_NAME).is_file():
-        record = SplitRecord.load(folder, splits)
+    record = _find_local_record(model)
     if record is not None:
         trained.append(duplicates.groups[np.isin(duplicates.keys, record.train_keys)])
     return np.concatenate(trained)
+
+
+def _find_local_record(model: Model) -> SplitRecord | None:
+    record = SplitRecord.attached_to(model)
+    folder = Path(model.name_or_path)
+    if record is None and model.name_or_path and (folder / SPLIT_NAME).is_file():
+        return SplitRecord.load(folder, splits={})
+    return record
+
+
+def _check_not_trained(model: Model, splits: Mapping[str, Dataset]) -> None:
+    """A run that was given `folds` has trained on the data's own validation split too."""
+    record = _find_local_record(model)
+    if record is None or not record.is_trained_only(image_keys(splits["validation"])).all():
+        return
+    stored = [splits[name] for name in ("train", "validation") if isinstance(splits.get(name), Dataset)]
+    keys = np.concatenate([image_keys(dataset) for dataset in stored])
+    raise TrainedOnEveryImageError(is_data_of_run=set(keys) == set(record.train_keys))
+
+
+def read_out_of_fold_scores(source: ModelSource, loaded: LoadedModel) -> dict[str, Any] | None:
+    """Those that the model's run recorded, if it was cross-validated."""
+    folder = loaded.model.name_or_path
+    if isinstance(source, Run):
+        return source.scores.get("cross_validation")
+    return read_json(Path(folder, RESULTS_NAME)).get("cross_validation") if os.path.isdir(folder) else None
 
 
 def _run_recipe(source: ModelSource, loaded: LoadedModel) -> Mapping[str, Any]:
@@ -182,7 +218,7 @@ def _default_split(splits: Mapping[str, Dataset], task_data: TaskData) -> str:
     if name == "train":
         logger.warning(
             "Scoring every image, as the data has no held-out split. If the model was trained on this data, "
-            "--split validation scores only the images that it left out."
+            "--split validation gives its score on images that it had not seen."
         )
     return name
 
@@ -208,9 +244,11 @@ def _with_validation_of_run(model: Model, splits: Mapping[str, Dataset], options
             logger.warning(f"{num_gone:,} of the run's {num_recorded:,} validation images are no longer in the data.")
         return DatasetDict(validation=with_groups(splits["train"].select(rows), record.groups_of(keys[rows])))
 
+    if np.isin(keys, record.train_keys).all():
+        raise TrainedOnEveryImageError(is_data_of_run=bool(np.isin(record.train_keys, keys).all()))
     if "validation" not in default_splits:
         return default_splits
-    if len(record.validation_keys) and not len(record.train_keys):  # a pushed record leaves the training images out
+    if not len(record.train_keys):  # a pushed record leaves the training images out
         raise InputError(
             "the data has none of this model's validation images, and the images that it was trained on are unknown; "
             "give the images to score as a dataset of their own"
@@ -218,7 +256,7 @@ def _with_validation_of_run(model: Model, splits: Mapping[str, Dataset], options
     validation = default_splits["validation"]
     untrained_rows = np.flatnonzero(~np.isin(image_keys(validation), record.train_keys))
     if not len(untrained_rows):
-        raise InputError("this model was trained on those images, and its run held none of them out for validation")
+        raise TrainedOnEveryImageError(is_data_of_run=False)
     return DatasetDict(validation=validation.select(untrained_rows))
 
 

@@ -1,31 +1,29 @@
 """The stage that trains the model."""
 
 import time
-from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from transformers import PrinterCallback, TrainerCallback
-from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
+from transformers import TrainerCallback
 
-from ..console import print_status
 from ..hub.loading import load_weights
-from ..models.errors import InputError, as_input_error
+from ..models.errors import InputError
 from ..outputs.files import explain_write_errors
 from ..outputs.folders import remove
 from ..tasks.base.inference import Model
 from ..tasks.base.scoring import Evaluator
 from ..tasks.base.training import InitialModel, Recipe, TaskTraining
-from ..training.console import Console
-from ..training.rotation import ProtectUserFolders
+from ..training.time_estimate import AnnounceDuration
 from ..training.trainer import VisionTrainer
-from .arguments import build_training_arguments
+from .fold_record import SaveOutOfFold
 from .folder import RunFolder
+from .folds import CrossValidation
 from .recipe import recipe_text
 from .spec import RunSpec
 from .splits import Splits
-from .time_limit import seconds_for_steps
+from .time_limit import TimeBudget
+from .trainer import build_trainer, take_steps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +33,7 @@ class FittedModel:
     model: Model
     trainer: VisionTrainer
     evaluator: Evaluator
+    recipe: Recipe  # as it was carried out: a time limit may have left no steps
     seconds: float
 
 
@@ -50,10 +49,22 @@ class _SaveRecipeOnceResumed(TrainerCallback):
 
 
 def fit_model(
-    spec: RunSpec, task_training: TaskTraining, initial: InitialModel, splits: Splits, recipe: Recipe
+    spec: RunSpec,
+    task_training: TaskTraining,
+    initial: InitialModel,
+    splits: Splits,
+    recipe: Recipe,
+    cross_validation: CrossValidation,
+    budget: TimeBudget | None,
 ) -> FittedModel:
     """Train the model, and write it to the run's staging folder."""
-    trainer = _build_trainer(spec, initial, splits, recipe)
+    if cross_validation.mean_weights is not None:
+        initial.model.load_state_dict(cross_validation.mean_weights, strict=False)
+    trainer = build_trainer(spec, initial, splits, recipe)
+    if cross_validation.out_of_fold is not None:
+        trainer.add_callback(SaveOutOfFold(cross_validation.out_of_fold))
+    if not cross_validation.took_steps:  # or else the first fold has said it
+        trainer.add_callback(AnnounceDuration(len(splits.datasets.get("validation", ()))))
     evaluator = _build_evaluator(spec, trainer)
     if splits.held_out:
         evaluator.inference.metric()  # what scoring lacks should stop the run now, and not at its end
@@ -64,35 +75,21 @@ def fit_model(
             trainer.add_callback(_SaveRecipeOnceResumed(spec.folder, text))
     trainer.accelerator.wait_for_everyone()
 
-    if recipe.takes_steps and trainer.args.time_limit is not None:
-        num_images = task_training.num_images_to_finalize(initial, splits.datasets, recipe)
-        trainer.args.time_limit = seconds_for_steps(spec, trainer.network, splits, evaluator, num_images)
+    takes_steps = recipe.takes_steps
+    if budget is not None:
+        takes_steps = takes_steps and budget.has_time_for_steps
+        trainer.args.time_limit = budget.seconds_for_steps()
+    recipe = replace(recipe, takes_steps=takes_steps)
     started = time.monotonic()
     try:
-        task_training.fit(partial(_take_steps, spec, trainer), initial, splits.datasets, recipe)
+        task_training.fit(partial(take_steps, spec, trainer), initial, splits.datasets, recipe)
     except InputError:
         if trainer.is_world_process_zero():
             spec.folder.abandon()
         raise
-    seconds = time.monotonic() - started
-    return FittedModel(model=_write_and_reload(spec, trainer), trainer=trainer, evaluator=evaluator, seconds=seconds)
-
-
-def _build_trainer(spec: RunSpec, initial: InitialModel, splits: Splits, recipe: Recipe) -> VisionTrainer:
-    train = splits.datasets["train"] if splits.distillation_set is None else splits.distillation_set
-    args = build_training_arguments(spec, recipe.training_arguments, train, initial.model.config)
-    with explain_write_errors(spec.folder.path), as_input_error("a training argument is wrong", ValueError):
-        trainer = VisionTrainer(
-            initial.model,
-            args,
-            train_dataset=train,
-            eval_dataset=splits.datasets.get("validation"),
-            processing_class=initial.processor,
-            task=spec.task.name,
-        )
-    trainer.remove_callback(PrinterCallback if args.disable_tqdm else DEFAULT_PROGRESS_CALLBACK)
-    trainer.add_callback(ProtectUserFolders(spec.folder.path))
-    return trainer
+    seconds = time.monotonic() - started + cross_validation.seconds
+    model = _write_and_reload(spec, trainer)
+    return FittedModel(model=model, trainer=trainer, evaluator=evaluator, recipe=recipe, seconds=seconds)
 
 
 def _build_evaluator(spec: RunSpec, trainer: VisionTrainer) -> Evaluator:
@@ -104,14 +101,6 @@ def _build_evaluator(spec: RunSpec, trainer: VisionTrainer) -> Evaluator:
         batch_size=trainer.args.per_device_eval_batch_size,
         num_workers=spec.request.num_workers,
     )
-
-
-def _take_steps(spec: RunSpec, trainer: VisionTrainer) -> None:
-    num_parameters = trainer.network.num_parameters(only_trainable=True)
-    print_status(f"Training {num_parameters:,} parameters on {trainer.args.device}.")
-    with closing(Console(spec.task.main_metric_for(trainer.network.config))) as console:
-        trainer.add_callback(console)
-        trainer.train(resume_from_checkpoint=spec.folder.checkpoint)
 
 
 def _write_and_reload(spec: RunSpec, trainer: VisionTrainer) -> Model:

@@ -1,88 +1,134 @@
-"""Cross-validation: the middle stages of `train()`, once for each fold."""
+"""Cross-validation: every training image is predicted by a model that saw neither it nor its group."""
 
+import copy
+import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from datasets import Dataset
+from torch import Tensor
 
 from ..console import print_status
-from ..data.groups import group_numbers
-from ..data.splits import assign_folds, split_off, strata
+from ..data.splits import split_off
 from ..models.errors import InputError
-from ..tasks.base.training import TaskResults
-from .evaluation import evaluate_splits
-from .fitting import fit_model
+from ..tasks.base.held_out import HeldOutPredictions, Predictions
+from ..tasks.base.inference import Model
+from ..tasks.base.training import InitialModel, Recipe, TaskTraining
+from ..training.time_estimate import AnnounceDuration
+from .fold_record import load_out_of_fold
 from .folder import RunFolder, open_run_folder
 from .model import init_model
-from .recipe import choose_recipe
 from .soft_labels import add_soft_labels
 from .spec import RunSpec
-from .splits import Splits, keep_scorable_splits
+from .splits import Splits
+from .time_limit import TimeBudget
+from .trainer import build_trainer, take_steps
 
 _FINAL_RUN_ARGUMENTS = ("push_to_hub", "report_to")  # a fold publishes nothing
 
 
 @dataclass(frozen=True, kw_only=True)
 class CrossValidation:
-    """Both fields are empty for a run without folds."""
+    """What the folds leave to the last run. A run without folds has the defaults."""
 
-    scores: Mapping[str, Any]
-    fold_results: Sequence[TaskResults]
+    out_of_fold: HeldOutPredictions | None = None
+    mean_weights: Mapping[str, Tensor] | None = None  # of the trained parameters, if the last run starts from them
+    took_steps: bool = False
+    seconds: float = 0.0
 
 
-def cross_validate(spec: RunSpec, splits: Splits) -> CrossValidation:
-    if spec.folds is None:
-        return CrossValidation(scores={}, fold_results=[])
+def cross_validate(
+    spec: RunSpec,
+    task_training: TaskTraining,
+    initial: InitialModel,
+    splits: Splits,
+    recipe: Recipe,
+    budget: TimeBudget | None,
+) -> CrossValidation:
+    """`initial.model` keeps its weights. A resumed run reads the predictions from its checkpoint, if they are there."""
+    if splits.folds is None:
+        return CrossValidation()
     images = splits.datasets["train"]
-    groups = group_numbers(images)
-    num_groups = len(np.unique(groups))
-    if num_groups < spec.folds:
-        raise InputError(f"folds={spec.folds} needs as many groups of images, but there are {num_groups}")
-    fold_of_row = assign_folds(groups, strata(images), spec.folds, spec.data_options.get("split_seed", 0))
+    if spec.folder.checkpoint is not None:
+        saved = load_out_of_fold(spec.folder.checkpoint, images)
+        if saved is not None:
+            return CrossValidation(out_of_fold=saved)
+        initial = _load_starting_model(spec, task_training, initial, splits)
 
-    fold_scores = []
-    fold_results = []
-    for fold in range(spec.folds):
-        print_status(f"Fold {fold + 1} of {spec.folds}.")
-        fold_splits = replace(splits, datasets=split_off({"train": images}, fold_of_row == fold))
-        with open_run_folder(None) as folder:
-            fold_spec = _spec_for_fold(spec, folder, num_runs_left=spec.folds - fold + 1)
-            task_training = fold_spec.make_task_training()
-            initial = init_model(fold_spec, task_training, fold_splits)
-            if fold == 0:  # a fault in the test split should stop the run now, and not after the last fold
-                keep_scorable_splits(fold_spec, splits, initial)
-            fold_splits = add_soft_labels(fold_spec, fold_splits, initial)
-            recipe = choose_recipe(fold_spec, task_training, initial, fold_splits)
-            fitted = fit_model(fold_spec, task_training, initial, fold_splits, recipe)
-        fold_results.append(task_training.finalize(fitted.model, initial, fold_splits.datasets, recipe, []))
-        fold_scores.append(evaluate_splits(fitted, fold_splits, with_report=False)["validation"].scores)
-    pooled = _pool_scores(spec, fold_scores, groups)
-    pooled["folds"] = [scores[spec.task.main_metric_for(fitted.model.config)] for scores in fold_scores]
-    return CrossValidation(scores=pooled, fold_results=fold_results)
-
-
-def _spec_for_fold(spec: RunSpec, folder: RunFolder, num_runs_left: int) -> RunSpec:
-    """A fold starts afresh, and gets an equal part of the time that is left for the folds and the final run."""
-    deadline = spec.request.deadline
-    if deadline is not None:
-        now = time.monotonic()
-        deadline = now + (deadline - now) / num_runs_left
-    arguments = {
-        name: value for name, value in spec.request.training_arguments.items() if name not in _FINAL_RUN_ARGUMENTS
-    }
-    request = replace(spec.request, training_arguments=arguments, deadline=deadline, is_resumed=False)
-    return replace(spec, folder=folder, request=request, saved_recipe=None)
+    seconds_per_fold = None if budget is None else budget.seconds_per_fold
+    takes_steps = recipe.takes_steps and seconds_per_fold != 0
+    averages = takes_steps and recipe.averages_folds and spec.folder.checkpoint is None
+    mean_weights: dict[str, Tensor] = {}
+    parts = []
+    started = time.monotonic()
+    for fold in range(splits.num_folds):
+        model = None
+        if takes_steps:
+            print_status(f"Fold {fold + 1} of {splits.num_folds}.")
+            model = _train_fold(spec, initial, splits, recipe, fold, seconds_per_fold)
+            if averages:
+                _add_to_mean(mean_weights, model, splits.num_folds)
+        parts.append(task_training.predict_fold(model, initial, images, splits.folds == fold, recipe))
+    return CrossValidation(
+        out_of_fold=replace(_join_folds(parts, splits.folds, images, initial), is_fine_tuned=takes_steps),
+        mean_weights=mean_weights or None,
+        took_steps=takes_steps,
+        seconds=time.monotonic() - started,
+    )
 
 
-def _pool_scores(spec: RunSpec, fold_scores: Sequence[Mapping[str, Any]], groups: np.ndarray) -> dict[str, Any]:
-    """The mean of each score, weighted by the folds' sizes."""
-    sizes = [scores["num_images"] for scores in fold_scores]
-    pooled: dict[str, Any] = {"num_images": sum(sizes)}
-    for name in fold_scores[0]:
-        values = [scores.get(name) for scores in fold_scores]
-        if all(isinstance(value, float) for value in values):
-            pooled[name] = float(np.average(np.array(values), weights=sizes))
-    pooled |= spec.task.inference.confidence_intervals(pooled, groups)
-    return pooled
+def _load_starting_model(
+    spec: RunSpec, task_training: TaskTraining, resumed: InitialModel, splits: Splits
+) -> InitialModel:
+    """A checkpoint has been trained on every image, so no fold can start from it."""
+    if spec.options.get("model") is None:
+        raise InputError("each fold starts from the run's first model, which was in memory; give it again as model")
+    fresh_spec = replace(spec, folder=RunFolder(path=spec.folder.path, work=spec.folder.work))
+    return replace(init_model(fresh_spec, task_training, splits), processor=resumed.processor)
+
+
+def _train_fold(
+    spec: RunSpec, initial: InitialModel, splits: Splits, recipe: Recipe, fold: int, seconds: float | None
+) -> Model:
+    assert splits.folds is not None
+    fold_initial = replace(initial, model=copy.deepcopy(initial.model))
+    datasets = split_off({"train": splits.datasets["train"]}, splits.folds == fold)
+    fold_splits = add_soft_labels(spec, replace(splits, datasets=datasets), fold_initial)
+    fold_recipe = replace(recipe, training_arguments=_fold_arguments(recipe, seconds))
+    with open_run_folder(None) as folder:
+        fold_spec = replace(spec, folder=folder)
+        trainer = build_trainer(fold_spec, fold_initial, fold_splits, fold_recipe)
+        if fold == 0:
+            num_others = splits.num_folds - 1
+            last_run = splits.num_folds / num_others / recipe.fold_schedule_fraction
+            trainer.add_callback(AnnounceDuration(work_after=num_others + last_run))
+        take_steps(fold_spec, trainer)
+    return trainer.plain_model()
+
+
+def _fold_arguments(recipe: Recipe, seconds: float | None) -> dict[str, Any]:
+    arguments = {name: value for name, value in recipe.training_arguments.items() if name not in _FINAL_RUN_ARGUMENTS}
+    arguments.update(eval_strategy="no", save_strategy="no", time_limit=seconds)
+    if arguments.get("max_steps", -1) > 0:
+        arguments["max_steps"] = math.ceil(arguments["max_steps"] * recipe.fold_schedule_fraction)
+    elif arguments["num_train_epochs"] > 1:
+        arguments["num_train_epochs"] = max(1, arguments["num_train_epochs"] * recipe.fold_schedule_fraction)
+    return arguments
+
+
+def _add_to_mean(mean_weights: dict[str, Tensor], model: Model, num_folds: int) -> None:
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            mean_weights[name] = mean_weights.get(name, 0) + parameter.detach().cpu() / num_folds
+
+
+def _join_folds(
+    parts: list[Predictions], folds: np.ndarray, images: Dataset, initial: InitialModel
+) -> HeldOutPredictions:
+    """From one fold after another, to the order of `images`."""
+    position_of_row = folds.argsort(kind="stable").argsort()
+    tensors = {name: tensor[position_of_row] for name, tensor in Predictions.concatenate(parts).tensors().items()}
+    return HeldOutPredictions(**tensors, images=images, folds=folds, is_unseen=initial.find_unseen(images))

@@ -6,14 +6,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from transformers import set_seed
 
 from ..data.processor_fitting import fit_new_processor, fit_pretrained_processor
+from ..data.split_record import SplitRecord
 from ..data.summary import image_shape
 from ..hub.loading import is_adapter, load_processor, load_weights
 from ..models.base_config import height_and_width
 from ..models.base_model import VisionPreTrainedModel
 from ..models.logs import suppress_logs
+from ..models.remote_code import read_json
+from ..outputs.ownership import SPLIT_NAME
 from ..tasks.base.inference import Model
 from ..tasks.base.training import InitialModel, TaskTraining
 from ..training.resuming import check_classes, refuse_change
@@ -44,7 +48,7 @@ def init_model(spec: RunSpec, task_training: TaskTraining, splits: Splits) -> In
         return _load_checkpoint(spec, checkpoint, config_fields)
     if spec.request.is_pretrained:
         return _load_pretrained(spec, task_training, splits, config_fields)
-    return _build_preset(spec, splits, config_fields)
+    return _build_preset(spec, task_training, splits, config_fields)
 
 
 def _choose_config_fields(spec: RunSpec, splits: Splits) -> dict[str, Any]:
@@ -57,7 +61,9 @@ def _choose_config_fields(spec: RunSpec, splits: Splits) -> dict[str, Any]:
     return given | spec.task.data.config_for(splits.datasets, splits.label_map, given | named_classes, start_config)
 
 
-def _build_preset(spec: RunSpec, splits: Splits, config_fields: Mapping[str, Any]) -> InitialModel:
+def _build_preset(
+    spec: RunSpec, task_training: TaskTraining, splits: Splits, config_fields: Mapping[str, Any]
+) -> InitialModel:
     train = splits.datasets["train"]
     image_size, num_channels = image_shape(train)
     if "image_size" in config_fields:
@@ -69,6 +75,7 @@ def _build_preset(spec: RunSpec, splits: Splits, config_fields: Mapping[str, Any
     set_seed(spec.seed)
     model = spec.model_class(config)
     model.load_pretrained_part()
+    processor = task_training.adapt_preset_to_data(model, processor, splits.datasets)
     return InitialModel(model=model, processor=processor)
 
 
@@ -84,7 +91,21 @@ def _load_pretrained(
         processor = task_training.adapt_to_data(model, processor, splits.datasets)
     else:
         processor = load_processor(spec.family, str(spec.folder.checkpoint))
-    return InitialModel(model=model, processor=processor, load_pretrained=_pretrained_loader(spec, model))
+    return InitialModel(
+        model=model,
+        processor=processor,
+        load_pretrained=_pretrained_loader(spec, model),
+        trained_keys=_find_trained_keys(spec),
+    )
+
+
+def _find_trained_keys(spec: RunSpec) -> np.ndarray | None:
+    """A model from an earlier run of this task has learned its images' labels, so they cannot be held out from it."""
+    folder = Path(spec.source)
+    if not (folder / SPLIT_NAME).is_file() or read_json(folder / "config.json").get("task") != spec.task.name:
+        return None
+    record = SplitRecord.load(folder, splits={})
+    return None if record is None else record.train_keys
 
 
 def _load_checkpoint(spec: RunSpec, checkpoint: Path, config_fields: Mapping[str, Any]) -> InitialModel:

@@ -56,7 +56,7 @@ def recipe_options(spec: RunSpec, splits: Splits, recipe: Recipe) -> dict[str, A
         "model": spec.model_name,
         "data": name_of(spec.data),
         "class_names": spec.class_names,
-        "folds": spec.folds,
+        "folds": spec.folds or splits.num_folds or None,
         "teacher": recorded_name(spec.options.get("teacher")),
         "unlabelled_data": recorded_name(spec.unlabelled_data),
         **recipe.task_options,
@@ -90,7 +90,9 @@ def _default_arguments(
 
     train = splits.datasets["train"]
     has_max_steps = given.get("max_steps", -1) >= 0
-    if given.get("time_limit") and not has_max_steps and "num_train_epochs" not in given:
+    assert task_defaults.duration is not None
+    has_schedule = has_max_steps or "num_train_epochs" in given or not task_defaults.duration.fills_time_limit
+    if given.get("time_limit") and not has_schedule:
         defaults.update(max_steps=NO_END, eval_steps=NO_END)  # the clock says when to evaluate, to save and to end
     elif isinstance(train, IterableDataset):
         interval = max(1, given.get("max_steps", 0) // _NUM_EVALUATIONS_OF_A_STREAM)
@@ -98,7 +100,6 @@ def _default_arguments(
         if given.get("save_steps"):
             defaults["save_total_limit"] = _CHECKPOINTS_OF_OWN_SCHEDULE
     elif not has_max_steps:
-        assert task_defaults.duration is not None
         num_images = len(train) if splits.distillation_set is None else len(splits.distillation_set)
         arguments = {**defaults, **given}
         defaults["num_train_epochs"] = _num_epochs(spec, initial, task_defaults.duration, arguments, num_images)

@@ -49,7 +49,7 @@ class Run(Plotted):
     def summary(self) -> list[str]:
         """The sentences that `train` prints at its end."""
         lines = []
-        for split in ("cross_validation", *SPLITS):
+        for split in SPLITS:
             if split in self.scores:
                 lines += self._describe_scores(split)
         if not lines:
@@ -63,12 +63,13 @@ class Run(Plotted):
         scores = self.scores[split]
         # A split may lack what the main metric needs, as one of good images alone has no AUROC.
         metric = next(name for name in (task.main_metric_for(self.model.config), *task.metrics) if name in scores)
-        line = f"{split.capitalize().replace('_', '-')} {format_score(metric, scores[metric])}"
+        line = f"{split.capitalize()} {format_score(metric, scores[metric])}"
         interval = scores.get(f"{metric}_interval")
         if interval is not None:
             line += f" (95%: {format_number(interval[0])} to {format_number(interval[1])})"
+        how = ", each scored out of fold" if "folds" in scores else ""
         lines = [
-            f"{line}, on {scores['num_images']:,} images.",
+            f"{line}, on {scores['num_images']:,} images{how}.",
             describe_leaks(split, scores, metric),
             task.inference.score_warning(split, scores),
         ]

@@ -9,7 +9,6 @@ from typing import Any
 from ..data.split_settings import split_settings
 from ..distributed import run_on_main
 from ..hub.loading import preset_family
-from ..models.errors import InputError
 from ..models.remote_code import is_local_path
 from ..outputs.recipes import read_saved_recipe
 from ..training.arguments import VisionTrainingArguments
@@ -55,8 +54,6 @@ def merge_options(checkpoint: Path | None, saved: Mapping[str, Any], given: Mapp
     if _is_own_checkpoint(given.get("model"), checkpoint):
         options["model"] = saved.get("model")  # the run still started from that one
     _check_same_model(checkpoint, saved.get("model"), name_of(options.get("model")))
-    if options.get("folds") and options.get("model") is None:
-        raise InputError("each fold starts from the run's first model, which was in memory; give it again as model")
     _check_same_teacher(checkpoint, saved, given)
 
     before = _fixed_settings(saved)

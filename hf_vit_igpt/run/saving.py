@@ -1,7 +1,7 @@
 """The last stage: the model appears in its folder, together with all that describes it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,6 @@ from ..tasks.base.scoring import Evaluation
 from ..tasks.base.task import card_facts
 from ..tasks.base.training import Recipe, TaskResults
 from .fitting import FittedModel
-from .folds import CrossValidation
 from .recipe import recipe_options
 from .result import Run
 from .source_names import name_of, recorded_name
@@ -39,7 +38,7 @@ from .splits import Splits
 class Findings:
     """All that a run found out about its model and its data."""
 
-    cross_validation: CrossValidation
+    inputs: str | None  # what the model sees
     task_results: TaskResults
     evaluations: Mapping[str, Evaluation]
     data_report: Report
@@ -47,14 +46,14 @@ class Findings:
     @property
     def scores(self) -> dict[str, dict[str, Any]]:
         """By split."""
-        scores = {name: evaluation.scores for name, evaluation in self.evaluations.items()}
-        if self.cross_validation.scores:
-            return {"cross_validation": dict(self.cross_validation.scores), **scores}
-        return scores
+        return {name: evaluation.scores for name, evaluation in self.evaluations.items()}
 
     @property
     def report(self) -> Report:
-        parts = [evaluation.report.about(f"{name} split") for name, evaluation in self.evaluations.items()]
+        parts = []
+        for name, evaluation in self.evaluations.items():
+            is_out_of_fold = "folds" in evaluation.scores
+            parts.append(evaluation.report.about("train split, out of fold" if is_out_of_fold else f"{name} split"))
         return join_reports([*parts, self.task_results.report, self.data_report])
 
 
@@ -74,6 +73,8 @@ def save_run(spec: RunSpec, splits: Splits, recipe: Recipe, fitted: FittedModel,
         **findings.task_results.values,
         **findings.scores,
     }
+    if splits.folds is not None:
+        results["cross_validation"] = results["validation"]
     options = recipe_options(spec, splits, recipe)
     plots = _draw_plots(spec, splits, fitted)
     report = findings.report
@@ -84,9 +85,10 @@ def save_run(spec: RunSpec, splits: Splits, recipe: Recipe, fitted: FittedModel,
     files |= {f"report/{name}": content for name, content in report.files.items()}
     page = render_report_page(spec.task, model.config, run_name, findings.scores, plots, report.sections)
     files[f"report/{PAGE_NAME}"] = page
-    files[CARD_NAME] = _format_card(spec, fitted, run_name, findings.scores, file_names=list(files))
+    files[CARD_NAME] = _format_card(spec, fitted, run_name, findings, file_names=list(files))
     with explain_write_errors(folder.path, ". What it held is unchanged"):
         model.save_pretrained(folder.staging)  # again, as the task's `finalize` may have changed it
+        trainer.processing_class.save_pretrained(folder.staging)
         trainer.state.save_to_json(folder.staging / STATE_NAME)
         trainer.split_record.save(folder.staging)
         for name, content in files.items():
@@ -123,9 +125,8 @@ def _draw_plots(spec: RunSpec, splits: Splits, fitted: FittedModel) -> dict[str,
     return plots
 
 
-def _format_card(
-    spec: RunSpec, fitted: FittedModel, name: str, scores: dict[str, dict[str, Any]], file_names: list[str]
-) -> str:
+def _format_card(spec: RunSpec, fitted: FittedModel, name: str, findings: Findings, file_names: list[str]) -> str:
+    scores = findings.scores
     flags = {name: value for name, value in spec.options.items() if name not in ("model", "data")}
     for source_name in flags.keys() & {"teacher", "unlabelled_data"}:
         flags[source_name] = recorded_name(flags[source_name])
@@ -144,7 +145,9 @@ def _format_card(
         command=public_command(spec.task.name, spec.model_name, spec.data, flags),
         plots=file_names,
     )
+    facts.usage = replace(facts.usage, note=" ".join(filter(None, [findings.inputs, facts.usage.note])))
     main_metric = spec.task.main_metric_for(fitted.model.config)
     remarks = [describe_leaks(split, split_scores, main_metric) for split, split_scores in scores.items()]
-    facts.remark = " ".join(filter(None, [*remarks, facts.remark]))
+    remarks += [split_scores.get("remark") for split_scores in scores.values()]
+    facts.remark = " ".join(filter(None, dict.fromkeys([*remarks, facts.remark])))
     return card_text(fitted.model, fitted.trainer.processing_class, facts)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,7 @@ from .source_names import name_of
 _TURNED_OFF_BY_NONE = ("save_total_limit", "ema_decay", "head_learning_rate", "backbone_learning_rate", "patch_dropout")
 # The arguments of `train` that are no training argument, data option, config field or option of a task.
 _RUN_OPTIONS = ("model", "data", "class_names", "folds", "teacher", "unlabelled_data")
+_HOLD_OUT_OPTIONS = ("validation_fraction", "validation_share")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +50,7 @@ class RunSpec:
     data: Source
     data_options: Mapping[str, Any]
     class_names: list[str] | None
-    folds: int | None
+    folds: int | None  # as the user gave them; `request.folds` has the default too
 
     model_name: str | None  # as the user gave it; None for a model in memory
     source: str  # a preset, a folder or a Hub id
@@ -124,6 +125,7 @@ def parse_spec(
         num_workers=arguments.get("dataloader_num_workers"),
         open_token_cache=TokenCache,
     )
+    request = replace(request, folds=_choose_folds(task, request, options))
     _check_request(task, request, options, source)
     folder.check_not_source(source, needs_source=bool(arguments.get("lora_rank")))
     folder.check_not_teacher(name_of(options.get("teacher")))
@@ -196,13 +198,30 @@ def _check_device(device: Device, arguments: Mapping[str, Any]) -> None:
         raise InputError(f"device={named} goes with neither use_cpu nor several processes, which each take a GPU")
 
 
+def _choose_folds(task: Task, request: RunRequest, options: Mapping[str, Any]) -> int | None:
+    """The task's default applies unless the user asks for a validation split, or for none, or folds cannot run."""
+    if "folds" in options or request.is_resumed:
+        return options.get("folds")
+    if any(name in options for name in _HOLD_OUT_OPTIONS) or _evaluates_while_training(request.training_arguments):
+        return None
+    if request.is_streaming or world_size() > 1:
+        return None
+    return task.training(task.data, request).default_folds()
+
+
+def _evaluates_while_training(arguments: Mapping[str, Any]) -> bool:
+    if arguments.get("eval_strategy", "no") != "no":
+        return True
+    return any(arguments.get(name) for name in ("eval_steps", "early_stopping_patience", "load_best_model_at_end"))
+
+
 def _check_request(task: Task, request: RunRequest, options: Mapping[str, Any], source: str) -> None:
     if options.get("lora_rank") and not request.is_pretrained:
         raise InputError(f"lora_rank adapts a trained model, but {source} is an untrained preset")
     if request.is_streaming and options.get("max_steps", 0) < 1 and request.deadline is None:
         raise InputError("a stream has no known length, so streaming needs max_steps or time_limit")
     if "folds" in options:
-        _check_folds(task, request, options["folds"])
+        _check_folds(task, request, options)
     if "unlabelled_data" in options and not request.has_teacher:
         raise InputError("unlabelled_data needs a teacher; without one, pre-train on those images first")
     if request.has_teacher and not task.takes_teacher:
@@ -212,16 +231,17 @@ def _check_request(task: Task, request: RunRequest, options: Mapping[str, Any], 
     task.training(task.data, request).check_request()
 
 
-def _check_folds(task: Task, request: RunRequest, folds: int) -> None:
+def _check_folds(task: Task, request: RunRequest, options: Mapping[str, Any]) -> None:
+    folds = options["folds"]
     if not task.training.supports_folds:
         raise InputError(f"folds does not apply to the {task.name} task")
     if folds < 2:
         raise InputError(f"folds={folds} must be at least 2")
     if request.is_streaming or world_size() > 1:
         raise InputError("folds needs stored data, and runs in one process")
-    arguments = request.training_arguments
-    needs_validation = arguments.get("early_stopping_patience") or arguments.get("load_best_model_at_end")
-    if needs_validation or arguments.get("eval_strategy", "no") != "no" or arguments.get("eval_steps"):
+    if any(options.get(name) for name in _HOLD_OUT_OPTIONS) and not request.is_resumed:
+        raise InputError("folds score every image, so no validation_fraction is held out; give one or the other")
+    if _evaluates_while_training(request.training_arguments):
         raise InputError(
             "with folds, the last run trains on every image, so it has no validation split to evaluate or to stop by"
         )

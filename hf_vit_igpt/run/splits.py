@@ -21,7 +21,7 @@ from ..data.lookalikes import ENCODER, EncoderUnavailableError, find_lookalikes
 from ..data.origins import with_origins
 from ..data.partitions import merge_groups
 from ..data.split_settings import SplitSettings, split_settings
-from ..data.splits import GROUP, holds_out_classes, strata, with_validation
+from ..data.splits import GROUP, assign_folds, holds_out_classes, strata, with_validation
 from ..data.summary import describe
 from ..distributed import broadcast_from_main
 from ..models.errors import InputError
@@ -41,6 +41,11 @@ class Splits:
     leaks: Mapping[str, np.ndarray] = field(default_factory=dict)
     # Under a teacher, the steps take this for `train`: those images and any unlabelled ones, with soft labels.
     distillation_set: Dataset | None = None
+    folds: np.ndarray | None = None  # in a run that cross-validates: the fold of each row of `train`
+
+    @property
+    def num_folds(self) -> int:
+        return 0 if self.folds is None else int(self.folds.max()) + 1
 
     @property
     def held_out(self) -> dict[str, Dataset]:
@@ -50,8 +55,6 @@ class Splits:
 def load_and_split(spec: RunSpec) -> Splits:
     """A resumed run gets the split that its checkpoint recorded. With folds, no validation split is held out."""
     options = {**spec.task.data.data_options, **spec.data_options}
-    if spec.folds:
-        options["validation_fraction"] = 0
     group_by = options.get("group_by")
     if group_by in AUTOMATIC_GROUPINGS:  # found below, from all splits at once, and not again for a resumed run
         del options["group_by"]
@@ -62,10 +65,13 @@ def load_and_split(spec: RunSpec) -> Splits:
     print_status(f"Read as {loaded.layout}, since {loaded.why}.")
     if spec.folds and "validation" in datasets:
         datasets["train"] = concatenate_datasets([datasets["train"], datasets.pop("validation")])
+    has_folds = spec.request.folds is not None and "validation" not in datasets
+    if has_folds:
+        options["validation_fraction"] = 0
 
     splits = Splits(datasets=datasets, label_map=loaded.label_map, group_by=group_by)
     if isinstance(datasets["train"], Dataset):
-        splits = _split_stored_data(spec, splits, split_settings(options))
+        splits = _split_stored_data(spec, splits, split_settings(options), has_folds)
     elif group_by is not None:
         raise InputError("a stream cannot be grouped; put its validation images in shards of their own")
     print_status(describe(splits.datasets))
@@ -97,8 +103,8 @@ def _warn_of_shared_groups(datasets: Mapping[str, Dataset]) -> None:
             )
 
 
-def _split_stored_data(spec: RunSpec, given: Splits, settings: SplitSettings) -> Splits:
-    """Group the images, hold out a validation split if one is wanted, and find the leaks."""
+def _split_stored_data(spec: RunSpec, given: Splits, settings: SplitSettings, has_folds: bool) -> Splits:
+    """Group the images, hold out a validation split or assign folds if either is wanted, and find the leaks."""
     _warn_of_shared_groups(given.datasets)
     duplicates = find_duplicates(list(given.datasets.values()))
     warn_of_duplicates(list_duplicates(given.datasets, duplicates))
@@ -112,7 +118,7 @@ def _split_stored_data(spec: RunSpec, given: Splits, settings: SplitSettings) ->
         holds_out_images = wants_validation and not holds_out_classes(grouped, settings.holds_out_classes)
         if group_by is None:
             has_groups = GROUP in given.datasets["train"].features  # from a path template's {group}
-            divides_images = holds_out_images or spec.folds is not None
+            divides_images = holds_out_images or has_folds
             needs_lookalikes = spec.request.is_pretrained and divides_images and not has_groups
             group_by = LOOKALIKES if needs_lookalikes else DUPLICATES
         if group_by == LOOKALIKES:
@@ -125,7 +131,23 @@ def _split_stored_data(spec: RunSpec, given: Splits, settings: SplitSettings) ->
         if wants_validation and "validation" not in datasets and group_by not in AUTOMATIC_GROUPINGS:
             raise InputError(f"group_by={group_by!r} leaves too few groups to hold one out")
     leaks = _find_leaks(datasets, duplicates, duplicate_groups)
-    return replace(given, datasets=datasets, group_by=group_by, leaks=leaks)
+    folds = _assign_folds(spec, datasets["train"], settings.seed, group_by) if has_folds else None
+    return replace(given, datasets=datasets, group_by=group_by, leaks=leaks, folds=folds)
+
+
+def _assign_folds(spec: RunSpec, train: Dataset, seed: int, group_by: str | None) -> np.ndarray | None:
+    """With too few groups, the default number of folds gives way."""
+    assert spec.request.folds is not None
+    groups = group_numbers(train)
+    num_groups = len(np.unique(groups))
+    if spec.folds is not None and num_groups < spec.folds:
+        raise InputError(f"folds={spec.folds} needs as many groups of images, but there are {num_groups}")
+    if num_groups > 1:
+        folds = assign_folds(groups, strata(train), spec.request.folds, seed)
+        return np.unique(folds, return_inverse=True)[1]  # large groups can leave a fold empty
+    if group_by not in AUTOMATIC_GROUPINGS:
+        raise InputError(f"group_by={group_by!r} leaves too few groups to hold one out")
+    return None
 
 
 def _add_groups(dataset: Dataset, groups: np.ndarray) -> Dataset:
@@ -138,7 +160,7 @@ def _find_lookalikes(spec: RunSpec, train: Dataset, is_required: bool) -> np.nda
     print_status(f"Grouping look-alikes with {ENCODER}. `--group_by duplicates` skips this.")
     groups = None
     try:
-        groups = find_lookalikes(train, strata(train), spec.request.device)
+        groups = find_lookalikes(train, strata(train), spec.request.device, spec.request.deadline)
     except EncoderUnavailableError:
         if is_required:
             raise

@@ -47,6 +47,9 @@ class VisionTrainingArguments(Augmentation, TrainingArguments):
     backbone_learning_rate: float | None = option(None, "Learning rate of the backbone, ResNet or discriminator.")
     freeze_backbone: bool = option(False, "Train the head alone.")
     patch_dropout: float | None = option(None, "Fraction of its patches that a ViT classifier skips in training.")
+    token_fraction: float = option(
+        1.0, "A ViT's upper blocks train on this fraction of the patches, drawn by salience."
+    )
     class_weights: list[str] | None = option(None, "`balanced`, or one weight per class in the model's order.")
     ema_decay: float | None = option(None, "Evaluate and save a moving average of the weights, such as 0.999.")
     early_stopping_patience: int | None = option(None, "Stop after this many evaluations without a new best.")
@@ -110,7 +113,7 @@ class VisionTrainingArguments(Augmentation, TrainingArguments):
 
     def _check_ranges(self) -> None:
         # Each comparison is written so that NaN fails it.
-        for name, value in self._values_set("layer_decay", "progressive_resizing").items():
+        for name, value in self._values_set("layer_decay", "progressive_resizing", "token_fraction").items():
             if not 0 < value <= 1:
                 raise InputError(f"{name}={value} must be over 0 and at most 1")
         if self.time_limit is not None and not 0 < self.time_limit < math.inf:

@@ -27,8 +27,9 @@ def set_up_model(model: nn.Module, args: VisionTrainingArguments, task: Task | N
         if not hasattr(network.config, "patch_dropout"):
             raise InputError(f"patch_dropout does not apply to {type(network).__name__}")
         network.config.patch_dropout = args.patch_dropout
-    if args.progressive_resizing < 1 and not isinstance(network, PatchViTForImageClassification):
-        raise InputError(f"progressive_resizing does not apply to {type(network).__name__}")
+    for name in ("progressive_resizing", "token_fraction"):
+        if getattr(args, name) < 1 and not isinstance(network, PatchViTForImageClassification):
+            raise InputError(f"{name} does not apply to {type(network).__name__}")
     if args.lora_rank is None:
         return model
     if task is not None:

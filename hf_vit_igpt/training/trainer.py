@@ -270,6 +270,8 @@ class VisionTrainer(SharingMixin, EvaluationMixin, SearchMixin, CachedTokensMixi
         inputs = dict(inputs)
         if model.training:  # evaluation reports the plain loss, which is comparable between recipes
             inputs |= self.loss_options
+            if self.args.token_fraction < 1:
+                inputs["token_fraction"] = self.args.token_fraction
             if self.args.progressive_resizing < 1:
                 inputs["pixel_values"] = self._resize_progressively(inputs["pixel_values"])
         elif "labels" in inputs:

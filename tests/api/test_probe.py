@@ -9,7 +9,8 @@ from sklearn.preprocessing import StandardScaler
 from transformers import AutoModel, pipeline
 
 from hf_vit_igpt import load_images, probe
-from hf_vit_igpt.tasks.classification.linear_probe import LinearProbe, fit_linear_probe
+from hf_vit_igpt.tasks.classification.linear_probe import fit_linear_probe
+from hf_vit_igpt.tasks.image_level.features import LinearHead
 
 
 @pytest.mark.parametrize("source", ["classifier", "next_pixel_model", "masked_pixel_model"])
@@ -44,7 +45,7 @@ def test_a_probe_on_standardised_features_agrees_with_scikit_learn(classes):
     labels = random.choice(classes, 300)
     features = (random.normal(size=(300, 4)) + labels[:, None]) * [1, 10, 0.1, 3] + 5
     vectors = torch.from_numpy(features).float()
-    prior = LinearProbe.zeros(num_classes=max(classes) + 1, num_dimensions=4)
+    prior = LinearHead.zeros(num_classes=max(classes) + 1, num_dimensions=4)
     fitted = fit_linear_probe(
         vectors, torch.from_numpy(labels), prior, C=1.0, feature_scale=vectors.std(0), max_iterations=500
     )

@@ -8,7 +8,7 @@ import yaml
 from tiny import assert_same_weights, write_class_folders
 
 from hf_vit_igpt import InputError, VisionTrainer, train
-from hf_vit_igpt.run import fitting
+from hf_vit_igpt.run import fitting, folds
 
 
 class StoppedError(Exception):
@@ -32,7 +32,8 @@ def recipe_of(monkeypatch, shades, backbone):
             train(task, shades, "run", model=model, **options)
         return read_recipe("run")
 
-    monkeypatch.setattr(fitting, "_take_steps", stop)
+    monkeypatch.setattr(fitting, "take_steps", stop)
+    monkeypatch.setattr(folds, "take_steps", stop)
     return run
 
 

@@ -35,7 +35,7 @@ class BrightnessTraining(TaskTraining):
         arguments = {"per_device_train_batch_size": 12, "learning_rate": 5e-3}
         return TaskDefaults(Duration(epochs=4, min_steps=1), arguments, {"lamps": 1})
 
-    def finalize(self, model, initial, splits, recipe, fold_results):
+    def finalize(self, model, initial, splits, recipe, out_of_fold):
         return TaskResults(values={"lamps": recipe.task_options["lamps"]})
 
 

@@ -20,8 +20,9 @@ from trees import lines, scene, write
 from hf_vit_igpt import InputError, Predictor, evaluate, explain, load_images, train
 from hf_vit_igpt.data.split_record import SplitRecord
 from hf_vit_igpt.metrics.calibration import calibration_error, wilson_interval
-from hf_vit_igpt.tasks.classification.linear_probe import LinearProbe, fit_linear_probe
+from hf_vit_igpt.tasks.classification.linear_probe import fit_linear_probe
 from hf_vit_igpt.tasks.classification.temperature_scaling import fit_temperature
+from hf_vit_igpt.tasks.image_level.features import LinearHead
 
 TINTS = {"red": (1, 0.3, 0.3), "green": (0.3, 1, 0.3), "blue": (0.3, 0.3, 1)}
 SMALL = {"model": "vit-nano", "hidden_size": 16, "num_hidden_layers": 1, "image_size": 16}
@@ -40,7 +41,7 @@ def test_the_head_is_scikit_learns_logistic_regression():
     torch.manual_seed(0)
     labels = torch.arange(90) % 3
     features = 5 + 3 * (torch.randn(90, 6) + torch.eye(6)[labels])
-    head = fit_linear_probe(features, labels, LinearProbe(torch.zeros(3, 6), torch.zeros(3)), 0.3, None)
+    head = fit_linear_probe(features, labels, LinearHead(torch.zeros(3, 6), torch.zeros(3)), 0.3, None)
     standard = (features - features.mean(0)) / (features - features.mean(0)).std()
     expected = LogisticRegression(C=0.3, tol=1e-8).fit(standard, labels).predict_proba(standard)
     np.testing.assert_allclose(head(features).softmax(1), expected, atol=5e-3)
@@ -107,9 +108,7 @@ def test_a_run_draws_its_curves_and_its_report(shades):
 
 def test_class_weights_reach_a_multi_label_head():
     features, labels = torch.randn(200, 2), (torch.arange(200) % 10 == 0).float()[:, None]
-    head = fit_linear_probe(
-        features, labels, LinearProbe(torch.zeros(1, 2), torch.zeros(1)), 0.003, torch.tensor([9.0])
-    )
+    head = fit_linear_probe(features, labels, LinearHead(torch.zeros(1, 2), torch.zeros(1)), 0.003, torch.tensor([9.0]))
     assert float(head(features).sigmoid().mean()) == pytest.approx(0.5, abs=0.05)
 
 

@@ -20,6 +20,7 @@ from ...models.errors import InputError
 from ...models.patch_bank import PatchBankForAnomalyDetection
 from ...models.patch_bank_config import BANK_SIZE, PatchBankConfig
 from ...plots.page import Report
+from ..base.held_out import HeldOutPredictions
 from ..base.inference import Model
 from ..base.options import Option
 from ..base.training import InitialModel, Recipe, TaskDefaults, TaskResults, TaskTraining
@@ -164,7 +165,9 @@ class AnomalyTraining(TaskTraining):
         return TaskResults(values=values)
 
     @torch.no_grad()
-    def report_on_data(self, initial: InitialModel, splits: DatasetDict, recipe: Recipe) -> Report:
+    def report_on_data(
+        self, initial: InitialModel, splits: DatasetDict, recipe: Recipe, out_of_fold: HeldOutPredictions | None
+    ) -> Report:
         calibration = self._calibration
 
         def patch_scores(row: int) -> np.ndarray:

@@ -22,6 +22,7 @@ TASK_ARGUMENTS = (
     "label_smoothing_factor",
     "class_weights",
     "patch_dropout",
+    "token_fraction",
     "lora_rank",
     "num_preview_images",
     "progressive_resizing",

@@ -1,7 +1,7 @@
 """Scoring a model. The trainer's evaluations, the end of a run and `evaluate` all go through `Scorer`."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,12 @@ import torch
 from accelerate.utils import send_to_device
 from datasets import Dataset
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from ...data.groups import group_numbers
 from ...data.partitions import renumber_groups
 from ...models.errors import InputError
+from ...models.losses import IGNORED
 from ...plots.page import Report
 from .data import Batch, TaskData
 from .features import map_batches
@@ -117,11 +119,7 @@ class Evaluator:
             batch_seconds.append(time.perf_counter() - started)
             return summary
 
-        leak_free = None
-        if is_leak is not None and is_leak.any():
-            leak_free = _SubsetScorer(self.inference, ~is_leak)
-        summaries = []
-        for summary in map_batches(
+        summaries = map_batches(
             model,
             rows,
             collate=self.task_data.collate,
@@ -129,22 +127,61 @@ class Evaluator:
             title="Scoring",
             batch_size=self.inference.batch_size(self.batch_size),
             num_workers=self.num_workers,
-        ):
+        )
+        scores, report = self._conclude(model, dataset, scorer, summaries, with_report, is_leak)
+        return Evaluation(scores=scores, report=report, batch_seconds=batch_seconds)
+
+    def evaluate_outputs(
+        self,
+        model: Model,
+        dataset: Dataset,
+        outputs: Tensor,
+        labels: Tensor,
+        with_report: bool = False,
+        is_leak: np.ndarray | None = None,
+    ) -> Evaluation:
+        """Score outputs that exist already, one row for each image, as if `model` had given them."""
+        scorer = Scorer(self.inference)
+        summary = scorer.add(model, {"labels": labels}, outputs)
+        scores, report = self._conclude(model, dataset, scorer, [summary], with_report, is_leak)
+        return Evaluation(scores=scores, report=report, batch_seconds=[])
+
+    def _conclude(
+        self,
+        model: Model,
+        dataset: Dataset,
+        scorer: Scorer,
+        summaries: Iterable[Summary],
+        with_report: bool,
+        is_leak: np.ndarray | None,
+    ) -> tuple[dict[str, Any], Report]:
+        """`scorer` has had every batch once `summaries` is exhausted."""
+        leak_free = None
+        if is_leak is not None and is_leak.any():
+            leak_free = _SubsetScorer(self.inference, ~is_leak)
+        kept_summaries = []
+        for summary in summaries:
             if leak_free is not None:
                 leak_free.add(summary)
             if with_report:
-                summaries.append(send_to_device(summary, "cpu"))
+                kept_summaries.append(send_to_device(summary, "cpu"))
 
-        scores: dict[str, Any] = {"num_images": len(rows), **scorer.compute()}
+        scores: dict[str, Any] = {"num_images": len(dataset), **scorer.compute()}
         if self.task.remark:
             scores["remark"] = self.task.remark
         groups = group_numbers(dataset)
         scores |= self.inference.confidence_intervals(scores, groups)
         if leak_free is not None:
             scores[WITHOUT_LEAKS] = leak_free.compute(groups)
-        report = Report({}, [])
-        if with_report:
-            predictions = torch.cat([predictions for predictions, _ in summaries])
-            references = torch.cat([references for _, references in summaries])
-            report = self.inference.report(rows, predictions, references)
-        return Evaluation(scores=scores, report=report, batch_seconds=batch_seconds)
+        if not with_report:
+            return scores, Report({}, [])
+        predictions = _concatenate([predictions for predictions, _ in kept_summaries])
+        references = _concatenate([references for _, references in kept_summaries])
+        return scores, self.inference.report_with_model(model, self.task_data.rows(dataset), predictions, references)
+
+
+def _concatenate(batches: Sequence[Tensor]) -> Tensor:
+    """Batches may differ along their second axis, as a detector's do in their numbers of boxes."""
+    if len({batch.shape[1:] for batch in batches}) == 1:
+        return torch.cat(list(batches))
+    return pad_sequence([row for batch in batches for row in batch], batch_first=True, padding_value=IGNORED)

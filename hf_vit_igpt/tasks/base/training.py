@@ -1,14 +1,17 @@
 """`TaskTraining`: the hooks through which a task takes part in `train()`."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
-from datasets import DatasetDict
+from datasets import Dataset, DatasetDict
+from torch import Tensor
 
 from ...console import print_status
+from ...data.image_keys import image_keys
 from ...data.labels import are_same_classes
 from ...hub.loading import ModelClass, load_weights
 from ...models.base_config import VisionConfig
@@ -17,8 +20,11 @@ from ...models.base_processor import VisionImageProcessor
 from ...models.logs import suppress_logs
 from ...plots.page import Report
 from .data import TaskData
+from .held_out import HeldOutPredictions, Predictions
 from .inference import Model
 from .tokens import OpenTokenCache
+
+_AVERAGED_FOLD_SCHEDULE = 2 / 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +38,7 @@ class RunRequest:
     is_resumed: bool
     has_teacher: bool
     is_streaming: bool
+    folds: int | None = None  # given or by default; the default gives way to the data's own validation split
     deadline: float | None  # by `time.monotonic`
     device: torch.device
     num_workers: int | None  # that read images in a pass over a dataset; None leaves it to the hardware
@@ -46,6 +53,13 @@ class InitialModel:
     processor: VisionImageProcessor
     # Loads the pretrained model again, as it was before any training. None for a preset, or if that model is unknown.
     load_pretrained: Callable[[], Model] | None = None
+    # The keys of the images on which the pretrained model has learned this same task, as far as they are known.
+    trained_keys: np.ndarray | None = None
+
+    def find_unseen(self, images: Dataset) -> np.ndarray:
+        if self.trained_keys is None:
+            return np.ones(len(images), bool)
+        return ~np.isin(image_keys(images), self.trained_keys)
 
 
 @dataclass(frozen=True)
@@ -54,6 +68,7 @@ class Duration:
 
     epochs: int
     min_steps: int
+    fills_time_limit: bool = True  # or else a limit can only shorten the run
 
     def num_epochs(self, steps_per_epoch: int) -> int:
         return max(self.epochs, math.ceil(self.min_steps / max(1, steps_per_epoch)))
@@ -76,6 +91,25 @@ class Recipe:
     task_options: Mapping[str, Any]
     takes_steps: bool = True
 
+    @property
+    def averages_folds(self) -> bool:
+        """Whether the last run starts from the mean of the folds' weights."""
+        return bool(self.task_options.get("average_folds"))
+
+    @property
+    def fold_schedule_fraction(self) -> float:
+        """Folds that the last run builds on are its first stage, and take fewer epochs than it does."""
+        return _AVERAGED_FOLD_SCHEDULE if self.averages_folds else 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskCosts:
+    """What a task's own passes over the images take on this machine. A time limit leaves room for them."""
+
+    seconds_per_image: float  # in `finalize` and `predict_fold`
+    seconds_per_trained_image: float = 0.0
+    needs_steps: bool = True  # or else `finalize` alone can fit a model, from one pass over the training images
+
 
 @dataclass(frozen=True, kw_only=True)
 class TaskResults:
@@ -83,6 +117,7 @@ class TaskResults:
 
     values: Mapping[str, Any] = field(default_factory=dict)
     report: Report = field(default_factory=lambda: Report({}, []))
+    held_out_outputs: Tensor | None = None  # those of the `HeldOutPredictions`, if calibration has changed them
 
 
 class TaskTraining:
@@ -101,6 +136,10 @@ class TaskTraining:
     def needs_one_process(cls, task_options: Mapping[str, Any]) -> bool:
         """Whether a run with these options cannot be distributed."""
         return False
+
+    def default_folds(self) -> int | None:
+        """How many folds to cross-validate on where neither the user nor the data asks for a validation split."""
+        return None
 
     def check_request(self) -> None:
         """Refuse options that contradict each other. No data has been read yet."""
@@ -138,13 +177,32 @@ class TaskTraining:
         """All the task's defaults. A resumed run reads them from its saved recipe instead."""
         raise NotImplementedError
 
+    def describe_inputs(self, processor: VisionImageProcessor, recipe: Recipe) -> str | None:
+        """What the model sees of an image, in sentences for the console and the card."""
+        return None
+
+    def reads_every_image(self, recipe: Recipe) -> bool:
+        """Whether the run passes over all training images, however short a time limit is."""
+        return False
+
     def num_images_to_finalize(self, initial: InitialModel, splits: DatasetDict, recipe: Recipe) -> float:
         """How many forward passes of one image `finalize` takes. A time limit leaves room for them."""
         return 0
 
+    def measure_costs(self, initial: InitialModel, splits: DatasetDict, recipe: Recipe) -> TaskCosts | None:
+        """For a time limit. None means that an image costs what it does in scoring, and that the run needs steps."""
+        return None
+
+    def predict_fold(
+        self, model: Model | None, initial: InitialModel, images: Dataset, is_held_out: np.ndarray, recipe: Recipe
+    ) -> Predictions:
+        """Predict the held-out `images`. `model` has taken steps on the others, and is None if the fold took none."""
+        raise NotImplementedError
+
     def fit(self, take_steps: Callable[[], None], initial: InitialModel, splits: DatasetDict, recipe: Recipe) -> None:
         """Train `initial.model` in place. `take_steps` runs the `VisionTrainer`."""
-        take_steps()
+        if recipe.takes_steps:
+            take_steps()
 
     def finalize(
         self,
@@ -152,16 +210,18 @@ class TaskTraining:
         initial: InitialModel,
         splits: DatasetDict,
         recipe: Recipe,
-        fold_results: Sequence[TaskResults],
+        out_of_fold: HeldOutPredictions | None,
     ) -> TaskResults:
         """Complete the trained `model` in place, before it is scored and saved: calibration, thresholds and the like.
 
-        `fold_results` are what this hook returned for each fold, if the run was cross-validated.
+        `out_of_fold` has the folds' predictions, if the run was cross-validated.
         """
         return TaskResults()
 
-    def report_on_data(self, initial: InitialModel, splits: DatasetDict, recipe: Recipe) -> Report:
-        """Findings about the training data, for the run's report. The folds of a cross-validation skip this."""
+    def report_on_data(
+        self, initial: InitialModel, splits: DatasetDict, recipe: Recipe, out_of_fold: HeldOutPredictions | None
+    ) -> Report:
+        """Findings about the training data, for the run's report."""
         return Report({}, [])
 
 

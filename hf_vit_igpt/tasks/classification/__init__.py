@@ -8,14 +8,14 @@ from ...models.igpt_heads import IGPTForImageClassification
 from ...models.losses import MULTI_LABEL
 from ...models.tnt import TNTForImageClassification
 from ...models.vit_classification import PatchViTForImageClassification
-from ..base.options import CROPS_AND_COLORS, FINE_TUNING, FLIPS, Option
+from ..base.options import Option
 from ..base.task import HIGHER, LOWER, Task
+from ..image_level.recipe import TRAIN_OPTIONS, TRAINING_ARGUMENTS
 from .data import ClassificationData
 from .inference import Classification, ClassificationInference
 from .label_errors import LABEL_ISSUE_FILES
-from .recipe import TRAIN_OPTIONS
 from .report import REPORT_FILES
-from .training import ClassificationTraining
+from .training import CALIBRATE, ClassificationTraining
 
 __all__ = ["CLASSIFICATION", "Classification"]
 
@@ -44,21 +44,16 @@ CLASSIFICATION = Task(
     training=ClassificationTraining,
     inference=ClassificationInference,
     training_arguments=(
-        *FLIPS,
-        *CROPS_AND_COLORS,
-        *FINE_TUNING,
-        "random_shift",
+        *TRAINING_ARGUMENTS,
         "randaugment_magnitude",
         "random_erasing",
         "mixup_alpha",
         "cutmix_alpha",
         "label_smoothing_factor",
         "class_weights",
-        "patch_dropout",
-        "lora_rank",
         "progressive_resizing",
     ),
-    train_options=TRAIN_OPTIONS,
+    train_options=(*TRAIN_OPTIONS, CALIBRATE),
     predict_options=(Option(name="top_k", type=int, help="how many classes to give", default=5, minimum=1),),
     takes_teacher=True,
     stock_teacher_class=AutoModelForImageClassification,

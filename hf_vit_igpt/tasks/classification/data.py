@@ -15,14 +15,15 @@ from ...data.summary import class_counts
 from ...models.base_config import VisionConfig
 from ...models.errors import InputError
 from ...models.losses import MULTI_LABEL
-from ..base.data import Batch, TaskData
+from ..base.data import Batch
+from ..image_level.data import ImageLevelData
 
 
 def _problem_type(dataset: Dataset) -> str:
     return MULTI_LABEL if is_multi_label(dataset) else "single_label_classification"
 
 
-class ClassificationData(TaskData):
+class ClassificationData(ImageLevelData):
     data_options = {"target": "labels"}
 
     @property
@@ -57,15 +58,16 @@ class ClassificationData(TaskData):
         return fractions
 
     def collate(self, examples: Sequence[Example]) -> Batch:
-        images = [self.resize_and_crop(example) for example in examples]
         uses_mixup = examples[0].training and self.augmenter.mixes
         if self.is_multi_label or uses_mixup or examples[0].soft_labels is not None:
             labels = torch.stack([self._target(example) for example in examples])  # (batch, classes)
         else:
             labels = torch.tensor([example.label for example in examples])  # (batch,)
-        if uses_mixup:
-            with seeded(examples[0].seed + 1):
-                images, labels = self.augmenter.mix(images, labels)
+        if not uses_mixup:
+            return {**self.collate_inputs(examples), "labels": labels}
+        images = [self.resize_and_crop(example) for example in examples]
+        with seeded(examples[0].seed + 1):
+            images, labels = self.augmenter.mix(images, labels)
         return {**self.processor.encode(images), "labels": labels}
 
     def _target(self, example: Example) -> Tensor:

@@ -25,8 +25,8 @@ from ..base.data import Batch
 from ..base.explanation import Explanation
 from ..base.inference import Model, TaskInference
 from ..base.results import Result, View
+from ..image_level.features import features_and_logits
 from .class_evidence import class_evidence
-from .features import features_and_logits
 from .report import classification_report
 
 _MAX_INTERVAL_WIDTH = 0.2  # a wider interval of the accuracy gets a warning
@@ -90,7 +90,8 @@ class ClassificationInference(TaskInference):
         low, high = scores["accuracy_interval"]
         if high - low <= _MAX_INTERVAL_WIDTH:
             return None
-        advice = "Give more images, or cross-validate with --folds 5." if split == "validation" else "Give more images."
+        is_held_out_part = split == "validation" and "folds" not in scores
+        advice = "Give more images, or cross-validate with --folds 3." if is_held_out_part else "Give more images."
         name = split.replace("_", "-")
         return f"The {name} set is too small to mean much: its accuracy may be from {low:.2f} to {high:.2f}. {advice}"
 

@@ -11,14 +11,13 @@ from torch import Tensor
 from ...data.origins import image_origins
 from ...plots.page import Report
 from ..base.image_lists import report_images
-from .linear_probe import OutOfFoldPredictions
 
 _RECORDS_NAME = "label_issues.json"
 _TABLE_NAME = "label_issues.csv"
 LABEL_ISSUE_FILES = (_RECORDS_NAME, _TABLE_NAME)
 _LISTED_FRACTION = 0.2
 _MAX_LISTED = 1000
-_MAX_USEFUL_ERROR_RATE = 0.35  # a probe that is wrong more often cannot tell wrong labels from hard images
+_MAX_USEFUL_ERROR_RATE = 0.35  # a classifier that is wrong more often cannot tell wrong labels from hard images
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,13 +58,13 @@ def rank_label_issues(logits: Tensor, labels: Tensor) -> list[LabelIssue]:
     ]
 
 
-def report_label_errors(predictions: OutOfFoldPredictions, images: Dataset, class_names: Sequence[str]) -> Report:
-    """`images` has the rows of the features that `predictions` were made from."""
-    ranked = rank_label_issues(predictions.logits, predictions.labels)
+def report_label_errors(logits: Tensor, labels: Tensor, images: Dataset, class_names: Sequence[str]) -> Report:
+    """`logits` are the out-of-fold predictions for `images`."""
+    ranked = rank_label_issues(logits, labels)
     num_likely = sum(issue.is_likely for issue in ranked)
     num_listed = max(round(_LISTED_FRACTION * len(ranked)), num_likely)
     listed = ranked[: min(num_listed, _MAX_LISTED)]
-    image_rows = [int(predictions.rows[issue.row]) for issue in listed]
+    image_rows = [issue.row for issue in listed]
     origins = image_origins(images, image_rows)
 
     records: list[dict[str, Any]] = []
@@ -85,8 +84,9 @@ def report_label_errors(predictions: OutOfFoldPredictions, images: Dataset, clas
         f"{num_likely:,} of {len(ranked):,} labels look wrong to a classifier that saw neither the image nor its "
         "group. Hard images look the same to it, so check each before you change it."
     )
-    if predictions.error_rate > _MAX_USEFUL_ERROR_RATE:
-        summary += f" It gets {predictions.error_rate:.0%} of them wrong, so on this data the list says little."
+    error_rate = float((logits.argmax(1) != labels).float().mean())
+    if error_rate > _MAX_USEFUL_ERROR_RATE:
+        summary += f" It gets {error_rate:.0%} of them wrong, so on this data the list says little."
     summary += f" Here are the {len(listed):,} most suspect labels, with a thumbnail only for likely errors."
     listing = report_images(
         "Labels to check",

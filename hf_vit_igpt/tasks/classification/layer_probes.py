@@ -24,7 +24,8 @@ from ...models.images import to_bytes
 from ..base.data import TaskData
 from ..base.features import map_batches
 from ..base.inference import Model, TaskInference
-from .linear_probe import LinearProbe, fit_linear_probe
+from ..image_level.features import LinearHead
+from .linear_probe import fit_linear_probe
 
 RAW_PIXELS = "raw_pixels"
 _MAX_RAW_SIDE = 32  # larger images shrink to this for the probe on raw pixels
@@ -49,7 +50,7 @@ class LayerFeatures:
 @dataclass(frozen=True, kw_only=True)
 class LayerProbe:
     layer: int
-    probe: LinearProbe
+    probe: LinearHead
     C: float
     accuracy: float
     validation_accuracy: float
@@ -139,7 +140,7 @@ def probe_layers(features: Mapping[str, LayerFeatures], source: str, num_classes
 
 
 def _probe_layer(features: Mapping[str, LayerFeatures], source: str, layer: int, num_classes: int) -> LayerProbe:
-    def accuracy(probe: LinearProbe, split: str) -> float:
+    def accuracy(probe: LinearHead, split: str) -> float:
         predictions = probe(features[split].by_source[source][layer]).argmax(1)
         return float((predictions == features[split].labels).double().mean())
 
@@ -147,7 +148,7 @@ def _probe_layer(features: Mapping[str, LayerFeatures], source: str, layer: int,
     # Each dimension is standardised, but one that is constant except for rounding must not be blown up into a signal.
     scale = torch.maximum(vectors.std(0, correction=0), 1e-4 * vectors.mean(0).abs())
     scale = scale.where(scale > 0, 1.0)
-    prior = LinearProbe.zeros(num_classes, vectors.shape[1])
+    prior = LinearHead.zeros(num_classes, vectors.shape[1])
     probes = {
         C: fit_linear_probe(
             vectors, features["train"].labels, prior, C, feature_scale=scale, max_iterations=_MAX_ITERATIONS

@@ -20,7 +20,7 @@ from ...plots.text import shorten
 from ..base.data import Batch
 from ..base.inference import Model, TaskInference
 from ..base.results import Result, View
-from ..classification.features import features_and_logits
+from ..image_level.features import features_and_logits
 from .report import regression_report
 
 _TARGETS_IN_TITLE = 6

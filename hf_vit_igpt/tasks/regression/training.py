@@ -1,13 +1,12 @@
 """A regression model's defaults, and its intervals."""
 
-from collections.abc import Sequence
-
 from datasets import DatasetDict
 
 from ...models.base_processor import VisionImageProcessor
+from ..base.held_out import HeldOutPredictions
 from ..base.inference import Model
 from ..base.training import Duration, InitialModel, Recipe, TaskDefaults, TaskResults, TaskTraining
-from ..classification.features import extract_features
+from ..image_level.features import extract_features
 from .intervals import fit_intervals
 
 
@@ -21,7 +20,7 @@ class RegressionTraining(TaskTraining):
         initial: InitialModel,
         splits: DatasetDict,
         recipe: Recipe,
-        fold_results: Sequence[TaskResults],
+        out_of_fold: HeldOutPredictions | None,
     ) -> TaskResults:
         if "validation" in splits:
             data = self.data_class(model.config, initial.processor)

@@ -1,4 +1,4 @@
-"""The features that a model's linear `classifier` reads."""
+"""The features that a model's linear `classifier` reads, and a head that is fitted to them."""
 
 import threading
 from dataclasses import dataclass
@@ -8,13 +8,15 @@ import numpy as np
 import torch
 from datasets import Dataset
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ...data.groups import group_numbers
 from ..base.data import Batch, TaskData
 from ..base.features import fast_autocast, map_batches
 from ..base.inference import Model
 
-_BATCH_SIZE = 16
+_CPU_BATCH_SIZE = 8  # larger batches fall out of a CPU's cache
+_ACCELERATOR_BATCH_SIZE = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,21 +24,37 @@ class Features:
     """One row for each image of a dataset. The tensors are on the CPU."""
 
     vectors: Tensor  # (images, dimensions)
-    logits: Tensor  # (images, classes)
-    labels: Tensor  # class ids, or (images, classes) of 0 and 1 for multi-label data
+    logits: Tensor  # the model's outputs, (images, outputs)
+    labels: Tensor  # class ids, or else (images, outputs)
     groups: np.ndarray
 
     def __len__(self) -> int:
         return len(self.vectors)
 
-    def followed_by(self, other: Self) -> "Features":
-        """The rows of both. Their groups stay apart."""
+    def select(self, rows: np.ndarray) -> "Features":
         return Features(
-            vectors=torch.cat([self.vectors, other.vectors]),
-            logits=torch.cat([self.logits, other.logits]),
-            labels=torch.cat([self.labels, other.labels]),
-            groups=np.concatenate([self.groups, other.groups + self.groups.max() + 1]),
+            vectors=self.vectors[rows], logits=self.logits[rows], labels=self.labels[rows], groups=self.groups[rows]
         )
+
+
+@dataclass(frozen=True)
+class LinearHead:
+    weight: Tensor  # (outputs, dimensions)
+    bias: Tensor  # (outputs,)
+
+    @classmethod
+    def zeros(cls, num_outputs: int, num_dimensions: int) -> Self:
+        return cls(torch.zeros(num_outputs, num_dimensions), torch.zeros(num_outputs))
+
+    @classmethod
+    def of(cls, layer: nn.Linear) -> Self:
+        return cls(layer.weight.detach().float().cpu().clone(), layer.bias.detach().float().cpu().clone())
+
+    def __call__(self, vectors: Tensor) -> Tensor:
+        return F.linear(vectors, self.weight, self.bias)
+
+    def copy_to(self, layer: nn.Module) -> None:
+        layer.load_state_dict({"weight": self.weight, "bias": self.bias})
 
 
 def features_and_logits(model: Model, inputs: Batch) -> tuple[Tensor, Tensor]:
@@ -59,13 +77,14 @@ def extract_features(model: Model, task_data: TaskData, dataset: Dataset, num_wo
             vectors, logits = features_and_logits(model, batch)
         return vectors.cpu(), logits.cpu(), labels.cpu()
 
+    batch_size = _CPU_BATCH_SIZE if model.device.type == "cpu" else _ACCELERATOR_BATCH_SIZE
     batches = map_batches(
         model,
         task_data.rows(dataset),
         collate=task_data.collate,
         forward=forward,
         title="Features",
-        batch_size=_BATCH_SIZE if task_data.processor.output_size else 1,
+        batch_size=batch_size if task_data.processor.output_size else 1,
         num_workers=num_workers,
     )
     vectors, logits, labels = zip(*batches, strict=True)

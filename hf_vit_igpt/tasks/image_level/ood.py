@@ -21,31 +21,34 @@ _RELATIVE_MARGIN = 0.25
 _MIN_MARGIN = 0.02
 
 
-def fit_ood_detector(model: Model, train: Features, validation: Features | None) -> None:
-    """The threshold comes from images whose group had no part in the directions."""
-    points = F.normalize(train.vectors)
-    num_directions = int(np.clip(min(points.shape) // _IMAGES_PER_DIRECTION, 1, _MAX_DIRECTIONS))
-    directions = _principal_directions(points, num_directions)
+def fit_ood_detector(model: Model, train_vectors: Tensor, held_out_similarities: Tensor) -> None:
+    low, median = held_out_similarities.quantile(torch.tensor([0.05, 0.5])).tolist()
+    margin = max(_RELATIVE_MARGIN * (median - low), _MIN_MARGIN)
+    model.set_ood_detector(_principal_directions(train_vectors), low - margin)
 
+
+def measure_similarities(train_vectors: Tensor, held_out_vectors: Tensor) -> Tensor:
+    """How well the principal directions of the training features reconstruct each held-out image's."""
+    return OODDetector(_principal_directions(train_vectors), 0).similarity(held_out_vectors)
+
+
+def cross_validate_similarities(train: Features) -> Tensor:
+    """Each training image's similarity, by directions in which its group had no part."""
     group_names, group_ids = np.unique(train.groups, return_inverse=True)
     if len(group_names) < _NUM_FOLDS:
-        group_ids = np.arange(len(points))
+        group_ids = np.arange(len(train))
     folds = group_ids % _NUM_FOLDS
     similarities = []
     for fold in np.unique(folds):
         is_held_out = torch.from_numpy(folds == fold)
-        fold_directions = _principal_directions(points[~is_held_out], num_directions)
-        similarities.append(OODDetector(fold_directions, 0).similarity(points[is_held_out]))
-    if validation is not None:
-        similarities.append(OODDetector(directions, 0).similarity(validation.vectors))
-
-    low, median = torch.cat(similarities).quantile(torch.tensor([0.05, 0.5])).tolist()
-    margin = max(_RELATIVE_MARGIN * (median - low), _MIN_MARGIN)
-    model.set_ood_detector(directions, low - margin)
+        similarities.append(measure_similarities(train.vectors[~is_held_out], train.vectors[is_held_out]))
+    return torch.cat(similarities)
 
 
-def _principal_directions(points: Tensor, count: int) -> Tensor:
-    """Orthonormal rows, (count, dimensions)."""
+def _principal_directions(vectors: Tensor) -> Tensor:
+    """Orthonormal rows, (directions, dimensions)."""
+    points = F.normalize(vectors)
+    count = int(np.clip(min(points.shape) // _IMAGES_PER_DIRECTION, 1, _MAX_DIRECTIONS))
     if not len(points):
         return torch.zeros(count, points.shape[1])
     # A full SVD of wide features would take minutes. The randomised one is seeded, so that it repeats.

@@ -1,0 +1,1 @@
+"""What the tasks with one prediction for each image share: a linear `classifier` on a backbone's pooled features."""
