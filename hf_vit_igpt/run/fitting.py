@@ -63,12 +63,12 @@ def fit_model(
     trainer = build_trainer(spec, initial, splits, recipe)
     if cross_validation.out_of_fold is not None:
         trainer.add_callback(SaveOutOfFold(cross_validation.out_of_fold))
-    if not cross_validation.took_steps:  # or else the first fold has said it
+    if not cross_validation.has_begun_run:
         trainer.add_callback(AnnounceDuration(len(splits.datasets.get("validation", ()))))
     evaluator = _build_evaluator(spec, trainer)
     if splits.held_out:
         evaluator.inference.metric()  # what scoring lacks should stop the run now, and not at its end
-    if trainer.is_world_process_zero():
+    if trainer.is_world_process_zero() and not cross_validation.has_begun_run:
         text = recipe_text(spec, splits, recipe)
         spec.folder.begin(text)
         if spec.folder.resumes_in_place:

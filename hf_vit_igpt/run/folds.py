@@ -21,6 +21,7 @@ from ..training.time_estimate import AnnounceDuration
 from .fold_record import load_out_of_fold
 from .folder import RunFolder, open_run_folder
 from .model import init_model
+from .recipe import recipe_text
 from .soft_labels import add_soft_labels
 from .spec import RunSpec
 from .splits import Splits
@@ -36,7 +37,7 @@ class CrossValidation:
 
     out_of_fold: HeldOutPredictions | None = None
     mean_weights: Mapping[str, Tensor] | None = None  # of the trained parameters, if the last run starts from them
-    took_steps: bool = False
+    has_begun_run: bool = False  # whether the first fold has saved the recipe, and said how long the run will take
     seconds: float = 0.0
 
 
@@ -75,7 +76,7 @@ def cross_validate(
     return CrossValidation(
         out_of_fold=replace(_join_folds(parts, splits.folds, images, initial), is_fine_tuned=takes_steps),
         mean_weights=mean_weights or None,
-        took_steps=takes_steps,
+        has_begun_run=takes_steps and spec.folder.checkpoint is None,
         seconds=time.monotonic() - started,
     )
 
@@ -101,11 +102,16 @@ def _train_fold(
     with open_run_folder(None) as folder:
         fold_spec = replace(spec, folder=folder)
         trainer = build_trainer(fold_spec, fold_initial, fold_splits, fold_recipe)
-        if fold == 0:
+        if fold == 0 and spec.folder.checkpoint is None:
+            spec.folder.begin(recipe_text(spec, splits, recipe))
             num_others = splits.num_folds - 1
             last_run = splits.num_folds / num_others / recipe.fold_schedule_fraction
             trainer.add_callback(AnnounceDuration(work_after=num_others + last_run))
-        take_steps(fold_spec, trainer)
+        try:
+            take_steps(fold_spec, trainer)
+        except InputError:
+            spec.folder.abandon()
+            raise
     return trainer.plain_model()
 
 

@@ -38,12 +38,16 @@ def test_a_flag_that_cannot_take_effect_is_refused_and_not_recorded(shades):
     assert read_recipe()["hub_private_repo"]
 
 
-def test_folds_never_start_from_the_checkpoint(shades):
+def test_folds_are_read_back_and_never_start_from_the_checkpoint(shades):
     model = PatchViTForImageClassification(vit_config())
     options = {"max_steps": 4, "save_steps": 2, "folds": 2}
-    train("classification", shades, "run", model=model, processor=vit_processor(), **options)
+    start = {"model": model, "processor": vit_processor()}
+    whole = train("classification", shades, "run", **start, **options)
+    assert train("classification", shades, "run", **RESUME).scores["validation"] == whole.scores["validation"]
+    Path("run/checkpoint-2/out_of_fold.safetensors").unlink()
     with pytest.raises(InputError, match="give it again as model"):
         train("classification", shades, "run", **RESUME)
+    assert train("classification", shades, "run", **start, **RESUME).scores["validation"] == whole.scores["validation"]
 
 
 def test_a_new_image_of_a_validation_group_is_not_trained_on():

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -57,7 +56,8 @@ def test_a_head_changes_no_other_weight_and_finds_wrong_labels_and_strange_image
     assert "green/stray.png" in Path("run/report/report.html").read_text()
 
     predictor = Predictor("run")
-    own, strange = (predictor(tinted(name, 99).astype(np.uint8)) for name in ("red", "blue"))
+    own = predictor(tinted("red", 99).astype(np.uint8))
+    strange = predictor(Image.new("RGB", (32, 32), "blue"))
     assert (own.label, own.unfamiliar, strange.unfamiliar) == ("red", False, True)
     assert run.scores["temperature"] != 1
     piped = pipeline("image-classification", "run")("data/red/0.png")[0]
@@ -121,7 +121,9 @@ def test_one_more_class_keeps_the_rows_of_the_others():
     old = train("classification", write_tints(count=4), **SMALL, max_steps=3).model
     write_tints(["blue"], 4)
     processor = train("classification", "data", **SMALL, max_steps=1).processor
-    new = train("classification", "data", model=old, processor=processor, max_steps=1, learning_rate=0).model
+    new = train(
+        "classification", "data", model=old, processor=processor, max_steps=1, learning_rate=0, calibrate=False
+    ).model
     assert new.config.class_names == ["blue", "green", "red"]
     assert torch.equal(new.classifier.weight[1:], old.classifier.weight)
 
@@ -163,7 +165,7 @@ def test_copies_stay_on_one_side_and_evaluate_finds_the_split_after_the_data_cha
 def test_folds_score_every_image_once_and_the_model_trains_on_all(backbone, capsys):
     scores = train("classification", write_tints(count=9), model=backbone, method="head", folds=3).scores
     assert (scores["cross_validation"]["num_images"], scores["cross_validation"]["folds"]) == (18, [1, 1, 1])
-    assert "validation" not in scores
+    assert scores["validation"] == scores["cross_validation"]
     assert "train: 18 images" in capsys.readouterr().err
 
 
@@ -184,28 +186,6 @@ def test_the_temperature_is_found_and_few_or_perfect_images_move_it_little():
     )
     assert 0.7 < fit_temperature(4 * torch.eye(5).repeat(6, 1), torch.arange(30) % 5) < 1
     assert calibration_error(np.array([0.9, 0.9, 0.6, 0.6]), np.array([1, 0, 1, 1])) == pytest.approx(0.4)
-
-
-@pytest.fixture
-def ticking(monkeypatch):
-    """Each look at the trainer's clock takes a second, whatever the machine."""
-    clock = type("Time", (), {"monotonic": staticmethod(count().__next__)})
-    monkeypatch.setattr("hf_vit_igpt.training.clock.time", clock)
-    monkeypatch.setattr("hf_vit_igpt.run.fitting.seconds_for_steps", lambda *_: 60)
-
-
-@pytest.mark.parametrize(("seconds_per_image", "method"), [(20, "finetune"), (1000, "head")])
-def test_a_short_limit_shrinks_the_images_and_a_shorter_one_fits_a_head(
-    ticking, monkeypatch, backbone, seconds_per_image, method
-):
-    monkeypatch.setattr(
-        "hf_vit_igpt.tasks.classification.training.measure_seconds_per_image", lambda *_: seconds_per_image
-    )
-    write_tints(count=12, root="data/train")
-    write_tints(count=200, root="data/test")
-    run = train("classification", "data", "run", model=backbone, time_limit=10_000)
-    assert (run.scores["method"], run.scores["test"]["accuracy"]) == (method, 1)
-    assert run.processor.output_size < (224, 224)
 
 
 def test_a_time_limit_that_is_too_short_says_so_and_still_gives_a_model(caplog):

@@ -57,6 +57,7 @@ CLASSIFICATION = Task(
     predict_options=(Option(name="top_k", type=int, help="how many classes to give", default=5, minimum=1),),
     takes_teacher=True,
     stock_teacher_class=AutoModelForImageClassification,
+    prelabel_formats=("folders", "yolo", "label-studio"),
     report_files=REPORT_FILES,
     data_report_files=LABEL_ISSUE_FILES,
     usage=pipeline_usage("image-classification", "print(pipe(image))"),

@@ -21,6 +21,7 @@ from ...models.losses import MULTI_LABEL
 from ...models.vit_classification import PatchViTForImageClassification
 from ...plots.page import Report
 from ...plots.scores import plot_scores
+from ...prelabels.kinds import Tags
 from ..base.data import Batch
 from ..base.explanation import Explanation
 from ..base.inference import Model, TaskInference
@@ -51,6 +52,11 @@ class Classification(Result):
         if self.labels is not None:
             record["labels"] = self.labels
         return record
+
+    def to_prelabel(self) -> Tags:
+        if self.labels is None:
+            return Tags({self.label: self.score}, is_multi_label=False)
+        return Tags(self.labels, is_multi_label=True)
 
     def plot(self) -> Image.Image:
         return plot_scores(self.input, {entry["label"]: entry["score"] for entry in self.top_k})

@@ -24,12 +24,15 @@ _MIN_MARGIN = 0.02
 def fit_ood_detector(model: Model, train_vectors: Tensor, held_out_similarities: Tensor) -> None:
     low, median = held_out_similarities.quantile(torch.tensor([0.05, 0.5])).tolist()
     margin = max(_RELATIVE_MARGIN * (median - low), _MIN_MARGIN)
-    model.set_ood_detector(_principal_directions(train_vectors), low - margin)
+    model.set_ood_detector(_principal_directions(train_vectors, len(train_vectors)), low - margin)
 
 
-def measure_similarities(train_vectors: Tensor, held_out_vectors: Tensor) -> Tensor:
-    """How well the principal directions of the training features reconstruct each held-out image's."""
-    return OODDetector(_principal_directions(train_vectors), 0).similarity(held_out_vectors)
+def measure_similarities(train_vectors: Tensor, held_out_vectors: Tensor, num_images: int) -> Tensor:
+    """How well the principal directions of the training features reconstruct each held-out image's.
+
+    There are as many directions as in the saved detector, which is fitted to `num_images`.
+    """
+    return OODDetector(_principal_directions(train_vectors, num_images), 0).similarity(held_out_vectors)
 
 
 def cross_validate_similarities(train: Features) -> Tensor:
@@ -41,14 +44,14 @@ def cross_validate_similarities(train: Features) -> Tensor:
     similarities = []
     for fold in np.unique(folds):
         is_held_out = torch.from_numpy(folds == fold)
-        similarities.append(measure_similarities(train.vectors[~is_held_out], train.vectors[is_held_out]))
+        similarities.append(measure_similarities(train.vectors[~is_held_out], train.vectors[is_held_out], len(train)))
     return torch.cat(similarities)
 
 
-def _principal_directions(vectors: Tensor) -> Tensor:
+def _principal_directions(vectors: Tensor, num_images: int) -> Tensor:
     """Orthonormal rows, (directions, dimensions)."""
     points = F.normalize(vectors)
-    count = int(np.clip(min(points.shape) // _IMAGES_PER_DIRECTION, 1, _MAX_DIRECTIONS))
+    count = int(np.clip(min(num_images, points.shape[1]) // _IMAGES_PER_DIRECTION, 1, _MAX_DIRECTIONS))
     if not len(points):
         return torch.zeros(count, points.shape[1])
     # A full SVD of wide features would take minutes. The randomised one is seeded, so that it repeats.

@@ -191,7 +191,8 @@ class ImageLevelTraining(TaskTraining):
         if self._fits_head(recipe):
             head = self.fit_head(model, train, recipe, is_fine_tuned)
             outputs = model.config.to_target_units(head(held_out.vectors))
-        similarities = measure_similarities(train.vectors, held_out.vectors)
+        num_final_images = self._num_train_features(model, images, recipe)
+        similarities = measure_similarities(train.vectors, held_out.vectors, num_final_images)
         return Predictions(outputs=outputs, labels=held_out.labels, similarities=similarities)
 
     # After training
@@ -235,7 +236,7 @@ class ImageLevelTraining(TaskTraining):
         return HeldOutPredictions(
             outputs=features.logits,
             labels=features.labels,
-            similarities=measure_similarities(train.vectors, features.vectors),
+            similarities=measure_similarities(train.vectors, features.vectors, len(train)),
             images=images,
             folds=None,
             is_unseen=initial.find_unseen(images),
