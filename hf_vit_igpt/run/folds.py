@@ -85,7 +85,7 @@ def _load_starting_model(
     spec: RunSpec, task_training: TaskTraining, resumed: InitialModel, splits: Splits
 ) -> InitialModel:
     """A checkpoint has been trained on every image, so no fold can start from it."""
-    if spec.options.get("model") is None:
+    if spec.request.is_pretrained and resumed.load_pretrained is None:
         raise InputError("each fold starts from the run's first model, which was in memory; give it again as model")
     fresh_spec = replace(spec, folder=RunFolder(path=spec.folder.path, work=spec.folder.work))
     return replace(init_model(fresh_spec, task_training, splits), processor=resumed.processor)
