@@ -1,4 +1,4 @@
-"""Anomaly detection by each patch token's distance to the nearest one in a memory bank of good images.
+"""Anomaly detection by each patch token's distance to its nearest neighbours in a memory bank of good images.
 
 The memory bank is PatchCore's (Roth et al., 2022). The ViT's tokens and the image's score are AnomalyDINO's (Damm et
 al., 2024).
@@ -20,7 +20,8 @@ from .patch_bank_config import PatchBankConfig
 from .vit import PatchViTModel, PatchViTPreTrainedModel
 
 THRESHOLD = 1.0  # of scores, which are distances divided by the calibrated one
-_BANK_ROWS_AT_ONCE = 1024  # so that the similarities stay small, whatever the bank's size
+_NUM_SECTIONS = 64  # of the bank
+_SECTIONS_AT_ONCE = 8  # so that the similarities take little memory
 
 
 def whole_patch_grid(height: float, width: float, patch_size: int) -> Grid:
@@ -38,8 +39,8 @@ def resize_to_whole_patches(pixel_values: Tensor, patch_size: int) -> Tensor:
 def describe_patches(tokens: Tensor, grid: Grid, position_scale: Tensor | float) -> Tensor:
     """From patch tokens, (..., patches, width), to the vectors that are compared, (..., patches, width + 2).
 
-    Each is the token's unit vector and then its scaled position. Half the squared distance between two of them is
-    therefore their cosine distance, plus a penalty for lying apart.
+    Each is the token's unit vector and then its scaled position. The distance between two of them is half the
+    squared Euclidean one, which is the tokens' cosine distance plus a penalty for lying apart.
     """
     num_rows, num_columns = map(int, grid)
     side = math.sqrt(num_rows * num_columns)
@@ -50,25 +51,39 @@ def describe_patches(tokens: Tensor, grid: Grid, position_scale: Tensor | float)
     return torch.cat([F.normalize(tokens.float(), dim=-1), positions], dim=-1)
 
 
-def nearest_distances(patches: Tensor, bank: Tensor, is_excluded: Tensor | None = None) -> Tensor:
-    """Half the squared distance from each of (patches, features) to its nearest row of `bank`, as (patches,).
+def neighbor_distances(patches: Tensor, bank: Tensor, count: int, is_excluded: Tensor | None = None) -> Tensor:
+    """The mean distance from each of (patches, features) to `count` neighbours in `bank`, as (patches,).
 
-    `is_excluded` marks rows of the bank to pass over. Distances are small, so half precision is too coarse for them.
+    The bank is in the order of its images, and each of its sections gives its nearest row. The neighbours therefore
+    come from several images, and one odd image cannot vouch for a defect. `is_excluded` marks rows to pass over.
     """
-    with torch.autocast(patches.device.type, enabled=False):
+    section_size = math.ceil(int(bank.shape[0]) / _NUM_SECTIONS)
+    rows_at_once = section_size * _SECTIONS_AT_ONCE
+    with torch.autocast(patches.device.type, enabled=False):  # half precision is too coarse for small distances
         offsets = -0.5 * torch.linalg.vector_norm(bank, dim=1).square()
         if is_excluded is not None:
             offsets = offsets.masked_fill(is_excluded, -torch.inf)
-        closeness = []
-        for start in range(0, len(bank), _BANK_ROWS_AT_ONCE):
-            rows = slice(start, start + _BANK_ROWS_AT_ONCE)
-            closeness.append(F.linear(patches, bank[rows], offsets[rows]).amax(1))
-        return (0.5 * patches.square().sum(1) - torch.stack(closeness).amax(0)).clamp(min=0)
+        best_by_section = []
+        for rows, row_offsets in zip(bank.split(rows_at_once), offsets.split(rows_at_once), strict=True):
+            closeness = F.linear(patches, rows, row_offsets)  # (patches, rows)
+            shortfall = -int(rows.shape[0]) % section_size
+            if shortfall:
+                closeness = F.pad(closeness, (0, shortfall), value=-torch.inf)
+            best_by_section.append(closeness.unflatten(1, (-1, section_size)).amax(2))
+        best = torch.cat(best_by_section, dim=1).float()  # (patches, sections)
+        best = best.topk(min(count, int(best.shape[1])), dim=1).values
+        if is_excluded is not None:
+            best = best[:, best[0].isfinite()]  # whole sections may be excluded
+        return (0.5 * patches.float().square().sum(1) - best.mean(1)).clamp(min=0)
+
+
+def count_top(num_values: int, fraction: float) -> int:
+    return max(1, round(fraction * num_values))
 
 
 def mean_of_top(values: Tensor, fraction: float) -> Tensor:
     """The mean of the largest `fraction` of the last axis, and of at least one value."""
-    count = max(1, round(fraction * int(values.shape[-1])))
+    count = count_top(int(values.shape[-1]), fraction)
     return values.topk(count, dim=-1).values.mean(-1)
 
 
@@ -87,10 +102,10 @@ class MemoryBank(Float32Buffers):
         initialization.zeros_(self.position_scale)
         initialization.ones_(self.distance_threshold)
 
-    def forward(self, tokens: Tensor, grid: Grid) -> Tensor:
+    def forward(self, tokens: Tensor, grid: Grid, num_neighbors: int) -> Tensor:
         """From patch tokens, (batch, patches, width), to their scores, (batch, patches)."""
         patches = describe_patches(tokens, grid, self.position_scale)
-        distances = nearest_distances(patches.flatten(0, 1), self.patches)
+        distances = neighbor_distances(patches.flatten(0, 1), self.patches, num_neighbors)
         return distances.view(-1, tokens.shape[1]) / self.distance_threshold
 
 
@@ -134,7 +149,8 @@ class PatchBankForAnomalyDetection(PatchViTPreTrainedModel):
         grid = config.patch_grid(*pixel_values.shape[-2:])
         kwargs.pop("pooled_only", None)  # the bank reads every token
         outputs = self.vit(pixel_values, may_drop_patches=False, return_dict=True, **kwargs)
-        patch_scores = self.bank(outputs.last_hidden_state[:, config.num_prefix_tokens :], grid)
+        patch_tokens = outputs.last_hidden_state[:, config.num_prefix_tokens :]
+        patch_scores = self.bank(patch_tokens, grid, config.num_neighbors)
         scores = mean_of_top(patch_scores, config.top_fraction)
         return AnomalyOutput(
             scores=scores,

@@ -7,7 +7,8 @@ from torch import Tensor
 from .vit_config import PatchViTConfig, ViTLayersConfig
 from .vit_sources import SOURCES, translate_config
 
-BANK_SIZE = 12288
+BANK_SIZE = 8192
+NUM_NEIGHBORS = 8
 
 
 class PatchBankConfig(PatchViTConfig):
@@ -18,10 +19,11 @@ class PatchBankConfig(PatchViTConfig):
     foreign_types = (PatchViTConfig.model_type, *SOURCES)
 
     bank_size: int = BANK_SIZE
+    num_neighbors: int = NUM_NEIGHBORS  # in the bank, whose mean distance is a patch's score
     top_fraction: float = 0.01  # of an image's patches, whose mean is its score
 
     def __post_init__(self, **kwargs: Any) -> None:
-        self._require_at_least(1, "bank_size")
+        self._require_at_least(1, "bank_size", "num_neighbors")
         self._require_fraction("top_fraction")
         super().__post_init__(**kwargs)
 

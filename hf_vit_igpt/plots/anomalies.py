@@ -12,9 +12,9 @@ from .text import shorten
 _MAX_ROWS = 16
 _MAX_OPACITY = 0.6
 # In units of the threshold. The tint starts below it, so that a near miss shows too.
-_TINT_STARTS = 0.7
-_TINT_IS_FULL = 1.2
-_HOTTEST = 2.0
+_TINT_STARTS = 0.75
+_TINT_IS_FULL = 1.1
+_HOTTEST = 1.5
 
 
 def grey_heatmap(heatmap: np.ndarray) -> Image.Image:
@@ -34,7 +34,7 @@ def tint_anomalies(image: Image.Image, heatmap: np.ndarray) -> Image.Image:
 
 def tint_legend() -> list[tuple[str, str]]:
     """Names with their CSS colours."""
-    return [("near the threshold", "#ffd800"), ("twice the threshold", "#ff0000")]
+    return [("at the threshold", "#ffaa00"), (f"{_HOTTEST} times the threshold", "#ff0000")]
 
 
 @styled

@@ -16,7 +16,7 @@ from tiny import BLOCKS, bank_config, noise_image, save_image, scrambled, stripe
 
 from hf_vit_igpt import InputError, PatchBankForAnomalyDetection, Predictor, evaluate, inspect_data, load_images, train
 from hf_vit_igpt.models.patch_bank import describe_patches
-from hf_vit_igpt.tasks.anomaly import coreset
+from hf_vit_igpt.tasks.anomaly import coreset, fitting
 from hf_vit_igpt.tasks.anomaly.threshold import conformal_threshold
 
 TINY = {"model": "vit-nano", **BLOCKS}
@@ -31,13 +31,15 @@ def read_table(file):
     return list(csv.DictReader(Path(file).read_text().splitlines()))
 
 
-def test_a_score_is_the_mean_cosine_distance_of_the_worst_patches():
-    model = scrambled(PatchBankForAnomalyDetection(bank_config(top_fraction=0.25)))
-    good = torch.randn(1500, 16)  # more than one chunk of the bank
-    model.set_bank(describe_patches(good, (30, 50), 0.0), position_scale=0.0, distance_threshold=0.5)
+@pytest.mark.parametrize(("bank_size", "num_neighbors"), [(1500, 1), (64, 3)])
+def test_a_score_is_the_mean_cosine_distance_of_the_worst_patches(bank_size, num_neighbors):
+    """In a bank of 64, each patch is a section of its own."""
+    model = scrambled(PatchBankForAnomalyDetection(bank_config(top_fraction=0.25, num_neighbors=num_neighbors)))
+    good = torch.randn(bank_size, 16)
+    model.set_bank(describe_patches(good, (1, bank_size), 0.0), position_scale=0.0, distance_threshold=0.5)
     outputs = model(torch.randn(2, 3, 8, 16))
     tokens = outputs.last_hidden_state[:, 1:].detach()
-    expected = np.stack([cosine_distances(each, good).min(1) for each in tokens]) / 0.5
+    expected = np.sort([cosine_distances(each, good) for each in tokens])[..., :num_neighbors].mean(2) / 0.5
     np.testing.assert_allclose(outputs.patch_scores.detach(), expected.reshape(2, 2, 4), atol=1e-5)
     np.testing.assert_allclose(outputs.scores.detach(), np.sort(expected)[:, -2:].mean(1), atol=1e-5)
 
@@ -121,6 +123,14 @@ def test_defects_are_only_scored(anomaly_detector, parts):
     without = train("anomaly", "data/OK", model=anomaly_detector)
     torch.testing.assert_close(with_defects.model.state_dict(), without.model.state_dict())
     assert (with_defects.scores["validation"]["auroc"], "auroc" in without.scores["validation"]) == (1, False)
+
+
+def test_a_first_pass_in_bf16_leaves_the_threshold_as_it_is(monkeypatch, parts):
+    thresholds = []
+    for has_bf16 in (False, True):
+        monkeypatch.setattr(fitting, "has_fast_bf16", lambda on_cpu, answer=has_bf16: answer)
+        thresholds.append(train("anomaly", parts / "train", **TINY).model.bank.distance_threshold)
+    torch.testing.assert_close(*thresholds)
 
 
 def test_an_image_is_scored_without_its_group(caplog):

@@ -7,12 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ...models.patch_bank import nearest_distances
-
 _PROJECTED_WIDTH = 64
 _CHOICES_PER_ROUND = 256
-_CANDIDATES_PER_ROUND = 2048
-_ROWS_AT_ONCE = 2048
+_CANDIDATES_PER_ROUND = 1536
+_ROWS_AT_ONCE = 1024
 _MAX_WAITING_PATCHES = 1 << 17  # 200 MB for DINOv2-S
 
 
@@ -55,12 +53,14 @@ def greedy_coreset(points: Tensor, count: int) -> Tensor:
     farthest candidates, and then measures every point once, in a matrix product.
     """
     distances = torch.full((len(points),), torch.inf, device=points.device)
+    half_norms = 0.5 * points.square().sum(1)
     latest = torch.zeros(1, dtype=torch.long, device=points.device)
     chosen = latest
     while len(chosen) < count:
         centres = points[latest]
-        measured = [nearest_distances(part, centres) for part in points.split(_ROWS_AT_ONCE)]
-        distances = torch.minimum(distances, torch.cat(measured))
+        offsets = -half_norms[latest]
+        closeness = [F.linear(part, centres, offsets).amax(1) for part in points.split(_ROWS_AT_ONCE)]
+        distances = torch.minimum(distances, half_norms - torch.cat(closeness))
         distances[latest] = -torch.inf
         farthest = distances.topk(min(_CANDIDATES_PER_ROUND, len(points) - len(chosen)))
         num_choices = min(_CHOICES_PER_ROUND, count - len(chosen))

@@ -10,14 +10,16 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ...data.rows import Example, ImageRows
+from ...hardware import has_fast_bf16
 from ...models.base_processor import VisionImageProcessor
 from ...models.embeddings import Grid
 from ...models.errors import InputError
 from ...models.patch_bank import (
     PatchBankForAnomalyDetection,
+    count_top,
     describe_patches,
     mean_of_top,
-    nearest_distances,
+    neighbor_distances,
     resize_to_whole_patches,
     whole_patch_grid,
 )
@@ -30,6 +32,7 @@ _POSITION_WEIGHTS = (1, 2, 4, 8)
 _MAX_RISE_FROM_POSITIONS = 1.02  # of good images' scores
 _NUM_ALIGNMENT_IMAGES = 12
 _ALIGNMENT_IMAGES_PER_QUERY = 3
+_BF16_MARGIN = 0.03  # bf16 rounds a distance by less than half of this
 
 
 @dataclass(frozen=True)
@@ -85,13 +88,6 @@ class BankFitter:
         vectors, _ = self._read_patches(self.good_rows[image], position_weight)
         return Patches(vectors, torch.full((len(vectors),), image))
 
-    def _measure(self, vectors: Tensor, bank: Patches, image: int | None) -> Tensor:
-        """Each patch's distance to the bank. That of a good image is measured without its relatives."""
-        if image is None:
-            return nearest_distances(vectors, bank.vectors)
-        is_excluded = torch.from_numpy(find_relatives(self.groups, image))[bank.images]
-        return nearest_distances(vectors, bank.vectors, is_excluded.to(vectors.device))
-
     def choose_position_weight(self) -> float:
         """How much a match must pay for lying elsewhere: as much as hardly raises the scores of good images.
 
@@ -116,7 +112,7 @@ class BankFitter:
         scores = []
         for image, part in list(zip(sample, parts, strict=True))[::_ALIGNMENT_IMAGES_PER_QUERY]:
             is_own = (bank.images == image).to(bank.vectors.device)
-            distances = nearest_distances(part.vectors, bank.vectors, is_own)
+            distances = neighbor_distances(part.vectors, bank.vectors, 1, is_own)
             scores.append(float(mean_of_top(distances, self.model.config.top_fraction)))
         return float(np.mean(scores))
 
@@ -126,25 +122,40 @@ class BankFitter:
             builder.add(self._good_patches(image, position_weight))
         return builder.reduce()
 
+    def _find_excluded(self, row: int, bank: Patches) -> Tensor | None:
+        """The bank's patches from the relatives of a good image. A defect is not in the bank, and is scored as is."""
+        image = int(np.searchsorted(self.good_rows, row))
+        if image == len(self.good_rows) or self.good_rows[image] != row:
+            return None
+        is_excluded = torch.from_numpy(find_relatives(self.groups, image))[bank.images]
+        if is_excluded.all():
+            raise InputError(
+                f"the {len(is_excluded):,} patches of the bank all come from related images, which therefore cannot "
+                "be scored without them; raise bank_size"
+            )
+        return is_excluded.to(bank.vectors.device)
+
     def measure_row(self, row: int, bank: Patches, position_weight: float) -> Tensor:
         """The distances of a training image's patches, (rows, columns), as if the image were new."""
         vectors, grid = self._read_patches(row, position_weight)
-        place = int(np.searchsorted(self.good_rows, row))
-        is_good = place < len(self.good_rows) and self.good_rows[place] == row
-        distances = self._measure(vectors, bank, place if is_good else None)
-        if not distances.isfinite().all():
-            raise InputError(
-                f"the {len(bank.vectors):,} patches of the bank all come from one group of images, which therefore "
-                "cannot be scored without them; raise bank_size"
-            )
-        return distances.view(grid).cpu()
+        is_excluded = self._find_excluded(row, bank)
+        return neighbor_distances(vectors, bank.vectors, self.model.config.num_neighbors, is_excluded).view(grid).cpu()
 
     def score_rows(self, bank: Patches, position_weight: float) -> np.ndarray:
-        """The distance of each training image, good or not."""
+        """The distance of each training image, good or not, as if it were new."""
+        config = self.model.config
+        is_rough_faster = bank.vectors.is_cpu and has_fast_bf16(on_cpu=True)
+        rough_bank = bank.vectors.bfloat16()
         scores = []
         for row in _with_progress(range(len(self.rows)), "Scoring the training images"):
-            distances = self.measure_row(row, bank, position_weight)
-            scores.append(float(mean_of_top(distances.flatten(), self.model.config.top_fraction)))
+            vectors, _ = self._read_patches(row, position_weight)
+            is_excluded = self._find_excluded(row, bank)
+            count = count_top(len(vectors), config.top_fraction)
+            if is_rough_faster:  # only the farthest patches count, so only those that may be need an exact distance
+                rough = neighbor_distances(vectors.bfloat16(), rough_bank, config.num_neighbors, is_excluded)
+                vectors = vectors[rough >= rough.topk(count).values[-1] - _BF16_MARGIN]
+            distances = neighbor_distances(vectors, bank.vectors, config.num_neighbors, is_excluded)
+            scores.append(float(distances.topk(count).values.mean()))
         return np.array(scores)
 
 

@@ -23,7 +23,7 @@ PatchScores = Callable[[int], np.ndarray]  # of a row
 _TILE_SIDE = 256
 _MIN_UNUSUAL_IMAGES = 8
 _MAX_TILES = 12
-_HOW_TO_READ = "Each image is shown beside its heat map, which turns yellow near the threshold and red at twice that."
+_HOW_TO_READ = "Each image is shown beside its heat map, which is orange at the threshold and red well above it."
 
 
 class _ScoredImages:

@@ -18,7 +18,7 @@ from ...metrics.anomaly import score_images
 from ...models.base_processor import VisionImageProcessor
 from ...models.errors import InputError
 from ...models.patch_bank import PatchBankForAnomalyDetection
-from ...models.patch_bank_config import BANK_SIZE, PatchBankConfig
+from ...models.patch_bank_config import BANK_SIZE, NUM_NEIGHBORS, PatchBankConfig
 from ...plots.page import Report
 from ..base.held_out import HeldOutPredictions
 from ..base.inference import Model
@@ -37,6 +37,7 @@ FALSE_ALARM_RATE = Option(
 )
 
 _DEPTH_FRACTION = 0.75  # the last blocks describe the object, and no longer its surface
+_GROUPS_PER_NEIGHBOR = 8  # a look that an eighth of the parts have is then found in the bank often enough
 _MIN_DISTANCE = 1e-4  # below this, good images are equal but for rounding
 # The training arguments that mean something in a run without steps.
 _USED_ARGUMENTS = ("seed", "use_cpu", "per_device_eval_batch_size", "dataloader_num_workers", "disable_tqdm")
@@ -107,6 +108,9 @@ class AnomalyTraining(TaskTraining):
         assert isinstance(model, PatchBankForAnomalyDetection)
         print_status(_describe_size(initial.processor))
         fitter = self._cache_tokens(model, initial.processor, splits["train"])
+        if "num_neighbors" not in self.request.config_fields:
+            num_groups = len(np.unique(fitter.groups))
+            model.config.num_neighbors = min(NUM_NEIGHBORS, max(1, num_groups // _GROUPS_PER_NEIGHBOR))
         position_weight = fitter.choose_position_weight()
         bank_size = self.request.config_fields.get("bank_size", BANK_SIZE)
         bank = fitter.build_bank(bank_size, position_weight, seed=self.request.training_arguments.get("seed", 0))
