@@ -2,9 +2,9 @@
 
 from ...hub.model_card import pipeline_usage
 from ...models.base_config import VisionConfig
-from ..base.options import CROPS_AND_COLORS, FINE_TUNING, FLIPS
 from ..base.task import HIGHER, LOWER, Task
 from ..classification import CLASSIFICATION
+from ..image_level.recipe import TRAIN_OPTIONS, TRAINING_ARGUMENTS
 from .data import RegressionData
 from .inference import Regression, RegressionInference
 from .report import REPORT_FILES
@@ -42,7 +42,8 @@ REGRESSION = Task(
     data=RegressionData,
     training=RegressionTraining,
     inference=RegressionInference,
-    training_arguments=(*FLIPS, *CROPS_AND_COLORS, *FINE_TUNING, "random_shift", "patch_dropout", "lora_rank"),
+    training_arguments=TRAINING_ARGUMENTS,
+    train_options=TRAIN_OPTIONS,
     report_files=REPORT_FILES,
     usage=pipeline_usage("image-classification", _EXAMPLE),
 )

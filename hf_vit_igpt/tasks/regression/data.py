@@ -16,7 +16,8 @@ from ...data.rows import Example, ImageRows
 from ...data.values import NO_VALUES, VALUES_COLUMN, target_array, target_names
 from ...models.base_config import REGRESSION, VisionConfig
 from ...models.errors import InputError
-from ..base.data import Batch, TaskData
+from ..base.data import Batch
+from ..image_level.data import ImageLevelData
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +72,7 @@ class ValueRows(ImageRows):
         return replace(example, values=[row[VALUES_COLUMN][column] for column in self.columns])
 
 
-class RegressionData(TaskData):
+class RegressionData(ImageLevelData):
     data_options = {"target": VALUES}
 
     @classmethod
