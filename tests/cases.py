@@ -139,6 +139,7 @@ CASES = [
     Case(ours.PatchViTForMaskedImageModeling, hf.AutoModelForMaskedImageModeling, hidden_patches),
     Case(ours.PatchViTForSemanticSegmentation, _SEGMENTER, masked_images),
     Case(ours.PatchViTForSemanticSegmentation, _SEGMENTER, masked_images, {"segmentation_head": "linear"}),
+    Case(ours.PatchViTForSemanticSegmentation, _SEGMENTER, masked_images, {"segmentation_head": "unet"}),
     Case(ours.IGPTModel, hf.AutoModel, pixels),
     Case(ours.IGPTForCausalImageModeling, hf.AutoModelForCausalLM, next_pixels),
     Case(ours.IGPTForCausalImageModeling, hf.AutoModelForCausalLM, classed_pixels, _CONDITIONAL),

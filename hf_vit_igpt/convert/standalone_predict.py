@@ -8,6 +8,7 @@ HEIC files also need pillow-heif, and some TIFF files need tifffile and imagecod
 
 import argparse
 import json
+import math
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -112,6 +113,12 @@ def resize(pixels: np.ndarray, height: int, width: int, resample: int) -> np.nda
     return np.array([Image.fromarray(channel).resize((width, height), resample) for channel in pixels])
 
 
+def scaled_shape(height: int, width: int, scale: float, max_pixels: int | None) -> tuple[int, int]:
+    if max_pixels is not None:
+        scale = min(scale, math.sqrt(max_pixels / (height * width)))
+    return max(1, round(height * scale)), max(1, round(width * scale))
+
+
 def resized_shape(height: int, width: int, size: dict[str, int]) -> tuple[int, int]:
     if "height" in size:
         return size["height"], size["width"]
@@ -135,10 +142,23 @@ def center_crop(pixels: np.ndarray, size: dict[str, int], round_crop: bool) -> n
     return pixels
 
 
-def resize_and_crop(pixels: np.ndarray) -> np.ndarray:
+def rescale_if_first(pixels: np.ndarray) -> np.ndarray:
     settings = load_settings()
     if settings.get("rescale_first") and settings["do_rescale"] and pixels.dtype == np.uint8:
-        pixels = pixels * np.float32(settings["rescale_factor"])
+        return pixels * np.float32(settings["rescale_factor"])
+    return pixels
+
+
+def resize_for_tiles(pixels: np.ndarray) -> np.ndarray:
+    """The image at the scale of a model that reads tiles."""
+    settings = load_settings()
+    height, width = scaled_shape(pixels.shape[1], pixels.shape[2], settings["scale"], settings.get("max_pixels"))
+    return resize(rescale_if_first(pixels), height, width, settings["resample"])
+
+
+def resize_and_crop(pixels: np.ndarray) -> np.ndarray:
+    settings = load_settings()
+    pixels = rescale_if_first(pixels)
     if settings.get("do_resize", True):
         height, width = resized_shape(pixels.shape[1], pixels.shape[2], settings["size"])
         pixels = resize(pixels, height, width, settings["resample"])
@@ -171,6 +191,36 @@ def run_graph(pixels: np.ndarray) -> Arrays:
     inputs = encode(pixels)
     outputs = load_graph()({name: np.ascontiguousarray(inputs[name][None]) for name in settings["inputs"]})
     return {name: batch[0] for name, batch in zip(settings["outputs"], outputs, strict=True)}
+
+
+def tile_starts(length: int, tile: int, overlap: float) -> list[int]:
+    stride = max(1, round(tile * (1 - overlap)))
+    last = max(0, length - tile)
+    return [*range(0, last, stride), last]
+
+
+def run_in_tiles(pixels: np.ndarray, output_name: str, scale: int = 1) -> np.ndarray:
+    """A dense output for any image, blended from overlapping tiles. A tile's weight falls towards its edge."""
+    settings = load_settings()
+    tile_height, tile_width = settings["graph_size"]
+    _channels, height, width = pixels.shape
+    padded = np.pad(pixels, [(0, 0), (0, max(0, tile_height - height)), (0, max(0, tile_width - width))], "edge")
+    tapers = [np.sin(np.linspace(0, np.pi, side * scale + 2)[1:-1]) ** 2 for side in (tile_height, tile_width)]
+    tile_weights = np.outer(*tapers)
+    weights = np.zeros((padded.shape[1] * scale, padded.shape[2] * scale), np.float32)
+    sums = None
+    for top in tile_starts(height, tile_height, settings["tile_overlap"]):
+        for left in tile_starts(width, tile_width, settings["tile_overlap"]):
+            output = run_graph(padded[:, top : top + tile_height, left : left + tile_width])[output_name]
+            if sums is None:
+                sums = np.zeros((len(output), *weights.shape), np.float32)
+            rows = slice(top * scale, (top + tile_height) * scale)
+            columns = slice(left * scale, (left + tile_width) * scale)
+            sums[:, rows, columns] += output * tile_weights
+            weights[rows, columns] += tile_weights
+    assert sums is not None
+    sums /= weights
+    return sums[:, : height * scale, : width * scale]
 
 
 # Postprocessors, one for each kind of output. Each takes a whole image, and ignores the options of the others.
@@ -245,7 +295,11 @@ def predict_mask(pixels: np.ndarray, **_: Any) -> Record:
     names = settings["labels"]
     colors = np.array(settings["colors"], np.uint8)
     _channels, height, width = pixels.shape
-    ids = resize_and_argmax(run_graph(resize_and_crop(pixels))["logits"], height, width)
+    if "tile_overlap" in settings:
+        logits = run_in_tiles(resize_for_tiles(pixels), "logits")
+    else:
+        logits = run_graph(resize_and_crop(pixels))["logits"]
+    ids = resize_and_argmax(logits, height, width)
     if len(names) <= 256:
         mask = Image.fromarray(ids.astype(np.uint8))
         mask.putpalette(colors.tobytes())
@@ -253,7 +307,10 @@ def predict_mask(pixels: np.ndarray, **_: Any) -> Record:
         mask = Image.fromarray(ids)
     areas = np.bincount(ids.ravel()).tolist()
     fractions = {names[class_id]: area / ids.size for class_id, area in enumerate(areas) if area}
-    overlay = Image.blend(to_pil(pixels).convert("RGB"), Image.fromarray(colors[ids]), 0.55)
+    photo = to_pil(pixels).convert("RGB")
+    overlay = Image.blend(photo, Image.fromarray(colors[ids]), 0.55)
+    if settings["background"] is not None:
+        overlay.paste(photo, mask=Image.fromarray(ids == settings["background"]))
     return {"shares": fractions, "mask": mask, "overlay": overlay}
 
 
@@ -284,30 +341,9 @@ def predict_anomaly(pixels: np.ndarray, threshold: float = 1.0, **_: Any) -> Rec
     return {"score": score, "is_anomalous": score > threshold, "heatmap": heatmap}
 
 
-def tile_starts(length: int, tile: int, overlap: float) -> list[int]:
-    stride = max(1, round(tile * (1 - overlap)))
-    return [*range(0, length - tile, stride), length - tile]
-
-
 def predict_restored_image(pixels: np.ndarray, **_: Any) -> Record:
-    """Restore overlapping tiles and blend them. A tile's weight falls towards its edge."""
     settings = load_settings()
-    tile = settings["graph_size"][0]
-    scale = settings["scale"]
-    channels, height, width = pixels.shape
-    padded = np.pad(pixels, [(0, 0), (0, max(0, tile - height)), (0, max(0, tile - width))], "edge")
-    taper = np.sin(np.linspace(0, np.pi, tile * scale + 2)[1:-1]) ** 2
-    tile_weights = np.outer(taper, taper)
-    weights = np.zeros((padded.shape[1] * scale, padded.shape[2] * scale), np.float32)
-    sums = np.zeros((channels, *weights.shape), np.float32)
-    for top in tile_starts(padded.shape[1], tile, settings["tile_overlap"]):
-        for left in tile_starts(padded.shape[2], tile, settings["tile_overlap"]):
-            restored = run_graph(padded[:, top : top + tile, left : left + tile])["reconstruction"]
-            rows = slice(top * scale, (top + tile) * scale)
-            columns = slice(left * scale, (left + tile) * scale)
-            sums[:, rows, columns] += restored * tile_weights
-            weights[rows, columns] += tile_weights
-    image = to_pil((sums / weights)[:, : height * scale, : width * scale])
+    image = to_pil(run_in_tiles(pixels, "reconstruction", settings["scale"]))
     return {"restoration": settings["restoration"], "width": image.width, "height": image.height, "output": image}
 
 

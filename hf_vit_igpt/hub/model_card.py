@@ -13,7 +13,6 @@ from transformers.utils import cached_file
 
 from .. import __version__
 from ..console import format_number
-from ..models.base_config import height_and_width
 from ..models.base_model import VisionPreTrainedModel
 from ..models.base_processor import VisionImageProcessor
 from ..outputs.ownership import CARD_NAME, CARD_SIGNATURE
@@ -194,13 +193,9 @@ def _metadata(facts: CardFacts) -> ModelCardData:
 def _summary(model: VisionPreTrainedModel, processor: VisionImageProcessor | None, facts: CardFacts) -> str:
     purpose = f"for the {facts.task} task" if facts.task else "with no head"
     opening = f"`{type(model).__name__}` with {model.num_parameters():,} parameters, {purpose}"
-    if processor is None:
-        sentences = [f"{opening}."]
-    elif processor.output_size:
-        height, width = height_and_width(model.config.image_size)
-        sentences = [f"{opening}, on images {height} pixels high and {width} wide."]
-    else:
-        sentences = [f"{opening}, on images of any shape."]
+    if processor is not None:
+        opening += f", on {processor.describe_size()}"
+    sentences = [f"{opening}."]
 
     if facts.base_model_id:
         sentences.append(f"It starts from {escape_markdown(facts.base_model)}.")

@@ -17,6 +17,7 @@ from ..data.masks import read_class_ids
 from ..data.objects import object_classes
 from ..data.rows import download_if_remote, without_decoding
 from ..data.summary import label_counts
+from ..metrics.segmentation import find_background
 from ..models.errors import InputError
 from ..models.images import read_image, to_pil
 from ..plots.boxes import draw_boxes
@@ -57,7 +58,8 @@ class _TileDrawer:
             small = Image.fromarray(ids.clip(max=num_classes).astype(np.int32)).resize(
                 shown.size, Image.Resampling.NEAREST
             )
-            return draw_overlay(shown, np.array(small), [*self.encoding.names, "unlabelled"])
+            names = [*self.encoding.names, "unlabelled"]
+            return draw_overlay(read_image(shown), np.array(small), names, find_background(names))
         if "degraded" in row:
             both = Image.new("RGB", (2 * shown.width + 4, shown.height), "white")
             both.paste(_load(row["degraded"]).resize(shown.size, Image.Resampling.NEAREST))

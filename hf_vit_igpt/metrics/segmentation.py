@@ -1,6 +1,7 @@
-"""Intersection over union."""
+"""Intersection over union, and the Dice coefficient."""
 
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,17 @@ from torch import Tensor
 
 from ..models.errors import InputError
 from .base import LocalMetric
+
+# A first class that has no name of its own is the background by convention: id 0, or the colour black.
+_UNNAMED_BACKGROUNDS = ("0", "LABEL_0", "#000000")
+
+
+def find_background(class_names: Sequence[str]) -> int | None:
+    """The id of the class that stands for everything else, or None if all the classes are things of their own."""
+    for index, name in enumerate(class_names):
+        if name.strip("_").lower() in ("background", "bg"):
+            return index
+    return 0 if len(class_names) > 1 and class_names[0] in _UNNAMED_BACKGROUNDS else None
 
 
 def class_areas(predicted: Tensor, truth: Tensor, num_classes: int, ignored: int) -> tuple[Tensor, Tensor]:
@@ -23,7 +35,11 @@ def class_areas(predicted: Tensor, truth: Tensor, num_classes: int, ignored: int
 
 
 class MeanIoU(LocalMetric):
-    """IoU over all pixels of the dataset, from `class_areas`. A class that is never true or predicted has none."""
+    """IoU and Dice over all pixels of the dataset, from `class_areas`.
+
+    A class that is never true or predicted has neither. If there is a background, the means of the other classes
+    come first.
+    """
 
     inputs = {"predictions": List(List(Value("int64"))), "references": List(Value("int64"))}
 
@@ -41,8 +57,18 @@ class MeanIoU(LocalMetric):
         union = predicted_area + true_area - intersection
         union[[index for index in self.unused if not true_area[index]]] = 0
         ious = {index: float(intersection[index] / union[index]) for index in np.flatnonzero(union).tolist()}
-        return {
-            "mean_iou": float(np.mean(list(ious.values()))),
-            "pixel_accuracy": float(intersection.sum() / true_area.sum()),
-            **{f"iou/{self.class_names[index]}": iou for index, iou in ious.items()},
-        }
+        dices = {index: 2 * iou / (1 + iou) for index, iou in ious.items()}
+
+        scores = {}
+        background = find_background(self.class_names)
+        foreground = [index for index in ious if index != background]
+        if background is not None:  # where nothing else is true or predicted, nothing is wrong
+            scores["foreground_iou"] = fmean([ious[index] for index in foreground] or [1.0])
+            scores["foreground_dice"] = fmean([dices[index] for index in foreground] or [1.0])
+        scores["mean_iou"] = fmean(ious.values())
+        scores["mean_dice"] = fmean(dices.values())
+        scores["pixel_accuracy"] = float(intersection.sum() / true_area.sum())
+        for index, iou in ious.items():
+            scores[f"iou/{self.class_names[index]}"] = iou
+            scores[f"dice/{self.class_names[index]}"] = dices[index]
+        return scores

@@ -11,15 +11,15 @@ from .vit_config import PatchViTConfig
 
 _MAX_PATCH_WIDTH = 128
 _CELL_WIDTH = 48
-_PIXEL_WIDTH = 24
+_BLOCK_WIDTH = 24
 _CELL_SIDE = 4  # pixels, roughly
 _TOKEN_DROPOUT = 0.1
 
 
-def _conv_relu(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
+def _conv_relu(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
     """It has no norm, which on a CPU would take as long as the convolution."""
-    convolution = nn.Conv2d(inputs, outputs, kernel_size=3, stride=stride, padding=1)
-    return nn.Sequential(with_std(convolution, math.sqrt(2 / (9 * inputs))), nn.ReLU(inplace=True))
+    convolution = nn.Conv2d(inputs, outputs, kernel, stride, padding=1)
+    return nn.Sequential(with_std(convolution, math.sqrt(2 / (kernel**2 * inputs))), nn.ReLU(inplace=True))
 
 
 def _per_position(layer: nn.Module, grid: Tensor) -> Tensor:
@@ -48,17 +48,16 @@ class UNetDecoder(nn.Module):
         self.norm = nn.LayerNorm(width)
         self.split_patches = nn.Linear(width, self.cells_per_side**2 * _CELL_WIDTH)
 
-        self.read_pixels = nn.Sequential(
-            _conv_relu(config.num_channels, _PIXEL_WIDTH, stride=2), _conv_relu(_PIXEL_WIDTH, _PIXEL_WIDTH)
-        )
-        self.pixels_to_cells = _conv_relu(_PIXEL_WIDTH, _CELL_WIDTH)
+        self.pixels_to_blocks = _conv_relu(config.num_channels, _BLOCK_WIDTH, kernel=4, stride=2)
+        self.find_edges = _conv_relu(_BLOCK_WIDTH, _BLOCK_WIDTH)
+        self.blocks_to_cells = _conv_relu(_BLOCK_WIDTH, _CELL_WIDTH)
         self.mix_cells = _conv_relu(_CELL_WIDTH, _CELL_WIDTH)
-        self.cells_to_blocks = nn.Linear(_CELL_WIDTH, _PIXEL_WIDTH)
-        self.mix_blocks = nn.Sequential(_conv_relu(_PIXEL_WIDTH, _PIXEL_WIDTH), _conv_relu(_PIXEL_WIDTH, _PIXEL_WIDTH))
+        self.cells_to_blocks = nn.Linear(_CELL_WIDTH, _BLOCK_WIDTH)
+        self.mix_blocks = nn.Sequential(_conv_relu(_BLOCK_WIDTH, _BLOCK_WIDTH), _conv_relu(_BLOCK_WIDTH, _BLOCK_WIDTH))
 
         self.classify_patches = output_layer(width, config.num_labels)
         self.classify_cells = output_layer(_CELL_WIDTH, config.num_labels)
-        self.classify_pixels = output_layer(_PIXEL_WIDTH, 4 * config.num_labels)
+        self.classify_pixels = output_layer(_BLOCK_WIDTH, 4 * config.num_labels)
 
     @property
     def class_layers(self) -> list[nn.Module]:
@@ -67,8 +66,8 @@ class UNetDecoder(nn.Module):
     @property
     def hidden_layers(self) -> list[nn.Module]:
         """Those that Muon trains."""
-        ends = (self.read_pixels, *self.class_layers)
-        return [self.read_pixels[1], *(layer for layer in self.children() if layer not in ends)]
+        ends = (self.pixels_to_blocks, *self.class_layers)
+        return [layer for layer in self.children() if layer not in ends]
 
     def forward(self, tokens: Tensor, pixel_values: Tensor) -> Tensor:
         """From `tokens`, (batch, layers, rows, columns, width), and their pixels to (batch, classes, height, width)."""
@@ -78,10 +77,13 @@ class UNetDecoder(nn.Module):
         patches = patches + self.mix_patches(patches)
         patches = F.gelu(_per_position(self.norm, patches))
 
-        blocks = self.read_pixels(pixel_values.contiguous(memory_format=torch.channels_last))
+        height, width = pixel_values.shape[-2:]
+        pixels = F.pad(pixel_values, (0, width % 2, 0, height % 2))  # whole blocks
+        blocks = self.pixels_to_blocks(pixels.contiguous(memory_format=torch.channels_last))
+        blocks = blocks + self.find_edges(blocks)
         cells = F.pixel_shuffle(_per_position(self.split_patches, patches), self.cells_per_side)
-        cells = self.mix_cells(cells + self.pixels_to_cells(_resize(blocks, cells)))
-        blocks = self.mix_blocks(blocks + _resize(_per_position(self.cells_to_blocks, cells), blocks))
+        cells = self.mix_cells(cells + self.blocks_to_cells(_resize(blocks, cells)))
+        blocks = blocks + self.mix_blocks(blocks + _resize(_per_position(self.cells_to_blocks, cells), blocks))
 
         logits = _per_position(self.classify_patches, patches)
         logits = _resize(logits, cells) + _per_position(self.classify_cells, cells)
@@ -90,5 +92,4 @@ class UNetDecoder(nn.Module):
         logits = (logits[:, None] + corrections).unflatten(1, (2, 2))
         # The loss is several times as fast with each class in a plane of its own, as this copy leaves them.
         logits = logits.permute(0, 3, 4, 1, 5, 2).flatten(4, 5).flatten(2, 3)
-        height, width = pixel_values.shape[-2:]
         return logits[..., :height, :width].contiguous()

@@ -41,6 +41,8 @@ def migrate_recipe(text: str, options: Mapping[str, Any], task_name: str) -> dic
     has_layer_rates = "layer_decay" in options or "backbone_learning_rate" in options
     if has_layer_rates and float(options.get("learning_rate", 0)) > 1e-3 and not options.get("lora_rank"):
         implied["head_learning_rate"] = options["learning_rate"]
+    if task_name == "segmentation" and not Path(str(options.get("model"))).exists():
+        implied["segmentation_head"] = "conv"  # the default then; a local model may be a segmenter with its own head
     if task_name == "classification":
         implied |= _implied_classifier_options(options)
     return dict(options) | {name: value for name, value in implied.items() if name not in options}

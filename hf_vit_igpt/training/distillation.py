@@ -40,7 +40,7 @@ from ..tasks.loading import Device, ModelSource, load_model
 logger = logging.getLogger(__name__)
 
 _BATCH_SIZE = 16
-_MAX_MAP_SIDE = 256  # of the soft labels that are stored for a segmenter
+_MAX_MAP_SIDE = 640  # of the soft labels that are stored for a segmenter
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -119,6 +119,20 @@ def test_anomaly_scores_and_heat_maps_are_ours(cli, anomaly_detector, parts):
         np.testing.assert_allclose(heatmap, Image.open(own["heatmap"]), atol=3)
 
 
+def test_a_tiled_segmenters_masks_and_overlays_are_ours(cli):
+    config = vit_config(segmentation_head="unet", image_size=[12, 16], id2label={0: "background", 1: "a", 2: "b"})
+    scrambled(ours.PatchViTForSemanticSegmentation(config)).save_pretrained("model")
+    ours.PatchViTImageProcessor((12, 16), scale=1, max_pixels=900).save_pretrained("model")
+    for height, width in ((7, 40), (25, 31), (50, 70)):  # padded, tiled, and shrunk to the budget
+        save_image(Path(f"scans/{height}.png"), noise_image(height, width))
+    cli("convert", "model", "--to", "onnx", "--output_dir", "exported")
+    for found, expected in zip(script("scans"), Predictor("model")("scans"), strict=True):
+        is_same = np.asarray(Image.open(found["mask"])) == expected.mask
+        assert is_same.mean() > 0.995
+        overlay = np.asarray(expected.plot())[: is_same.shape[0], : is_same.shape[1]]
+        assert np.array_equal(np.asarray(Image.open(found["overlay"]))[is_same], overlay[is_same])
+
+
 @pytest.fixture(scope="module")
 def segmenter_export(segmenter, tmp_path_factory):
     folder = tmp_path_factory.mktemp("export")

@@ -62,10 +62,17 @@ def test_mean_iou_leaves_out_unlabelled_pixels_and_absent_classes():
     scores = in_batches(MeanIoU("abcd"), *map(torch.stack, zip(*areas, strict=True)))
     pairs = truth[truth != 255], predicted[truth != 255]
     ious = reference.jaccard_score(*pairs, average=None)
-    per_class = dict(zip(["iou/a", "iou/b", "iou/d"], ious, strict=True))
-    assert scores == pytest.approx(
-        {"mean_iou": ious.mean(), "pixel_accuracy": reference.accuracy_score(*pairs), **per_class}
-    )
+    dices = reference.f1_score(*pairs, average=None)
+    expected = {"mean_iou": ious.mean(), "mean_dice": dices.mean(), "pixel_accuracy": reference.accuracy_score(*pairs)}
+    for name, iou, dice in zip("abd", ious, dices, strict=True):
+        expected |= {f"iou/{name}": iou, f"dice/{name}": dice}
+    assert scores == pytest.approx(expected)
+
+    scores = in_batches(MeanIoU(["a", "Background", "c", "d"]), *map(torch.stack, zip(*areas, strict=True)))
+    assert list(scores.items())[:2] == [
+        ("foreground_iou", pytest.approx(ious[[0, 2]].mean())),
+        ("foreground_dice", pytest.approx(dices[[0, 2]].mean())),
+    ]
 
 
 def test_likelihood_weighs_pixels_not_images():
