@@ -32,6 +32,7 @@ from .models.vit import PatchViTModel
 from .models.vit_backbone import PatchViTBackbone
 from .models.vit_classification import PatchViTForImageClassification
 from .models.vit_config import PatchViTConfig
+from .models.vit_detection import PatchViTForObjectDetection
 from .models.vit_masked import PatchViTForMaskedImageModeling
 from .models.vit_processor import PatchViTImageProcessor
 from .models.vit_segmentation import PatchViTForSemanticSegmentation
@@ -71,6 +72,7 @@ __all__ = [
     "PatchViTConfig",
     "PatchViTForImageClassification",
     "PatchViTForMaskedImageModeling",
+    "PatchViTForObjectDetection",
     "PatchViTForSemanticSegmentation",
     "PatchViTImageProcessor",
     "PatchViTModel",

@@ -52,6 +52,13 @@ def boxed_images(size):
     return {**padded_images(size), "labels": torch.cat([classes, 0.3 + 0.4 * torch.rand(size, 2, 4)], dim=-1)}
 
 
+def unpadded_boxed_images(size):
+    batch = boxed_images(size)
+    del batch["pixel_mask"]
+    batch["labels"][0, 1, 0] = -100  # images differ in their number of objects
+    return batch
+
+
 def tiles(size):
     return {"pixel_values": torch.rand(size, 3, 2, 2).repeat_interleave(4, 2).repeat_interleave(4, 3)}
 
@@ -127,6 +134,7 @@ _DINOV3_LIKE = {"rotary_base": 100.0, "gated_mlp": True, "qk_norm": True, "num_r
 _SIGLIP_LIKE = {"class_token": False, "pooling": "map", "embedding_norm": True, "patch_bias": False}
 _CONDITIONAL = {"class_conditional": True, "class_dropout": 0.0}
 _WAVEFRONT = {"pixel_order": "wavefront", "rotary_base": 100.0}
+_NO_NOISE = {"detection_dropout": 0.0, "box_jitter": 0.0}
 _JOINT = {"generative_loss_weight": 0.1, "pooling_grid": 2}
 _CLASSIFIER, _SEGMENTER = hf.AutoModelForImageClassification, hf.AutoModelForSemanticSegmentation
 
@@ -140,6 +148,7 @@ CASES = [
     Case(ours.PatchViTForSemanticSegmentation, _SEGMENTER, masked_images),
     Case(ours.PatchViTForSemanticSegmentation, _SEGMENTER, masked_images, {"segmentation_head": "linear"}),
     Case(ours.PatchViTForSemanticSegmentation, _SEGMENTER, masked_images, {"segmentation_head": "unet"}),
+    Case(ours.PatchViTForObjectDetection, hf.AutoModelForObjectDetection, unpadded_boxed_images, _NO_NOISE),
     Case(ours.IGPTModel, hf.AutoModel, pixels),
     Case(ours.IGPTForCausalImageModeling, hf.AutoModelForCausalLM, next_pixels),
     Case(ours.IGPTForCausalImageModeling, hf.AutoModelForCausalLM, classed_pixels, _CONDITIONAL),

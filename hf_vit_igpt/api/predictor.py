@@ -126,8 +126,9 @@ class Predictor:
         def with_choices(option: Option) -> Option:
             return replace(option, choices=tuple(choices.get(option.name, option.choices)))
 
+        defaults = self._inference.option_defaults() | self.options
         predict_options = [
-            replace(with_choices(option), default=self.options.get(option.name, option.default))
+            replace(with_choices(option), default=defaults.get(option.name, option.default))
             for option in task.predict_options
             if applies(option)
         ]
@@ -170,14 +171,15 @@ class Predictor:
         return self._search if self._searches(call_options) else self._inference
 
     def _complete_options(self, call_options: dict[str, Any]) -> dict[str, Any]:
-        """The options of one call, over the predictor's own, over the task's defaults."""
+        """The options of one call, over the predictor's own, over the model's and the task's defaults."""
         given = self.options | {name: value for name, value in call_options.items() if value is not None}
         if self._searches(call_options):
             check_search_options(given)
             return {option.name: option.default for option in SEARCH_OPTIONS} | given
         task = self._loaded.trained_task()
         task.check_values(given, task.predict_options)
-        return {option.name: option.default for option in task.predict_options} | given
+        defaults = {option.name: option.default for option in task.predict_options}
+        return defaults | self._inference.option_defaults() | given
 
     def _embed_in_batches(self, images: Any, layer: int) -> Iterator[EmbeddedBatch]:
         embed = partial(self._inference.embed, self.model, layer=layer)

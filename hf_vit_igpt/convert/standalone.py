@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..models import image_files
+from ..models import box_merging, image_files
 from ..models.base_config import height_and_width
 from ..models.base_model import VisionPreTrainedModel
 from ..models.base_processor import VisionImageProcessor
@@ -30,10 +30,14 @@ _SCRIPT_INPUTS = {"pixel_values", "pixel_mask", "input_ids"}  # those that the s
 
 
 def script_source() -> str:
-    """`standalone_predict`, with the source of `image_files` in place of its import, so that it is one file."""
-    before, _, rest = inspect.getsource(standalone_predict).partition("from ..models.image_files import ")
-    _imported_names, _, after = rest.partition("\n")
-    return before + inspect.getsource(image_files) + "\n" + after
+    """`standalone_predict`, with the source of our modules in place of their imports, so that it is one file."""
+    source = inspect.getsource(standalone_predict)
+    for module in (box_merging, image_files):
+        name = module.__name__.rpartition(".")[2]
+        before, _, rest = source.partition(f"from ..models.{name} import ")
+        _imported_names, _, after = rest.partition("\n")
+        source = before + inspect.getsource(module) + "\n" + after
+    return source
 
 
 class Exported(nn.Module):

@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ..models.box_merging import choose_tried_tiles, find_objects, prefers_tiles
 from ..models.image_files import check_finite, decode_file, to_model_pixels
 
 HERE = Path(__file__).parent
@@ -152,6 +153,8 @@ def rescale_if_first(pixels: np.ndarray) -> np.ndarray:
 def resize_for_tiles(pixels: np.ndarray) -> np.ndarray:
     """The image at the scale of a model that reads tiles."""
     settings = load_settings()
+    if settings.get("scale") is None or pixels[0].size <= (settings.get("max_whole_pixels") or 0):
+        return resize_and_crop(pixels)
     height, width = scaled_shape(pixels.shape[1], pixels.shape[2], settings["scale"], settings.get("max_pixels"))
     return resize(rescale_if_first(pixels), height, width, settings["resample"])
 
@@ -199,25 +202,39 @@ def tile_starts(length: int, tile: int, overlap: float) -> list[int]:
     return [*range(0, last, stride), last]
 
 
+def tile_positions(height: int, width: int) -> list[tuple[int, int]]:
+    """The top and left of the tiles that cover an image, row by row."""
+    settings = load_settings()
+    tile_height, tile_width = settings["graph_size"]
+    tops = tile_starts(height, tile_height, settings["tile_overlap"])
+    lefts = tile_starts(width, tile_width, settings["tile_overlap"])
+    return [(top, left) for top in tops for left in lefts]
+
+
+def run_on_tile(pixels: np.ndarray, top: int, left: int) -> Arrays:
+    """Past the image's edge, a tile repeats that edge."""
+    height, width = load_settings()["graph_size"]
+    part = pixels[:, top : top + height, left : left + width]
+    return run_graph(np.pad(part, [(0, 0), (0, height - part.shape[1]), (0, width - part.shape[2])], "edge"))
+
+
 def run_in_tiles(pixels: np.ndarray, output_name: str, scale: int = 1) -> np.ndarray:
     """A dense output for any image, blended from overlapping tiles. A tile's weight falls towards its edge."""
     settings = load_settings()
     tile_height, tile_width = settings["graph_size"]
     _channels, height, width = pixels.shape
-    padded = np.pad(pixels, [(0, 0), (0, max(0, tile_height - height)), (0, max(0, tile_width - width))], "edge")
     tapers = [np.sin(np.linspace(0, np.pi, side * scale + 2)[1:-1]) ** 2 for side in (tile_height, tile_width)]
     tile_weights = np.outer(*tapers)
-    weights = np.zeros((padded.shape[1] * scale, padded.shape[2] * scale), np.float32)
+    weights = np.zeros((max(height, tile_height) * scale, max(width, tile_width) * scale), np.float32)
     sums = None
-    for top in tile_starts(height, tile_height, settings["tile_overlap"]):
-        for left in tile_starts(width, tile_width, settings["tile_overlap"]):
-            output = run_graph(padded[:, top : top + tile_height, left : left + tile_width])[output_name]
-            if sums is None:
-                sums = np.zeros((len(output), *weights.shape), np.float32)
-            rows = slice(top * scale, (top + tile_height) * scale)
-            columns = slice(left * scale, (left + tile_width) * scale)
-            sums[:, rows, columns] += output * tile_weights
-            weights[rows, columns] += tile_weights
+    for top, left in tile_positions(height, width):
+        output = run_on_tile(pixels, top, left)[output_name]
+        if sums is None:
+            sums = np.zeros((len(output), *weights.shape), np.float32)
+        rows = slice(top * scale, (top + tile_height) * scale)
+        columns = slice(left * scale, (left + tile_width) * scale)
+        sums[:, rows, columns] += output * tile_weights
+        weights[rows, columns] += tile_weights
     assert sums is not None
     sums /= weights
     return sums[:, : height * scale, : width * scale]
@@ -314,20 +331,63 @@ def predict_mask(pixels: np.ndarray, **_: Any) -> Record:
     return {"shares": fractions, "mask": mask, "overlay": overlay}
 
 
-def predict_boxes(pixels: np.ndarray, threshold: float = 0.5, **_: Any) -> Record:
-    names = load_settings()["labels"]
-    _channels, height, width = pixels.shape
-    outputs = run_graph(resize_and_crop(pixels))
-    probabilities = softmax(outputs["logits"])[:, :-1]  # (queries, classes), without the "no object" class
+def read_candidates(outputs: Arrays) -> tuple[np.ndarray, np.ndarray]:
+    """The class probabilities, without the "no object" class, and the corners as fractions of what the graph read."""
     centres, sizes = np.hsplit(outputs["pred_boxes"].astype(float), 2)
-    relative_xyxy = np.hstack([centres - sizes / 2, centres + sizes / 2]).clip(0, 1)
-    boxes = (relative_xyxy * [width, height, width, height]).round(1)
+    return softmax(outputs["logits"])[:, :-1], np.hstack([centres - sizes / 2, centres + sizes / 2])
+
+
+def run_whole_unless_tiled(pixels: np.ndarray) -> Arrays | None:
+    """A ViT detector's outputs for the whole image, or None if it should be read in tiles."""
+    settings = load_settings()
+    if settings["detection_tiles"] == "always":
+        return None
+    height, width = settings["graph_size"]
+    whole = run_graph(resize(pixels, height, width, Image.Resampling.BILINEAR))
+    if settings["detection_tiles"] == "never":
+        return whole
+    positions = tile_positions(*pixels.shape[1:])
+    tried = [positions[number] for number in choose_tried_tiles(len(positions))]
+    novelties = (float(run_on_tile(pixels, top, left)["novelty"]) for top, left in tried)
+    return None if prefers_tiles(pixels[0].size / (height * width), float(whole["novelty"]), novelties) else whole
+
+
+def find_candidates(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """Class probabilities, boxes and, if they came from tiles, those tiles. Corners are fractions of the image."""
+    settings = load_settings()
+    if "detection_tiles" not in settings:
+        return *read_candidates(run_graph(resize_and_crop(pixels))), None
+    pixels = resize_for_tiles(pixels)
+    whole = run_whole_unless_tiled(pixels)
+    if whole is not None:
+        return *read_candidates(whole), np.array([[0.0, 0, 1, 1]])
+
+    _channels, height, width = pixels.shape
+    tile_height, tile_width = settings["graph_size"]
+    probabilities, boxes, tiles = [], [], []
+    for top, left in tile_positions(height, width):
+        tile_probabilities, tile_boxes = read_candidates(run_on_tile(pixels, top, left))
+        probabilities.append(tile_probabilities)
+        boxes.append(tile_boxes * np.tile([tile_width, tile_height], 2) + [left, top, left, top])
+        tiles.append([left, top, left + tile_width, top + tile_height])
+    image_size = np.array([width, height, width, height])
+    return np.concatenate(probabilities), np.concatenate(boxes) / image_size, np.array(tiles) / image_size
+
+
+def predict_boxes(pixels: np.ndarray, threshold: float | None = None, **_: Any) -> Record:
+    settings = load_settings()
+    if threshold is None:
+        threshold = settings["threshold"]
+    _channels, height, width = pixels.shape
+    probabilities, boxes, tiles = find_candidates(pixels)
+    found = find_objects(probabilities, boxes, settings["nms_iou"], tiles)
+    pixel_boxes = (found.boxes.clip(0, 1) * [width, height, width, height]).round(1)
     objects = [
-        {"label": names[scores.argmax()], "score": float(scores.max()), "box": box.tolist()}
-        for scores, box in zip(probabilities, boxes, strict=True)
-        if scores.max() > threshold
+        {"label": settings["labels"][label], "score": float(score), "box": box.tolist()}
+        for label, score, box in zip(found.labels, found.scores, pixel_boxes, strict=True)
+        if score > threshold
     ]
-    return {"objects": sorted(objects, key=lambda found: -found["score"])}
+    return {"objects": sorted(objects, key=lambda each: -each["score"])}
 
 
 def predict_anomaly(pixels: np.ndarray, threshold: float = 1.0, **_: Any) -> Record:
@@ -475,7 +535,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, argument_default=argparse.SUPPRESS)
     parser.add_argument("paths", nargs="+", type=Path)
     parser.add_argument("--top_k", type=int, help="how many classes (5) or matches (10) to give")
-    parser.add_argument("--threshold", type=float, help="the lowest score of a detected object (0.5) or an anomaly (1)")
+    parser.add_argument("--threshold", type=float, help="the lowest score of an object (as saved) or an anomaly (1)")
     parser.add_argument("--gallery", type=Path, help="rank this folder's images by their embeddings")
     parser.add_argument("--output_dir", type=Path, default=Path("predictions"), help="for results that are images")
     options = vars(parser.parse_args())

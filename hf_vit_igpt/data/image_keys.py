@@ -48,6 +48,12 @@ def image_key(image: Any) -> int:
     return hash_array(np.asarray(image))
 
 
+def path_or_key(image: Any) -> str | int:
+    """An identity that holds within one run, and takes no reading of a file."""
+    is_file = isinstance(image, dict) and image.get("bytes") is None
+    return image["path"] if is_file else image_key(image)
+
+
 def iterate_images(dataset: Dataset) -> Iterator[Any]:
     """The image of each row, not yet decoded."""
     for batch in without_decoding(dataset.select_columns("image")).iter(_BATCH_SIZE):

@@ -13,8 +13,10 @@ from transformers.utils import ModelOutput, can_return_tuple
 from .arguments import refuse_unused_arguments
 from .base_config import MAX_PATCHES
 from .base_model import VisionPreTrainedModel
+from .box_geometry import Labels
+from .detection_outputs import DetectionOutput
 from .detr_config import QueryDETRConfig
-from .detr_loss import Labels, set_loss
+from .detr_loss import set_loss
 from .detr_resnet import ResNet
 from .embeddings import check_pixel_values, grid_to_tokens
 from .errors import InputError
@@ -27,16 +29,6 @@ class QueryDETRModelOutput(ModelOutput):
     pooler_output: Tensor | None = None  # the mean of the encoder's unpadded cells
     hidden_states: tuple[Tensor, ...] | None = None  # the decoder's
     attentions: tuple[Tensor, ...] | None = None  # of the queries over the cells, (batch, heads, queries, cells)
-
-
-@dataclass
-class DetectionOutput(ModelOutput):
-    loss: Tensor | None = None
-    logits: Tensor | None = None  # (batch, queries, classes + 1); the last is "no object"
-    pred_boxes: Tensor | None = None  # (batch, queries, 4): centre and size, as fractions of the unpadded image
-    hidden_states: tuple[Tensor, ...] | None = None
-    attentions: tuple[Tensor, ...] | None = None
-    target_size: Tensor | None = None  # the object-detection pipeline puts the image's size here
 
 
 def cell_positions(is_real: Tensor, width: int) -> Tensor:

@@ -1,47 +1,16 @@
 """DETR's set loss: match queries to objects one to one, then score classes and boxes."""
 
-from collections.abc import Mapping, Sequence
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .box_geometry import Labels, corners, iou_and_generalized_iou, split_labels
 from .detr_config import QueryDETRConfig
-from .errors import InputError
-
-# A padded tensor (batch, objects, 5) of class and box, or transformers' list of `class_labels` and `boxes`.
-Labels = Tensor | Sequence[Mapping[str, Tensor]]
-
-
-def corners(boxes: Tensor) -> Tensor:
-    """From centre and size to (left, top, right, bottom)."""
-    return torch.cat([boxes[..., :2] - boxes[..., 2:] / 2, boxes[..., :2] + boxes[..., 2:] / 2], dim=-1)
 
 
 def generalized_iou(first: Tensor, second: Tensor) -> Tensor:
     """The generalised IoU of boxes given by centre and size. Their leading axes broadcast."""
-    low, high = corners(first).chunk(2, -1)
-    other_low, other_high = corners(second).chunk(2, -1)
-    intersection = (high.minimum(other_high) - low.maximum(other_low)).clamp(min=0).prod(-1)
-    hull = (high.maximum(other_high) - low.minimum(other_low)).prod(-1).clamp(min=1e-12)
-    union = (first[..., 2:].prod(-1) + second[..., 2:].prod(-1) - intersection).clamp(min=1e-12)
-    return intersection / union - (hull - union) / hull
-
-
-def _split_targets(config: QueryDETRConfig, labels: Labels) -> list[tuple[Tensor, Tensor]]:
-    """Each image's classes, (objects,), and boxes, (objects, 4)."""
-    if isinstance(labels, Tensor):
-        unpadded = [rows[rows[:, 0] >= 0] for rows in labels]
-        targets = [(rows[:, 0].long(), rows[:, 1:].float()) for rows in unpadded]
-    else:
-        targets = [(image["class_labels"].long(), image["boxes"].float().view(-1, 4)) for image in labels]
-    classes = torch.cat([image_classes for image_classes, _ in targets])
-    boxes = torch.cat([image_boxes for _, image_boxes in targets])
-    if ((boxes < 0) | (boxes > 1 + 1e-3)).any():
-        raise InputError("boxes in labels are (centre x, centre y, width, height), as fractions of the unpadded image")
-    if ((classes < 0) | (classes >= config.num_labels)).any():
-        raise InputError(f"classes in labels must run from 0 to {config.num_labels - 1}")
-    return targets
+    return iou_and_generalized_iou(corners(first), corners(second))[1]
 
 
 @torch.no_grad()
@@ -67,9 +36,7 @@ def set_loss(config: QueryDETRConfig, logits: Tensor, boxes: Tensor, labels: Lab
     """Summed over the first axis of (layers, batch, queries, ...). As in the paper, a mean over a batch's boxes."""
     logits = logits.float()
     boxes = boxes.float()
-    targets = _split_targets(config, labels)
-    if len(targets) != logits.shape[1]:
-        raise InputError(f"got labels for {len(targets)} images, and a batch of {logits.shape[1]}")
+    targets = split_labels(labels, config.num_labels, batch_size=logits.shape[1])
     true_classes = torch.full(logits.shape[:3], config.num_labels, device=logits.device)  # the last is "no object"
     true_boxes = torch.zeros_like(boxes)
     for layer in range(len(logits)):

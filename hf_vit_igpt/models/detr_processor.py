@@ -1,4 +1,4 @@
-"""Images of any shape to a padded batch, and DETR's outputs back to boxes in pixels."""
+"""Images of any shape to a padded batch, for DETR."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
@@ -11,7 +11,6 @@ from transformers import BatchFeature
 
 from .base_config import VisionConfig
 from .base_processor import Settings, Size, resize, size_dict
-from .detr_loss import corners
 from .errors import InputError
 from .vit_processor import PatchViTImageProcessor
 
@@ -39,6 +38,7 @@ class QueryDETRImageProcessor(PatchViTImageProcessor):
 
     _auto_class = "AutoImageProcessor"
     model_input_names = ["pixel_values", "pixel_mask"]
+    _default_nms_iou = 1.0  # a DETR that is trained to the end gives each object one box
 
     _fixed_arguments = PatchViTImageProcessor._fixed_arguments | {
         "do_pad": (True,),
@@ -69,6 +69,7 @@ class QueryDETRImageProcessor(PatchViTImageProcessor):
 
     def for_fine_tuning(self, overrides: Settings) -> tuple[Self, Settings]:
         processor = self.replace(size=overrides["image_size"], do_resize=True) if "image_size" in overrides else self
+        processor = processor.replace(threshold=None, nms_iou=None)
         return processor, {"image_size": processor.size.get("shortest_edge") or processor.output_size}
 
     def resize_and_crop(self, pixels: Tensor) -> Tensor:
@@ -101,21 +102,3 @@ class QueryDETRImageProcessor(PatchViTImageProcessor):
         if annotations is not None:
             raise InputError(f"{type(self).__name__} takes no annotations; give the boxes to VisionTrainer or `train`")
         return super().preprocess(images, return_tensors=return_tensors, **settings)
-
-    def post_process_object_detection(
-        self, outputs: Any, threshold: float = 0.5, target_sizes: Any = None
-    ) -> list[dict[str, Tensor]]:
-        """Each image's `scores`, `labels` and `boxes` over `threshold`, with each query under its best class.
-
-        Boxes are (left, top, right, bottom), in pixels if `target_sizes` gives each image's height and width.
-        """
-        probabilities = outputs["logits"].float().softmax(-1)[..., :-1]  # without the "no object" class
-        scores, classes = probabilities.max(-1)  # (batch, queries)
-        boxes = corners(outputs["pred_boxes"].float())
-        if target_sizes is not None:
-            heights, widths = torch.as_tensor(target_sizes).to(boxes).unbind(-1)
-            boxes = boxes * torch.stack([widths, heights, widths, heights], dim=-1)[:, None]
-        return [
-            {"scores": scores[image, kept], "labels": classes[image, kept], "boxes": boxes[image, kept]}
-            for image, kept in enumerate(scores > threshold)
-        ]

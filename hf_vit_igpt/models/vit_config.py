@@ -13,6 +13,7 @@ from .vit_sources import SOURCES, translate_config
 
 POOLINGS = ("cls", "mean", "cls_mean", "attention", "map", "distilled")
 SEGMENTATION_HEADS = ("linear", "conv", "unet")
+DETECTION_TILES = ("auto", "always", "never")
 _NUM_DENSE_LAYERS = 4
 
 
@@ -96,10 +97,14 @@ class PatchViTConfig(ViTLayersConfig):
     norm_after_pooling: bool = False
     norm_class_token_only: bool = False
     segmentation_head: str = "conv"
-    tile_overlap: float = 0.125  # the `unet` head reads a larger image in tiles of `image_size`
+    tile_overlap: float = 0.125  # the `unet` head and the detector read a larger image in tiles of `image_size`
     dice_loss_weight: float = 1.0
     semantic_loss_ignore_index: int = 255
     mask_values: list[str] | None = None  # what stands for each class in the data's masks, if not its id
+
+    detection_tiles: str = "auto"
+    detection_dropout: float = 0.1
+    box_jitter: float = 0.05
 
     out_indices: list[int] | tuple[int, ...] | None = None  # the layers that a backbone returns; None is the last
     apply_layernorm: bool = True
@@ -113,7 +118,8 @@ class PatchViTConfig(ViTLayersConfig):
     decoder_intermediate_size: int | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
-        self._require_fraction("patch_dropout", "tile_overlap")
+        self._require_fraction("patch_dropout", "tile_overlap", "detection_dropout", "box_jitter")
+        self._require_choice("detection_tiles", DETECTION_TILES)
         self._require_choice("pooling", POOLINGS)
         lacks_class_token = self.num_pooled_tokens > 0 and not self.class_token
         if lacks_class_token or self.num_pooled_tokens > self.num_prefix_tokens:
@@ -216,6 +222,7 @@ class PatchViTConfig(ViTLayersConfig):
         from .vit import PatchViTModel
         from .vit_backbone import PatchViTBackbone
         from .vit_classification import PatchViTForImageClassification
+        from .vit_detection import PatchViTForObjectDetection
         from .vit_masked import PatchViTForMaskedImageModeling
         from .vit_segmentation import PatchViTForSemanticSegmentation
 
@@ -224,6 +231,7 @@ class PatchViTConfig(ViTLayersConfig):
             PatchViTBackbone,
             PatchViTForImageClassification,
             PatchViTForMaskedImageModeling,
+            PatchViTForObjectDetection,
             PatchViTForSemanticSegmentation,
         )
 

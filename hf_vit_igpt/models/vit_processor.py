@@ -1,4 +1,4 @@
-"""Images to `pixel_values`, and segmentation logits back to masks."""
+"""Images to `pixel_values`, and a model's outputs back to masks or boxes."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -14,6 +14,7 @@ from transformers import BatchFeature
 
 from .base_config import VisionConfig
 from .base_processor import Settings, Size, VisionImageProcessor, resize, resize_mask, size_dict
+from .detection_outputs import DEFAULT_THRESHOLD, post_process
 from .errors import InputError
 from .images import as_list, read_mask, to_pil
 from .mask_resizing import resize_and_argmax
@@ -59,10 +60,14 @@ class PatchViTImageProcessor(VisionImageProcessor):
         scale: Multiply an image's own height and width by this, in place of resizing it to `size`. It is for a model
             that reads tiles. Giving `size` without it turns it off.
         max_pixels: With `scale`, an image that would have more pixels is shrunk to this many, and keeps its shape.
+        max_whole_pixels: With `scale`, an image of up to this many pixels is resized to `size` all the same.
+        threshold: The score that a detected object must exceed. A run chooses it on its validation images.
+        nms_iou: Of two boxes of one class that overlap by more than this, only the surer stays. 1 keeps both.
     """
 
     _auto_class = "AutoImageProcessor"
     model_input_names = ["pixel_values"]
+    _default_nms_iou = 0.5
 
     def __init__(
         self,
@@ -84,6 +89,9 @@ class PatchViTImageProcessor(VisionImageProcessor):
         do_reduce_labels: bool = False,
         scale: float | None = None,
         max_pixels: int | None = None,
+        max_whole_pixels: int | None = None,
+        threshold: float | None = None,
+        nms_iou: float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(resample, **kwargs)
@@ -93,6 +101,11 @@ class PatchViTImageProcessor(VisionImageProcessor):
             raise InputError(f"scale={scale} must be over 0, and does not go with do_center_crop")
         if max_pixels is not None and (scale is None or max_pixels < 1):
             raise InputError(f"max_pixels={max_pixels} must be at least 1, and needs a scale")
+        if max_whole_pixels is not None and (scale is None or "height" not in size_dict(size)):
+            raise InputError(f"max_whole_pixels={max_whole_pixels} needs a scale, and a size of height and width")
+        for name, value in (("threshold", threshold), ("nms_iou", nms_iou)):
+            if value is not None and not 0 <= value <= 1:
+                raise InputError(f"{name}={value} must be from 0 to 1")
         if num_channels is None:
             num_channels = len(image_mean) if isinstance(image_mean, Sequence) else 3
         if isinstance(size, int) and default_to_square is False:
@@ -113,6 +126,9 @@ class PatchViTImageProcessor(VisionImageProcessor):
         self.do_reduce_labels = do_reduce_labels
         self.scale = scale
         self.max_pixels = max_pixels
+        self.max_whole_pixels = max_whole_pixels
+        self.threshold = threshold
+        self.nms_iou = nms_iou
 
     @classmethod
     def _translate_stock_settings(cls, family: str, settings: Settings) -> Settings:
@@ -132,7 +148,7 @@ class PatchViTImageProcessor(VisionImageProcessor):
         if saved.get("do_center_crop") and "size" in overrides and "crop_size" not in overrides:
             implied["do_center_crop"] = "height" not in size_dict(overrides["size"])
         if "size" in overrides and "scale" not in overrides:
-            implied.update(scale=None, max_pixels=None)
+            implied.update(scale=None, max_pixels=None, max_whole_pixels=None)
         num_channels = overrides.get("num_channels")
         for name in ("image_mean", "image_std"):
             values = saved.get(name)
@@ -155,11 +171,13 @@ class PatchViTImageProcessor(VisionImageProcessor):
 
     def for_fine_tuning(self, overrides: Settings) -> tuple[Self, Settings]:
         settings = {"num_channels": overrides.get("num_channels", self.num_channels)}
+        settings.update(threshold=None, nms_iou=None)  # they were chosen for the weights before this run
         if self.do_reduce_labels:  # a run finds the meaning of the masks' values in its own data
             settings["do_reduce_labels"] = False
         if "image_size" in overrides:
             settings.update(size=overrides["image_size"], do_resize=True)
-        elif self.scale is not None and "segmentation_head" not in overrides:  # only a segmenter reads tiles
+        elif self.scale is not None and (self.max_whole_pixels or "segmentation_head" not in overrides):
+            # Only a segmenter that goes on training keeps its scale.
             settings["size"] = self.size
         processor = self.replace(**settings)
         if processor.output_size is None:
@@ -181,6 +199,8 @@ class PatchViTImageProcessor(VisionImageProcessor):
 
     def scaled_size(self, height: int, width: int) -> tuple[int, int]:
         """The size that `scale` and `max_pixels` give an image."""
+        if height * width <= (self.max_whole_pixels or 0):
+            return self.size["height"], self.size["width"]
         scale = self.scale or 1.0
         if self.max_pixels is not None:
             scale = min(scale, math.sqrt(self.max_pixels / (height * width)))
@@ -189,6 +209,8 @@ class PatchViTImageProcessor(VisionImageProcessor):
     def describe_size(self) -> str:
         if self.scale is None:
             return super().describe_size()
+        if self.max_whole_pixels:
+            return self.replace(size=self.size).describe_size()
         resolution = "their own resolution" if self.scale == 1 else f"{self.scale:.3g} times their own resolution"
         limit = "" if self.max_pixels is None else f", up to {self.max_pixels / 1e6:.3g} megapixels"
         return (
@@ -297,3 +319,23 @@ class PatchViTImageProcessor(VisionImageProcessor):
             ids = torch.empty((int(height), int(width)), dtype=torch.long, device=logits.device)
             masks.append(resize_and_argmax([image_logits], image_logits.shape[1], out=ids))
         return masks
+
+    @property
+    def detection_threshold(self) -> float:
+        return DEFAULT_THRESHOLD if self.threshold is None else self.threshold
+
+    @property
+    def detection_nms_iou(self) -> float:
+        return self._default_nms_iou if self.nms_iou is None else self.nms_iou
+
+    def post_process_object_detection(
+        self, outputs: Any, threshold: float | None = None, target_sizes: Any = None
+    ) -> list[dict[str, Tensor]]:
+        """Each image's `scores`, `labels` and `boxes` over `threshold`, which by default is the saved one.
+
+        Boxes are (left, top, right, bottom), in pixels if `target_sizes` gives each image's height and width.
+        """
+        if self.do_center_crop and target_sizes is not None:
+            raise InputError("this processor crops the centre, so its boxes do not cover the image; set a plain size")
+        threshold = self.detection_threshold if threshold is None else threshold
+        return post_process(outputs, threshold, self.detection_nms_iou, target_sizes)

@@ -84,6 +84,8 @@ def _load_pretrained(
 ) -> InitialModel:
     """This also serves a LoRA checkpoint, whose adapter the trainer restores."""
     processor, matching_fields = load_processor(spec.family, spec.source).for_fine_tuning(config_fields)
+    if spec.folder.checkpoint is not None and "image_size" in matching_fields:  # the task may have chosen another
+        matching_fields["image_size"] = spec.family.config_class.from_pretrained(spec.folder.checkpoint).image_size
     set_seed(spec.seed)
     model = task_training.load_pretrained(spec.model_class, spec.source, matching_fields | config_fields)
     if spec.folder.checkpoint is None:

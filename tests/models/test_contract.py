@@ -160,14 +160,17 @@ def test_bf16_autocast_gives_nearly_the_same_gradients(case):
 def test_overfitting_one_batch(case):
     model, batch = case.model().train(), case.batch(3)
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    # A box loss keeps its slope at the optimum, so it settles only as the learning rate falls.
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 160)
     first = loss_of(model, batch).item()
-    for _ in range(120):
+    for _ in range(160):
         optimizer.zero_grad()
         loss = loss_of(model, batch)
         if loss < 0.15 * first:
             break
         loss.backward()
         optimizer.step()
+        schedule.step()
     assert loss < 0.15 * first
 
 

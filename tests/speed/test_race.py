@@ -9,7 +9,7 @@ from tiny import ipt_config, scrambled, vit_config
 
 from hf_vit_igpt import IPTForImageRestoration, PatchViTForImageClassification, optimize
 from hf_vit_igpt.speed import fastest_forward, race
-from hf_vit_igpt.speed.race import relative_times, pick_fastest
+from hf_vit_igpt.speed.race import pick_fastest, relative_times
 
 
 @pytest.fixture(autouse=True)

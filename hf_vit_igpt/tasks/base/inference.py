@@ -128,6 +128,10 @@ class TaskInference:
         """The values that this model has for an option, by the option's name. Those of `label` are its classes."""
         return {}
 
+    def option_defaults(self) -> dict[str, Any]:
+        """The defaults of the options of `predict` that differ from model to model."""
+        return {}
+
     def prepare(self, model: Model, **options: Any) -> dict[str, Any]:
         """Make the options ready for `predict`. Each declared option is there, with its default if none was given."""
         return options

@@ -10,12 +10,11 @@ from datasets import Dataset, DatasetDict
 from torch import Tensor
 
 from ...data.augmentation import Augmentation
-from ...data.image_keys import image_key
+from ...data.image_keys import path_or_key
 from ...data.label_maps import LabelMap
 from ...data.labels import format_list
 from ...data.mask_encoding import MaskEncoding, MaskStatistics, find_mask_encoding, iterate_masks, summarize_masks
 from ...data.masks import BLACK_AND_WHITE, UNLABELLED_ID, UNUSED, are_ids, check_mask_size, name_mask, read_class_ids
-from ...data.objects import upright_size
 from ...data.rows import TEACHER, Example, ImageRows, seeded
 from ...models.base_config import VisionConfig
 from ...models.base_model import VisionPreTrainedModel
@@ -26,7 +25,8 @@ from ...models.tiles import Tile, cover_with_tiles
 from ...models.vit_segmentation import PatchViTForSemanticSegmentation
 from ..base.data import REFERENCES, Batch, TaskData
 from ..base.options import FLIPS
-from .crops import ScaledExample, TileView, draw_flips, place_window, possible_flips
+from ..base.tile_views import TileView, draw_flips, image_size_of, possible_flips
+from .crops import ScaledExample, place_window
 
 logger = logging.getLogger(__name__)
 
@@ -50,13 +50,6 @@ def _choose_head(start: VisionConfig | None) -> str:
         start.architectures or ()
     )
     return start.segmentation_head if is_segmenter else "unet"
-
-
-def _identify(source: Any) -> str | int:
-    """A file's path, or else a hash of the content."""
-    if isinstance(source, dict) and source.get("bytes") is None:
-        return source["path"]
-    return image_key(source)
 
 
 def without_crop(processor: VisionImageProcessor) -> VisionImageProcessor:
@@ -246,10 +239,7 @@ class SegmentationData(TaskData):
         return self.config.dense_layers if reads_tiles(self.config) and has_known_sizes else ()
 
     def token_views(self, example: Example) -> list[TileView]:
-        size = self.processor.output_size
-        if size is None:
-            width, height = upright_size(example.image) or self.processor.read(example.image).shape[:0:-1]
-            size = self.processor.scaled_size(height, width)
+        size = self.processor.output_size or self.processor.scaled_size(*image_size_of(example.image, self.processor))
         flips = possible_flips(self.augmenter.settings) if example.training else [()]
         return [TileView(tile, axes) for tile in self._tiles(size) for axes in flips]
 
@@ -265,7 +255,7 @@ class SegmentationData(TaskData):
 
     def _read_scaled_once(self, example: Example) -> ScaledExample:
         """Decoding an image takes longer than a step on its crops, so as many as fit stay in memory."""
-        key = (_identify(example.image), _identify(example.mask))
+        key = (path_or_key(example.image), path_or_key(example.mask))
         if key in self._kept:
             return self._kept[key]
         scaled = self._read_scaled(example)

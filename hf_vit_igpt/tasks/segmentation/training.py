@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from statistics import fmean
 from typing import Any
 
 from datasets import Dataset, DatasetDict
 
 from ...console import print_status
-from ...data.augmentation import Augmentation
 from ...hub.loading import ModelClass
 from ...models.base_processor import VisionImageProcessor
 from ...models.errors import InputError
+from ..base.frozen_backbone import asks_to_tune_backbone, bypasses_token_cache
 from ..base.inference import Model
 from ..base.training import Duration, TaskDefaults, TaskTraining
 from .data import PATCHES_CROPPED_PER_IMAGE, SegmentationData, reads_tiles, without_crop
@@ -95,29 +95,15 @@ class SegmentationTraining(TaskTraining):
             arguments["min_crop_area"] = 0.6
         if not self.request.is_pretrained:
             return TaskDefaults(Duration(epochs=40, min_steps=1000), arguments, options)
-        if not reads_tiles(model.config) or self._asks_to_tune_backbone():
+        if not reads_tiles(model.config) or asks_to_tune_backbone(self.request):
             arguments.update(learning_rate=3e-5, layer_decay=0.8, head_learning_rate=2e-3)
             return TaskDefaults(Duration(epochs=5, min_steps=200), arguments, options)
 
         arguments.update(freeze_backbone=True, muon=True, learning_rate=3e-3)
-        if self._bypasses_token_cache():  # each step then runs the backbone on whole tiles
+        if bypasses_token_cache(self.request, self.data_class):  # each step then runs the backbone on whole tiles
             return TaskDefaults(Duration(epochs=5, min_steps=200), arguments, options)
         arguments.update(warmup_steps=0.05, eval_steps=1 / _NUM_EVALUATIONS)
         return TaskDefaults(Duration(epochs=2, min_steps=_count_steps(model, processor, splits)), arguments, options)
-
-    def _asks_to_tune_backbone(self) -> bool:
-        """Whether the user gave an argument that would do nothing if the backbone were frozen."""
-        given = self.request.training_arguments
-        if "freeze_backbone" in given:
-            return not given["freeze_backbone"]
-        names = ("frozen_blocks", "lora_rank", "layer_decay", "backbone_learning_rate", "head_learning_rate")
-        return any(given.get(name) is not None for name in names)
-
-    def _bypasses_token_cache(self) -> bool:
-        given = self.request.training_arguments
-        uncached = [field for field in fields(Augmentation) if field.name not in self.data_class.cached_augmentations]
-        changes_pixels = any(given.get(field.name, field.default) != field.default for field in uncached)
-        return changes_pixels or self.request.is_streaming or bool(given.get("lora_rank"))
 
 
 def _count_steps(model: Model, processor: VisionImageProcessor, splits: DatasetDict) -> int:

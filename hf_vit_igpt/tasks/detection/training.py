@@ -1,0 +1,267 @@
+"""A detector's resolution, its default recipe, and its threshold."""
+
+import logging
+import math
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import send_to_device
+from datasets import Dataset, DatasetDict
+
+from ...console import print_status
+from ...data.rows import ImageRows
+from ...distributed import world_size
+from ...hub.loading import ModelClass
+from ...models.base_processor import VisionImageProcessor
+from ...models.errors import InputError
+from ...models.evaluation import evaluation_mode
+from ...models.vit_detection import PatchViTForObjectDetection
+from ..base.data import REFERENCES
+from ..base.features import map_batches
+from ..base.frozen_backbone import asks_to_tune_backbone, bypasses_token_cache
+from ..base.inference import Model
+from ..base.training import Duration, InitialModel, Recipe, TaskDefaults, TaskResults, TaskTraining
+from . import resolution
+from .data import TILES_PER_IMAGE, DetectionData, is_vit, trains_on_tiles
+from .inference import DetectionInference, run_detector
+from .operating_point import choose_operating_point
+
+logger = logging.getLogger(__name__)
+
+_NUM_EVALUATIONS = 4  # of a run on cached tokens, whose epochs take seconds
+_VIEWS_FOR_STATISTICS = 24
+_MAX_IMAGES_FOR_THRESHOLD = 500
+_TRAINING_IMAGES_FOR_THRESHOLD = 64
+_BACKBONE_TIME_FRACTION = 0.5  # of a time limit, for the passes that fill the token cache and score the model
+_MIN_PATCHES_IN_A_HURRY = 100
+_TOO_FEW_PIXELS = 8  # across a box
+
+
+def _sample(dataset: Dataset, size: int) -> Dataset:
+    if len(dataset) <= size:
+        return dataset
+    return dataset.select(np.sort(np.random.default_rng(0).permutation(len(dataset))[:size]))
+
+
+class DetectionTraining(TaskTraining):
+    def load_pretrained(self, model_class: ModelClass, source: str, config_fields: Mapping[str, Any]) -> Model:
+        chooses_size = "image_size" not in self.request.config_fields and not self.request.is_resumed
+        if model_class is PatchViTForObjectDetection and chooses_size:
+            # The position table stays whole until the size is known, so that it is interpolated only once.
+            config_fields = {name: value for name, value in config_fields.items() if name != "image_size"}
+        return super().load_pretrained(model_class, source, config_fields)
+
+    # The resolution
+
+    def adapt_to_data(self, model: Model, processor: VisionImageProcessor, splits: DatasetDict) -> VisionImageProcessor:
+        if not is_vit(model.config):
+            if self.request.task_options:
+                raise InputError("image_scale does not apply to DETR, which reads no tiles")
+            print_status(f"The model sees {processor.describe_size()}.")
+            return processor
+
+        sizes = resolution.measure_boxes(splits["train"], processor)
+        has_new_head = self.request.is_pretrained and "neck.token_mean" in model.untrained_keys
+        if has_new_head:
+            model.to(self.request.device)
+            if "image_size" not in self.request.config_fields:
+                model.base_model.embeddings.set_image_size(list(self._choose_view_size(model, sizes, splits)))
+        processor = self._fit_scale(model, processor, sizes)
+        if has_new_head:
+            self._fit_token_statistics(model, processor, splits["train"])
+        return processor
+
+    adapt_preset_to_data = adapt_to_data
+
+    def _choose_view_size(self, model: Model, sizes: resolution.BoxSizes, splits: DatasetDict) -> tuple[int, int]:
+        patch_size = model.config.patch_size
+        size = resolution.choose_view_size(sizes, patch_size)
+        if self.request.deadline is None or world_size() > 1:  # processes must agree, and their clocks would not
+            return size
+        num_passes = sum(map(len, splits.values())) + len(splits.get("validation", ())) + _VIEWS_FOR_STATISTICS
+        seconds_per_pass = _time_backbone(model, size)
+        allowed_seconds = _BACKBONE_TIME_FRACTION * (self.request.deadline - time.monotonic()) / num_passes
+        if seconds_per_pass <= allowed_seconds:
+            return size
+        num_patches = math.prod(size) // patch_size**2
+        affordable = max(_MIN_PATCHES_IN_A_HURRY, int(num_patches * allowed_seconds / seconds_per_pass))
+        if affordable >= num_patches:
+            return size
+        print_status(f"To fit the time limit, a view has up to {affordable} patches, and not {num_patches}.")
+        return resolution.choose_view_size(sizes, patch_size, affordable)
+
+    def _fit_scale(
+        self, model: Model, processor: VisionImageProcessor, sizes: resolution.BoxSizes
+    ) -> VisionImageProcessor:
+        """Decide between whole images and tiles, and say what the model sees."""
+        config = model.config
+        view_size = config.tile_size
+        given_scale = self.request.task_options.get("image_scale")
+        if "detection_tiles" not in self.request.config_fields:
+            needs_tiles = given_scale is not None or resolution.needs_tiles(sizes, view_size, config.patch_size)
+            config.detection_tiles = "always" if needs_tiles else "auto"
+        elif given_scale is not None and not trains_on_tiles(config):
+            raise InputError(f"image_scale is for tiles, and does not go with detection_tiles={config.detection_tiles}")
+
+        processor = processor.replace(size=view_size, do_resize=True, do_center_crop=False)
+        small_side = resolution.small_side_in_view(sizes, view_size)
+        if trains_on_tiles(config):
+            scale = given_scale or resolution.choose_tile_scale(
+                sizes, view_size, config.patch_size, config.tile_overlap
+            )
+            processor = processor.replace(scale=scale)
+            tiled_side = scale * sizes.small(sizes.sides)
+            remark = f"The small boxes are then {tiled_side:.0f} pixels wide; without tiles, {small_side:.0f}."
+        else:
+            if config.detection_tiles == "auto":
+                processor = processor.replace(**resolution.whole_image_settings(sizes, view_size))
+            remark = f"The small boxes are then {small_side:.0f} pixels wide."
+            if small_side < min(_TOO_FEW_PIXELS, sizes.small(sizes.sides) / 2):
+                remark += " To enlarge them, give --image_scale or a larger --image_size."
+        print_status(f"The model sees {processor.describe_size()}. {remark}")
+        return processor
+
+    def _fit_token_statistics(self, model: Model, processor: VisionImageProcessor, train: Dataset) -> None:
+        task_data = DetectionData(model.config, processor)
+        rows = ImageRows(_sample(train, _VIEWS_FOR_STATISTICS))
+        examples = [rows[row] for row in range(len(rows))]
+        pairs = [(example.image, view) for example in examples for view in task_data.token_views(example)]
+        chosen = np.random.default_rng(0).permutation(len(pairs))[:_VIEWS_FOR_STATISTICS]
+        cache = self.request.open_token_cache(model.base_model, processor, model.config.dense_layers)
+        means, variances = [], []
+        for tokens in cache.get_many([pairs[index] for index in chosen]):
+            with evaluation_mode(model):
+                features = model.patch_features(tokens.to(model.device, model.dtype).split(1))
+            variance, mean = torch.var_mean(features.flatten(0, 2), dim=0)
+            means.append(mean)
+            variances.append(variance)
+        model.neck.fit_statistics(torch.stack(means), torch.stack(variances))
+
+    # The recipe
+
+    def choose_recipe(self, model: Model, processor: VisionImageProcessor, splits: DatasetDict) -> TaskDefaults:
+        if is_vit(model.config):
+            return self._choose_vit_recipe(model, processor, splits["train"])
+        return self._choose_detr_recipe(model)
+
+    def _choose_vit_recipe(self, model: Model, processor: VisionImageProcessor, train: Dataset) -> TaskDefaults:
+        is_pretrained = self.request.is_pretrained
+        is_tiled = trains_on_tiles(model.config)
+        arguments: dict[str, Any] = {
+            "per_device_train_batch_size": 1 if is_tiled else 2,
+            "per_device_eval_batch_size": 4,
+            "learning_rate": 1e-3,
+            "weight_decay": 0.05,
+            "adam_beta2": 0.99,
+            "warmup_steps": 0.05,
+            "auto_bf16": is_pretrained,
+            "eval_steps": 1 / _NUM_EVALUATIONS,
+        }
+        options = {"image_scale": processor.scale} if is_tiled else {}
+        epochs_per_pass = 1.0  # in which each view is seen once
+        if is_tiled:
+            task_data = DetectionData(model.config, processor)
+            rows = ImageRows(_sample(train, _VIEWS_FOR_STATISTICS))
+            num_tiles = np.mean([len(task_data.token_views(rows[row])) for row in range(len(rows))])
+            epochs_per_pass = float(num_tiles) / TILES_PER_IMAGE
+
+        def duration(num_passes: int, min_steps: int) -> Duration:
+            return Duration(epochs=math.ceil(num_passes * epochs_per_pass), min_steps=min_steps)
+
+        if not is_pretrained:
+            return TaskDefaults(duration(100, min_steps=5000), arguments, options)
+        tunes_backbone = asks_to_tune_backbone(self.request)
+        if tunes_backbone:
+            arguments.update(learning_rate=3e-5, layer_decay=0.8, head_learning_rate=3e-3)
+        else:
+            arguments.update(freeze_backbone=True, learning_rate=3e-3)
+        if tunes_backbone or bypasses_token_cache(self.request, self.data_class):  # each step then runs the backbone
+            return TaskDefaults(duration(8, min_steps=600), arguments, options)
+        return TaskDefaults(duration(8, min_steps=1200), arguments, options)
+
+    def _choose_detr_recipe(self, model: Model) -> TaskDefaults:
+        is_pretrained = self.request.is_pretrained
+        # The presets with bottleneck blocks start from ImageNet weights, frozen or not.
+        has_trained_resnet = (
+            is_pretrained or model.config.num_frozen_stages > 0 or model.config.resnet_block == "bottleneck"
+        )
+        arguments: dict[str, Any] = {
+            "per_device_train_batch_size": 2 if is_pretrained else 4,
+            "per_device_eval_batch_size": 4,
+            "learning_rate": 1e-4 if has_trained_resnet else 5e-4,
+            "weight_decay": 1e-4,
+            "max_grad_norm": 0.1,
+        }
+        if has_trained_resnet:
+            arguments["backbone_learning_rate"] = 1e-5
+        if not is_pretrained:
+            return TaskDefaults(Duration(epochs=100, min_steps=5000), arguments)
+        arguments["head_learning_rate"] = 5e-4
+        return TaskDefaults(Duration(epochs=10, min_steps=2000), arguments)
+
+    # The threshold
+
+    def _images_for_threshold(self, splits: DatasetDict) -> Dataset:
+        if "validation" in splits:
+            return _sample(splits["validation"], _MAX_IMAGES_FOR_THRESHOLD)
+        return _sample(splits["train"], _TRAINING_IMAGES_FOR_THRESHOLD)
+
+    def _has_cached_tokens(self, model: Model, recipe: Recipe) -> bool:
+        is_frozen = bool(recipe.training_arguments.get("freeze_backbone"))
+        return is_vit(model.config) and is_frozen and not recipe.training_arguments.get("lora_rank")
+
+    def num_images_to_finalize(self, initial: InitialModel, splits: DatasetDict, recipe: Recipe) -> float:
+        num_images = len(self._images_for_threshold(splits))
+        return 0.2 * num_images if self._has_cached_tokens(initial.model, recipe) else num_images  # the head alone
+
+    def finalize(
+        self, model: Model, initial: InitialModel, splits: DatasetDict, recipe: Recipe, out_of_fold: Any
+    ) -> TaskResults:
+        """The processor, which turns the model's outputs into objects, gets the threshold."""
+        processor = initial.processor
+        processor.threshold = processor.nms_iou = None
+        dataset = self._images_for_threshold(splits)
+        task_data = DetectionData(model.config, processor)
+        if not task_data.can_score(dataset):
+            return TaskResults()
+        num_workers = self.request.num_workers
+        layers = task_data.token_layers(model)
+        if layers and self._has_cached_tokens(model, recipe):
+            task_data.token_cache = self.request.open_token_cache(model.base_model, processor, layers)
+            num_workers = 0
+
+        outputs, references = [], []
+        for batch_outputs, batch_references in map_batches(
+            model,
+            task_data.rows(dataset),
+            collate=task_data.collate,
+            forward=lambda batch: (run_detector(model, batch), batch[REFERENCES]),
+            title="Choosing the threshold",
+            batch_size=DetectionInference(model.config, processor).batch_size(4),
+            num_workers=num_workers,
+        ):
+            outputs.append(send_to_device(batch_outputs, "cpu"))
+            references += batch_references.tolist()
+        point = choose_operating_point(outputs, references, model.config.class_names, processor.detection_nms_iou)
+        processor.threshold = point.threshold
+        processor.nms_iou = point.nms_iou
+
+        split = "validation" if "validation" in splits else "training"
+        if point.threshold is None:
+            logger.warning(f"No threshold finds an object in the {split} images, so it stays 0.5. Train for longer.")
+        else:
+            print_status(f"A threshold of {point.threshold:g} gives the best F1 score on the {split} images.")
+        return TaskResults(values={"threshold": processor.detection_threshold, "nms_iou": point.nms_iou})
+
+
+def _time_backbone(model: Model, size: tuple[int, int]) -> float:
+    """The seconds of one pass, after one that warms up."""
+    pixel_values = torch.zeros(1, model.config.num_channels, *size, device=model.device)
+    with evaluation_mode(model):
+        model.base_model(pixel_values).last_hidden_state.cpu()
+        started = time.monotonic()
+        model.base_model(pixel_values).last_hidden_state.cpu()
+    return time.monotonic() - started
