@@ -16,7 +16,8 @@ from ..models.errors import InputError
 from ..outputs.files import Content, write
 from ..outputs.folders import OutputFolder, open_output_folder
 from ..outputs.ownership import PAGE_NAME
-from ..run.evaluation_data import TrainedOnEveryImageError, load_split_to_score, read_out_of_fold_scores
+from ..run.evaluation import evaluate_out_of_fold
+from ..run.evaluation_data import load_split_to_score
 from ..tasks.base.leaks import describe_leaks
 from ..tasks.base.report_page import render_report_page
 from ..tasks.base.scoring import Evaluation, Evaluator
@@ -47,7 +48,7 @@ def evaluate(
         model: As for `Predictor`, with `processor`, `device`, `calibration_data` and `batch_size`; or a `Predictor`.
         data: Anything that `load_images` takes.
         split: By default the test split, else the validation split, else all the images. For a model whose run
-            scored every image out of fold, `validation` gives those recorded scores.
+            was cross-validated, `validation` scores that run's out-of-fold predictions.
         optimize: A mode of `optimize`. The plain model is scored too, for the `speedup` and the `score_change`.
         dataloader_num_workers: Processes that read the images. The default suits the hardware.
         report_dir: Gets the task's report, as one page and as separate files.
@@ -65,15 +66,7 @@ def evaluate(
 
         config = copy.deepcopy(loaded.model.config)  # classes that have no names get the data's
         task_data = task.data(config, loaded.processor)
-        try:
-            scored = load_split_to_score(model, loaded, task_data, data, split, data_options)
-        except TrainedOnEveryImageError as error:
-            recorded = read_out_of_fold_scores(model, loaded)
-            needs_predictions = optimize is not None or folder is not None
-            if recorded is None or needs_predictions or not error.is_data_of_run:
-                raise
-            logger.warning("The model was trained on all these images, so here are its run's out-of-fold scores.")
-            return {"task": task.name, "split": "validation", **recorded}
+        scored = load_split_to_score(model, loaded, task_data, data, split, data_options)
         evaluator = Evaluator(
             task=task,
             task_data=task_data,
@@ -82,9 +75,18 @@ def evaluate(
             num_workers=dataloader_num_workers,
         )
         is_timed = optimize is not None
-        evaluation = evaluator.evaluate(
-            loaded.model, scored.dataset, with_report=folder is not None, warm_up=is_timed, is_leak=scored.is_leak
-        )
+        with_report = folder is not None
+        if scored.out_of_fold is None:
+            evaluation = evaluator.evaluate(
+                loaded.model, scored.dataset, with_report, warm_up=is_timed, is_leak=scored.is_leak
+            )
+        elif is_timed:
+            raise InputError(
+                "optimize is judged on images that the model was not trained on, and its run held none out; "
+                "give a test split, or new images as a dataset of their own"
+            )
+        else:
+            evaluation = evaluate_out_of_fold(evaluator, loaded.model, scored.out_of_fold, with_report)
         _warn_of_weak_scores(task, config, scored.name, evaluation.scores)
         if folder is not None:
             title = Path(loaded.model.name_or_path).name or task.name

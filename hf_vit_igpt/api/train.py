@@ -2,6 +2,7 @@
 
 import os
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from ..console import print_status
@@ -94,10 +95,13 @@ def train(
 
         out_of_fold = cross_validation.out_of_fold
         task_results = task_training.finalize(fitted.model, initial, splits.datasets, fitted.recipe, out_of_fold)
+        if out_of_fold is not None and task_results.held_out_outputs is not None:
+            out_of_fold = replace(out_of_fold, outputs=task_results.held_out_outputs)
         findings = Findings(
             inputs=inputs,
+            out_of_fold=out_of_fold,
             task_results=task_results,
-            evaluations=evaluate_splits(initial, fitted, splits, cross_validation, task_results),
+            evaluations=evaluate_splits(initial, fitted, splits, out_of_fold),
             data_report=task_training.report_on_data(initial, splits.datasets, recipe, out_of_fold),
         )
         return save_run(spec, splits, recipe, fitted, findings)

@@ -20,6 +20,7 @@ SPARE_RECIPE_NAME = "recipe.used.yaml"  # for a folder in which recipe.yaml is t
 RECIPE_HEADING = "# The settings of this run, written by hf-vit-igpt."
 RESULTS_NAME = "results.json"
 SPLIT_NAME = "split.safetensors"
+OUT_OF_FOLD_NAME = "out_of_fold.safetensors"
 PAGE_NAME = "report.html"
 # A folder without one of these holds nothing of ours.
 MARKS = frozenset((MANIFEST, "config.json", CARD_NAME, RECIPE_NAME, SPARE_RECIPE_NAME))
@@ -27,7 +28,7 @@ MARKS = frozenset((MANIFEST, "config.json", CARD_NAME, RECIPE_NAME, SPARE_RECIPE
 # Our files are replaced in these sets: a model, what describes it, and what continues its training.
 MODEL = re.compile(
     rf"(adapter_)?{WEIGHT_FILES.pattern}|\w*config\.json|\w+\.py|training_args\.bin|{LOCAL_PATHS_FILE}"
-    r"|model\.(onnx(\.data)?|xml|bin)|\w*split\.safetensors"
+    r"|model\.(onnx(\.data)?|xml|bin)|\w*split\.safetensors|out_of_fold\.safetensors"
 )
 DESCRIPTION = re.compile(r"README\.md|results\.json|(curves|samples|probe)\.png|report/.*")
 RUN = re.compile(r"checkpoint-\d+|samples/step-\d+\.png|adapter(/.*)?|recipe(\.used)?\.yaml|trainer_state\.json")

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from ..tasks.base.held_out import HeldOutPredictions
-from ..tasks.base.scoring import Evaluation
-from ..tasks.base.training import InitialModel, TaskResults
+from ..tasks.base.inference import Model
+from ..tasks.base.scoring import Evaluation, Evaluator
+from ..tasks.base.training import InitialModel
 from .fitting import FittedModel
-from .folds import CrossValidation
 from .splits import Splits
 
 _OUT_OF_FOLD_REMARK = (
@@ -18,20 +18,14 @@ _OUT_OF_FOLD_REMARK = (
 
 
 def evaluate_splits(
-    initial: InitialModel,
-    fitted: FittedModel,
-    splits: Splits,
-    cross_validation: CrossValidation,
-    task_results: TaskResults,
+    initial: InitialModel, fitted: FittedModel, splits: Splits, out_of_fold: HeldOutPredictions | None
 ) -> dict[str, Evaluation]:
     """Score each held-out split. The report is about the last of them, which is the test split if there is one."""
     has_report = bool(fitted.evaluator.task.report_files)
     evaluations = {}
-    out_of_fold = cross_validation.out_of_fold
     if out_of_fold is not None:
-        if task_results.held_out_outputs is not None:
-            out_of_fold = replace(out_of_fold, outputs=task_results.held_out_outputs)
-        evaluations["validation"] = _evaluate_out_of_fold(fitted, out_of_fold, has_report and not splits.held_out)
+        with_report = has_report and not splits.held_out
+        evaluations["validation"] = evaluate_out_of_fold(fitted.evaluator, fitted.model, out_of_fold, with_report)
 
     reported_names = list(splits.held_out)[-1:] if has_report else []
     for name, dataset in splits.held_out.items():
@@ -42,21 +36,16 @@ def evaluate_splits(
     return evaluations
 
 
-def _evaluate_out_of_fold(fitted: FittedModel, out_of_fold: HeldOutPredictions, with_report: bool) -> Evaluation:
+def evaluate_out_of_fold(
+    evaluator: Evaluator, model: Model, out_of_fold: HeldOutPredictions, with_report: bool
+) -> Evaluation:
     """The scores are those of all predictions together. `folds` has the main score of each fold."""
 
-    def evaluate(predictions: HeldOutPredictions, with_report: bool = False) -> Evaluation:
-        return fitted.evaluator.evaluate_outputs(
-            fitted.model,
-            predictions.images,
-            predictions.outputs,
-            predictions.labels,
-            with_report,
-            ~predictions.is_unseen,
-        )
+    def evaluate(part: HeldOutPredictions, with_report: bool = False) -> Evaluation:
+        return evaluator.evaluate_outputs(model, part.images, part.outputs, part.labels, with_report, ~part.is_unseen)
 
     assert out_of_fold.folds is not None
-    metric = fitted.evaluator.task.main_metric_for(fitted.model.config)
+    metric = evaluator.task.main_metric_for(model.config)
     folds = [out_of_fold.select(out_of_fold.folds == fold) for fold in np.unique(out_of_fold.folds)]
     fold_scores = [evaluate(fold).scores.get(metric) for fold in folds]
     models = "models" if out_of_fold.is_fine_tuned else "linear probes on the frozen backbone"

@@ -4,12 +4,13 @@ import logging
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from datasets import Dataset, DatasetDict, IterableDataset
+import torch
+from datasets import Dataset, DatasetDict, IterableDataset, concatenate_datasets
 from huggingface_hub import snapshot_download
 
 from ..console import print_status
@@ -24,18 +25,24 @@ from ..data.sources.found import LoadedData
 from ..data.split_record import SplitRecord
 from ..data.split_settings import split_settings
 from ..data.splits import GROUP, SPLITS, split_name, strata, with_validation
+from ..data.workers import read_batches
 from ..hub_errors import explain_hub_errors
 from ..models.errors import InputError
-from ..models.remote_code import is_hub_id, read_json
-from ..outputs.ownership import RESULTS_NAME, SPLIT_NAME
+from ..models.remote_code import is_hub_id
+from ..outputs.ownership import SPLIT_NAME
 from ..outputs.recipes import read_saved_recipe
 from ..tasks.base.data import TaskData
+from ..tasks.base.held_out import HeldOutPredictions
 from ..tasks.base.inference import Model
 from ..tasks.loading import LoadedModel, ModelSource
+from .fold_record import decode_out_of_fold, read_fold_record
 from .result import Run
 from .source_names import is_same_source
 
 logger = logging.getLogger(__name__)
+
+_LABELS_PER_BATCH = 32
+_NONE_HELD_OUT = "this model was trained on those images, and its run held none of them out for validation"
 
 # Data options that describe a layout, and so also suit other data that is laid out the same way.
 _LAYOUT_OPTIONS = (
@@ -56,22 +63,12 @@ _LAYOUT_OPTIONS = (
 _SELECTION_OPTIONS = ("include", "exclude", "data_config", "train_split")
 
 
-class TrainedOnEveryImageError(InputError):
-    """The validation split was asked for, but the model's run held no image out."""
-
-    def __init__(self, is_data_of_run: bool) -> None:
-        super().__init__(
-            "this model was trained on those images, and its run held none of them out for validation; its "
-            "results.json has any out-of-fold scores, and new images can be scored as a dataset of their own"
-        )
-        self.is_data_of_run = is_data_of_run  # whether the data has all the run's training images, and no others
-
-
 @dataclass(frozen=True, kw_only=True)
 class ScoredSplit:
     name: str  # `all` for data with no held-out split
     dataset: Dataset  # with a GROUP column, since a group counts about once in a score's interval
     is_leak: np.ndarray | None  # for each row: whether it is a copy of a training image
+    out_of_fold: HeldOutPredictions | None = None  # to score in the model's place, as it was trained on these images
 
 
 def load_split_to_score(
@@ -98,10 +95,15 @@ def load_split_to_score(
     splits = with_origins(found)
     if name is None:
         name = _default_split(splits, task_data)
-    elif name == "validation" and name not in splits and isinstance(splits.get("train"), Dataset):
-        splits = _with_validation_of_run(loaded.model, splits, options)
-    if name == "validation" and name in found.splits:
-        _check_not_trained(loaded.model, found.splits)
+    # A run that was given `folds` has trained on the data's own validation split too.
+    if name == "validation" and (name not in splits or _is_trained_on(loaded.model, splits[name])):
+        out_of_fold = _find_out_of_fold(source, loaded.model, task_data, splits)
+        if out_of_fold is not None:
+            return ScoredSplit(name=name, dataset=out_of_fold.images, is_leak=None, out_of_fold=out_of_fold)
+        if name in splits:
+            raise InputError(_NONE_HELD_OUT)
+        if isinstance(splits.get("train"), Dataset):
+            splits = _with_validation_of_run(loaded.model, splits, options)
     if name not in splits:
         raise InputError(f"the data has no {wanted_split!r} split, only {', '.join(splits)}")
     dataset = splits[name]
@@ -146,22 +148,37 @@ def _find_local_record(model: Model) -> SplitRecord | None:
     return record
 
 
-def _check_not_trained(model: Model, splits: Mapping[str, Dataset]) -> None:
-    """A run that was given `folds` has trained on the data's own validation split too."""
+def _is_trained_on(model: Model, dataset: Dataset) -> bool:
     record = _find_local_record(model)
-    if record is None or not record.is_trained_only(image_keys(splits["validation"])).all():
-        return
-    stored = [splits[name] for name in ("train", "validation") if isinstance(splits.get(name), Dataset)]
-    keys = np.concatenate([image_keys(dataset) for dataset in stored])
-    raise TrainedOnEveryImageError(is_data_of_run=set(keys) == set(record.train_keys))
+    return record is not None and bool(record.is_trained_only(image_keys(dataset)).all())
 
 
-def read_out_of_fold_scores(source: ModelSource, loaded: LoadedModel) -> dict[str, Any] | None:
-    """Those that the model's run recorded, if it was cross-validated."""
-    folder = loaded.model.name_or_path
+def _find_out_of_fold(
+    source: ModelSource, model: Model, task_data: TaskData, splits: Mapping[str, Dataset]
+) -> HeldOutPredictions | None:
+    """The predictions that the model's run made for this data's images, with the labels that the data has now."""
+    folder = Path(model.name_or_path)
+    record = None
     if isinstance(source, Run):
-        return source.scores.get("cross_validation")
-    return read_json(Path(folder, RESULTS_NAME)).get("cross_validation") if os.path.isdir(folder) else None
+        record = source._fold_record
+    elif model.name_or_path and not folder.name.startswith("checkpoint-"):  # theirs are not about their own weights
+        record = read_fold_record(folder)
+    parts = [splits[name] for name in ("train", "validation") if isinstance(splits.get(name), Dataset)]
+    if record is None or not parts:
+        return None
+    out_of_fold = decode_out_of_fold(record, concatenate_datasets(parts))
+    if out_of_fold is None:
+        return None
+
+    num_images = sum(map(len, parts))
+    num_scored = len(out_of_fold.images)
+    text = "The model was trained on these images, so its run's out-of-fold predictions are scored in its place."
+    if num_scored < num_images:
+        text += f" The data's {num_images - num_scored:,} other images are left out."
+    print_status(text)
+    rows = task_data.rows(out_of_fold.images)
+    batches = read_batches(rows, _LABELS_PER_BATCH, task_data.collate, "Reading labels", model.device)
+    return replace(out_of_fold, labels=torch.cat([batch["labels"] for batch in batches]))
 
 
 def _run_recipe(source: ModelSource, loaded: LoadedModel) -> Mapping[str, Any]:
@@ -245,7 +262,7 @@ def _with_validation_of_run(model: Model, splits: Mapping[str, Dataset], options
         return DatasetDict(validation=with_groups(splits["train"].select(rows), record.groups_of(keys[rows])))
 
     if np.isin(keys, record.train_keys).all():
-        raise TrainedOnEveryImageError(is_data_of_run=bool(np.isin(record.train_keys, keys).all()))
+        raise InputError(_NONE_HELD_OUT)
     if "validation" not in default_splits:
         return default_splits
     if not len(record.train_keys):  # a pushed record leaves the training images out
@@ -256,7 +273,7 @@ def _with_validation_of_run(model: Model, splits: Mapping[str, Dataset], options
     validation = default_splits["validation"]
     untrained_rows = np.flatnonzero(~np.isin(image_keys(validation), record.train_keys))
     if not len(untrained_rows):
-        raise TrainedOnEveryImageError(is_data_of_run=False)
+        raise InputError(_NONE_HELD_OUT)
     return DatasetDict(validation=validation.select(untrained_rows))
 
 

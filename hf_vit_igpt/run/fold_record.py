@@ -1,4 +1,8 @@
-"""The out-of-fold predictions in a checkpoint, which spare a resumed run its folds."""
+"""A run's saved out-of-fold predictions, which know each image by a hash of its content.
+
+Those in a checkpoint spare a resumed run its folds. Those beside the finished model are calibrated, and stand for it
+when `evaluate` is asked for the validation split.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -7,52 +11,70 @@ import numpy as np
 import torch
 from datasets import Dataset
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+from safetensors.torch import load, save
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from ..data.groups import with_groups
 from ..data.image_keys import image_keys
 from ..outputs.files import write
+from ..outputs.ownership import OUT_OF_FOLD_NAME
 from ..tasks.base.held_out import HeldOutPredictions
-
-_FILE_NAME = "out_of_fold.safetensors"
 
 
 class SaveOutOfFold(TrainerCallback):
     def __init__(self, out_of_fold: HeldOutPredictions) -> None:
-        arrays = {
-            "keys": image_keys(out_of_fold.images),
-            "folds": out_of_fold.folds,
-            "is_unseen": out_of_fold.is_unseen,
-        }
-        arrays["is_fine_tuned"] = np.array(out_of_fold.is_fine_tuned)
-        tensors = {name: torch.tensor(array) for name, array in arrays.items()}
-        tensors |= {name: tensor.contiguous() for name, tensor in out_of_fold.tensors().items()}
-        self._content = save(tensors)
+        self._record = encode_out_of_fold(out_of_fold)
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        write(Path(args.output_dir, f"checkpoint-{state.global_step}", _FILE_NAME), self._content)
+        write(Path(args.output_dir, f"checkpoint-{state.global_step}", OUT_OF_FOLD_NAME), self._record)
 
 
-def load_out_of_fold(checkpoint: Path, images: Dataset) -> HeldOutPredictions | None:
-    """The predictions for those of `images` that the run had then. None if there are none that can be read."""
-    try:
-        tensors = load_file(checkpoint / _FILE_NAME)
-    except (OSError, SafetensorError):
+def encode_out_of_fold(out_of_fold: HeldOutPredictions) -> bytes:
+    arrays = {
+        "keys": image_keys(out_of_fold.images),
+        "groups": out_of_fold.groups,
+        "folds": out_of_fold.folds,
+        "is_unseen": out_of_fold.is_unseen,
+        "is_fine_tuned": out_of_fold.is_fine_tuned,
+    }
+    tensors = {name: torch.tensor(array) for name, array in arrays.items()}
+    tensors |= {name: tensor.contiguous() for name, tensor in out_of_fold.tensors().items()}
+    return save(tensors)
+
+
+def read_fold_record(folder: Path) -> bytes | None:
+    file = folder / OUT_OF_FOLD_NAME
+    return file.read_bytes() if file.is_file() else None
+
+
+def decode_out_of_fold(record: bytes | None, images: Dataset) -> HeldOutPredictions | None:
+    """The predictions for those of `images` that the run had. None if there are none, or if the record is damaged."""
+    if record is None:
         return None
-    saved_keys = tensors.pop("keys").numpy()
+    try:
+        tensors = load(record)
+    except SafetensorError:
+        return None
     is_fine_tuned = bool(tensors.pop("is_fine_tuned"))
-    keys = image_keys(images)
-    if np.array_equal(keys, saved_keys):  # copies of one image may have different labels, so keep each in its row
-        rows = saved_rows = np.arange(len(keys))
-    else:
-        rows = np.flatnonzero(np.isin(keys, saved_keys))
-        order = saved_keys.argsort()
-        saved_rows = order[np.searchsorted(saved_keys[order], keys[rows])]
+    rows, saved_rows = _match_rows(image_keys(images), tensors.pop("keys").numpy())
     if not len(rows):
         return None
     tensors = {name: tensor[saved_rows] for name, tensor in tensors.items()}
-    folds = tensors.pop("folds").numpy()
-    is_unseen = tensors.pop("is_unseen").numpy()
     return HeldOutPredictions(
-        **tensors, images=images.select(rows), folds=folds, is_fine_tuned=is_fine_tuned, is_unseen=is_unseen
+        outputs=tensors["outputs"],
+        labels=tensors["labels"],
+        similarities=tensors["similarities"],
+        images=with_groups(images.select(rows), tensors["groups"].numpy()),
+        folds=tensors["folds"].numpy(),
+        is_fine_tuned=is_fine_tuned,
+        is_unseen=tensors["is_unseen"].numpy(),
     )
+
+
+def _match_rows(keys: np.ndarray, saved_keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows whose key was saved, and the saved row of each."""
+    if np.array_equal(keys, saved_keys):  # copies of one image may have different labels, so each keeps its row
+        return np.arange(len(keys)), np.arange(len(keys))
+    rows = np.flatnonzero(np.isin(keys, saved_keys))
+    order = saved_keys.argsort()
+    return rows, order[np.searchsorted(saved_keys[order], keys[rows])]

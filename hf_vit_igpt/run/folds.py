@@ -18,7 +18,7 @@ from ..tasks.base.held_out import HeldOutPredictions, Predictions
 from ..tasks.base.inference import Model
 from ..tasks.base.training import InitialModel, Recipe, TaskTraining
 from ..training.time_estimate import AnnounceDuration
-from .fold_record import load_out_of_fold
+from .fold_record import decode_out_of_fold, read_fold_record
 from .folder import RunFolder, open_run_folder
 from .model import init_model
 from .recipe import recipe_text
@@ -54,7 +54,7 @@ def cross_validate(
         return CrossValidation()
     images = splits.datasets["train"]
     if spec.folder.checkpoint is not None:
-        saved = load_out_of_fold(spec.folder.checkpoint, images)
+        saved = decode_out_of_fold(read_fold_record(spec.folder.checkpoint), images)
         if saved is not None:
             return CrossValidation(out_of_fold=saved)
         initial = _load_starting_model(spec, task_training, initial, splits)

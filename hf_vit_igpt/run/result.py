@@ -36,6 +36,7 @@ class Run(Plotted):
     processor: VisionImageProcessor = field(repr=False)
     _plot: Image.Image | None = field(default=None, repr=False)
     _recipe: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    _fold_record: bytes | None = field(default=None, repr=False)
 
     def plot(self) -> Image.Image:
         """The learning curves. A run that took no steps gives the first plot of its report."""

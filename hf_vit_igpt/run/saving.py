@@ -16,10 +16,11 @@ from ..hub.public_command import public_command
 from ..models.evaluation import evaluation_mode
 from ..outputs.files import Content, explain_write_errors, write
 from ..outputs.integrity import STATE_NAME
-from ..outputs.ownership import CARD_NAME, PAGE_NAME, RECIPE_NAME, RESULTS_NAME
+from ..outputs.ownership import CARD_NAME, OUT_OF_FOLD_NAME, PAGE_NAME, RECIPE_NAME, RESULTS_NAME
 from ..outputs.recipes import format_recipe
 from ..plots.curves import History, plot_learning_curves
 from ..plots.page import Report, join_reports
+from ..tasks.base.held_out import HeldOutPredictions
 from ..tasks.base.inference import SampleRequest
 from ..tasks.base.leaks import describe_leaks, flatten_scores
 from ..tasks.base.report_page import render_report_page
@@ -27,6 +28,7 @@ from ..tasks.base.scoring import Evaluation
 from ..tasks.base.task import card_facts
 from ..tasks.base.training import Recipe, TaskResults
 from .fitting import FittedModel
+from .fold_record import encode_out_of_fold
 from .recipe import recipe_options
 from .result import Run
 from .source_names import name_of, recorded_name
@@ -39,6 +41,7 @@ class Findings:
     """All that a run found out about its model and its data."""
 
     inputs: str | None  # what the model sees
+    out_of_fold: HeldOutPredictions | None  # calibrated
     task_results: TaskResults
     evaluations: Mapping[str, Evaluation]
     data_report: Report
@@ -73,7 +76,9 @@ def save_run(spec: RunSpec, splits: Splits, recipe: Recipe, fitted: FittedModel,
         **findings.task_results.values,
         **findings.scores,
     }
-    if splits.folds is not None:
+    fold_record = None
+    if findings.out_of_fold is not None:
+        fold_record = encode_out_of_fold(findings.out_of_fold)
         results["cross_validation"] = results["validation"]
     options = recipe_options(spec, splits, recipe)
     plots = _draw_plots(spec, splits, fitted)
@@ -91,13 +96,17 @@ def save_run(spec: RunSpec, splits: Splits, recipe: Recipe, fitted: FittedModel,
         trainer.processing_class.save_pretrained(folder.staging)
         trainer.state.save_to_json(folder.staging / STATE_NAME)
         trainer.split_record.save(folder.staging)
+        if fold_record is not None:
+            write(folder.staging / OUT_OF_FOLD_NAME, fold_record)
         for name, content in files.items():
             write(folder.staging / name, content)
     folder.commit()
 
     report_plots = [content for content in report.files.values() if isinstance(content, Image.Image)]
     main_plot = plots.get("curves") or next(iter(report_plots), None)
-    run = Run(results, output_dir, model, trainer.processing_class, _plot=main_plot, _recipe=options)
+    run = Run(
+        results, output_dir, model, trainer.processing_class, _plot=main_plot, _recipe=options, _fold_record=fold_record
+    )
     print_status("\n".join(run.summary()))
     if trainer.args.push_to_hub:
         run.scores["url"] = trainer.repository.upload(folder.path, "End of training").commit_url

@@ -17,7 +17,7 @@ from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
 from ..outputs.folders import OutputFolder
 from ..outputs.integrity import STATE_NAME
-from ..outputs.ownership import PAGE_NAME, RESULTS_NAME, SPLIT_NAME
+from ..outputs.ownership import OUT_OF_FOLD_NAME, PAGE_NAME, RESULTS_NAME, SPLIT_NAME
 from ..tasks import TASKS, model_class_for
 from ..tasks.base.task import Task
 from ..tasks.base.training import Recipe, RunRequest, TaskTraining
@@ -252,6 +252,8 @@ def _output_names(task: Task, family: Family, model_class: ModelClass, arguments
     code_files = [*model_class._code_files(), *family.processor_class._code_files()]
     names = [file.name for file in code_files]
     names += ["config.json", "training_args.bin", STATE_NAME, RESULTS_NAME, "curves.png", SPLIT_NAME]
+    if task.training.supports_folds:
+        names.append(OUT_OF_FOLD_NAME)
     names += [f"report/{name}" for name in (PAGE_NAME, *task.report_files, *task.data_report_files)]
     if task.num_card_samples or task.num_card_completions:
         names.append("samples.png")
