@@ -181,6 +181,11 @@ def test_a_column_of_boxes_is_refused_with_the_formats_that_fit():
     assert [row["xyxy"] for row in objects] == [[[10, 12, 18, 18]]] * 3 + [[]]
 
 
+def test_records_in_a_cell_are_no_classes():
+    write(each("a{}.jpg") | {"b.json": [{"name": f"a{index}.jpg", "labels": [{"x1": index}]} for index in range(4)]})
+    assert "holds records" in str(refusal())
+
+
 def test_inspect_recommends_no_batches_of_one_identity():
     found = inspect_data(write(each("ann/{}.jpg")), task="reid")
     assert "only one identity" in found.error

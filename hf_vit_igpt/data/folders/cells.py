@@ -109,6 +109,10 @@ def _split_list(text: str, names_image: NamesImage) -> Iterator[Row]:
     for number, line in enumerate(map(str.strip, text.split("\n")), start=1):
         if not line or (line.startswith("#") and not names_image(line.split()[0])):
             continue
+        *numbers, last_word = line.split()
+        if all(map(str.isdecimal, numbers)) and "/" in last_word and is_image(Path(last_word)):  # ids, then a path
+            yield number, [*numbers, last_word]
+            continue
         match = _UP_TO_EXTENSION.fullmatch(line)
         first_word = line.split()[0]
         starts = [match[1] if match else line, first_word, re.sub(r"( +-?\d+)+$", "", line)]

@@ -207,6 +207,8 @@ def read_labels(columns: Columns, options: ReadOptions, source: Table, warnings:
     if source.is_result:  # `predict` puts an apostrophe before what a spreadsheet would take for a formula
         column = [re.sub("^'(?=[=+@-])", "", cell) if isinstance(cell, str) else cell for cell in column]
     cells = [_clean(cell) for cell in column]
+    if any(str(cell).startswith(('{"', "['{\"")) for cell in cells):
+        raise LayoutError(f"the column {heading!r} of {table} holds records, such as boxes, and no classes")
     texts = {cell for cell in cells if isinstance(cell, str)}
     if all(map(NUMBER.fullmatch, texts)) and not options.label_separator:
         _check_class_numbers(heading, texts, options, table)

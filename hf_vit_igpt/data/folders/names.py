@@ -22,7 +22,7 @@ DEGRADED_WORDS = LOW_RESOLUTION_WORDS | word_set(
 )
 CLEAN_WORDS = word_set(
     "target targets hr highres hq gt truth groundtruth clean cleaned high sharp clear norain original reference "
-    "color colour"
+    "normal color colour"
 )
 LABEL_WORDS = word_set(
     "label labels class classes category categories target diagnosis dx disease species breed tags finding findings"

@@ -61,16 +61,16 @@ class _Search:
         """Files of one kind differ only in their numbers."""
         return re.sub(r"[\W\d_]", "", self.folder.relative(file).lower())
 
-    def _folder_words(self, file: Path) -> set[str]:
-        return {word for name in self.folder.parts(file)[:-1] for word in words_of(name)}
+    def _words(self, file: Path) -> set[str]:
+        return set(words_of(self.folder.relative(file.with_suffix(""))))
 
     def _nearest(self, file: Path, candidates: list[Path]) -> list[Path]:
-        """Those of another kind, and in no other split, whose folders are most like the file's."""
+        """Those of another kind, and in no other split, whose paths are most like the file's."""
         kind = self._kind(file)
         splits = (None, self.folder.split_of(file))
-        words = self._folder_words(file)
+        words = self._words(file)
         others = [each for each in candidates if self._kind(each) != kind and self.folder.split_of(each) in splits]
-        likeness = {each: (each.parent == file.parent, len(words & self._folder_words(each))) for each in others}
+        likeness = {each: len(words & self._words(each)) for each in others}
         greatest = max(likeness.values(), default=None)
         nearest = [each for each in others if likeness[each] == greatest]
         return nearest if len(set(map(self._kind, nearest))) <= _MAX_KINDS else []

@@ -7,8 +7,9 @@ those that are named after its role.
 
 import re
 from collections import defaultdict
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from ...models.errors import InputError
@@ -61,29 +62,45 @@ def role_words(folder: Folder, file: Path) -> set[str]:
 class _ImageIndex:
     """The images that may have a paired file, by id."""
 
-    def __init__(self, folder: Folder, ids: dict[Path, str], marks: frozenset[str]) -> None:
+    def __init__(self, folder: Folder, ids: Mapping[Path, Hashable]) -> None:
         self.folder = folder
-        self.marks = marks | RENDERING_WORDS
-        self.images = defaultdict(list)  # by id, and by the name of any folder above them
+        self.images = defaultdict(list)  # also by the name of any folder above them, since every video has a frame 1
         for image, image_id in ids.items():
             for name in {"", *folder.parts(image)[:-1]}:
                 self.images[image_id, name].append(image)
 
-    def find(self, file: Path, image_id: str) -> Path | None:
+    def find_nearest(self, file: Path, image_id: Hashable) -> list[Path]:
+        """Those in the file's split that have the most folders in common with it."""
         folder = self.folder
-        names = folder.parts(file)[:-1]
-        names = tuple(name for depth, name in enumerate(names, 1) if names[:depth] not in folder.split_folders)
-        shared = [name for name in names if self.marks.isdisjoint({name.lower(), *letter_words(name)})]
-        shared = [name for name in shared if name.lower() not in CONTAINER_WORDS]
+        names = set(folder.parts(file)[:-1])
+        lists = [self.images[image_id, name] for name in ("", *sorted(names)) if (image_id, name) in self.images]
         split = folder.split_of(file)
-        found = self.images.get((image_id, shared[-1] if shared else ""), [])
-        found = [image for image in found if set(shared) <= set(image.parts)]
-        found = [image for image in found if split in (None, folder.split_of(image))]
-        if len(found) > 1:
-            found = [image for image in found if image.parent == file.parent] or found
-        if len(found) > 1:
-            found = [image for image in found if image in folder.kept and role_words(folder, image) & IMAGE_WORDS]
-        return found[0] if len(found) == 1 else None
+        found = [image for image in min(lists, key=len, default=[]) if split in (None, folder.split_of(image))]
+        found = [image for image in found if image.parent == file.parent] or found
+        num_shared = [len(names.intersection(folder.parts(image)[:-1])) for image in found]
+        most = max(num_shared, default=0)
+        return [image for image, count in zip(found, num_shared, strict=True) if count == most]
+
+
+def _find_image(index: _ImageIndex, file: Path, image_id: str, marks: frozenset[str]) -> Path | None:
+    """The one image that has the id, and lies in each of the file's folders that is not named after a role."""
+    folder = index.folder
+    names = folder.parts(file)[:-1]
+    needed = {
+        name
+        for depth, name in enumerate(names, start=1)
+        if names[:depth] not in folder.split_folders and not _names_role(name, marks)
+    }
+    found = [image for image in index.find_nearest(file, image_id) if needed <= set(image.parts)]
+    if len(found) > 1:
+        found = [image for image in found if image in folder.kept and role_words(folder, image) & IMAGE_WORDS]
+    return found[0] if len(found) == 1 else None
+
+
+@lru_cache(4096)
+def _names_role(name: str, marks: frozenset[str]) -> bool:
+    words = {name.lower(), *letter_words(name)}
+    return name.lower() in CONTAINER_WORDS or not words.isdisjoint(marks | RENDERING_WORDS)
 
 
 def _pair_by_words(folder: Folder, marks: frozenset[str], affixes: frozenset[str]) -> Pairing:
@@ -103,11 +120,11 @@ def _pair_by_words(folder: Folder, marks: frozenset[str], affixes: frozenset[str
     if not marked:
         return pairing
 
-    index = _ImageIndex(folder, unmarked, marks)
+    index = _ImageIndex(folder, unmarked)
     unpaired = []
     for file in filter(marked.__contains__, folder.unexcluded):
-        # CamVid's masks end in _L.
-        image = index.find(file, marked[file]) or index.find(file, marked[file].removesuffix("_L"))
+        image = _find_image(index, file, marked[file], marks)
+        image = image or _find_image(index, file, marked[file].removesuffix("_L"), marks)  # as CamVid's masks end
         if image is None:
             unpaired.append(file)
         else:
@@ -134,18 +151,6 @@ def _pair_by_extension(files: list[Path]) -> dict[Path, list[Path]]:
     return partners
 
 
-def _choose_nearest(folder: Folder, mask: Path, images: list[Path]) -> list[Path]:
-    """Those in the mask's split that have the most folder names in common with it."""
-    names = set(folder.parts(mask))
-    likeness = {
-        image: (folder.split_of(image) == folder.split_of(mask), len(names.intersection(folder.parts(image)[:-1])))
-        for image in images
-    }
-    greatest = max(likeness.values(), default=None)
-    nearest = [image for image in images if likeness[image] == greatest]
-    return [image for image in nearest if not role_words(folder, image) & MASK_WORDS] or nearest
-
-
 def _pair_by_templates(folder: Folder, mask_pattern: str) -> Pairing:
     """By the fields that both templates have. Without `image_pattern`, an image's stem is its id."""
     image_pattern = folder.options.image_pattern or "{id}"
@@ -157,14 +162,14 @@ def _pair_by_templates(folder: Folder, mask_pattern: str) -> Pairing:
     # A file that fits both templates belongs to the more particular one.
     if len(strip_fields(image_pattern)) > len(strip_fields(mask_pattern)) and not masks.keys() <= images.keys():
         masks = {mask: fields for mask, fields in masks.items() if mask not in images}
-    index = defaultdict(list)
-    for image, fields in images.items():
-        if image not in masks:
-            index[tuple(fields[name] for name in shared)].append(image)
+    ids = {file: tuple(fields[name] for name in shared) for file, fields in (images | masks).items()}
+    index = _ImageIndex(folder, {image: ids[image] for image in images if image not in masks})
 
     pairing = Pairing()
-    for mask, fields in masks.items():
-        found = _choose_nearest(folder, mask, index[tuple(fields[name] for name in shared)])
+    for mask in masks:
+        found = index.find_nearest(mask, ids[mask])
+        if len(found) > 1:
+            found = [image for image in found if not role_words(folder, image) & MASK_WORDS] or found
         if len(found) > 1:
             raise InputError(
                 f"{mask} could be the mask of {found[0]} or of {found[1]}; add a field that tells them apart"

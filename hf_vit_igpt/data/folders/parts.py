@@ -24,7 +24,8 @@ def _find_unnamed_splits(rows: Rows) -> list[Path]:
     """Two or three folders side by side, unless they are numbered or each is about a class of its own."""
     root = Path(os.path.commonpath(list(group_by_folder(rows))))
     examples = {image.parts[len(root.parts)]: image for image in rows}
-    if len(examples) > _MAX_SPLITS or any(image.parent == root or has_digit(name) for name, image in examples.items()):
+    is_flat = any(image.parent == root for image in examples.values())
+    if is_flat or len(examples) > _MAX_SPLITS or all(map(has_digit, examples)):
         return []
     classes = defaultdict(set)
     for image, row in rows.items():

@@ -7,7 +7,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ...models.errors import InputError
+from ...models.errors import FileError, InputError
+from ..mask_encoding import choose_mask_encoding, summarize_masks
 from ..masks import look_like_masks
 from ..options import ANOMALIES, BOXES, IMAGES, LABELS, MASKS, PAIRS, TASK_OF_TARGET, VALUES, ReadOptions, format_flags
 from .choice import ANNOTATED_TARGETS, choose_reading, read_target
@@ -19,6 +20,7 @@ _MAX_COMMANDS = 6
 _MAX_TRIALS = 40
 _MAX_DEPTH = 3  # of remedies on top of one another
 _MAX_GLOBS = 12
+_MASKS_TRIED = 8
 
 
 def format_inspect_command(source: object, options: ReadOptions) -> str:
@@ -46,6 +48,19 @@ class _Command:
         return len(self.options.exclude) > _MAX_GLOBS or (self.remedy.defies_names and not partners.isdisjoint(images))
 
 
+def _have_classes(masks: list[Path], reading: Reading) -> bool:
+    """Whether a sample's values can be read as classes. Where defects are rare, it may hold only empty masks."""
+    try:
+        sample = list(summarize_masks(masks[:: 1 + len(masks) // _MASKS_TRIED]))
+        if any(len(mask.values) > 1 for mask in sample):
+            choose_mask_encoding(sample, reading.match.label_map)
+    except FileError:  # one bad file is a defect, which the command then lists
+        return True
+    except InputError:
+        return False
+    return True
+
+
 def _can_be_learned(folder: Folder, reading: Reading) -> bool:
     target = folder.options.target
     if "train" in folder.split_folders.values() and "train" not in reading.splits:
@@ -59,7 +74,7 @@ def _can_be_learned(folder: Folder, reading: Reading) -> bool:
     if reading.target == LABELS:
         return len(set(map(str, trained))) > 1 and not reading.has_one_class
     if masks := reading.files_in("mask"):
-        return look_like_masks(masks)
+        return look_like_masks(masks) and _have_classes(masks, reading)
     return reading.target not in (MASKS, BOXES) or trained[0] is not None
 
 

@@ -15,7 +15,7 @@ _SPLIT_WORD = re.compile(
 _SPLIT_OF_PREFIX = {"tra": "train", "val": "validation", "dev": "validation", "tes": "test"}
 # These have other meanings too, as in `list_eval_partition`, so they name a split only in a plain name.
 _SPLIT_OF_LOOSE_WORD = {"eval": "validation", "evaluation": "validation", "holdout": "test", "heldout": "test"}
-_SPLIT_OF_ABBREVIATION = {"tr": "train", "te": "test", "ts": "test"}
+_SPLIT_OF_ABBREVIATION = {"tr": "train", "vd": "validation", "te": "test", "ts": "test"}
 # Lists may name three more subsets. Each belongs to a split.
 SPLIT_OF_SUBSET = {"trainval": "train", "query": "test", "gallery": "test"}
 _TRANSLATIONS = {
@@ -59,7 +59,7 @@ def subset_named(name: str) -> str | None:
 
 def _find_abbreviated_splits(siblings: Iterable[str]) -> dict[str, str]:
     """`DUTS-TR` beside `DUTS-TE`, or `imagesTr` beside `labelsTr`, where no folder is named otherwise."""
-    words = {name: words_of(name) for name in siblings}
+    words = {name: words_of(name.rstrip("0123456789")) for name in siblings}
     if not all(len(own) > 1 and own[-1] in _SPLIT_OF_ABBREVIATION for own in words.values()):
         return {}
     splits = {name: _SPLIT_OF_ABBREVIATION[own[-1]] for name, own in words.items()}

@@ -20,6 +20,7 @@ _DESCRIBING = (*DELIMITED, *RECORDS, *LISTS, *_SPREADSHEETS, ".xml", ".names", "
 _YAML = (".yaml", ".yml")
 _IMAGE_NAME = re.compile(rf"\w(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})\b", re.IGNORECASE)
 _MANY = 0.2  # of the images
+_MIN_UNNAMED_SIDECARS = 10  # fewer files are about single images only if they have their names
 
 
 def check_undamaged(folder: Folder, match: LayoutMatch) -> None:
@@ -76,11 +77,13 @@ def find_unread_documents(folder: Folder, layout: Layout, match: LayoutMatch) ->
 
 
 def find_unread_sidecars(folder: Folder, match: LayoutMatch) -> list[Path]:
-    """Files that are named after images, if many images have one. Words beside an image are its caption."""
-    sidecars = [file for file in folder.with_suffix(*_DESCRIBING) if folder.is_sidecar(file)]
-    captions = {image.with_suffix(".txt") for image in match.rows} if sidecars else set()
-    sidecars = [file for file in sidecars if file not in captions or re.fullmatch(r"[-\d.e\s]*", read_start(file, 32))]
-    return sidecars if len(sidecars) >= _MANY * len(match.rows) else []
+    """Files that are so many that each may be about one image. Words beside an image are its caption."""
+    files = [file for file in folder.with_suffix(*_DESCRIBING) if file not in match.accounted]
+    if len(files) < _MIN_UNNAMED_SIDECARS:
+        files = list(filter(folder.is_sidecar, files))
+    captions = {image.with_suffix(".txt") for image in match.rows} if files else set()
+    files = [file for file in files if file not in captions or re.fullmatch(r"[-\d.e,;\s]*", read_start(file, 32))]
+    return files if len(files) >= _MANY * len(match.rows) else []
 
 
 def find_unknown_files(folder: Folder, match: LayoutMatch) -> list[Path]:

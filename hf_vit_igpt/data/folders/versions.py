@@ -14,13 +14,15 @@ from .paired_files import find_degraded, find_masks, role_words
 _MAX_WITH_VERSIONS = 1 / 3  # of the sampled images
 _MIN_COUNTED_PAIRS = 20
 _MAX_UNASKED = 6  # ways to pair the files for restoration; among more, none is likely
+_FILES_SEEN = 500  # of a folder
 _VIEWS = word_set("left right front back top bottom side")  # these name other pictures of the same thing
 _LETTERS = word_set("a b c x y")
 
 
 def _are_running_numbers(files: list[Path]) -> bool:
     """Whether a folder's files are counted, as those of any two classes may be."""
-    numbers = [int(match[0]) for file in files if (match := re.match(r"\d+", strip_leading_words(file.stem)))]
+    starts = [re.match(r"\d+", strip_leading_words(file.stem)) for file in files[:_FILES_SEEN]]
+    numbers = [int(start[0]) for start in starts if start]
     return bool(numbers) and min(min(numbers), max(numbers) - min(numbers)) <= 10 * len(files)
 
 
@@ -50,7 +52,8 @@ def _are_versions(folder: Folder, pair: Namesakes, siblings: dict[Path, list[Pat
         return not (words and words <= _VIEWS)
     if all(folder.parts(each.parent) in folder.split_folders for each in (file, other)):
         return file.parent.parent == other.parent.parent  # train_img/ and train_lab/
-    formats, other_formats = ({each.suffix.lower() for each in siblings[own.parent]} for own in (file, other))
+    formats = {each.suffix.lower() for each in siblings[file.parent][:_FILES_SEEN]}
+    other_formats = {each.suffix.lower() for each in siblings[other.parent][:_FILES_SEEN]}
     is_counted = not letter_words(pair.id) and _are_running_numbers(siblings[file.parent])
     # Classes and pairs may be counted alike. Those who ask for restoration more often have pairs.
     may_be_pairs = folder.options.target == PAIRS and len(siblings[file.parent]) >= _MIN_COUNTED_PAIRS
