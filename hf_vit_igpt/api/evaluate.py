@@ -16,6 +16,7 @@ from ..models.errors import InputError
 from ..outputs.files import Content, write
 from ..outputs.folders import OutputFolder, open_output_folder
 from ..outputs.ownership import PAGE_NAME
+from ..ranges import checks_arguments
 from ..run.evaluation import evaluate_out_of_fold
 from ..run.evaluation_data import load_split_to_score
 from ..tasks.base.leaks import describe_leaks
@@ -27,6 +28,7 @@ from ..tasks.loading import Device, ModelSource, load_model
 logger = logging.getLogger(__name__)
 
 
+@checks_arguments
 @restore_global_state()
 def evaluate(
     model: ModelSource,

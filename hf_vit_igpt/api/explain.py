@@ -11,10 +11,12 @@ from ..models.base_processor import VisionImageProcessor
 from ..models.evaluation import evaluation_mode
 from ..outputs.files import output_file
 from ..outputs.folders import open_output_folder, save
+from ..ranges import checks_arguments
 from ..tasks.base.explanation import Explanation
 from ..tasks.loading import Device, LoadedModel, ModelSource, load_model
 
 
+@checks_arguments
 @restore_global_state()
 def explain(
     model: ModelSource,

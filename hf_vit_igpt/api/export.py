@@ -10,9 +10,10 @@ from ..convert.torchvision_vit import from_torchvision
 from ..global_state import restore_global_state
 from ..hub.loading import is_adapter, load_processor, saved_class
 from ..models.base_processor import VisionImageProcessor
-from ..models.errors import InputError
+from ..models.errors import InputError, UnusedOptionError
 from ..outputs.folders import OutputFolder
 from ..outputs.ownership import DESCRIPTION, MODEL
+from ..ranges import checks_arguments
 from ..speed.calibration import calibration_images
 from ..tasks import task_of
 from ..tasks.base.inference import TaskInference
@@ -20,6 +21,7 @@ from ..tasks.loading import ModelSource, as_saved_model, load_model
 from ..training.lora import merge_adapter
 
 
+@checks_arguments
 @restore_global_state()
 def export(
     model: ModelSource,
@@ -65,6 +67,8 @@ def export(
                 network = loaded.model
                 processor = loaded.processor
             folder.check_not_source(source)
+        if restoration and not hasattr(network.config, "restorations"):
+            raise UnusedOptionError("restoration", "is for an IPT")
         network = network.cpu().eval()
 
         calibration = []

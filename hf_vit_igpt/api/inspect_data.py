@@ -11,6 +11,7 @@ from ..inspection.page import PAGE_NAME, render_page
 from ..inspection.text import format_train_command, summarize
 from ..models.errors import InputError
 from ..outputs.folders import OutputFolder
+from ..ranges import checks_arguments
 
 _SIZES_SHOWN = 10
 
@@ -54,6 +55,7 @@ class Inspection:
         return "\n".join([*self.warnings, self.summary])
 
 
+@checks_arguments
 def inspect_data(
     data: Source, *, task: str | None = None, report_dir: str | os.PathLike | None = None, **options: Any
 ) -> Inspection:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..data.files import expand_images
-from ..models.errors import InputError
+from ..models.errors import InputError, UnusedOptionError
 from ..outputs.datasets import create_dataset_folder
 from ..outputs.files import check_not_inputs, output_file
 from ..outputs.folders import OutputFolder
@@ -17,12 +17,14 @@ from ..tasks.base.results import Failure
 from ..tasks.loading import model_input_files
 from .predictor import Predictor
 
+_DEFAULT_FOLDER = "predictions"
+
 
 def predict(
     model: str,
     paths: Sequence[str],
     *,
-    output_dir: str = "predictions",
+    output_dir: str | None = None,
     output: str | None = None,
     format: str | None = None,
     **options: Any,
@@ -37,14 +39,26 @@ def predict(
         inputs.append(Path(options["gallery"]).expanduser())
     table = output_file(output, inputs, TABLE_SUFFIXES) if output else None
     predictor = Predictor(model, **options)
+    folder_name = output_dir or _DEFAULT_FOLDER
     if format is not None:
         _check_format(predictor, format)
-        records = _predict_prelabels(predictor, files, format, OutputFolder(output_dir))
+        records = _predict_prelabels(predictor, files, format, OutputFolder(folder_name))
     elif predictor.output_suffixes():
-        records = _predict_and_draw(predictor, files, OutputFolder(output_dir))
+        records = _predict_and_draw(predictor, files, OutputFolder(folder_name))
+    elif output_dir is not None:
+        raise UnusedOptionError("output_dir", f"would stay empty, as these results are no images; {_advise(predictor)}")
     else:
         records = (result.to_dict() for result in predictor.stream(files))
     return records if table is None else write_table(records, table)
+
+
+def _advise(predictor: Predictor) -> str:
+    """The flags with which this model does write files."""
+    drawing = [option.name for option in predictor.describe().predict_options if option.is_for_files]
+    advice = ["--output FILE writes a table", *(f"--{name} writes images" for name in drawing)]
+    if predictor.task is not None and get_task(predictor.task).prelabel_formats:
+        advice.append("--format writes pre-labels")
+    return ", and ".join(advice)
 
 
 def _check_format(predictor: Predictor, format_name: str) -> None:

@@ -16,6 +16,7 @@ from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
 from ..models.evaluation import evaluation_mode
 from ..models.images import as_list
+from ..ranges import checks_arguments
 from ..tasks.base.features import EmbeddedBatch, embed_in_batches
 from ..tasks.base.inference import TaskInference
 from ..tasks.base.options import COMMON_SAMPLE_OPTIONS, Option
@@ -57,6 +58,7 @@ class Predictor:
             model gives its most similar images: it is a folder, a list of images, or a file that `embed` wrote.
     """
 
+    @checks_arguments
     def __init__(
         self,
         model: ModelSource,

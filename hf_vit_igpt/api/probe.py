@@ -20,11 +20,12 @@ from ..hub.loading import load_processor, load_weights, saved_family
 from ..models.auto import Family
 from ..models.backbone import BackboneMixin
 from ..models.base_processor import VisionImageProcessor
-from ..models.errors import InputError
+from ..models.errors import InputError, UnusedOptionError
 from ..outputs.files import output_file, write
 from ..outputs.folders import OutputFolder, open_output_folder, save
 from ..outputs.ownership import DESCRIPTION, MODEL, RESULTS_NAME
 from ..plots.probes import plot_probes
+from ..ranges import checks_arguments
 from ..tasks.base.inference import Model
 from ..tasks.base.results import Plotted
 from ..tasks.classification.layer_probes import (
@@ -48,6 +49,7 @@ class ProbeScores(Plotted, dict):
         return plot_probes(self)
 
 
+@checks_arguments
 @restore_global_state()
 def probe(
     model: ModelSource,
@@ -75,6 +77,8 @@ def probe(
         max_train_images: Fit on a random subset of this size.
         **options: Arguments of `load_images`, or config fields such as `pooling`.
     """
+    if overwrite_output_dir and output_dir is None:
+        raise UnusedOptionError("overwrite_output_dir", "would do nothing without output_dir")
     target_device = resolve_device(device)
     plot_file = output_file(plot) if plot else None
     data_options = {name: options.pop(name) for name in DATA_OPTIONS if name in options}

@@ -11,10 +11,12 @@ from ..hub.space import upload_space
 from ..hub.uploading import Repository, suggest_retry_command
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError, NotFoundError
+from ..ranges import checks_arguments
 from ..tasks.cards import card_to_push
 from ..tasks.loading import ModelSource, as_saved_model, is_named, load_model
 
 
+@checks_arguments
 @restore_global_state()
 def push(
     model: ModelSource,

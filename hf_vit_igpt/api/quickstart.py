@@ -8,6 +8,7 @@ from ..data.loading import load_images
 from ..outputs.folders import OutputFolder
 from ..outputs.integrity import STATE_NAME
 from ..plots.curves import History, plot_learning_curves
+from ..ranges import checks_arguments
 from ..tasks import get_task
 from .sample import sample
 from .train import train
@@ -37,6 +38,7 @@ RUNS: dict[str, dict[str, Any]] = {
 _NUM_SAMPLES = 60
 
 
+@checks_arguments
 def quickstart(
     output_dir: str = "quickstart", overwrite_output_dir: bool = False, device: str | None = None
 ) -> dict[str, Any]:

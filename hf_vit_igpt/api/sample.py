@@ -9,17 +9,19 @@ from tqdm import tqdm
 from ..data.files import expand_images
 from ..global_state import restore_global_state
 from ..models.base_processor import VisionImageProcessor
-from ..models.errors import InputError
+from ..models.errors import InputError, UnusedOptionError
 from ..models.evaluation import evaluation_mode
 from ..outputs.files import output_file
 from ..outputs.folders import save
 from ..plots.sheets import make_gif
+from ..ranges import checks_arguments
 from ..tasks.base.inference import SampleRequest
 from ..tasks.base.options import COMMON_SAMPLE_OPTIONS
 from ..tasks.base.results import Samples
 from ..tasks.loading import Device, ModelSource, load_model
 
 
+@checks_arguments
 @restore_global_state()
 def sample(
     model: ModelSource,
@@ -53,9 +55,14 @@ def sample(
     if not task.sample_options:
         raise InputError(f"a {task.name} model does not generate images")
     task.check_values(options, (*COMMON_SAMPLE_OPTIONS, *task.sample_options))
+    inference = loaded.make_inference()
+    for option in task.sample_options:
+        is_changed = options.get(option.name, option.default) != option.default
+        if is_changed and option.needs_choices_for not in (None, option.name, *inference.choices()):
+            raise UnusedOptionError(option.name, f"would do nothing: this model takes no {option.needs_choices_for}")
     request = SampleRequest(**options, progress=partial(tqdm, desc="Sampling", leave=False, delay=2))
     with evaluation_mode(loaded.model):
-        samples = loaded.make_inference().generate(loaded.model, request)
+        samples = inference.generate(loaded.model, request)
 
     if gif_file is not None:
         save(gif_file, make_gif(samples._frames))

@@ -10,6 +10,7 @@ from ..data.loading import Source
 from ..distributed import is_main_process
 from ..global_state import restore_global_state
 from ..models.base_processor import VisionImageProcessor
+from ..ranges import checks_arguments
 from ..run.arguments import join_process_group
 from ..run.evaluation import evaluate_splits
 from ..run.fitting import fit_model
@@ -27,6 +28,7 @@ from ..tasks import get_task
 from ..tasks.loading import Device, ModelSource
 
 
+@checks_arguments
 @restore_global_state()
 def train(
     task: str,

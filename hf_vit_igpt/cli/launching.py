@@ -30,8 +30,8 @@ def processes_to_launch(requested: int | None, options: dict[str, Any]) -> int:
     if requested is None:
         # Without NCCL, gradients travel through the CPU, and several GPUs may well be slower than one.
         return 1 if needs_one_process or not has_nccl() else max(1, num_gpus)
-    if requested < 1 or 0 < num_gpus < requested:
-        raise UsageError(f"num_processes={requested} must be at least 1, and at most the number of GPUs")
+    if 0 < num_gpus < requested:
+        raise UsageError(f"num_processes={requested} must be at most the number of GPUs")
     if requested > 1 and needs_one_process:
         raise UsageError("this run needs one process: it has folds, a device's number, or a method with no steps")
     return requested

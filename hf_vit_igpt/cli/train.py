@@ -11,13 +11,15 @@ from transformers import HfArgumentParser
 from transformers.hf_argparser import string_to_bool
 
 from ..api.train import train
+from ..console import print_status
 from ..models.auto import FAMILIES
+from ..models.errors import UnusedOptionError
 from ..tasks import TASKS
 from ..training.arguments import VisionTrainingArguments
 from .commands import add_data_flags, add_device
 from .launching import as_one_of_the_processes, launch, processes_to_launch
 from .parsing import SWITCH, Parser, UsageError
-from .recipes import read_recipe
+from .recipes import RecipeFile, read_recipe
 from .task_flags import add_task_flags
 
 # What `--help` shows. Those of transformers are worded for this command.
@@ -87,7 +89,7 @@ def train_parser() -> Parser:
     names = [task.name for task in TASKS]
     parser.add_argument("task", metavar="TASK", choices=names, help=", ".join(names))
     parser.add_argument("--help_all", action="help", help="show every flag: data, training, and each model's config")
-    parser.add_argument("--config", type=Path, help="a YAML recipe with the flags as keys; flags win")
+    parser.add_argument("--config", help="a YAML recipe with the flags as keys; flags win")
     return parser
 
 
@@ -103,14 +105,26 @@ def _short_help(parser: Parser) -> Parser:
     return short
 
 
+def _train(options: dict[str, Any], recipe: RecipeFile, flags: dict[str, Any]) -> dict[str, Any]:
+    """Start again without each key of the recipe that may go unused. Those are all refused before any training."""
+    while True:
+        try:
+            return train(**options).scores
+        except UnusedOptionError as error:
+            if error.name not in options or not recipe.may_go_unused(error, flags):
+                raise
+            print_status(f"A key of the recipe is left out: {error}.")
+            del options[error.name]
+
+
 def run(words: list[str]) -> list[dict[str, Any]]:
     if {"-h", "--help"} & set(words):
         _short_help(train_parser()).read(["-h"])
-    options = train_parser().read(words)
-    if "config" in options:
-        option_parser = _option_parser()
-        keys = {action.dest for action in option_parser._actions}
-        options = read_recipe(options.pop("config"), option_parser, keys, options["task"]) | options
+    flags = train_parser().read(words)
+    recipe = RecipeFile({}, is_saved_by_run=False)
+    if "config" in flags:
+        recipe = read_recipe(Path(flags.pop("config")), _option_parser(), flags["task"])
+    options = recipe.under(flags)
     missing = [f"--{name}" for name in ("data", "output_dir") if name not in options]
     if missing:
         raise UsageError(f"train needs {' and '.join(missing)}, as a flag or in the recipe")
@@ -120,7 +134,7 @@ def run(words: list[str]) -> list[dict[str, Any]]:
         launch(num_processes, words)
     try:
         with as_one_of_the_processes():
-            scores = train(**options).scores
+            scores = _train(options, recipe, flags)
     finally:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()

@@ -16,17 +16,6 @@ from ..models.base_processor import VisionImageProcessor, resize, resize_mask
 from ..models.errors import InputError
 
 _MIN_VISIBLE_FRACTION = 0.25  # of a box's area; a crop that leaves less drops the box
-_UPPER_LIMITS = {
-    "random_shift": math.inf,
-    "randaugment_ops": math.inf,
-    "mixup_alpha": math.inf,
-    "cutmix_alpha": math.inf,
-    "horizontal_flip": 1,
-    "vertical_flip": 1,
-    "random_erasing": 1,
-    "color_jitter": 1,
-    "randaugment_magnitude": 30,
-}
 
 
 def option(default: Any, help: str) -> Any:
@@ -46,15 +35,6 @@ class Augmentation:
     random_erasing: float = option(0.0, "Probability of covering a random rectangle with noise.")
     mixup_alpha: float = option(0.0, "MixUp's beta parameter. 0 is off.")
     cutmix_alpha: float = option(0.0, "CutMix's beta parameter. 0 is off; with MixUp on too, each batch gets one.")
-
-    def check_augmentation(self) -> None:
-        if not 0 < self.min_crop_area <= 1:
-            raise InputError(f"min_crop_area={self.min_crop_area} must be over 0 and at most 1")
-        for name, limit in _UPPER_LIMITS.items():
-            value = getattr(self, name)
-            if not 0 <= value <= limit:
-                allowed = "0 or more" if limit == math.inf else f"from 0 to {limit}"
-                raise InputError(f"{name}={value} must be {allowed}")
 
 
 @lru_cache

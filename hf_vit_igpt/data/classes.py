@@ -9,7 +9,7 @@ from datasets import Dataset, DatasetDict, IterableDataset
 from ..models.base_config import VisionConfig
 from ..models.errors import InputError
 from .anomalies import ANOMALY_NOTE
-from .labels import REGRESSION_NOTE, UNLABELLED, class_names, is_multi_label, match_classes
+from .labels import REGRESSION_NOTE, UNLABELLED, class_names, format_list, is_multi_label, match_classes
 from .rows import TEACHER, ImageRows, image_names
 from .summary import class_counts, classes_never_trained
 
@@ -38,7 +38,10 @@ def classes_of(dataset: Dataset, overrides: dict[str, Any]) -> dict[int, str]:
             f"the labels are {len(used):,} different numbers for {len(dataset):,} images, so they are no classes. "
             f"{REGRESSION_NOTE}"
         )
-    return overrides.get("id2label") or dict(enumerate(names))
+    given = overrides.get("id2label")
+    if given and len(given) < max(2, len(used - {UNLABELLED})):
+        raise InputError(f"class_names needs a name for each of the data's classes, which are {format_list(names)}")
+    return given or dict(enumerate(names))
 
 
 def checked_classes(dataset: Dataset) -> tuple[list[str], list[int]]:

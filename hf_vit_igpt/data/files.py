@@ -136,6 +136,8 @@ def is_image(file: Path) -> bool:
 
 def expand_path(path: str | os.PathLike) -> list[Path]:
     """A file as given, or the images below a folder."""
+    if path == "":
+        raise InputError("the path of an image is empty")
     path = Path(path).expanduser()
     if not os.path.exists(path):
         raise NotFoundError(f"{path} does not exist")

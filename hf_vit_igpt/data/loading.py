@@ -2,15 +2,16 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from datasets import Dataset, DatasetDict, IterableDataset, load_from_disk
 
-from ..models.errors import InputError, as_input_error
+from ..models.errors import InputError, UnusedOptionError, as_input_error
 from ..models.remote_code import is_hub_id
+from ..ranges import check_given_values
 from .anomalies import mark_anomalies
 from .bad_images import without_bad_rows
 from .columns import standardise, without_withheld_masks
@@ -33,6 +34,7 @@ from .sources.hub import read_hub, unknown_source
 from .sources.shards import SHARD_SUFFIXES, read_shards, shards_among
 from .splits import by_split_column, rename_splits, split_name, with_validation
 from .streams import standardise_streams
+from .unused_options import find_unused_options
 from .value_columns import encode_streamed_values, encode_values
 
 logger = logging.getLogger(__name__)
@@ -109,10 +111,6 @@ def load_images(
 
 
 DATA_OPTIONS = tuple(load_images.__kwdefaults__ or ())
-_FOLDER_OPTIONS = (
-    *("layout", "include", "exclude", "image_pattern", "mask_pattern"),
-    *("label_pattern", "label_separator", "uncertain_as"),
-)
 _CHOICES = {
     "box_format": BOX_FORMATS,
     "decimal_mark": DECIMAL_MARKS,
@@ -140,21 +138,30 @@ def _parse_options(given: dict[str, Any]) -> ReadOptions:
     return ReadOptions(**values)
 
 
-def find_data(source: Source, *, holds_out: bool = True, lists_defects: bool = False, **arguments: Any) -> LoadedData:
+def find_data(
+    source: Source,
+    *,
+    holds_out: bool = True,
+    lists_defects: bool = False,
+    inherited: Collection[str] = (),
+    **arguments: Any,
+) -> LoadedData:
     """`load_images`, with how the data was read.
 
     Without `holds_out`, stored data gets no validation split. With `lists_defects`, an image whose annotation cannot be
-    used is no error: it is left out, and listed in the result.
+    used is no error: it is left out, and listed in the result. An argument that does nothing is refused, unless it
+    is `inherited` from an earlier run.
     """
     given = (load_images.__kwdefaults__ or {}) | arguments
-    fraction_name = "validation_share" if given["validation_fraction"] is None else "validation_fraction"
-    fraction = given[fraction_name]
-    if not 0 <= fraction < 1:
-        raise InputError(f"{fraction_name}={fraction} must be at least 0 and under 1")
+    check_given_values({"data": source, **given})
+    fraction = given["validation_share"] if given["validation_fraction"] is None else given["validation_fraction"]
     options = _parse_options(given)
 
     found = _read(source, options, given["streaming"])
-    found = replace(found, splits=_name_splits(found, given))
+    for error in find_unused_options(found, options):
+        if error.name not in inherited:
+            raise error
+    found = replace(found, splits=_name_splits(found, given["train_split"], is_inherited="train_split" in inherited))
     if any(isinstance(split, IterableDataset) for split in found.splits.values()):
         return replace(found, splits=_standardise_streams(found.splits, options, fraction, given["split_seed"]))
     if given["streaming"]:
@@ -174,13 +181,13 @@ def find_data(source: Source, *, holds_out: bool = True, lists_defects: bool = F
     return replace(found, splits=splits)
 
 
-def _name_splits(found: LoadedData, given: dict[str, Any]) -> dict[str, Any]:
-    splits = found.splits
-    if found.folder is None:
-        if unused := [name for name in _FOLDER_OPTIONS if given[name]]:
-            raise InputError(f"{unused[0]} is for a folder of images, but {found.why}")
-        splits = rename_splits(by_split_column(splits))
-    trained = None if "train" in splits else split_name(given["train_split"] or "")
+def _name_splits(found: LoadedData, train_split: str | None, is_inherited: bool) -> dict[str, Any]:
+    splits = found.splits if found.folder else rename_splits(by_split_column(found.splits))
+    trained = split_name(train_split or "")
+    if "train" in splits:
+        if train_split and trained != "train" and not is_inherited:
+            raise UnusedOptionError("train_split", "would do nothing: the data has a train split", cause="data")
+        return dict(splits)
     return {"train" if name == trained else name: split for name, split in splits.items()}
 
 

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from .loading import load_images
 
+SPLIT_OPTIONS = ("validation_fraction", "validation_share", "split_seed")
+
 
 class SplitSettings(NamedTuple):
     """The arguments of `with_validation`."""

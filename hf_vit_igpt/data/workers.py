@@ -150,8 +150,6 @@ def read_batches(
     """Yield the batches of one pass over `rows`, in order and with a progress bar, for a model on `device`."""
     if num_workers is None:
         num_workers = default_num_workers(device, len(rows))
-    if num_workers < 0:
-        raise InputError(f"dataloader_num_workers={num_workers} must not be negative")
     context = worker_context(num_workers)
     loader = DataLoader(rows, size, collate_fn=collate, num_workers=num_workers, multiprocessing_context=context)
     with unwrap_worker_errors():

@@ -80,6 +80,8 @@ class VisionConfig(CarriesCode, PreTrainedConfig):
     stock_type: ClassVar[str | None] = None
     # Fields that name another model. A local folder is saved as LOCAL_PATH, and its path in a file that stays local.
     source_fields: ClassVar[tuple[str, ...]] = ()
+    # Fields that only some heads read, by each head's Auto class. `train` refuses them for any other head.
+    head_fields: ClassVar[dict[str, tuple[str, ...]]] = {}
 
     format_version: int = FORMAT_VERSION
     task: str | None = None  # the task that the model was trained for

@@ -8,6 +8,19 @@ class InputError(ValueError):
     """A path, file, name or value that cannot be used. The message names it, and says what to do."""
 
 
+class UnusedOptionError(InputError):
+    """An option that would do nothing. `cause` names the other option that makes it so, if there is one."""
+
+    def __init__(self, name: str, reason: str, cause: str | None = None) -> None:
+        super().__init__(name, reason, cause)  # all of them, so that the error can be sent to another process
+        self.name = name
+        self.reason = reason
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.reason}"
+
+
 class FileError(OSError, InputError):
     """A file or a server that cannot be read or written."""
 

@@ -28,6 +28,11 @@ class IGPTConfig(VisionConfig):
     model_type = "igpt"
     foreign_types = ("imagegpt",)
     stock_type = "imagegpt"
+    head_fields = {
+        "AutoModelForCausalLM": ("class_conditional", "class_dropout"),
+        "AutoModelForMaskedImageModeling": ("mask_ratio",),
+        "AutoModelForImageClassification": ("classifier_bias", "generative_loss_weight", "mask_ratio"),
+    }
     keys_to_ignore_at_inference = ["cache"]
     presets = {
         "igpt-nano": _size(64, 4, 2, image_size=16, num_colors=32),

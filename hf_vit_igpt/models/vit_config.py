@@ -90,6 +90,25 @@ class PatchViTConfig(ViTLayersConfig):
         "vit-large": _size(1024, 24, 16),
         "vit-huge": _size(1280, 32, 16, patch_size=14),
     }
+    head_fields = {
+        "AutoModelForSemanticSegmentation": (
+            "segmentation_head",
+            "tile_overlap",
+            "dice_loss_weight",
+            "semantic_loss_ignore_index",
+            "mask_values",
+        ),
+        "AutoModelForObjectDetection": ("tile_overlap",),
+        "AutoModelForMaskedImageModeling": (
+            "mask_ratio",
+            "norm_pix_loss",
+            "decoder_num_hidden_layers",
+            "decoder_hidden_size",
+            "decoder_num_attention_heads",
+            "decoder_intermediate_size",
+        ),
+        "AutoBackbone": ("out_indices", "apply_layernorm", "reshape_hidden_states"),
+    }
 
     patch_dropout: float = 0.0
 

@@ -5,6 +5,7 @@ Configs, processors and tensors are migrated by `models/migrations.py`. Nothing 
 
 import hashlib
 import io
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,6 +36,7 @@ def migrate_recipe(text: str, options: Mapping[str, Any], task_name: str) -> dic
     if not _has_old_heading(text):
         return dict(options)
 
+    options = without_invalid_intervals(text, options)
     implied: dict[str, Any] = {}
     if "optim" in options:
         implied["muon"] = False
@@ -46,6 +48,15 @@ def migrate_recipe(text: str, options: Mapping[str, Any], task_name: str) -> dic
     if task_name == "classification":
         implied |= _implied_classifier_options(options)
     return dict(options) | {name: value for name, value in implied.items() if name not in options}
+
+
+def without_invalid_intervals(text: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Formats 1 and 2 accepted intervals of 0 steps or fewer, and saved them. The values may still be text."""
+    if not _has_old_heading(text):
+        return dict(options)
+    intervals = [name for name in ("eval_steps", "save_steps", "logging_steps", "max_steps") if name in options]
+    invalid = [name for name in intervals if re.fullmatch(r"-.*|0(\.0)?", str(options[name]))]
+    return {name: value for name, value in options.items() if name not in invalid}
 
 
 def _has_old_heading(text: str) -> bool:

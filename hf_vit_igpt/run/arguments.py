@@ -46,7 +46,7 @@ def build_training_arguments(
     spec: RunSpec, recipe_arguments: Mapping[str, Any], train: Dataset | IterableDataset, config: VisionConfig
 ) -> VisionTrainingArguments:
     device = spec.request.device
-    arguments = _worker_defaults(spec, recipe_arguments, train)
+    arguments = worker_defaults(spec, recipe_arguments, train)
     if device.type == "cuda" and not _is_precision_chosen(spec):
         arguments |= choose_gpu_precision(spec.task, config)
     arguments |= recipe_arguments
@@ -61,7 +61,7 @@ def build_training_arguments(
     return args
 
 
-def _worker_defaults(spec: RunSpec, arguments: Mapping[str, Any], train: Dataset | IterableDataset) -> dict[str, Any]:
+def worker_defaults(spec: RunSpec, arguments: Mapping[str, Any], train: Dataset | IterableDataset) -> dict[str, Any]:
     if "dataloader_num_workers" in spec.given_arguments:
         return {}
     num_workers = arguments.get("dataloader_num_workers")

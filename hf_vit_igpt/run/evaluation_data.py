@@ -23,11 +23,11 @@ from ..data.origins import with_origins
 from ..data.partitions import merge_groups
 from ..data.sources.found import LoadedData
 from ..data.split_record import SplitRecord
-from ..data.split_settings import split_settings
+from ..data.split_settings import SPLIT_OPTIONS, split_settings
 from ..data.splits import GROUP, SPLITS, split_name, strata, with_validation
 from ..data.workers import read_batches
 from ..hub_errors import explain_hub_errors
-from ..models.errors import InputError
+from ..models.errors import InputError, UnusedOptionError
 from ..models.remote_code import is_hub_id
 from ..outputs.ownership import SPLIT_NAME
 from ..outputs.recipes import read_saved_recipe
@@ -85,6 +85,9 @@ def load_split_to_score(
         options["validation_fraction"] = 0
     else:
         name = split_name(wanted_split) or wanted_split
+    for option in SPLIT_OPTIONS:
+        if data_options.get(option) and name not in ("train", "validation"):
+            raise UnusedOptionError(option, "would do nothing unless split is validation or train")
     group_by = options.get("group_by")
     if group_by in AUTOMATIC_GROUPINGS and name not in ("train", "validation"):
         del options["group_by"]  # the training images are not split, so only the scored images are grouped, below
@@ -202,7 +205,7 @@ def _read_for_model(
         fallback = {name: value for name, value in task_data.fallback_data_options().items() if not options.get(name)}
         if fallback:
             with suppress(InputError):
-                return find_data(data, holds_out=holds_out, **{**options, **fallback})
+                return find_data(data, holds_out=holds_out, inherited=fallback, **{**options, **fallback})
         raise
 
 
@@ -219,7 +222,7 @@ def _read_like_the_run(
     remembered = {name: recipe[name] for name in names if recipe.get(name) is not None}
     if remembered:
         try:
-            found = find_data(data, holds_out=holds_out, **{**options, **remembered})
+            found = find_data(data, holds_out=holds_out, inherited=remembered, **{**options, **remembered})
         except InputError:
             if is_same_data:
                 raise

@@ -15,6 +15,7 @@ from ..data.summary import image_shape
 from ..hub.loading import is_adapter, load_processor, load_weights
 from ..models.base_config import height_and_width
 from ..models.base_model import VisionPreTrainedModel
+from ..models.errors import UnusedOptionError
 from ..models.logs import suppress_logs
 from ..models.remote_code import read_json
 from ..outputs.ownership import SPLIT_NAME
@@ -58,7 +59,11 @@ def _choose_config_fields(spec: RunSpec, splits: Splits) -> dict[str, Any]:
     start_config = None
     if spec.request.is_pretrained or spec.request.is_resumed:
         start_config = spec.family.config_class.from_pretrained(spec.folder.checkpoint or spec.source)
-    return given | spec.task.data.config_for(splits.datasets, splits.label_map, given | named_classes, start_config)
+    data_fields = spec.task.data.config_for(splits.datasets, splits.label_map, given | named_classes, start_config)
+    used_names = set(data_fields.get("id2label", {}).values())
+    if spec.class_names and "class_names" in spec.given_names and used_names.isdisjoint(spec.class_names):
+        raise UnusedOptionError("class_names", "would do nothing: this run has no class ids to name", cause="data")
+    return given | data_fields
 
 
 def _build_preset(

@@ -14,10 +14,12 @@ from ..distributed import world_size
 from ..outputs.recipes import format_recipe
 from ..tasks.base.training import Duration, InitialModel, Recipe, TaskDefaults, TaskTraining
 from ..training.clock import NO_END
-from .arguments import default_stream_workers
+from ..training.stock_arguments import try_stock_arguments
+from .arguments import default_stream_workers, worker_defaults
 from .source_names import name_of, recorded_name
 from .spec import RunSpec
 from .splits import Splits
+from .unused_options import check_recipe_uses
 
 _COMMON_DEFAULTS = {
     "lr_scheduler_type": "cosine",
@@ -35,6 +37,17 @@ _CHECKPOINTS_OF_OWN_SCHEDULE = 2  # a user who sets a save schedule may want to 
 
 
 def choose_recipe(spec: RunSpec, task_training: TaskTraining, initial: InitialModel, splits: Splits) -> Recipe:
+    """Refuses a flag that would do nothing in the recipe."""
+    recipe = _complete_recipe(spec, task_training, initial, splits)
+    if recipe.takes_steps:
+        workers = worker_defaults(spec, recipe.training_arguments, splits.datasets["train"])
+        arguments = {**workers, **recipe.training_arguments, "use_cpu": spec.request.device.type == "cpu"}
+        check_recipe_uses(spec.given_arguments, arguments, has_validation="validation" in splits.datasets)
+        try_stock_arguments(arguments, spec.given_names)  # again, beside the task's defaults
+    return recipe
+
+
+def _complete_recipe(spec: RunSpec, task_training: TaskTraining, initial: InitialModel, splits: Splits) -> Recipe:
     """A resumed run starts from its saved recipe, and any other from the defaults."""
     if spec.saved_recipe is not None:
         return Recipe(

@@ -14,10 +14,11 @@ from ..hardware import COMMAND_STARTED, process_device, resolve_device
 from ..hub.loading import ModelClass, is_adapter, preset_family, saved_family
 from ..models.auto import Family
 from ..models.base_processor import VisionImageProcessor
-from ..models.errors import InputError
+from ..models.errors import InputError, UnusedOptionError
 from ..outputs.folders import OutputFolder
 from ..outputs.integrity import STATE_NAME
 from ..outputs.ownership import OUT_OF_FOLD_NAME, PAGE_NAME, RESULTS_NAME, SPLIT_NAME
+from ..ranges import NOT_NEGATIVE
 from ..tasks import TASKS, model_class_for
 from ..tasks.base.task import Task
 from ..tasks.base.training import Recipe, RunRequest, TaskTraining
@@ -25,10 +26,12 @@ from ..tasks.loading import Device, ModelSource, as_saved_model
 from ..training.arguments import VisionTrainingArguments
 from ..training.distillation import Teacher
 from ..training.resuming import check_task
+from ..training.stock_arguments import try_stock_arguments
 from ..training.token_cache import TokenCache
 from .folder import RunFolder
 from .resumed_options import merge_options, read_back_recipe
 from .source_names import name_of
+from .unused_options import check_head_reads, check_options_have_effect
 
 # A recipe may set these, and None turns them off. For any other option, None is the same as not giving it.
 _TURNED_OFF_BY_NONE = ("save_total_limit", "ema_decay", "head_learning_rate", "backbone_learning_rate", "patch_dropout")
@@ -44,7 +47,8 @@ class RunSpec:
     request: RunRequest
     device: Device  # as the user named it
     options: Mapping[str, Any]  # the user's, with those that a resumed run read back
-    given_arguments: Mapping[str, Any]  # the training arguments among them that this command gave
+    given_names: frozenset[str]  # of the options that this command gave
+    given_arguments: Mapping[str, Any]  # the training arguments among those
     saved_recipe: Recipe | None  # of the checkpoint that is resumed
 
     data: Source
@@ -79,8 +83,6 @@ def find_deadline(time_limit: float | None) -> float | None:
     """By `time.monotonic`. A command's time counts from the start of its process."""
     if time_limit is None:
         return None
-    if not time_limit > 0:
-        raise InputError(f"time_limit={time_limit} must be over 0")
     return (COMMAND_STARTED.get() or time.monotonic()) + time_limit
 
 
@@ -111,7 +113,9 @@ def parse_spec(
 
     sorted_options = _sort_options(options, task, family)
     arguments = sorted_options.training_arguments
+    given_arguments = {name: value for name, value in arguments.items() if name in given}
     _check_device(device, arguments)
+    _check_config_fields(task, model_class, sorted_options.config_fields, given)
     request = RunRequest(
         task_options=sorted_options.task_options,
         training_arguments=arguments,
@@ -127,6 +131,8 @@ def parse_spec(
     )
     request = replace(request, folds=_choose_folds(task, request, options))
     _check_request(task, request, options, source)
+    check_options_have_effect(task, given_arguments, request.is_resumed)
+    try_stock_arguments(arguments, given_arguments.keys())
     folder.check_not_source(source, needs_source=bool(arguments.get("lora_rank")))
     folder.check_not_teacher(name_of(options.get("teacher")))
     OutputFolder(folder.path).check(_output_names(task, family, model_class, arguments))
@@ -143,7 +149,8 @@ def parse_spec(
         request=request,
         device=device,
         options=options,
-        given_arguments={name: value for name, value in arguments.items() if name in given},
+        given_names=frozenset(given),
+        given_arguments=given_arguments,
         saved_recipe=saved_recipe,
         data=data,
         data_options=sorted_options.data_options,
@@ -190,6 +197,16 @@ def _sort_options(options: Mapping[str, Any], task: Task, family: Family) -> _So
     return sorted_options
 
 
+def _check_config_fields(
+    task: Task, model_class: ModelClass, config_fields: Mapping[str, Any], given: Mapping[str, Any]
+) -> None:
+    """No field with a fractional value may be negative. The config checks all else, once the data has had its say."""
+    for name, value in config_fields.items():
+        if isinstance(value, float):
+            NOT_NEGATIVE.check(name, value)
+    check_head_reads(task, model_class, config_fields.keys() & given.keys())
+
+
 def _check_device(device: Device, arguments: Mapping[str, Any]) -> None:
     if device is None:
         return
@@ -232,11 +249,8 @@ def _check_request(task: Task, request: RunRequest, options: Mapping[str, Any], 
 
 
 def _check_folds(task: Task, request: RunRequest, options: Mapping[str, Any]) -> None:
-    folds = options["folds"]
     if not task.training.supports_folds:
-        raise InputError(f"folds does not apply to the {task.name} task")
-    if folds < 2:
-        raise InputError(f"folds={folds} must be at least 2")
+        raise UnusedOptionError("folds", f"does not apply to the {task.name} task")
     if request.is_streaming or world_size() > 1:
         raise InputError("folds needs stored data, and runs in one process")
     if any(options.get(name) for name in _HOLD_OUT_OPTIONS) and not request.is_resumed:

@@ -20,11 +20,11 @@ from ..data.loading import find_data
 from ..data.lookalikes import ENCODER, EncoderUnavailableError, find_lookalikes
 from ..data.origins import with_origins
 from ..data.partitions import merge_groups
-from ..data.split_settings import SplitSettings, split_settings
+from ..data.split_settings import SPLIT_OPTIONS, SplitSettings, split_settings
 from ..data.splits import GROUP, assign_folds, holds_out_classes, strata, with_validation
 from ..data.summary import describe
 from ..distributed import broadcast_from_main
-from ..models.errors import InputError
+from ..models.errors import InputError, UnusedOptionError
 from ..tasks.base.training import InitialModel
 from .resumed_split import restore_checkpoint_split
 from .spec import RunSpec
@@ -58,7 +58,8 @@ def load_and_split(spec: RunSpec) -> Splits:
     group_by = options.get("group_by")
     if group_by in AUTOMATIC_GROUPINGS:  # found below, from all splits at once, and not again for a resumed run
         del options["group_by"]
-    loaded = find_data(spec.data, holds_out=False, **options)
+    read_back = spec.data_options.keys() - spec.given_names
+    loaded = find_data(spec.data, holds_out=False, inherited=read_back, **options)
     datasets = with_origins(loaded)
     if "train" not in datasets:
         raise InputError(f"the data has no train split, only {', '.join(datasets)}")
@@ -68,6 +69,10 @@ def load_and_split(spec: RunSpec) -> Splits:
     has_folds = spec.request.folds is not None and "validation" not in datasets
     if has_folds:
         options["validation_fraction"] = 0
+    if "validation" in datasets and isinstance(datasets["train"], Dataset):
+        _refuse_split_options(spec, "the data has its own validation split", cause="data")
+    elif not has_folds and split_settings(options).fraction == 0:
+        _refuse_split_options(spec, "no validation split is held out", cause="validation_fraction")
 
     splits = Splits(datasets=datasets, label_map=loaded.label_map, group_by=group_by)
     if isinstance(datasets["train"], Dataset):
@@ -76,6 +81,12 @@ def load_and_split(spec: RunSpec) -> Splits:
         raise InputError("a stream cannot be grouped; put its validation images in shards of their own")
     print_status(describe(splits.datasets))
     return splits
+
+
+def _refuse_split_options(spec: RunSpec, reason: str, cause: str) -> None:
+    for name in SPLIT_OPTIONS:
+        if name in spec.given_names and spec.data_options[name]:
+            raise UnusedOptionError(name, f"would do nothing: {reason}", cause=cause)
 
 
 def keep_scorable_splits(spec: RunSpec, splits: Splits, initial: InitialModel) -> Splits:

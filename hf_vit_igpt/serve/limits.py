@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from ..models.errors import FileError, InputError
+from ..models.errors import FileError
 from ..models.images import read_header
+from ..ranges import check_ranges
 
 _MAX_BANDS_PER_PIXEL = 4  # a TIFF file can have any number of bands, so more than these count as further pixels
 
@@ -26,8 +27,7 @@ class Limits:
     max_queue: int = 64  # images that wait for the model
 
     def __post_init__(self) -> None:
-        if min(self.max_bytes, self.max_pixels, self.max_queue) < 1:
-            raise InputError("max_bytes, max_pixels and max_queue must be at least 1")
+        check_ranges(vars(self))
 
     def too_many_bytes(self) -> Refusal:
         return Refusal(413, f"an upload may have {self.max_bytes:,} bytes at most")

@@ -19,7 +19,11 @@ def options_model(options: Iterable[Option]) -> type[BaseModel]:
     fields: dict[str, Any] = {}
     for option in options:
         value_type: Any = Literal[option.choices] if option.choices else option.type
-        field = Field(option.default, description=option.help, ge=option.minimum, le=option.maximum)
+        bounds: dict[str, Any] = {
+            "gt" if option.excludes_minimum else "ge": option.minimum,
+            "lt" if option.excludes_maximum else "le": option.maximum,
+        }
+        field = Field(option.default, description=option.help, **bounds)
         fields[option.name] = (value_type, field)
     return create_model("Options", __config__=ConfigDict(extra="forbid", allow_inf_nan=False), **fields)
 

@@ -119,8 +119,6 @@ class GANInference(TaskInference):
         return [Realism(score) for score in logits[:, 0].tolist()]
 
     def generate(self, model: Model, request: SampleRequest) -> Samples:
-        if request.temperature < 0:
-            raise InputError(f"temperature={request.temperature} must not be negative")
         latents = self._sample_latents(request) * request.temperature
         pixel_values = torch.cat([model.sample(latents=chunk) for chunk in latents.split(request.batch_size)])
         images = self.processor.decode(pixel_values)
@@ -130,8 +128,6 @@ class GANInference(TaskInference):
         generator = torch.Generator().manual_seed(request.seed)
         if request.interpolate is None:
             return torch.randn(request.num_images or _NUM_SAMPLES, self.config.latent_size, generator=generator)
-        if request.interpolate < 2:
-            raise InputError(f"interpolate={request.interpolate} must be at least 2: it counts the images in a row")
         num_rows = request.num_images or _NUM_INTERPOLATED_ROWS
         starts, ends = torch.randn(2, num_rows, 1, self.config.latent_size, generator=generator)
         # Along a quarter circle every latent is a standard normal one; a straight line would shrink the middle.
@@ -154,11 +150,15 @@ GAN = Task(
     training_arguments=(*FLIPS, *CROPS_AND_COLORS, "random_shift", "randaugment_magnitude", "num_preview_images"),
     sample_options=(
         TEMPERATURE,
-        Option(name="interpolate", type=int, help="each row goes from one sample to another in this many images"),
+        Option(
+            name="interpolate", type=int, help="each row goes from one sample to another in this many images", minimum=2
+        ),
     ),
     evaluate_options=(
         Option(name="feature_model", type=str, help="the backbone of the Fréchet distance (the config's)"),
-        Option(name="feature_image_size", type=int, help="the size at which that backbone reads (the config's)"),
+        Option(
+            name="feature_image_size", type=int, help="the size at which that backbone reads (the config's)", minimum=1
+        ),
     ),
     trains_in_fp16=False,  # the gradient penalty would miss the loss scaling
     page_tabs=("generate", "predict"),

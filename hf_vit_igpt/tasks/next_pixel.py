@@ -54,8 +54,15 @@ PIXEL_TRAINING_ARGUMENTS = (
 )
 PIXEL_SAMPLE_OPTIONS = (
     TEMPERATURE,
-    Option(name="top_k", type=int, help="sample from this many likeliest colours (all)"),
-    Option(name="top_p", type=float, help="sample from the likeliest colours that add up to this probability (1)"),
+    Option(name="top_k", type=int, help="sample from this many likeliest colours (all)", minimum=1),
+    Option(
+        name="top_p",
+        type=float,
+        help="sample from the likeliest colours that add up to this probability (1)",
+        minimum=0,
+        maximum=1,
+        excludes_minimum=True,
+    ),
     COMPLETE,
     Option(
         name="keep",
@@ -64,9 +71,11 @@ PIXEL_SAMPLE_OPTIONS = (
         default=0.5,
         minimum=0,
         maximum=1,
+        needs="complete",
+        overruled_by="mask",
         label="Fraction of the rows to keep",
     ),
-    Option(name="mask", type=str, help="an image that is white where to inpaint", takes_images=True),
+    Option(name="mask", type=str, help="an image that is white where to inpaint", takes_images=True, needs="complete"),
 )
 
 
@@ -292,6 +301,7 @@ NEXT_PIXEL = Task(
             type=float,
             help="over 1 makes the class show more",
             default=1.0,
+            minimum=0,
             needs_choices_for="label",
             label="Guidance for the class",
         ),

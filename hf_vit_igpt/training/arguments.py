@@ -1,6 +1,5 @@
 """`TrainingArguments` with timm's recipe added. Everything added is off by default."""
 
-import math
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
@@ -12,26 +11,10 @@ from ..data.augmentation import Augmentation, option
 from ..distributed import is_launched
 from ..hardware import has_accelerator, has_fast_bf16, has_nccl, process_device
 from ..models.errors import InputError, as_input_error
+from ..ranges import check_ranges
 from ..tasks import TASKS
 from ..tasks.base.options import TASK_ARGUMENTS
 from ..tasks.base.task import LOWER
-
-_FRACTIONS_UNDER_ONE = ("ema_decay", "patch_dropout", "label_smoothing_factor", "adam_beta1", "adam_beta2")
-_NOT_NEGATIVE = (
-    "learning_rate",
-    "head_learning_rate",
-    "backbone_learning_rate",
-    "weight_decay",
-    "adam_epsilon",
-    "frozen_blocks",
-)
-_AT_LEAST_ONE = (
-    "per_device_train_batch_size",
-    "per_device_eval_batch_size",
-    "early_stopping_patience",
-    "lora_rank",
-    "gradient_accumulation_steps",
-)
 
 
 def is_lower_better(metric: str) -> bool:
@@ -78,7 +61,7 @@ class VisionTrainingArguments(Augmentation, TrainingArguments):
             self.restore_callback_states_from_checkpoint = True
         if self.metric_for_best_model and self.greater_is_better is None:  # type: ignore[has-type]
             self.greater_is_better = not is_lower_better(self.metric_for_best_model)
-        with as_input_error("a training argument is wrong", ValueError):
+        with as_input_error("a training argument is wrong", ValueError, TypeError):
             super().__post_init__()
         if self.device.type == "cpu":  # several processes may get cpu:0, onto which no checkpoint loads
             self._setup_devices = torch.device("cpu")
@@ -100,8 +83,7 @@ class VisionTrainingArguments(Augmentation, TrainingArguments):
 
     def check_values(self) -> None:
         """Refuse a value that is out of range, or that contradicts another."""
-        self.check_augmentation()
-        self._check_ranges()
+        check_ranges(vars(self))
         if self.lora_rank and self.freeze_backbone:
             raise InputError("lora_rank freezes the backbone's own weights already; leave freeze_backbone out")
         if self.lora_rank and self.frozen_blocks:
@@ -111,26 +93,6 @@ class VisionTrainingArguments(Augmentation, TrainingArguments):
         if self.early_stopping_patience is not None and self.eval_strategy == "no":
             raise InputError("early_stopping_patience needs evaluations: set eval_strategy to epoch or steps")
 
-    def _check_ranges(self) -> None:
-        # Each comparison is written so that NaN fails it.
-        for name, value in self._values_set("layer_decay", "progressive_resizing", "token_fraction").items():
-            if not 0 < value <= 1:
-                raise InputError(f"{name}={value} must be over 0 and at most 1")
-        if self.time_limit is not None and not 0 < self.time_limit < math.inf:
-            raise InputError(f"time_limit={self.time_limit} must be over 0")
-        for name, value in self._values_set(*_FRACTIONS_UNDER_ONE).items():
-            if not 0 <= value < 1:
-                raise InputError(f"{name}={value} must be at least 0 and under 1")
-        for name, value in self._values_set(*_NOT_NEGATIVE).items():
-            if not value >= 0:
-                raise InputError(f"{name}={value} must not be negative")
-        for name, value in self._values_set(*_AT_LEAST_ONE).items():
-            if not value >= 1:
-                raise InputError(f"{name}={value} must be at least 1")
-
-    def _values_set(self, *names: str) -> dict[str, float]:
-        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
-
     def enabled_task_options(self) -> list[str]:
         """Return the names of the arguments that are switched on, among those that only some tasks can use."""
         defaults = {field.name: field.default for field in fields(self)}
@@ -138,7 +100,12 @@ class VisionTrainingArguments(Augmentation, TrainingArguments):
 
     def get_warmup_steps(self, num_training_steps: int) -> int:
         # The first step of a warm-up has a learning rate of 0, so a run of one step would learn nothing.
-        return 0 if num_training_steps == 1 else super().get_warmup_steps(num_training_steps)
+        if num_training_steps == 1:
+            return 0
+        num_steps = super().get_warmup_steps(num_training_steps)
+        if self.lr_scheduler_type == "polynomial" and num_steps == num_training_steps:
+            return num_steps - 1  # that schedule divides by the number of steps that are left
+        return num_steps
 
     def place_on(self, device: torch.device) -> None:
         """Train on this one accelerator. Trainer would take the first GPU, and spread each batch over all of them."""

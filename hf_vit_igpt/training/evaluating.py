@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 from transformers.trainer_utils import EvalLoopOutput
 
+from ..models.errors import InputError
 from ..models.losses import IGNORED
 from ..tasks.base.data import REFERENCES, Batch
 from ..tasks.base.scoring import Scorer, Summary
@@ -35,10 +36,19 @@ class EvaluationMixin(CheckpointsMixin):
                 output.metrics[f"{metric_key_prefix}_{name}"] = value
 
         scores = split_scores(output.metrics, metric_key_prefix)
+        if self.is_in_train and self._scorer is not None and dataloader.dataset is self.eval_dataset:
+            self._check_has_best_metric(output.metrics)
         if scores and not self.is_in_train and not self._is_predicting:
             split = "validation" if dataloader.dataset is self.eval_dataset else metric_key_prefix
             self.scores_since_training[split] = {"num_images": output.num_samples, **scores}
         return output
+
+    def _check_has_best_metric(self, metrics: dict[str, float]) -> None:
+        """Some of a task's scores exist only for some data, as `top5_accuracy` does for over five classes."""
+        names = [name.removeprefix("eval_") for name in metrics]
+        chosen = self.args.metric_for_best_model
+        if chosen and chosen.removeprefix("eval_") not in ("loss", *names):
+            raise InputError(f"metric_for_best_model={chosen} is not among this data's scores: {', '.join(names)}")
 
     def _uses_task_metric(self, rows: Any) -> bool:
         return self.task_data is not None and not self.compute_metrics and self.task_data.can_score(rows.source)

@@ -5,6 +5,7 @@ import math
 from transformers import TrainingArguments
 
 from ..models.errors import InputError
+from ..ranges import check_ranges
 
 
 def count_batches(args: TrainingArguments, num_images: int) -> int:
@@ -15,11 +16,8 @@ def count_batches(args: TrainingArguments, num_images: int) -> int:
 
 def check_takes_steps(args: TrainingArguments, num_batches: int | None) -> None:
     """`num_batches` is for one process and one epoch. It is None for a stream, whose length is unknown."""
-    if args.max_steps == 0:
-        raise InputError("max_steps=0 would train nothing; give at least 1, or leave it out to count in epochs")
+    check_ranges({"max_steps": args.max_steps, "num_train_epochs": args.num_train_epochs})
     counts_epochs = args.max_steps < 0
-    if counts_epochs and not 0 < args.num_train_epochs < math.inf:
-        raise InputError(f"num_train_epochs={args.num_train_epochs} would train nothing; give a number over 0")
     if num_batches is None:
         return
     if num_batches == 0 and args.dataloader_drop_last:

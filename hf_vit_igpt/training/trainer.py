@@ -17,7 +17,7 @@ from transformers.trainer_utils import TrainOutput, has_length
 
 from ..data.workers import unwrap_worker_errors
 from ..models.base_model import VisionPreTrainedModel
-from ..models.errors import InputError
+from ..models.errors import InputError, as_input_error
 from ..models.ipt import IPTForImageRestoration
 from ..models.transgan import TransGANModel
 from ..outputs.locking import lock_folder
@@ -306,7 +306,8 @@ class VisionTrainer(SharingMixin, EvaluationMixin, SearchMixin, CachedTokensMixi
         if self.optimizer is not None:  # the user's own, or that of an earlier call
             return super().create_optimizer(model)
         args = self.args
-        optimizer = super().create_optimizer(model)
+        with as_input_error(f"optim={args.optim.value} cannot be used", ImportError, TypeError, ValueError):
+            optimizer = super().create_optimizer(model)
         if args.layer_decay < 1 or args.head_learning_rate is not None or args.backbone_learning_rate is not None:
             optimizer.param_groups[:] = split_by_learning_rate(self.network, optimizer.param_groups, args)
         matrices = block_matrices(self.network) if args.muon else set()
@@ -316,9 +317,11 @@ class VisionTrainer(SharingMixin, EvaluationMixin, SearchMixin, CachedTokensMixi
         return optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> LRScheduler:
-        if self._clock is None or self.lr_scheduler is not None:
-            return super().create_scheduler(num_training_steps, optimizer)
-        scheduler = super().create_scheduler(SCHEDULE_LENGTH, optimizer)
-        if isinstance(scheduler, LambdaLR):
+        if self.lr_scheduler is not None:
+            return self.lr_scheduler
+        length = num_training_steps if self._clock is None else SCHEDULE_LENGTH
+        with as_input_error("lr_scheduler_type does not work with these lr_scheduler_kwargs", TypeError, ValueError):
+            scheduler = super().create_scheduler(length, optimizer)
+        if self._clock is not None and isinstance(scheduler, LambdaLR):
             scheduler.lr_lambdas = [self._clock.drive(schedule) for schedule in scheduler.lr_lambdas]
         return scheduler

@@ -130,7 +130,7 @@ def test_unlabelled_images_train_an_igpt_but_no_classifier(train, shades):
 def test_fine_tuning_keeps_the_head_only_for_the_same_classes(train, classifier, tmp_path):
     renamed = write_class_folders(tmp_path / "renamed", 4)
     (renamed / "dark").rename(renamed / "night")
-    frozen = ("--max_steps", 1, "--learning_rate", 0)
+    frozen = ("--max_steps", 1, "--learning_rate", 1e-30)
     train(*frozen, model=classifier, output_dir="same")
     train(*frozen, model=classifier, data=renamed, output_dir="other")
     start, same, other = map(AutoModelForImageClassification.from_pretrained, (classifier, "same", "other"))

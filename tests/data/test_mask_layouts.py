@@ -215,7 +215,7 @@ def test_the_mapping_is_printed_and_saved_and_evaluate_follows_it(caplog):
 
 def test_an_unused_id_keeps_its_place_but_has_no_score():
     with_masks(bands(1, 2, 3))
-    run = train("segmentation", "data", **SMALL, learning_rate=0)
+    run = train("segmentation", "data", **SMALL, learning_rate=1e-30)
     assert (run.model.config.num_labels, list(inspect_data("data").classes)) == (4, ["1", "2", "3"])
     assert 0 in Predictor(run)("data/images/a0.jpg").mask
     scores = run.scores["validation"]

@@ -71,7 +71,7 @@ def test_new_classes_get_new_weights_whatever_else_is_new(shades, next_pixel_mod
     shutil.copytree(shades / "train", "renamed")
     Path("renamed/dark").rename("renamed/night")
     for data, is_kept in ((shades, True), ("renamed", False)):
-        run = train(task, data, model=start, max_steps=1, learning_rate=0.0, **options)
+        run = train(task, data, model=start, max_steps=1, learning_rate=1e-30, **options)
         assert torch.equal(getattr(run.model, layer).weight, getattr(start.model, layer).weight) == is_kept
 
 

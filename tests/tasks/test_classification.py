@@ -100,7 +100,7 @@ def test_a_resumed_run_freezes_what_it_froze_whatever_it_is_started_from(backbon
 
 @pytest.mark.draws_plots
 def test_a_run_draws_its_curves_and_its_report(shades):
-    run = train("classification", shades, "run", **SMALL, max_steps=2, learning_rate=0)
+    run = train("classification", shades, "run", **SMALL, max_steps=2, learning_rate=1e-30)
     for name in ("curves.png", "report/confusion_matrix.png", "report/mistakes.png"):
         assert np.asarray(Image.open(f"run/{name}")).std() > 10
     assert np.array_equal(run.plot(), Image.open("run/curves.png"))
@@ -113,7 +113,7 @@ def test_class_weights_reach_a_multi_label_head():
 
 
 def test_a_model_without_features_of_its_own_is_not_refitted():
-    run = train("classification", write_tints(TINTS, 12), **SMALL, method="finetune", max_steps=1, learning_rate=0)
+    run = train("classification", write_tints(TINTS, 12), **SMALL, method="finetune", max_steps=1, learning_rate=1e-30)
     assert run.model.classifier.weight.abs().max() < 0.1
 
 
@@ -122,7 +122,7 @@ def test_one_more_class_keeps_the_rows_of_the_others():
     write_tints(["blue"], 4)
     processor = train("classification", "data", **SMALL, max_steps=1).processor
     new = train(
-        "classification", "data", model=old, processor=processor, max_steps=1, learning_rate=0, calibrate=False
+        "classification", "data", model=old, processor=processor, max_steps=1, learning_rate=1e-30, calibrate=False
     ).model
     assert new.config.class_names == ["blue", "green", "red"]
     assert torch.equal(new.classifier.weight[1:], old.classifier.weight)

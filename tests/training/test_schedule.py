@@ -37,9 +37,9 @@ def trainer_for(images, model=None, folder="run", **arguments):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"num_train_epochs": 0}, "epochs=0 would train nothing"),
-        ({"num_train_epochs": -1}, "epochs=-1 would train nothing"),
-        ({"num_train_epochs": float("nan")}, "epochs=nan would train nothing"),
+        ({"num_train_epochs": 0}, "epochs=0 must be over 0"),
+        ({"num_train_epochs": -1}, "epochs=-1 must be over 0"),
+        ({"num_train_epochs": float("nan")}, "epochs=nan must be a finite number"),
         ({"num_train_epochs": 0.01}, "rounds to no step"),
         ({"max_steps": 0}, "max_steps=0"),
         ({"dataloader_drop_last": True, "per_device_train_batch_size": 37}, "do not fill one batch of 37"),

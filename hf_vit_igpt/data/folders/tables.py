@@ -33,7 +33,8 @@ class TableRow:
 class Table:
     file: Path
     has_header: bool
-    headings: list[str]
+    headings: list[str]  # without that of the images
+    image_heading: str = ""
     rows: list[TableRow] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)  # a message for each row whose image is not there
 
@@ -129,7 +130,8 @@ def _read_table(folder: Folder, file: Path) -> Table | None:
     kept = {
         index: name for index, name in enumerate(header) if index != image_column and not re.match("$|Unnamed: ", name)
     }
-    table = Table(file=file, has_header=cells.header is not None, headings=list(kept.values()))
+    has_header = cells.header is not None
+    table = Table(file=file, has_header=has_header, image_heading=header[image_column], headings=list(kept.values()))
     masks = find_masks(folder).files
     for line, row in cells.rows:
         row += [None] * (len(header) - len(row))

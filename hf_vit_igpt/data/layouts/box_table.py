@@ -91,4 +91,4 @@ def read(folder: Folder, target: str) -> LayoutMatch | None:
     return match
 
 
-BOX_TABLE = Layout("box-table", (BOXES,), read, is_derived=True)
+BOX_TABLE = Layout("box-table", (BOXES,), read, options=("label_column",), is_derived=True)

@@ -76,4 +76,4 @@ def read(folder: Folder, target: str) -> LayoutMatch | None:
     return match
 
 
-FILE_NAMES = Layout("file-names", (LABELS,), read, states_labels=False)
+FILE_NAMES = Layout("file-names", (LABELS,), read, options=("label_pattern",), states_labels=False)

@@ -56,6 +56,7 @@ class Layout:
     name: str
     targets: tuple[str, ...]
     read: Callable[[Folder, str], LayoutMatch | None]  # for a target; None if the folder does not follow the layout
+    options: tuple[str, ...] = ()  # the `ReadOptions` that it reads and most layouts do not; those refuse them
     is_one_dataset: bool = False  # its file names are so particular that no general layout competes with it
     is_derived: bool = False  # its files are often made from those of another layout, which is then read instead
     states_labels: bool = True  # if it only implies them, any table or annotation file may contradict it

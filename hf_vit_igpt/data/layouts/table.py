@@ -211,4 +211,6 @@ def read(folder: Folder, target: str) -> LayoutMatch | None:
     return match
 
 
-TABLE = Layout("table", (LABELS, MASKS, BOXES), read)
+TABLE = Layout(
+    "table", (LABELS, MASKS, BOXES), read, options=("label_column", "mask_column", "label_separator", "uncertain_as")
+)

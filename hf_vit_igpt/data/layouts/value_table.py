@@ -107,4 +107,4 @@ def read(folder: Folder, target: str) -> LayoutMatch | None:
     return match
 
 
-VALUE_TABLE = Layout("value-table", (VALUES,), read)
+VALUE_TABLE = Layout("value-table", (VALUES,), read, options=("label_column",))

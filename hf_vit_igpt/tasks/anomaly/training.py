@@ -16,13 +16,13 @@ from ...distributed import world_size
 from ...hub.loading import ModelClass, read_config
 from ...metrics.anomaly import score_images
 from ...models.base_processor import VisionImageProcessor
-from ...models.errors import InputError
+from ...models.errors import InputError, UnusedOptionError
 from ...models.patch_bank import PatchBankForAnomalyDetection
 from ...models.patch_bank_config import BANK_SIZE, NUM_NEIGHBORS, PatchBankConfig
 from ...plots.page import Report
 from ..base.held_out import HeldOutPredictions
 from ..base.inference import Model
-from ..base.options import Option
+from ..base.options import Option, is_on, is_step_argument
 from ..base.training import InitialModel, Recipe, TaskDefaults, TaskResults, TaskTraining
 from .coreset import Patches
 from .fitting import BankFitter, position_scale
@@ -33,15 +33,19 @@ from .threshold import Threshold, conformal_threshold, groups_needed
 logger = logging.getLogger(__name__)
 
 FALSE_ALARM_RATE = Option(
-    name="false_alarm_rate", type=float, help="the fraction of new good images that may be flagged", default=0.02
+    name="false_alarm_rate",
+    type=float,
+    help="the fraction of new good images that may be flagged",
+    default=0.02,
+    minimum=0,
+    maximum=1,
+    excludes_minimum=True,
+    excludes_maximum=True,
 )
 
 _DEPTH_FRACTION = 0.75  # the last blocks describe the object, and no longer its surface
 _GROUPS_PER_NEIGHBOR = 8  # a look that an eighth of the parts have is then found in the bank often enough
 _MIN_DISTANCE = 1e-4  # below this, good images are equal but for rounding
-# The training arguments that mean something in a run without steps.
-_USED_ARGUMENTS = ("seed", "use_cpu", "per_device_eval_batch_size", "dataloader_num_workers", "disable_tqdm")
-_SHARING_ARGUMENTS = ("push_to_hub", "hub_", "license", "dataset_name")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,14 +69,11 @@ class AnomalyTraining(TaskTraining):
 
     def check_request(self) -> None:
         request = self.request
-        rate = request.task_options.get(FALSE_ALARM_RATE.name, FALSE_ALARM_RATE.default)
-        if not (isinstance(rate, int | float) and 0 < rate < 1):
-            raise InputError(f"false_alarm_rate={rate} must be over 0 and under 1")
         if request.is_resumed or world_size() > 1:
             raise InputError("the anomaly task takes no steps, so it neither resumes nor runs in several processes")
-        for name in request.training_arguments:
-            if name not in _USED_ARGUMENTS and not name.startswith(_SHARING_ARGUMENTS):
-                raise InputError(f"{name} does not apply to the anomaly task, which takes no gradient steps")
+        for name, value in request.training_arguments.items():
+            if is_on(value) and (is_step_argument(name) or name == "time_limit"):
+                raise UnusedOptionError(name, "does not apply to the anomaly task, which takes no gradient steps")
 
     def load_pretrained(self, model_class: ModelClass, source: str, config_fields: Mapping[str, Any]) -> Model:
         """Load the whole backbone and then cut it, so that its tokens pass through the norm that reads them next."""

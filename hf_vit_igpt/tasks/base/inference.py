@@ -15,7 +15,7 @@ from ...models.backbone import BackboneMixin
 from ...models.base_config import VisionConfig
 from ...models.base_model import VisionPreTrainedModel
 from ...models.base_processor import VisionImageProcessor
-from ...models.errors import InputError
+from ...models.errors import InputError, UnusedOptionError
 from ...models.igpt_sampling import Progress
 from ...models.images import to_pil
 from ...models.vit import PatchViTModel
@@ -47,10 +47,10 @@ class SampleRequest:
     progress: Progress = field(default_factory=lambda: iter)
 
     def __post_init__(self) -> None:
-        if self.mask is not None and not self.complete:
-            raise InputError("mask marks a region of an image: name that image with complete")
-        if self.batch_size < 1 or (self.num_images is not None and self.num_images < 1):
-            raise InputError("num_images and batch_size must be at least 1")
+        if self.temperature == 0:
+            for name in ("top_k", "top_p"):
+                if getattr(self, name) is not None:
+                    raise UnusedOptionError(name, "would do nothing with temperature=0, which takes the likeliest")
 
 
 class TaskInference:
@@ -62,8 +62,6 @@ class TaskInference:
 
     def batch_size(self, wanted: int) -> int:
         """Images that keep their shape go one by one, since padding would make a result depend on its batch."""
-        if wanted < 1:
-            raise InputError(f"batch_size={wanted} must be at least 1")
         return wanted if self.processor.output_size else 1
 
     def inputs(self, model: Model, images: Iterable[Decoded]) -> dict[str, Tensor]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...hub.model_card import CardFacts, Usage
 from ...models.base_config import VisionConfig
-from ...models.errors import InputError
+from ...models.errors import UnusedOptionError
 from .data import TaskData
 from .inference import Model, TaskInference
 from .options import Option
@@ -70,14 +70,15 @@ class Task:
     def check_options(self, given: Iterable[str], accepted: Collection[str]) -> None:
         refused = sorted(set(given) - set(accepted))
         if refused:
-            raise InputError(f"{refused[0]} does not apply to the {self.name} task")
+            raise UnusedOptionError(refused[0], f"does not apply to the {self.name} task")
 
     def check_values(self, given: Mapping[str, Any], declared: Collection[Option]) -> None:
-        """Refuse an option that is not declared, or a value outside its range."""
+        """Refuse an option that is not declared or would do nothing, and a value outside its range."""
         self.check_options(given, [option.name for option in declared])
         for option in declared:
             if option.name in given:
                 option.check(given[option.name])
+                option.check_has_effect(given)
 
 
 def card_facts(task: Task | None, name: str, **facts: Any) -> CardFacts:

@@ -77,8 +77,6 @@ def make_probe_splits(splits: DatasetDict, max_train_images: int | None, seed: i
     if len(splits) < 3:
         raise InputError("probe needs images to fit, to choose a layer and to score; these are too few to split")
     if max_train_images is not None and max_train_images < len(splits["train"]):
-        if max_train_images < 2:
-            raise InputError(f"max_train_images={max_train_images} must be at least 2")
         kept_rows = np.random.default_rng(seed).permutation(len(splits["train"]))[:max_train_images]
         splits["train"] = splits["train"].select(kept_rows)
     return ProbeSplits(splits, "test" if has_test_labels else "validation")

@@ -15,27 +15,16 @@ from datasets import Dataset, DatasetDict, IterableDataset
 
 from ...distributed import world_size
 from ...models.base_processor import VisionImageProcessor
-from ...models.errors import InputError
+from ...models.errors import InputError, UnusedOptionError
 from ...models.vit_processor import PatchViTImageProcessor
 from ..base.held_out import HeldOutPredictions, Predictions
 from ..base.inference import Model
+from ..base.options import is_on, is_step_argument
 from ..base.training import InitialModel, Recipe, TaskCosts, TaskDefaults, TaskResults, TaskTraining
 from .data import ImageLevelData
 from .features import Features, LinearHead, extract_features, sample_dataset, sample_rows
 from .ood import cross_validate_similarities, fit_ood_detector, measure_similarities
 from .recipe import FINETUNE, HEAD, NUM_FOLDS, step_defaults
-
-_STEP_ARGUMENTS = (
-    "max_steps",
-    "num_train_epochs",
-    "learning_rate",
-    "lr_scheduler_type",
-    "warmup_steps",
-    "lora_rank",
-    "freeze_backbone",
-    "frozen_blocks",
-    "token_fraction",
-)
 
 _MAX_REFIT_IMAGES = 10_000  # a refit stays near the trained head, which has learned from the others too
 _MAX_VALIDATION_IMAGES = 2000
@@ -103,11 +92,14 @@ class ImageLevelTraining(TaskTraining):
             raise InputError("method=head takes no steps, so it neither resumes nor runs in several processes")
         if request.has_teacher:
             raise InputError("a teacher does not go with method=head")
-        refused = [name for name in _STEP_ARGUMENTS if request.training_arguments.get(name)] + changes_weights
+        refused = [
+            name for name, value in request.training_arguments.items() if is_step_argument(name) and is_on(value)
+        ]
+        refused += changes_weights
         if request.is_streaming:
             refused.append("streaming")
         if refused:
-            raise InputError(f"{refused[0]} does not apply to method=head, which takes no steps")
+            raise UnusedOptionError(refused[0], "does not apply to method=head, which takes no steps", cause="method")
 
     def adapt_to_data(self, model: Model, processor: VisionImageProcessor, splits: DatasetDict) -> VisionImageProcessor:
         """Resize images whole, with no centre crop, since what tells their labels may lie at the border."""
