@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from transformers import Trainer, TrainingArguments, get_scheduler
 from transformers.training_args import OptimizerNames
 
@@ -35,6 +36,7 @@ def try_stock_arguments(arguments: Mapping[str, Any], given_names: Collection[st
         raise InputError("deepspeed needs the library of that name, which is not installed")
     parsed = {name: _read_json(name, arguments[name]) for name in _JSON_ARGUMENTS if arguments.get(name)}
     _try_compiler(arguments)
+    _try_checkpointing(parsed.get("activation_checkpointing_kwargs") or parsed.get("gradient_checkpointing_kwargs"))
     if "lr_scheduler_type" in arguments:
         _try_scheduler(arguments["lr_scheduler_type"], parsed.get("lr_scheduler_kwargs"))
     if not arguments.get("optim_target_modules"):  # such an optimizer needs the real model
@@ -60,6 +62,14 @@ def _try_compiler(arguments: Mapping[str, Any]) -> None:
     if mode or backend:
         with as_input_error("torch_compile_backend or torch_compile_mode is wrong", RuntimeError, ValueError):
             torch.compile(nn.Identity(), mode=mode, backend=backend or "inductor")  # nothing is compiled until a call
+
+
+def _try_checkpointing(settings: dict[str, Any] | None) -> None:
+    if not settings:
+        return
+    for_torch = {name: value for name, value in settings.items() if name not in ("every_n_layers", "offload")}
+    with as_input_error("activation_checkpointing_kwargs is wrong", TypeError, ValueError):
+        checkpoint(nn.Identity(), torch.zeros(1, requires_grad=True), **{"use_reentrant": False, **for_torch})
 
 
 def _try_scheduler(name: str, settings: dict[str, Any] | None) -> None:
