@@ -1,7 +1,7 @@
 """`Predictor`: a model that is loaded once and called on images."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ..data.decoding import Decoded, decode_in_batches
-from ..data.files import expand_images
+from ..data.files import is_lazy, iterate_images
 from ..global_state import restore_global_state
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
@@ -92,15 +92,18 @@ class Predictor:
         """One image gives one result; a list, a batch or a folder gives a list. An unreadable image is an error."""
         is_single = _is_single_image(images)
         results = Results()
-        for result in self._predict(expand_images(images), options, keeps_pixels=is_single):
+        for result in self._predict(iterate_images(images), options, keeps_pixels=is_single):
             if isinstance(result, Failure):
                 raise result.error
             results.append(result)
         return results[0] if is_single else results
 
     def stream(self, images: Any, **options: Any) -> Iterator[Result]:
-        """Results one by one, in flat memory. An unreadable image gives one with an `error`, and the rest go on."""
-        return self._predict(expand_images(images), options, keeps_pixels=True)
+        """Results one by one, in flat memory. An unreadable image gives one with an `error`, and the rest go on.
+
+        A generator is read one batch at a time, so it may be endless.
+        """
+        return self._predict(iterate_images(images), options, keeps_pixels=True)
 
     def embed(self, images: Any, *, layer: int = -1) -> np.ndarray:
         """Pooled features, (images, dimensions). Layer 0 is the embedded input, and -1 the last."""
@@ -185,9 +188,9 @@ class Predictor:
 
     def _embed_in_batches(self, images: Any, layer: int) -> Iterator[EmbeddedBatch]:
         embed = partial(self._inference.embed, self.model, layer=layer)
-        return embed_in_batches(self.model, self.processor, expand_images(images), embed, self.batch_size)
+        return embed_in_batches(self.model, self.processor, iterate_images(images), embed, self.batch_size)
 
-    def _predict(self, images: list[Any], call_options: dict[str, Any], keeps_pixels: bool) -> Iterator[Result]:
+    def _predict(self, images: Iterable[Any], call_options: dict[str, Any], keeps_pixels: bool) -> Iterator[Result]:
         """The options are checked at once, and the images are read as the results are asked for."""
         postprocessor = self._postprocessor(call_options)
         with evaluation_mode(self.model):
@@ -226,7 +229,7 @@ class Predictor:
 def _is_single_image(images: Any) -> bool:
     if isinstance(images, str | os.PathLike):
         return not os.path.isdir(os.path.expanduser(images))
-    if isinstance(images, Iterator):
+    if is_lazy(images):
         return False
     listed = as_list(images)
     return len(listed) == 1 and listed[0] is images

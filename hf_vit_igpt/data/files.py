@@ -5,6 +5,7 @@ import logging
 import os
 import unicodedata
 from collections import Counter
+from collections.abc import Iterable, Iterator, Sized
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -155,3 +156,22 @@ def expand_images(images: Any) -> list[Any]:
     """One image or any collection of them as a list, with each folder replaced by its images."""
     listed = as_list(images)
     return [each for item in listed for each in (expand_path(item) if isinstance(item, str | os.PathLike) else [item])]
+
+
+def is_lazy(images: Any) -> bool:
+    """Whether `images` is a generator or the like, which has no length and may have no end."""
+    return isinstance(images, Iterable) and not isinstance(images, Sized)
+
+
+def iterate_images(images: Any) -> Iterable[Any]:
+    """As `expand_images`, but a generator is left unread. A missing file in it shows when that file is decoded."""
+    return _expand_folders(images) if is_lazy(images) else expand_images(images)
+
+
+def _expand_folders(images: Iterable[Any]) -> Iterator[Any]:
+    for image in images:
+        if not isinstance(image, str | os.PathLike):
+            yield image
+            continue
+        path = os.path.expanduser(image)
+        yield from expand_path(path) if os.path.isdir(path) else [path]

@@ -3,6 +3,7 @@
 import copy
 import csv
 import io
+import itertools
 import json
 import logging
 import os
@@ -101,6 +102,24 @@ def test_a_bad_image_is_an_error_in_a_call_and_a_result_in_a_stream(classifier):
     with pytest.raises(InputError, match="8 bytes"):
         predictor(images)
     assert [list(result.to_dict())[0] for result in predictor.stream(images)] == ["error", "label"]  # noqa: RUF015
+    assert [list(result.to_dict())[1] for result in predictor.stream(iter(["absent.png"]))] == ["error"]
+
+
+@pytest.mark.parametrize("as_frame", [np.asarray, torch.from_numpy])
+def test_an_endless_camera_with_one_buffer_is_read_a_batch_ahead(classifier, as_frame):
+    buffer = np.zeros((16, 16, 3), np.uint8)
+    shades_read = []
+
+    def camera():
+        for shade in range(0, 256, 10):
+            buffer[:] = shade
+            shades_read.append(shade)
+            yield as_frame(buffer)
+        pytest.fail("the camera was read to its end")
+
+    results = list(itertools.islice(Predictor(classifier, batch_size=3).stream(camera()), 4))
+    assert len(shades_read) == 6
+    assert [result.image.getpixel((0, 0))[0] for result in results] == [0, 10, 20, 30]
 
 
 @pytest.mark.parametrize(
@@ -119,7 +138,7 @@ def test_a_bad_image_is_an_error_in_a_call_and_a_result_in_a_stream(classifier):
         (lambda model: evaluate(model, "digits", splitt="test"), "splitt does not apply"),
         (lambda model: train("clasification", "digits"), "unknown task"),
         (lambda model: train("classification", "digits", model=model, optim="eve"), "eve"),
-        (lambda model: train("classification", "digits", model=model, learning_rate=-1), "negative"),
+        (lambda model: train("classification", "digits", model=model, learning_rate=-1), "at least 0"),
         (lambda model: sample(model), "does not generate"),
     ],
 )

@@ -1,6 +1,6 @@
 """The passes of a frozen model over many images."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -49,7 +49,7 @@ class EmbeddedBatch(NamedTuple):
 def embed_in_batches(
     model: PreTrainedModel,
     processor: VisionImageProcessor,
-    images: Sequence[Any],
+    images: Iterable[Any],
     embed: Callable[[Sequence[Decoded]], Tensor],
     batch_size: int,
 ) -> Iterator[EmbeddedBatch]:
