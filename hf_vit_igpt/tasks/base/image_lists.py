@@ -10,6 +10,7 @@ from ...data.origins import image_origins
 from ...data.rows import download_if_remote, without_decoding
 from ...models.images import read_image, to_pil
 from ...outputs.tables import format_csv
+from ...plots.comparisons import PANEL_SIDE
 from ...plots.page import Report, Section, Tile, format_cell, thumbnail
 
 MAX_TILES = 24
@@ -17,8 +18,11 @@ _MAX_ROWS_ON_PAGE = 1000
 
 
 def read_row_image(dataset: Dataset, row: int) -> Image.Image:
+    """At no more than the size at which a report shows an image, since it holds dozens at once."""
     record = without_decoding(dataset.select_columns("image"))[row]["image"]
-    return to_pil(read_image(download_if_remote(record)))
+    image = to_pil(read_image(download_if_remote(record), min_side=PANEL_SIDE))
+    image.thumbnail((PANEL_SIDE, PANEL_SIDE), Image.Resampling.LANCZOS)
+    return image
 
 
 def report_images(
