@@ -19,6 +19,7 @@ from statistics import mean
 import timm
 import torch
 from timm.optim import create_optimizer_v2
+from timm_names import TIMM_NAMES
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
@@ -31,14 +32,6 @@ from hf_vit_igpt.hardware import has_fast_bf16
 MODEL = "facebook/dinov2-small"
 RUNS = ("default", "limited", "head", "timm")
 TIMM_EPOCHS = 3
-TIMM_NAMES = (
-    (r"embeddings\.patchify", "patch_embed.proj"),
-    (r"embeddings\.positions", "pos_embed"),
-    (r"embeddings\.class_token", "cls_token"),
-    (r"attention\.qkv", "attn.qkv"),
-    (r"attention\.out", "attn.proj"),
-    (r"scale(\d)\.weight", r"ls\1.gamma"),
-)
 
 
 def train_ours(data, folder, seed, flags):

@@ -23,6 +23,7 @@ import torch
 import torchvision
 from limits import block_operations, measure_limits
 from timing import make_parser, print_hardware, print_table, run_in_subprocess, time_contenders
+from timm_names import TIMM_NAMES
 from transformers import AutoModelForImageClassification
 
 from hf_vit_igpt import PatchViTConfig, PatchViTForImageClassification, PatchViTImageProcessor, optimize
@@ -36,15 +37,6 @@ from hf_vit_igpt.models.logs import suppress_logs
 MODEL = "google/vit-base-patch16-224"
 NUM_PHOTOS = 8
 NUM_CALIBRATION_PHOTOS = 32
-TIMM_NAMES = (
-    (r"^vit\.", ""),
-    (r"^embeddings\.patchify", "patch_embed.proj"),
-    (r"^embeddings\.class_token", "cls_token"),
-    (r"^embeddings\.positions", "pos_embed"),
-    (r"attention\.qkv", "attn.qkv"),
-    (r"attention\.out", "attn.proj"),
-    (r"^classifier", "head"),
-)
 TORCHVISION_NAMES = (
     (r"^vit\.blocks\.", "encoder.layers.encoder_layer_"),
     (r"^vit\.norm", "encoder.ln"),

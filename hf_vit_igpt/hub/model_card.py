@@ -15,8 +15,8 @@ from .. import __version__
 from ..console import format_number
 from ..models.base_model import VisionPreTrainedModel
 from ..models.base_processor import VisionImageProcessor
+from ..models.remote_code import names_hub_repo
 from ..outputs.ownership import CARD_NAME, CARD_SIGNATURE
-from .public_command import names_hub_repo
 
 # The plots that a card may show, with their titles. Those of mistakes and label issues hold images from the data.
 PLOTS = {

@@ -4,7 +4,6 @@ A card is published, and any text that a user types can name a person, a path or
 the options that are listed here. For every other option it becomes a placeholder: the option's name in capitals.
 """
 
-import os
 import shlex
 from enum import Enum
 from numbers import Real
@@ -12,7 +11,7 @@ from typing import Any
 
 from ..distributed import world_size
 from ..models.auto import SOURCE_FIELDS
-from ..models.remote_code import is_hub_id
+from ..models.remote_code import names_hub_repo
 from .loading import preset_family
 
 # Options that take one of a fixed set of words. A run with any other value is refused, and gets no card.
@@ -66,13 +65,6 @@ def public_command(task: str, model: str | None, data: object, options: dict[str
     flags.append(["--output_dir", "run"])
     lines = [f"{_program()} train {task}", *map(shlex.join, flags)]
     return " \\\n    ".join(lines)
-
-
-def names_hub_repo(source: object) -> bool:
-    """Whether `source` is `owner/name` or `owner/name@revision`, and not a local path of that form."""
-    if not isinstance(source, str) or os.path.exists(source):
-        return False
-    return is_hub_id(source.partition("@")[0])
 
 
 def flag_words(name: str, value: Any) -> list[str]:

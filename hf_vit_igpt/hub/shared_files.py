@@ -14,12 +14,11 @@ from ..data.split_record import SplitRecord
 from ..models.base_model import VisionPreTrainedModel
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
-from ..models.remote_code import CONFIG_FILES, WEIGHT_FILES, read_json, saved_code
+from ..models.remote_code import CONFIG_FILES, WEIGHT_FILES, names_hub_repo, read_json, saved_code
 from ..outputs.files import explain_write_errors
 from ..outputs.integrity import STATE_NAME
 from ..outputs.ownership import SPLIT_NAME
 from .model_card import PLOTS
-from .public_command import names_hub_repo
 
 # A file's path in the repository, with the local file or the content to put there.
 Files: TypeAlias = dict[str, Path | bytes]

@@ -27,11 +27,16 @@ def is_hub_id(source: object) -> bool:
     return not os.path.exists(source)
 
 
+def names_hub_repo(source: object) -> bool:
+    """Whether `source` is `owner/name` or `owner/name@revision`, and not a local path of that form."""
+    if not isinstance(source, str) or os.path.exists(source):
+        return False
+    return is_hub_id(source.partition("@")[0])
+
+
 def is_local_path(source: object) -> bool:
     """Whether a config's reference to another model is a path, and not a Hub id with any @revision."""
-    if not source or source == LOCAL_PATH:
-        return False
-    return not is_hub_id(str(source).partition("@")[0])
+    return bool(source) and source != LOCAL_PATH and not names_hub_repo(str(source))
 
 
 def read_json(file: Path) -> dict[str, Any]:

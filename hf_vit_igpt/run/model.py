@@ -22,6 +22,7 @@ from ..outputs.ownership import SPLIT_NAME
 from ..tasks.base.inference import Model
 from ..tasks.base.training import InitialModel, TaskTraining
 from ..training.resuming import check_classes, refuse_change
+from .source_names import is_own_checkpoint
 from .spec import RunSpec
 from .splits import Splits
 
@@ -151,8 +152,8 @@ def _pretrained_loader(spec: RunSpec, model: Model) -> Callable[[], Model] | Non
     if not spec.request.is_pretrained:
         return None
     checkpoint = spec.folder.checkpoint
-    if checkpoint is not None and Path(spec.source).resolve().parent == checkpoint.resolve().parent:
-        return None  # the source is one of the run's own checkpoints, so it is trained already
+    if checkpoint is not None and is_own_checkpoint(spec.source, checkpoint):
+        return None  # it is trained already
     return partial(_reload, spec, model.config)
 
 

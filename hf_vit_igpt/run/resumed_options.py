@@ -14,7 +14,7 @@ from ..outputs.recipes import read_saved_recipe
 from ..training.arguments import VisionTrainingArguments
 from ..training.resuming import refuse_change
 from .folder import RunFolder
-from .source_names import IN_MEMORY, is_same_source, name_of, recorded_name
+from .source_names import IN_MEMORY, is_own_checkpoint, is_same_source, name_of, recorded_name
 
 # These are not read back. They say where one command runs and whether it publishes, and not what it trains.
 _PER_COMMAND_PREFIXES = ("push_to_hub", "report_to", "use_cpu", "ddp_", "fsdp", "deepspeed")
@@ -51,7 +51,7 @@ def merge_options(checkpoint: Path | None, saved: Mapping[str, Any], given: Mapp
     if checkpoint is None or not saved:
         return options
 
-    if _is_own_checkpoint(given.get("model"), checkpoint):
+    if is_own_checkpoint(given.get("model"), checkpoint):
         options["model"] = saved.get("model")  # the run still started from that one
     _check_same_model(checkpoint, saved.get("model"), name_of(options.get("model")))
     _check_same_teacher(checkpoint, saved, given)
@@ -72,13 +72,6 @@ def _fixed_settings(options: Mapping[str, Any]) -> dict[str, Any]:
     settings["group_by"] = options.get("group_by")
     settings["folds"] = options.get("folds")
     return settings
-
-
-def _is_own_checkpoint(model: object, checkpoint: Path) -> bool:
-    name = name_of(model)
-    if name is None or not Path(name).name.startswith("checkpoint-"):
-        return False
-    return Path(name).resolve().parent == checkpoint.resolve().parent
 
 
 def _check_same_model(checkpoint: Path, before: str | None, now: str | None) -> None:

@@ -28,3 +28,11 @@ def recorded_name(source: object) -> str | None:
 
 def is_same_source(first: str, second: str) -> bool:
     return Path(first).resolve() == Path(second).resolve()
+
+
+def is_own_checkpoint(model: object, checkpoint: Path) -> bool:
+    """Whether `model` names a checkpoint of the run that `checkpoint` belongs to."""
+    name = name_of(model)
+    if name is None or not Path(name).name.startswith("checkpoint-"):
+        return False
+    return Path(name).resolve().parent == checkpoint.resolve().parent
