@@ -116,6 +116,7 @@ class Parser(argparse.ArgumentParser):
 def _check_values(values: dict[str, Any]) -> None:
     check_given_values(values)
     for name, value in values.items():  # also those whose range depends on the task or on the model
-        for each in value if isinstance(value, list) else [value]:
-            if isinstance(each, int | float) and not isinstance(each, bool):
-                FINITE.check(name, each)
+        items = value if isinstance(value, list) else [value]
+        for item in items:
+            if isinstance(item, int | float) and not isinstance(item, bool):
+                FINITE.check(name, item)

@@ -98,7 +98,7 @@ class PatchViTConfig(ViTLayersConfig):
             "semantic_loss_ignore_index",
             "mask_values",
         ),
-        "AutoModelForObjectDetection": ("tile_overlap",),
+        "AutoModelForObjectDetection": ("tile_overlap", "detection_tiles", "detection_dropout", "box_jitter"),
         "AutoModelForMaskedImageModeling": (
             "mask_ratio",
             "norm_pix_loss",

@@ -19,7 +19,7 @@ from .arguments import default_stream_workers, worker_defaults
 from .source_names import name_of, recorded_name
 from .spec import RunSpec
 from .splits import Splits
-from .unused_options import check_recipe_uses
+from .unused_options import check_recipe_uses, check_stepless_run_reads
 
 _COMMON_DEFAULTS = {
     "lr_scheduler_type": "cosine",
@@ -44,6 +44,8 @@ def choose_recipe(spec: RunSpec, task_training: TaskTraining, initial: InitialMo
         arguments = {**workers, **recipe.training_arguments, "use_cpu": spec.request.device.type == "cpu"}
         check_recipe_uses(spec.given_arguments, arguments, has_validation="validation" in splits.datasets)
         try_stock_arguments(arguments, spec.given_names)  # again, beside the task's defaults
+    else:
+        check_stepless_run_reads(spec.options)
     return recipe
 
 

@@ -42,6 +42,7 @@ _ALWAYS_DONE = {
     "do_eval": "a run always ends by scoring; eval_strategy=no stops the evaluations before that",
     "do_predict": "a run always scores the test split, if the data has one",
 }
+_DROPOUT_FIELDS = ("hidden_dropout_prob", "attention_probs_dropout_prob", "drop_path_rate")
 _SCHEDULES_WITHOUT_WARMUP = ("constant", "reduce_lr_on_plateau", "greedy")
 
 
@@ -172,6 +173,13 @@ def check_recipe_uses(given: Settings, arguments: Settings, has_validation: bool
         raise UnusedOptionError("save_strategy", "cannot be best in a run with no evaluations", cause="eval_strategy")
     settings["gradient_checkpointing"] = settings["gradient_checkpointing"] or settings.get("activation_checkpointing")
     _apply_rules(given, settings)
+
+
+def check_stepless_run_reads(given: Settings) -> None:
+    """Refuse a config field that acts only in a gradient step. `given` has all options of this command."""
+    for name in _DROPOUT_FIELDS:
+        if given.get(name):
+            raise UnusedOptionError(name, "would do nothing in a run that takes no gradient steps", cause="method")
 
 
 def check_head_reads(task: Task, model_class: type[VisionPreTrainedModel], field_names: set[str]) -> None:

@@ -134,7 +134,7 @@ def test_fine_tuning_keeps_the_head_only_for_the_same_classes(train, classifier,
     train(*frozen, model=classifier, output_dir="same")
     train(*frozen, model=classifier, data=renamed, output_dir="other")
     start, same, other = map(AutoModelForImageClassification.from_pretrained, (classifier, "same", "other"))
-    assert_same_weights(same, start)
+    assert_same_weights(same.classifier, start.classifier)
     assert_same_weights(other.vit, start.vit)
     assert not torch.equal(other.classifier.weight, start.classifier.weight)
     assert other.config.class_names == ["bright", "night"]

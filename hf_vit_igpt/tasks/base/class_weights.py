@@ -17,7 +17,7 @@ def resolve_class_weights(
     values = [given] if isinstance(given, str) else list(given)
     if values == ["balanced"]:
         return _balance(count_frequencies(), is_multi_label=config.problem_type == MULTI_LABEL)
-    message = f"class_weights must be `balanced` or {config.num_labels} numbers of at least 0, one of them over 0, not {given}"
+    message = f"class_weights must be `balanced` or {config.num_labels} numbers from 0 up and not all 0, not {given}"
     try:
         weights = torch.tensor([float(value) for value in values])
     except ValueError:

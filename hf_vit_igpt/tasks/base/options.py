@@ -73,7 +73,8 @@ class Option:
             raise InputError(f"{self.name}={value!r} must be one of {', '.join(self.choices)}")
         if self.type in (int, float):
             allowed = Range(self.minimum, self.maximum, self.excludes_minimum, self.excludes_maximum, self.type is int)
-            for number in value if self.is_list else [value]:
+            numbers = value if self.is_list else [value]
+            for number in numbers:
                 allowed.check(self.name, number)
 
     def check_has_effect(self, given: Mapping[str, Any]) -> None:
