@@ -1,14 +1,16 @@
 """Accuracy and time of `train` on small datasets, beside timm's fine-tuning of the same weights.
 
-python benchmarks/small_sets.py DATA... --others FOLDER
+python benchmarks/small_sets.py DATA... [--others FOLDER] [--keep FOLDER]
 
-Each DATA has train/CLASS/ and test/CLASS/. FOLDER holds photos of other things, which should be flagged as
-out of distribution. Our seconds are those of the whole command, with its imports and scores.
+Each DATA has train/CLASS/ and test/CLASS/. Our seconds are those of the whole command, with its imports and scores, and
+with empty caches. The run named limited gets half the seconds that the default took. `--others` holds photos of other
+things, which should be flagged as out of distribution.
 """
 
 import argparse
 import itertools
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -37,9 +39,10 @@ TIMM_EPOCHS = 3
 def train_ours(data, folder, seed, flags):
     command = [sys.executable, "-m", "hf_vit_igpt", "train", "classification", "--model", MODEL]
     command += ["--data", data, "--output_dir", folder, "--seed", str(seed), *flags]
-    started = time.perf_counter()
-    output = subprocess.check_output(command)
-    seconds = time.perf_counter() - started
+    with tempfile.TemporaryDirectory() as cache:
+        started = time.perf_counter()
+        output = subprocess.check_output(command, env=os.environ | {"HF_ASSETS_CACHE": cache})
+        seconds = time.perf_counter() - started
     scores = json.loads(output.splitlines()[-1])
     test_scores = {name: scores["test"].get(name) for name in ("accuracy", "log_loss", "calibration_error")}
     return {"seconds": seconds, "validation": scores["validation"]["accuracy"], **test_scores}
@@ -105,13 +108,16 @@ def train_timm(data, seed):
     return {"seconds": time.perf_counter() - started, "accuracy": float(torch.cat(hits).float().mean())}
 
 
-def measure_run(run, data, seed, options):
+def measure_run(run, data, seed, options, default_seconds):
     if run == "timm":
         return train_timm(data, seed)
-    flags = {"default": [], "limited": ["--time_limit", str(options.time_limit)], "head": ["--method", "head"]}
-    with tempfile.TemporaryDirectory() as folder:
-        row = train_ours(data, folder, seed, flags[run])
-        if run == "default":
+    flags = ["--method", "head"] if run == "head" else []
+    if run == "limited":
+        flags = ["--time_limit", str(options.time_limit or default_seconds / 2)]
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(options.keep or temporary, f"{Path(data).name}-{run}-{seed}")
+        row = train_ours(data, folder, seed, flags)
+        if run == "default" and options.others:
             row |= measure_reliability(folder, data, expand_images(options.others)[: options.max_others])
     return row
 
@@ -119,14 +125,18 @@ def measure_run(run, data, seed, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", nargs="+")
-    parser.add_argument("--others", required=True)
+    parser.add_argument("--others")
+    parser.add_argument("--keep", help="a folder for the trained models")
     parser.add_argument("--max_others", type=int)
-    parser.add_argument("--time_limit", type=float, default=80, help="in seconds, for the run named limited")
+    parser.add_argument("--time_limit", type=float, help="other seconds for the run named limited")
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS)
     parser.add_argument("--seeds", nargs="+", type=int, default=[42, 1, 2])
     options = parser.parse_args()
+    default_seconds = None
     for seed, data, run in itertools.product(options.seeds, options.data, options.runs):
-        row = measure_run(run, data, seed, options)
+        row = measure_run(run, data, seed, options, default_seconds)
+        if run == "default":
+            default_seconds = row["seconds"]
         print(json.dumps({"data": Path(data).name, "run": run, "seed": seed, **row}), flush=True)
 
 

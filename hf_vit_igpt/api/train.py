@@ -22,6 +22,7 @@ from ..run.result import Run
 from ..run.saving import Findings, save_run
 from ..run.soft_labels import add_soft_labels
 from ..run.spec import parse_spec
+from ..run.speed_profile import add_speed_profile
 from ..run.splits import keep_scorable_splits, load_and_split
 from ..run.time_limit import divide_time
 from ..tasks import get_task
@@ -99,6 +100,8 @@ def train(
         task_results = task_training.finalize(fitted.model, initial, splits.datasets, fitted.recipe, out_of_fold)
         if out_of_fold is not None and task_results.held_out_outputs is not None:
             out_of_fold = replace(out_of_fold, outputs=task_results.held_out_outputs)
+        train_split = splits.datasets["train"]
+        add_speed_profile(task_training, fitted.model, initial.processor, train_split, task_results.token_reduction)
         findings = Findings(
             inputs=inputs,
             out_of_fold=out_of_fold,

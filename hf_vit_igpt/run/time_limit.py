@@ -15,6 +15,7 @@ from ..models.errors import InputError
 from ..tasks.base.scoring import Evaluator
 from ..tasks.base.training import InitialModel, Recipe, TaskCosts, TaskTraining
 from .spec import RunSpec
+from .speed_profile import count_profiled_images
 from .splits import Splits
 
 logger = logging.getLogger(__name__)
@@ -60,6 +61,7 @@ def divide_time(
     scoring = ScoringCost(0, 0) if timed_split is None else _measure_scoring(spec, initial, timed_split)
     reserved = scoring.seconds_per_split * len(held_out) + scoring.seconds_per_image * sum(map(len, held_out))
     reserved += _SAVING_SECONDS + 4 * initial.model.num_parameters() / _BYTES_WRITTEN_PER_SECOND
+    reserved += scoring.seconds_per_image * count_profiled_images(task_training, initial.model)
     if spec.task.report_files:
         reserved += _REPORT_SECONDS
 

@@ -3,6 +3,7 @@
 import os
 import random
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from torchvision.transforms.v2.functional import center_crop
 
 from ..data.files import expand_images
 from ..data.loading import find_data
-from ..data.rows import without_decoding
+from ..data.rows import download_if_remote, without_decoding
+from ..data.summary import shuffled_images
 from ..models.base_config import height_and_width
 from ..models.base_model import VisionPreTrainedModel
 from ..models.base_processor import VisionImageProcessor
@@ -37,6 +39,14 @@ def calibration_images(model: VisionPreTrainedModel, data: Any, processor: Visio
     if processor is None:
         raise InputError("calibration_data needs the model's image processor, as processor=")
     return [_preprocess(image, model, processor) for image in _sample_images(data)]
+
+
+def sample_pixel_values(
+    model: VisionPreTrainedModel, processor: VisionImageProcessor, split: Dataset, count: int
+) -> list[Tensor]:
+    """Up to `count` images of a split that is already loaded, each as a batch of one."""
+    images = islice(shuffled_images(split), count)
+    return [_preprocess(download_if_remote(image), model, processor) for image in images]
 
 
 def as_pixel_values(data: Any) -> Tensor | None:

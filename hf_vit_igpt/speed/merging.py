@@ -106,6 +106,7 @@ def run_blocks_with_merging(
                 hidden = (weights / sizes) @ hidden  # (batch, tokens - count, width)
         hidden = block.feed_forward(hidden)
     if num_needed is None:
-        for assignment in reversed(assignments):
-            hidden = assignment.mT @ hidden
+        with torch.autocast(hidden.device.type, enabled=False):  # the head expects the model's own precision
+            for assignment in reversed(assignments):
+                hidden = assignment.mT @ hidden
     return hidden

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..hardware import has_fast_bf16
 from ..models.base_model import VisionPreTrainedModel
+from ..models.evaluation import evaluation_mode
 from ..models.speed_profile import SpeedProfile
 from ..models.vit import PatchViTModel
 from .cache import fingerprint, load_or_build
@@ -59,16 +60,19 @@ def make_measuring_runner(vit: PatchViTModel) -> TorchRunner:
     return TorchRunner(vit, bf16=has_fast_bf16(vit.device.type == "cpu"))
 
 
-def load_or_measure_ranges(vit: PatchViTModel, images: Sequence[Tensor]) -> Tensor:
-    """The ranges of the activations for the user's calibration images, each of which is a batch of one."""
-
-    @torch.no_grad()
-    def measure() -> dict:
+def measure_ranges(vit: PatchViTModel, images: Sequence[Tensor]) -> Tensor:
+    """The ranges of the activations for some images, each of which is a batch of one."""
+    with evaluation_mode(vit):
         runner = make_measuring_runner(vit)
         recorder = RangeRecorder(runner.stack.blocks)
         with recorder.recording():
             for image in images:
-                runner(image, ViTOutputs(layers=(len(vit.blocks),)))
-        return {"ranges": recorder.ranges().numpy()}
+                runner(image.to(vit.device), ViTOutputs(layers=(len(vit.blocks),)))
+    return recorder.ranges()
+
+
+def load_or_measure_ranges(vit: PatchViTModel, images: Sequence[Tensor]) -> Tensor:
+    def measure() -> dict:
+        return {"ranges": measure_ranges(vit, images).numpy()}
 
     return torch.from_numpy(load_or_build(measure, ["ranges", vit, *images], libraries=[])["ranges"])

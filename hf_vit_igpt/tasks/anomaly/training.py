@@ -61,6 +61,7 @@ class Calibration:
 
 
 class AnomalyTraining(TaskTraining):
+    saves_speed_profile = False  # the ranges of good images would clip the activations that a defect causes
     _calibration: Calibration
 
     @classmethod

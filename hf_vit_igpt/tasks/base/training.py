@@ -19,6 +19,7 @@ from ...models.base_model import VisionPreTrainedModel
 from ...models.base_processor import VisionImageProcessor
 from ...models.logs import suppress_logs
 from ...plots.page import Report
+from ...speed.reduction import NO_REDUCTION, TokenReduction
 from .data import TaskData
 from .held_out import HeldOutPredictions, Predictions
 from .inference import Model
@@ -118,6 +119,7 @@ class TaskResults:
     values: Mapping[str, Any] = field(default_factory=dict)
     report: Report = field(default_factory=lambda: Report({}, []))
     held_out_outputs: Tensor | None = None  # those of the `HeldOutPredictions`, if calibration has changed them
+    token_reduction: TokenReduction = NO_REDUCTION  # what `fast` may use without harm
 
 
 class TaskTraining:
@@ -127,6 +129,7 @@ class TaskTraining:
     """
 
     supports_folds: ClassVar[bool] = False
+    saves_speed_profile: ClassVar[bool] = True
 
     def __init__(self, data_class: type[TaskData], request: RunRequest) -> None:
         self.data_class = data_class

@@ -17,6 +17,7 @@ from ...distributed import world_size
 from ...models.base_processor import VisionImageProcessor
 from ...models.errors import InputError, UnusedOptionError
 from ...models.vit_processor import PatchViTImageProcessor
+from ...speed.calibration import sample_pixel_values
 from ..base.held_out import HeldOutPredictions, Predictions
 from ..base.inference import Model
 from ..base.options import is_on, is_step_argument
@@ -25,6 +26,7 @@ from .data import ImageLevelData
 from .features import Features, LinearHead, extract_features, sample_dataset, sample_rows
 from .ood import cross_validate_similarities, fit_ood_detector, measure_similarities
 from .recipe import FINETUNE, HEAD, NUM_FOLDS, step_defaults
+from .token_reduction import NUM_IMAGES, can_reduce_tokens, choose_token_reduction
 
 _MAX_REFIT_IMAGES = 10_000  # a refit stays near the trained head, which has learned from the others too
 _MAX_VALIDATION_IMAGES = 2000
@@ -218,7 +220,14 @@ class ImageLevelTraining(TaskTraining):
         fit_ood_detector(model, train.vectors, similarities)
 
         results = self.calibrate(model, held_out, recipe)
-        return replace(results, values={"method": FINETUNE if recipe.takes_steps else HEAD, **results.values})
+        results = replace(results, values={"method": FINETUNE if recipe.takes_steps else HEAD, **results.values})
+        # A time limit's seconds go to the model's accuracy.
+        if held_out is None or self.request.deadline is not None or not can_reduce_tokens(model):
+            return results
+        if results.held_out_outputs is not None:
+            held_out = replace(held_out, outputs=results.held_out_outputs)
+        images = sample_pixel_values(model, initial.processor, splits["train"], NUM_IMAGES)
+        return replace(results, token_reduction=choose_token_reduction(model, images, held_out))
 
     def _predict_validation(
         self, model: Model, initial: InitialModel, validation: Dataset, recipe: Recipe, train: Features
