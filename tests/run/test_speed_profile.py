@@ -38,7 +38,9 @@ def choose_for(images, margin, threshold=0.0):
     torch.manual_seed(0)
     config = vit_config(image_size=32, num_hidden_layers=4, pooling="cls_mean")
     model = scrambled(PatchViTForImageClassification(config), 0.5)
-    model.set_ood_detector(torch.eye(model.classifier.in_features)[:4], threshold)
+    with torch.no_grad():  # the detector spans these images' features, so any change lowers their similarity
+        directions = torch.linalg.qr(model.vit(images).pooler_output.T).Q.T
+    model.set_ood_detector(directions, threshold)
     outputs = margin * torch.randn(200, 3).sign() * torch.tensor([1.0, 2, 3])
     held_out = Predictions(outputs=outputs, labels=outputs.argmax(1), similarities=torch.full((200,), 0.5))
     return choose_token_reduction(model, images.split(1), held_out)
