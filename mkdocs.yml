@@ -20,7 +20,7 @@ plugins:
               warnings: false
 nav:
   - index.md
-  - Using it: [python.md, commands.md, data.md, layouts.md, splits.md, images.md, training.md, classification.md, regression.md, unlabelled.md, prelabels.md, similar.md, files.md, formats.md, devices.md, sharing.md, serving.md, speed.md]
+  - Using it: [python.md, commands.md, data.md, layouts.md, splits.md, images.md, training.md, classification.md, regression.md, anomaly.md, unlabelled.md, prelabels.md, similar.md, files.md, formats.md, devices.md, sharing.md, serving.md, speed.md]
   - Models: [transformers.md, vit.md, pooling.md, igpt.md, cvt-and-tnt.md, detection.md, segmentation.md, reid.md, restoration.md, gan.md]
   - results.md
   - reference.md
