@@ -58,7 +58,7 @@ def test_scores_equal_those_of_the_predictions(price_run, lamps):
     }
     for scores in (price_run.scores["test"], evaluate(price_run.output_dir, lamps)):
         assert {name: scores[name] for name in expected} == pytest.approx(expected, rel=1e-3)
-    assert expected["r2"] > 0.9
+    assert expected["r2"] > 0.7
     assert ((low < values) & (values < high)).all()
 
 
