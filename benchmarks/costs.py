@@ -32,6 +32,7 @@ from transformers import pipeline
 print(pipeline("image-classification", sys.argv[1], device="cpu")(sys.argv[2]))
 """
 TINY_MODEL = "--model vit-nano --hidden_size 32 --num_hidden_layers 1 --image_size 16"
+HEAD_FLAGS = "--method head --group_by duplicates"  # or the encoder that finds look-alikes would take all the time
 NUM_FRAMES = 200, 2000
 PHOTO_SIZE = 5472, 3648
 NUM_PHOTOS = 30
@@ -125,7 +126,7 @@ def classes(root, rounds):
         write_class_folders(root / f"data{count}", count, IMAGES_PER_CLASS)
     commands = {
         "train, from scratch": f"train classification {TINY_MODEL} --num_train_epochs 1 --output_dir {root}/scratch#",
-        "train, a head with folds": f"train classification --model {backbone} --method head --output_dir {root}/head#",
+        "train, a head with folds": f"train classification --model {backbone} {HEAD_FLAGS} --output_dir {root}/head#",
         "evaluate": f"evaluate {root}/scratch# --split train",
         "evaluate, with a report": f"evaluate {root}/scratch# --split train --report_dir {root}/report#",
     }

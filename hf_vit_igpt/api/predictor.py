@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ..data.decoding import Decoded, decode_in_batches
-from ..data.files import is_lazy, iterate_images
+from ..data.files import expand_lazily, is_lazy
 from ..global_state import restore_global_state
 from ..models.base_processor import VisionImageProcessor
 from ..models.errors import InputError
@@ -92,7 +92,7 @@ class Predictor:
         """One image gives one result; a list, a batch or a folder gives a list. An unreadable image is an error."""
         is_single = _is_single_image(images)
         results = Results()
-        for result in self._predict(iterate_images(images), options, keeps_pixels=is_single):
+        for result in self._predict(expand_lazily(images), options, keeps_pixels=is_single):
             if isinstance(result, Failure):
                 raise result.error
             results.append(result)
@@ -103,7 +103,7 @@ class Predictor:
 
         A generator is read one batch at a time, so it may be endless.
         """
-        return self._predict(iterate_images(images), options, keeps_pixels=True)
+        return self._predict(expand_lazily(images), options, keeps_pixels=True)
 
     def embed(self, images: Any, *, layer: int = -1) -> np.ndarray:
         """Pooled features, (images, dimensions). Layer 0 is the embedded input, and -1 the last."""
@@ -188,7 +188,7 @@ class Predictor:
 
     def _embed_in_batches(self, images: Any, layer: int) -> Iterator[EmbeddedBatch]:
         embed = partial(self._inference.embed, self.model, layer=layer)
-        return embed_in_batches(self.model, self.processor, iterate_images(images), embed, self.batch_size)
+        return embed_in_batches(self.model, self.processor, expand_lazily(images), embed, self.batch_size)
 
     def _predict(self, images: Iterable[Any], call_options: dict[str, Any], keeps_pixels: bool) -> Iterator[Result]:
         """The options are checked at once, and the images are read as the results are asked for."""

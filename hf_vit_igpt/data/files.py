@@ -163,7 +163,7 @@ def is_lazy(images: Any) -> bool:
     return isinstance(images, Iterable) and not isinstance(images, Sized)
 
 
-def iterate_images(images: Any) -> Iterable[Any]:
+def expand_lazily(images: Any) -> Iterable[Any]:
     """As `expand_images`, but a generator is left unread. A missing file in it shows when that file is decoded."""
     return _expand_folders(images) if is_lazy(images) else expand_images(images)
 

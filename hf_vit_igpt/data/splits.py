@@ -23,6 +23,7 @@ _ALIASES = {
 GROUP = "group_key"  # the column whose equal values keep rows on one side of a split
 SPLITS = tuple(_ALIASES)
 SPLIT_COLUMNS = ("split", "set", "subset", "usage")
+_MAX_CLASSES_AT_ONCE = 200
 
 
 def split_name(word: str) -> str | None:
@@ -228,6 +229,20 @@ def assign_folds(groups: np.ndarray, classes: np.ndarray, count: int, seed: int)
 
     With fewer groups than folds, each group is a fold.
     """
+    if len(np.unique(groups)) <= count:
+        return np.unique(groups, return_inverse=True)[1]
+    # scikit-learn holds a dense table of groups by classes, so it gets some classes at a time, with whole groups.
+    _, first_rows, groups = np.unique(groups, return_index=True, return_inverse=True)
+    class_numbers = np.unique(classes, return_inverse=True)[1]
+    blocks = class_numbers[first_rows][groups] // _MAX_CLASSES_AT_ONCE
+    folds = np.zeros(len(groups), int)
+    for block in np.unique(blocks):
+        rows = blocks == block
+        folds[rows] = _stratify_folds(groups[rows], classes[rows], count, seed)
+    return folds
+
+
+def _stratify_folds(groups: np.ndarray, classes: np.ndarray, count: int, seed: int) -> np.ndarray:
     names, groups = np.unique(groups, return_inverse=True)
     if len(names) <= count:
         return groups

@@ -5,6 +5,7 @@ from typing import Any
 import evaluate
 import numpy as np
 from datasets import Features, Value
+from torch import Tensor
 
 from ..hardware import cache_folder
 
@@ -20,6 +21,10 @@ class LocalMetric(evaluate.Metric):
 
     def _info(self) -> evaluate.MetricInfo:
         return evaluate.MetricInfo(description=self.__doc__ or "", citation="", features=Features(self.inputs))
+
+    def add_tensors(self, predictions: Tensor, references: Tensor) -> None:
+        """`add_batch` for tensors. A metric that keeps less than it is given need not turn them into lists."""
+        self.add_batch(predictions=predictions.tolist(), references=references.tolist())
 
 
 def _to_bytes(rows: Any) -> list[bytes]:

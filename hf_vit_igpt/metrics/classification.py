@@ -7,6 +7,7 @@ import torch
 from datasets import List, Value
 from scipy.special import expit
 from sklearn.metrics import average_precision_score, f1_score
+from torch import Tensor
 from torch.nn import functional as F
 
 from ..models.calibration import DEFAULT_THRESHOLD
@@ -22,35 +23,43 @@ class Accuracy(LocalMetric):
     inputs = {"predictions": List(Value("float64")), "references": Value("int32")}
 
     def add_batch(self, *, predictions: Any = None, references: Any = None, **kwargs: Any) -> None:
-        """Keeps each image's loss, its highest probability and its likeliest classes, not all its logits."""
-        logits = torch.as_tensor(predictions).double()
-        labels = torch.as_tensor(references)
-        losses = F.cross_entropy(logits, labels, reduction="none")
-        confidences = logits.softmax(1).amax(1)
-        likeliest = logits.argsort(dim=-1, descending=True, stable=True)[:, : _TOP_K + 1]
-        rows = torch.column_stack([losses, confidences, likeliest])
+        """Keeps a few numbers for each image, and not all its logits."""
+        self.add_tensors(torch.as_tensor(predictions), torch.as_tensor(references))
+
+    def add_tensors(self, predictions: Tensor, references: Tensor) -> None:
+        logits = predictions.cpu().double()
+        labels = references.cpu().long()
+        log_probabilities = logits.log_softmax(1)
+        losses = F.nll_loss(log_probabilities, labels, reduction="none")
+        confidences = log_probabilities.amax(1).exp()
+        num_classes = torch.full_like(labels, logits.shape[1])
+        rows = torch.column_stack([losses, confidences, logits.argmax(1), _rank_labels(logits, labels), num_classes])
         super().add_batch(predictions=rows.tolist(), references=labels.tolist())
 
     def _compute(self, predictions: Any, references: Any) -> dict[str, float]:
-        rows = np.array(predictions)
+        losses, confidences, predicted, ranks, num_classes = np.array(predictions).T
         labels = np.array(references)
-        losses = rows[:, 0]
-        confidences = rows[:, 1]
-        likeliest = rows[:, 2:].astype(int)  # (images, up to 6)
-        is_hit = likeliest == labels[:, None]
-        is_right = is_hit[:, 0]
-        present_classes = np.unique(labels)
-        recalls = [is_right[labels == label].mean() for label in present_classes]
+        is_right = predicted == labels
+        present_classes, class_of_row = np.unique(labels, return_inverse=True)
+        recalls = np.bincount(class_of_row, is_right) / np.bincount(class_of_row)
         scores = {
             "accuracy": float(is_right.mean()),
-            "balanced_accuracy": float(np.mean(recalls)),
-            "macro_f1": float(f1_score(labels, likeliest[:, 0], labels=present_classes, average="macro")),
+            "balanced_accuracy": float(recalls.mean()),
+            "macro_f1": float(f1_score(labels, predicted.astype(int), labels=present_classes, average="macro")),
         }
-        if likeliest.shape[1] > _TOP_K:  # with five classes or fewer it would always be 1
-            scores["top5_accuracy"] = float(is_hit[:, :_TOP_K].any(1).mean())
+        if num_classes[0] > _TOP_K:  # with five classes or fewer it would always be 1
+            scores["top5_accuracy"] = float((ranks < _TOP_K).mean())
         scores["log_loss"] = float(losses.mean())
         scores["calibration_error"] = calibration_error(confidences, is_right)
         return scores
+
+
+def _rank_labels(logits: Tensor, labels: Tensor) -> Tensor:
+    """How many classes come before each image's own. Of equal ones, the lower id comes first, as in `predict`."""
+    own_logits = logits.gather(1, labels[:, None])
+    has_lower_id = torch.arange(logits.shape[1]) < labels[:, None]
+    comes_after = torch.where(has_lower_id, logits < own_logits, logits <= own_logits)  # false for NaN
+    return logits.shape[1] - comes_after.sum(1)
 
 
 class MultiLabelScores(LocalMetric):

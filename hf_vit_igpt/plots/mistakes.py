@@ -1,6 +1,7 @@
 """A classifier's confusions and worst mistakes."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,27 +14,29 @@ _CLASSES_SHOWN = 30
 _COLUMNS = 6
 
 
-def _most_confused_classes(counts: np.ndarray, occurring: np.ndarray) -> np.ndarray:
+def _most_confused_classes(counts: Counter[tuple[int, int]], occurring: np.ndarray) -> np.ndarray:
     """The classes of the commonest confusions, filled up with others that occur."""
-    errors = counts - np.diag(counts.diagonal())
-    pairs = sorted(np.argwhere(errors).tolist(), key=lambda pair: -errors[tuple(pair)])
-    confused = [class_id for pair in pairs for class_id in pair]
+    confused = []
+    for (true, predicted), _ in counts.most_common():
+        if true != predicted:
+            confused += [true, predicted]
     ranked = list(dict.fromkeys([*confused, *occurring]))
     return np.sort(ranked[:_CLASSES_SHOWN])
 
 
 @styled
-def plot_confusion_matrix(counts: np.ndarray, names: Sequence[str]) -> Image.Image:
-    """`counts` is (true, predicted). Of many classes, those in the commonest confusions are shown."""
-    occurring = np.flatnonzero(counts.sum(0) + counts.sum(1))
+def plot_confusion_matrix(true: np.ndarray, predicted: np.ndarray, names: Sequence[str]) -> Image.Image:
+    """Both arrays have a class id for each image. Of many classes, those in the commonest confusions are shown."""
+    counts = Counter(sorted(zip(true.tolist(), predicted.tolist(), strict=True)))
+    occurring = np.union1d(true, predicted)
     if len(occurring) > _CLASSES_SHOWN:
         shown = _most_confused_classes(counts, occurring)
         title = f"The most confused of {len(occurring)} classes"
     else:
         shown = occurring
         title = "Images by true and predicted class"
-    cells = counts[np.ix_(shown, shown)]
-    fractions = cells / np.maximum(1, counts.sum(1)[shown, None])
+    cells = np.array([[counts[row, column] for column in shown] for row in shown])
+    fractions = cells / np.maximum(1, np.bincount(true, minlength=len(names))[shown, None])
     side = 2.5 + 0.36 * len(shown)
     figure = new_figure(side, side)
     axes = figure.subplots()

@@ -9,7 +9,6 @@ from PIL import Image
 from .figure import new_figure, render, styled
 from .text import shorten
 
-_CLASSES_SHOWN = 12
 _COLUMNS = 4
 
 
@@ -29,21 +28,20 @@ def plot_reliability(counts: np.ndarray, confidences: np.ndarray, accuracies: np
 
 @styled
 def plot_thresholds(
-    scores: np.ndarray, truth: np.ndarray, names: Sequence[str], order: Sequence[int], chosen: np.ndarray | None = None
+    scores: np.ndarray, truth: np.ndarray, names: Sequence[str], chosen: np.ndarray | None, shows_all: bool
 ) -> Image.Image:
-    """`scores` and `truth` are (images, classes). The first few classes of `order` are shown.
+    """`scores` and `truth` are (images, classes). They have only the weakest classes, unless `shows_all`.
 
     `chosen` has the threshold that a multi-label model uses for each.
     """
-    shown = order[:_CLASSES_SHOWN]
     thresholds = np.linspace(0, 1, 101)
-    num_rows = max(1, math.ceil(len(shown) / _COLUMNS))
-    num_columns = max(1, min(_COLUMNS, len(shown)))
+    num_rows = max(1, math.ceil(len(names) / _COLUMNS))
+    num_columns = max(1, min(_COLUMNS, len(names)))
     figure = new_figure(2.4 * num_columns, 1.7 * num_rows + 0.5)
     cells = figure.subplots(num_rows, num_columns, squeeze=False, sharey=True).ravel()
-    for axes in cells[len(shown) :]:
+    for axes in cells[len(names) :]:
         axes.set_axis_off()
-    for axes, index in zip(cells, shown, strict=False):
+    for index, axes in enumerate(cells[: len(names)]):
         is_predicted = scores[:, index] >= thresholds[:, None]  # (thresholds, images)
         true_positives = (is_predicted & truth[:, index]).sum(1)
         num_predicted = is_predicted.sum(1)
@@ -54,10 +52,10 @@ def plot_thresholds(
         if chosen is not None:
             axes.axvline(chosen[index], color="gray", ls=":", lw=1, label="in use")
         axes.set(xlim=(0, 1), ylim=(0, 1.05), xticks=(0, 0.5, 1), yticks=(0, 0.5, 1), title=shorten(names[index], 24))
-    if shown:
+    if names:
         cells[0].legend(frameon=False)
     label = "threshold"
-    if len(shown) < len(order):
-        label += f", for the {len(shown)} weakest classes"
+    if not shows_all:
+        label += f", for the {len(names)} weakest classes"
     figure.supxlabel(label, fontsize=9)
     return render(figure)

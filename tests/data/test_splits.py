@@ -35,3 +35,12 @@ def test_folds_have_whole_groups_and_the_same_mix_of_classes():
 @pytest.mark.parametrize(("num_images", "sizes"), [(3, [1] * 3), (10, [2] * 5)])
 def test_assign_folds_classes_with_one_image_each(num_images, sizes):
     assert np.bincount(assign_folds(np.arange(num_images), np.arange(num_images), 5, seed=0)).tolist() == sizes
+
+
+def test_folds_of_many_classes_keep_groups_whole_and_have_every_class():
+    classes = np.arange(450).repeat(3)
+    groups = np.arange(len(classes))
+    groups[-1] = 0  # a group with the first class and the last
+    folds = assign_folds(groups, classes, 3, seed=0)
+    assert folds[0] == folds[-1]
+    assert (np.sort(folds.reshape(450, 3)[:-1]) == [0, 1, 2]).all()

@@ -40,6 +40,11 @@ def test_accuracy():
     )
 
 
+def test_of_equal_logits_the_first_classes_count():
+    scores = in_batches(Accuracy(), torch.zeros(8, 8), torch.arange(8))
+    assert (scores["accuracy"], scores["top5_accuracy"]) == (1 / 8, 5 / 8)
+
+
 def test_multi_label_scores():
     labels = (torch.rand(50, 4) < 0.4).float()
     logits = torch.randn(50, 4) + 2 * labels - 1

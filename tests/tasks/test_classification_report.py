@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from sklearn.metrics import f1_score
+from sklearn.metrics import classification_report, f1_score
 from tiny import noise_image, save_image, scrambled, vit_config, vit_processor
 
 from hf_vit_igpt import PatchViTForImageClassification, Predictor, evaluate, export
@@ -29,6 +29,25 @@ def test_every_mistake_is_listed_with_its_split_and_its_path(classifier, shades)
     page = Path("report/report.html").read_text()
     assert all(file in page for file in files)
     assert "lists all 30. The thumbnails show 24" in page
+
+
+def test_a_report_on_many_classes_agrees_with_scikit_learn():
+    names = [f"class {index}" for index in range(150)]
+    model = scrambled(PatchViTForImageClassification(vit_config(id2label=dict(enumerate(names)))))
+    predictor = Predictor(model, processor=vit_processor())
+    images = [noise_image(seed=index, low=4 * index, high=4 * index + 40) for index in range(40)]
+    predicted = [result.label for result in predictor(images)]
+    true = [label if index % 2 else names[index] for index, label in enumerate(predicted)]
+    for index, image in enumerate(images):
+        save_image(Path("data", true[index], f"{index}.png"), image)
+    evaluate(predictor, "data", report_dir="report")
+
+    expected = classification_report(true, predicted, output_dict=True, zero_division=0)
+    records = json.loads(Path("report/per_class.json").read_text())
+    assert {record["label"] for record in records} == {*true, *predicted}
+    for record in records:
+        scores = [record[name] for name in ("precision", "recall", "f1", "num_images")]
+        assert scores == pytest.approx(list(expected[record["label"]].values()))
 
 
 def test_labels_to_check_are_named_by_their_own_split(fine_tuned, shades):

@@ -49,6 +49,8 @@ class HeldOutPredictions(Predictions):
     def select(self, rows: np.ndarray) -> Self:
         """`rows` is a mask, or has row numbers."""
         rows = np.arange(len(self.images))[rows]
+        if np.array_equal(rows, np.arange(len(self.images))):  # with many classes, a copy of the outputs is large
+            return self
         return replace(
             self,
             **{name: tensor[rows] for name, tensor in self.tensors().items()},

@@ -112,6 +112,10 @@ class TaskInference:
         """A sentence for the user, if these scores should not be trusted."""
         return None
 
+    def keep_for_report(self, predictions: Tensor, references: Tensor) -> tuple[Tensor, Tensor]:
+        """What `report` gets of a batch's summary. It stays in memory for the whole split."""
+        return predictions, references
+
     def report(self, rows: ImageRows, predictions: Tensor, references: Tensor) -> Report:
         """Tables and plots that explain a score. The task lists their names in `report_files`."""
         raise NotImplementedError

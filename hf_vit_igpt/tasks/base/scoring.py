@@ -24,6 +24,7 @@ from .leaks import WITHOUT_LEAKS
 from .task import Task
 
 Summary = tuple[Tensor, Tensor]  # a metric's predictions and references, with one row for each image
+_ROWS_AT_ONCE = 256  # of outputs that exist already; each may have thousands of classes
 
 
 class Scorer:
@@ -42,7 +43,7 @@ class Scorer:
         else:
             summary = self.inference.summarise(self.inference.postprocess(model, logits), batch)
         predictions, references = summary if self.gather is None else self.gather(summary)
-        self.metric.add_batch(predictions=predictions.tolist(), references=references.tolist())
+        self.metric.add_tensors(predictions, references)
         return summary
 
     def compute(self) -> dict[str, float]:
@@ -64,7 +65,7 @@ class _SubsetScorer:
         self.num_rows_seen += len(predictions)
         rows = np.flatnonzero(self.is_selected[start : self.num_rows_seen]).tolist()
         if rows:
-            self.metric.add_batch(predictions=predictions[rows].tolist(), references=references[rows].tolist())
+            self.metric.add_tensors(predictions[rows], references[rows])
 
     def compute(self, groups: np.ndarray) -> dict[str, Any]:
         """`groups` is for all rows. If the selected ones cannot be scored, the result has only their number."""
@@ -142,8 +143,9 @@ class Evaluator:
     ) -> Evaluation:
         """Score outputs that exist already, one row for each image, as if `model` had given them."""
         scorer = Scorer(self.inference)
-        summary = scorer.add(model, {"labels": labels}, outputs)
-        scores, report = self._conclude(model, dataset, scorer, [summary], with_report, is_leak)
+        batches = zip(outputs.split(_ROWS_AT_ONCE), labels.split(_ROWS_AT_ONCE), strict=True)
+        summaries = (scorer.add(model, {"labels": own_labels}, own_outputs) for own_outputs, own_labels in batches)
+        scores, report = self._conclude(model, dataset, scorer, summaries, with_report, is_leak)
         return Evaluation(scores=scores, report=report, batch_seconds=[])
 
     def _conclude(
@@ -164,7 +166,7 @@ class Evaluator:
             if leak_free is not None:
                 leak_free.add(summary)
             if with_report:
-                kept_summaries.append(send_to_device(summary, "cpu"))
+                kept_summaries.append(self.inference.keep_for_report(*send_to_device(summary, "cpu")))
 
         scores: dict[str, Any] = {"num_images": len(dataset), **scorer.compute()}
         if self.task.remark:

@@ -28,7 +28,7 @@ from ..base.inference import Model, TaskInference
 from ..base.results import Result, View
 from ..image_level.features import features_and_logits
 from .class_evidence import class_evidence
-from .report import classification_report
+from .report import classification_report, keep_likeliest_classes
 
 _MAX_INTERVAL_WIDTH = 0.2  # a wider interval of the accuracy gets a warning
 
@@ -100,6 +100,11 @@ class ClassificationInference(TaskInference):
         advice = "Give more images, or cross-validate with --folds 3." if is_held_out_part else "Give more images."
         name = split.replace("_", "-")
         return f"The {name} set is too small to mean much: its accuracy may be from {low:.2f} to {high:.2f}. {advice}"
+
+    def keep_for_report(self, predictions: Tensor, references: Tensor) -> tuple[Tensor, Tensor]:
+        if self.is_multi_label:
+            return predictions, references
+        return keep_likeliest_classes(predictions, references), references
 
     def report(self, rows: ImageRows, predictions: Tensor, references: Tensor) -> Report:
         return classification_report(rows.source, self.config.class_names, predictions, references)

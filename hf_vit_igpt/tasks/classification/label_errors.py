@@ -17,6 +17,7 @@ _TABLE_NAME = "label_issues.csv"
 LABEL_ISSUE_FILES = (_RECORDS_NAME, _TABLE_NAME)
 _LISTED_FRACTION = 0.2
 _MAX_LISTED = 1000
+_ROWS_AT_ONCE = 256  # each may have thousands of classes
 _MAX_USEFUL_ERROR_RATE = 0.35  # a classifier that is wrong more often cannot tell wrong labels from hard images
 
 
@@ -29,21 +30,26 @@ class LabelIssue:
     is_likely: bool  # the suggested class is at least as probable here as on its own images, on average
 
 
+def _compare_with_rival(logits: Tensor, labels: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each image: the probability of its label, that of the likeliest other class, and that class."""
+    probabilities = logits.softmax(1).numpy()  # (images, classes)
+    given = np.arange(len(labels)), labels.numpy()
+    self_confidence = probabilities[given]
+    probabilities[given] = -1  # leaves the other classes
+    return self_confidence, probabilities.max(1), probabilities.argmax(1)
+
+
 def rank_label_issues(logits: Tensor, labels: Tensor) -> list[LabelIssue]:
     """Every image, the most suspect first. `logits` are out-of-fold predictions."""
-    probabilities = logits.softmax(1).numpy()  # (images, classes)
     given = labels.numpy()
-    rows = np.arange(len(given))
-    num_classes = probabilities.shape[1]
+    num_classes = logits.shape[1]
+    batches = map(_compare_with_rival, logits.split(_ROWS_AT_ONCE), labels.split(_ROWS_AT_ONCE))
+    self_confidence, suggested_confidence, suggested = map(np.concatenate, zip(*batches, strict=True))
 
-    self_confidence = probabilities[rows, given]
     class_sizes = np.bincount(given, minlength=num_classes)
     class_thresholds = np.bincount(given, self_confidence, num_classes) / np.maximum(1, class_sizes)
     class_thresholds[class_sizes == 0] = np.inf
 
-    probabilities[rows, given] = -1  # leaves the other classes
-    suggested = probabilities.argmax(1)
-    suggested_confidence = probabilities.max(1)
     margins = self_confidence - suggested_confidence
     is_likely = (margins < 0) & (suggested_confidence >= class_thresholds[suggested])
     return [

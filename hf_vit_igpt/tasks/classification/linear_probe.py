@@ -13,6 +13,7 @@ from ...data.splits import assign_folds
 from ..image_level.features import Features, LinearHead
 
 _NUM_FOLDS = 5
+_MAX_LOGITS_AT_ONCE = 4_000_000  # a fit holds several copies of them
 _BIAS_PENALTY = 0.01  # keeps the bias of a class with no image finite
 
 
@@ -43,7 +44,10 @@ def fit_linear_probe(
     if feature_scale is None:
         feature_scale = (vectors - mean).std().nan_to_num(1).clamp(min=1e-6)
     standardised = (vectors - mean) / feature_scale
-    prior_logits = prior(vectors)
+    rows_at_once = max(1, _MAX_LOGITS_AT_ONCE // len(prior.bias))
+    batches = list(zip(standardised.split(rows_at_once), labels.split(rows_at_once), strict=True))
+    prior_weight = prior.weight * feature_scale  # for the standardised features
+    prior_bias = prior(mean)
     weight = torch.zeros_like(prior.weight, requires_grad=True)
     bias = torch.zeros_like(prior.bias, requires_grad=True)
     optimizer = torch.optim.LBFGS(
@@ -52,11 +56,15 @@ def fit_linear_probe(
 
     def compute_loss() -> Tensor:
         optimizer.zero_grad()
-        logits = prior_logits + F.linear(standardised, weight, bias)
-        penalty = weight.square().sum() / C + _BIAS_PENALTY * bias.square().sum()
-        loss = (log_losses(logits, labels, class_weights).sum() + penalty / 2) / len(vectors)
-        loss.backward()
-        return loss.detach()
+        penalty = (weight.square().sum() / C + _BIAS_PENALTY * bias.square().sum()) / 2 / len(vectors)
+        penalty.backward()
+        total = penalty.detach()
+        for batch_vectors, batch_labels in batches:
+            logits = F.linear(batch_vectors, prior_weight + weight, prior_bias + bias)
+            loss = log_losses(logits, batch_labels, class_weights).sum() / len(vectors)
+            loss.backward()
+            total += loss.detach()
+        return total
 
     optimizer.step(compute_loss)
     unscaled_weight = weight.detach() / feature_scale

@@ -7,9 +7,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...metrics.calibration import effective_sample_size
+from ..image_level.features import sample_rows
 
 _MIN_GROUPS = 12  # fewer held-out groups say too little to fit a temperature
 _PRIOR_STD = 0.25  # of the temperature's logarithm
+# With thousands of classes, a sample of the images is enough to fit one number.
+_MAX_LOGITS = 2_000_000
+_MIN_SAMPLED_IMAGES = 1000
 _LOG_TEMPERATURE_BOUNDS = (-2.5, 2.5)
 
 
@@ -20,6 +24,9 @@ def fit_temperature(logits: Tensor, labels: Tensor, groups: np.ndarray | None = 
         return prior
     # If no image is wrong, the temperature would sharpen without limit. Platt's label smoothing prevents that.
     smoothing = 1 / (num_samples + 2)
+    rows = sample_rows(len(logits), max(_MIN_SAMPLED_IMAGES, _MAX_LOGITS // logits.shape[1]))
+    logits = logits[rows]
+    labels = labels[rows]
 
     def negative_log_posterior(log_temperature: float) -> float:
         scaled_logits = logits.double() / np.exp(log_temperature)
