@@ -96,7 +96,7 @@ def blank_plots(request, monkeypatch):
         names.append(f"tasks.classification.report.plot_{name}")
     names.append("tasks.anomaly.report.plot_anomaly_scores")
     for name in names:
-        monkeypatch.setattr(f"hf_vit_igpt.{name}", lambda *_: Image.new("L", (1, 1)))
+        monkeypatch.setattr(f"hf_vit_igpt.{name}", lambda *_, **__: Image.new("L", (1, 1)))
 
 
 @pytest.fixture

@@ -135,6 +135,8 @@ def _join_folds(
     parts: list[Predictions], folds: np.ndarray, images: Dataset, initial: InitialModel
 ) -> HeldOutPredictions:
     """From one fold after another, to the order of `images`."""
-    position_of_row = folds.argsort(kind="stable").argsort()
-    tensors = {name: tensor[position_of_row] for name, tensor in Predictions.concatenate(parts).tensors().items()}
+    tensors = {name: tensor.new_empty(len(folds), *tensor.shape[1:]) for name, tensor in parts[0].tensors().items()}
+    for fold, part in enumerate(parts):
+        for name, tensor in part.tensors().items():
+            tensors[name][folds == fold] = tensor
     return HeldOutPredictions(**tensors, images=images, folds=folds, is_unseen=initial.find_unseen(images))

@@ -45,7 +45,7 @@ def test_a_probe_on_standardised_features_agrees_with_scikit_learn(classes):
     labels = random.choice(classes, 300)
     features = (random.normal(size=(300, 4)) + labels[:, None]) * [1, 10, 0.1, 3] + 5
     vectors = torch.from_numpy(features).float()
-    prior = LinearHead.zeros(num_classes=max(classes) + 1, num_dimensions=4)
+    prior = LinearHead.zeros(num_outputs=max(classes) + 1, num_dimensions=4)
     fitted = fit_linear_probe(
         vectors, torch.from_numpy(labels), prior, C=1.0, feature_scale=vectors.std(0), max_iterations=500
     )

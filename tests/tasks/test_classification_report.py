@@ -33,7 +33,7 @@ def test_every_mistake_is_listed_with_its_split_and_its_path(classifier, shades)
 
 def test_a_report_on_many_classes_agrees_with_scikit_learn():
     names = [f"class {index}" for index in range(150)]
-    model = scrambled(PatchViTForImageClassification(vit_config(id2label=dict(enumerate(names)))))
+    model = scrambled(PatchViTForImageClassification(vit_config(num_labels=150, id2label=dict(enumerate(names)))))
     predictor = Predictor(model, processor=vit_processor())
     images = [noise_image(seed=index, low=4 * index, high=4 * index + 40) for index in range(40)]
     predicted = [result.label for result in predictor(images)]

@@ -1,11 +1,9 @@
 """Predictions for images that the predicting model was not trained on. A task calibrates its model with them."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Self
 
 import numpy as np
-import torch
 from datasets import Dataset
 from torch import Tensor
 
@@ -22,11 +20,6 @@ class Predictions:
 
     def tensors(self) -> dict[str, Tensor]:
         return {field.name: getattr(self, field.name) for field in fields(Predictions)}
-
-    @staticmethod
-    def concatenate(parts: Sequence["Predictions"]) -> "Predictions":
-        names = parts[0].tensors()
-        return Predictions(**{name: torch.cat([getattr(part, name) for part in parts]) for name in names})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -70,11 +70,17 @@ def features_and_logits(model: Model, inputs: Batch) -> tuple[Tensor, Tensor]:
     return features_by_thread[threading.get_ident()].float(), logits.float()
 
 
-def extract_features(model: Model, task_data: TaskData, dataset: Dataset, num_workers: int | None) -> Features:
+def extract_features(
+    model: Model, task_data: TaskData, dataset: Dataset, num_workers: int | None, with_logits: bool = True
+) -> Features:
+    """Logits take more memory than the features where there are many classes. Without them, `logits` has no columns."""
+
     def forward(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         labels = batch.pop("labels")
         with fast_autocast(model):
             vectors, logits = features_and_logits(model, batch)
+        if not with_logits:
+            logits = logits.new_empty(len(logits), 0)
         return vectors.cpu(), logits.cpu(), labels.cpu()
 
     batch_size = _CPU_BATCH_SIZE if model.device.type == "cpu" else _ACCELERATOR_BATCH_SIZE

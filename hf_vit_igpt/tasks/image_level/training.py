@@ -262,7 +262,8 @@ class ImageLevelTraining(TaskTraining):
     def _get_initial_features(self, initial: InitialModel, train: Dataset, recipe: Recipe) -> Features:
         if self._initial_features is None:
             model = initial.model.to(self.request.device)
-            self._initial_features = self._extract(model, initial.processor, recipe, train)
+            with_logits = not self._fits_head(recipe)
+            self._initial_features = self._extract(model, initial.processor, recipe, train, with_logits)
         return self._initial_features
 
     def _plain_data(self, initial: InitialModel) -> ImageLevelData:
@@ -282,11 +283,13 @@ class ImageLevelTraining(TaskTraining):
         task_data.token_cache.fill(task_data.rows(images), task_data.token_views, num_workers=self.request.num_workers)
         return task_data
 
-    def _extract(self, model: Model, processor: VisionImageProcessor, recipe: Recipe, images: Dataset) -> Features:
+    def _extract(
+        self, model: Model, processor: VisionImageProcessor, recipe: Recipe, images: Dataset, with_logits: bool = True
+    ) -> Features:
         task_data = self._make_task_data(model, processor, recipe, images)
         # Tokens that are missing from the cache need the model, which no worker has.
         num_workers = self.request.num_workers if task_data.token_cache is None else 0
-        return extract_features(model, task_data, images, num_workers)
+        return extract_features(model, task_data, images, num_workers, with_logits)
 
 
 def _sample_train_split(task_data: ImageLevelData, train: Dataset | IterableDataset, count: int) -> Dataset:
