@@ -48,20 +48,12 @@ def train_ours(data, folder, seed, flags):
     return {"seconds": seconds, "validation": scores["validation"]["accuracy"], **test_scores}
 
 
-def measure_reliability(folder, data, other_images):
-    """The test log loss without temperature scaling, and the fractions of images flagged as out of distribution."""
-    predictor = Predictor(folder)
-    temperature = json.loads(Path(folder, "results.json").read_text())["temperature"]
-    class_names = predictor.model.config.class_names
-    results = predictor(Path(data, "test"), top_k=len(class_names))
-    probabilities = []
-    for result in results:
-        scores = {entry["label"]: entry["score"] for entry in result.top_k}
-        probabilities.append([scores[name] for name in class_names])
-    unscaled_logits = torch.tensor(probabilities).log() * temperature
-    labels = torch.tensor([class_names.index(Path(result.path).parent.name) for result in results])
+def measure_fast_mode(folder, data, other_images):
+    """The test accuracy in `fast` mode, and the fractions of images that it flags as out of distribution."""
+    predictor = Predictor(folder, optimize="fast")
+    results = predictor(Path(data, "test"))
     return {
-        "log_loss_uncalibrated": float(F.cross_entropy(unscaled_logits, labels)),
+        "fast_accuracy": mean(result.label == Path(result.path).parent.name for result in results),
         "own_unfamiliar": mean(result.unfamiliar for result in results),
         "others_unfamiliar": mean(result.unfamiliar for result in predictor(other_images)),
     }
@@ -118,7 +110,7 @@ def measure_run(run, data, seed, options, default_seconds):
         folder = Path(options.keep or temporary, f"{Path(data).name}-{run}-{seed}")
         row = train_ours(data, folder, seed, flags)
         if run == "default" and options.others:
-            row |= measure_reliability(folder, data, expand_images(options.others)[: options.max_others])
+            row |= measure_fast_mode(folder, data, expand_images(options.others)[: options.max_others])
     return row
 
 

@@ -12,16 +12,17 @@ from PIL import Image
 from PIL.Image import fromarray
 from scipy.stats import binomtest
 from sklearn.linear_model import LogisticRegression
-from tiny import assert_same_weights, noise_image
+from tiny import assert_same_weights, noise_image, vit_config
 from transformers import pipeline
 from trees import lines, scene, write
 
-from hf_vit_igpt import InputError, Predictor, evaluate, explain, load_images, train
+from hf_vit_igpt import InputError, PatchViTForImageClassification, Predictor, evaluate, explain, load_images, train
 from hf_vit_igpt.data.split_record import SplitRecord
 from hf_vit_igpt.metrics.calibration import calibration_error, wilson_interval
 from hf_vit_igpt.tasks.classification.linear_probe import fit_linear_probe
 from hf_vit_igpt.tasks.classification.temperature_scaling import fit_temperature
 from hf_vit_igpt.tasks.image_level.features import LinearHead
+from hf_vit_igpt.tasks.image_level.ood import fit_ood_detector, measure_similarities
 
 TINTS = {"red": (1, 0.3, 0.3), "green": (0.3, 1, 0.3), "blue": (0.3, 0.3, 1)}
 SMALL = {"model": "vit-nano", "hidden_size": 16, "num_hidden_layers": 1, "image_size": 16}
@@ -220,3 +221,15 @@ def test_the_evidence_for_each_class_lies_where_that_class_is(cli):
     records = cli("explain", "run", "few", "--output", "maps", "--label", "red").records
     assert [record["output"] for record in records] == ["maps/a.png.explained.png", "maps/b/a.png.explained.png"]
     assert all(Path(record["output"]).is_file() for record in records)
+
+
+@pytest.mark.parametrize("spread", [0.01, 0.3])
+def test_the_out_of_distribution_threshold_follows_how_alike_the_images_are(spread):
+    torch.manual_seed(0)
+    model = PatchViTForImageClassification(vit_config(hidden_size=64))
+    centre = torch.randn(64)
+    train_vectors, held_out, new = centre + spread * torch.randn(3, 200, 64)
+    fit_ood_detector(model, train_vectors, measure_similarities(train_vectors, held_out, 200))
+    strange = centre + (0.17 + 2 * spread) * torch.randn(200, 64)
+    assert model.ood_detector(new).float().mean() < 0.05
+    assert model.ood_detector(strange).float().mean() > 0.9

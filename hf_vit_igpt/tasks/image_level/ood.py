@@ -16,14 +16,17 @@ from .features import Features
 _MAX_DIRECTIONS = 64
 _IMAGES_PER_DIRECTION = 4  # with more directions than that, any single image would be reconstructed well
 _NUM_FOLDS = 5
-# The threshold lies below the 5th percentile by this fraction of its distance from the median, and by at least 0.02.
+# The threshold lies below the 5th percentile by this fraction of its distance from the median.
 _RELATIVE_MARGIN = 0.25
-_MIN_MARGIN = 0.02
+# The margin is also at least twice that percentile's distance from 1, within these bounds. Images as alike as X-rays
+# all lie so near 1 that a fixed margin would let photos pass, and the lower bound leaves room for rounding.
+_LEAST_MARGIN_BOUNDS = (0.005, 0.02)
 
 
 def fit_ood_detector(model: Model, train_vectors: Tensor, held_out_similarities: Tensor) -> None:
     low, median = held_out_similarities.quantile(torch.tensor([0.05, 0.5])).tolist()
-    margin = max(_RELATIVE_MARGIN * (median - low), _MIN_MARGIN)
+    least_margin = float(np.clip(2 * (1 - low), *_LEAST_MARGIN_BOUNDS))
+    margin = max(_RELATIVE_MARGIN * (median - low), least_margin)
     model.set_ood_detector(_principal_directions(train_vectors, len(train_vectors)), low - margin)
 
 
