@@ -154,10 +154,13 @@ class Predictor:
 
     def _describe_search(self) -> ModelInfo:
         task = self._loaded.task
+        main_metric = None  # a classifier's accuracy, say, tells nothing of its search
+        if task is not None and GALLERY in task.predict_options:
+            main_metric = task.main_metric
         options = [replace(option, default=self.options.get(option.name, option.default)) for option in SEARCH_OPTIONS]
         return ModelInfo(
             task=self.task,
-            main_metric=None if task is None else task.main_metric,
+            main_metric=main_metric,
             class_names=[],
             predict_options=tuple(options),
             sample_options=(),

@@ -57,8 +57,8 @@ def sample(
     task.check_values(options, (*COMMON_SAMPLE_OPTIONS, *task.sample_options))
     inference = loaded.make_inference()
     for option in task.sample_options:
-        is_changed = options.get(option.name, option.default) != option.default
-        if is_changed and option.needs_choices_for not in (None, option.name, *inference.choices()):
+        applies = option.needs_choices_for in (None, option.name, *inference.choices())
+        if not applies and options.get(option.name, option.default) != option.default:
             raise UnusedOptionError(option.name, f"would do nothing: this model takes no {option.needs_choices_for}")
     request = SampleRequest(**options, progress=partial(tqdm, desc="Sampling", leave=False, delay=2))
     with evaluation_mode(loaded.model):

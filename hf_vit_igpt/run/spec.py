@@ -7,6 +7,9 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
 from ..console import print_status
 from ..data.loading import DATA_OPTIONS, Source
 from ..distributed import world_size
@@ -97,7 +100,7 @@ def parse_spec(
     cleanup: ExitStack,
 ) -> RunSpec:
     """`given` has the keywords of `train`. `cleanup` deletes the temporary copy of a model that was given in memory."""
-    given = _without_unset(given)
+    given = {name: _as_plain_value(value) for name, value in _without_unset(given).items()}
     saved = read_back_recipe(task.name, folder)
     options = merge_options(folder.checkpoint, saved, given)
     deadline = find_deadline(options.get("time_limit"))
@@ -163,6 +166,11 @@ def parse_spec(
         teacher=Teacher.load(options["teacher"], task, request.device) if request.has_teacher else None,
         unlabelled_data=options.get("unlabelled_data"),
     )
+
+
+def _as_plain_value(value: Any) -> Any:
+    """An array, such as scikit-learn's class weights, can be neither compared with a default nor saved in a recipe."""
+    return value.tolist() if isinstance(value, np.ndarray | np.generic | Tensor) else value
 
 
 def _without_unset(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -55,8 +55,9 @@ class Page:
             "complete": self._build_complete_tab,
             "inpaint": self._build_inpaint_tab,
         }
+        purpose = "similar images" if self.info.searches_gallery else self.info.task
         with gr.Blocks(title="hf-vit-igpt", analytics_enabled=False) as blocks:
-            gr.HTML(render_heading(name, self.info.task, self.info.class_names, score))
+            gr.HTML(render_heading(name, purpose, self.info.class_names, score))
             for tab in self.info.page_tabs:
                 with _tab_layout(tab.capitalize()) as output:
                     tab_builders[tab](output)

@@ -46,8 +46,8 @@ def image_url(image: Image.Image) -> str:
     return f"data:image/jpeg;base64,{to_base64(shown, 'jpeg')}"
 
 
-def render_heading(name: str, task: str | None, classes: Sequence[str], score: str | None) -> str:
-    return _escape_for_gradio(_macros().heading(name, task, classes, score))
+def render_heading(name: str, purpose: str | None, classes: Sequence[str], score: str | None) -> str:
+    return _escape_for_gradio(_macros().heading(name, purpose, classes, score))
 
 
 def render_picker(label: str, accepted: str, paints: bool) -> str:

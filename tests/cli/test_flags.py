@@ -4,6 +4,7 @@ import json
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 from tiny import write_class_folders
@@ -113,6 +114,7 @@ def test_python_has_the_same_checks(classifier, next_pixel_model, shades, boxes)
         (lambda: train("segmentation", boxes, model="vit-nano", validation_fraction=0.5), "its own validation split"),
         (lambda: train("masked-patch", shades, model="vit-nano", class_names=["a", "b"]), "no class ids"),
         (lambda: train("classification", shades, model=classifier, method="head", drop_path_rate=0.1), "no gradient"),
+        (lambda: train("classification", shades, model="vit-nano", class_weights=np.ones(3)), "or 2 numbers"),
         (lambda: load_images(""), "data is empty"),
         (lambda: evaluate(classifier, shades, validation_fraction=0.5), "unless split is validation"),
         (lambda: Predictor(classifier, batch_size=0), "at least 1"),

@@ -156,6 +156,24 @@ def test_matches_come_from_an_uploaded_gallery(visit, matcher):
         expect(page.get_by_role("alert")).to_contain_text("Gallery to search")
         upload(page, "other.png", "photo.png", place=1)
         assert download_json(page, "photo.json")["matches"][0]["index"] == 1
+        expect(page.locator("figcaption")).to_contain_text(["The query", "1.00, photo.png", "other.png"])
+
+
+def test_a_gallery_takes_the_place_of_the_task(visit, classifier, shades):
+    with visit(classifier, gallery=shades / "test", top_k=3) as page:
+        upload(page)
+        expect(page.locator(".result img")).to_have_count(4)
+        expect(page.get_by_text("similar images")).to_be_visible()
+    assert Predictor(classifier, gallery=shades / "test").describe().main_metric is None
+
+
+def test_the_threshold_decides_what_is_anomalous(visit, anomaly_detector):
+    with visit(anomaly_detector, threshold=1e6) as page:
+        upload(page)
+        expect(page.locator(".result")).to_contain_text("Result: good")
+        page.get_by_label("Threshold").fill("0")
+        expect(page.get_by_role("alert")).to_contain_text("over the threshold of 0")
+        assert download_json(page, "photo.json")["is_anomalous"]
 
 
 def test_an_igpt_generates_completes_and_scores(visit, next_pixel_model):

@@ -45,7 +45,7 @@ def test_a_saved_gallery_is_drawn_from_anywhere_and_outlives_its_images(cli, bac
     for name in ("photos", f"vectors{suffix}"):
         shutil.move(name, "moved")
     predictor = Predictor(backbone, gallery=f"moved/vectors{suffix}", top_k=1)
-    ((caption, image),) = predictor("query.png").view().images
+    _query, (caption, image) = predictor("query.png").view().images
     assert (caption, np.std(image) > 0, caplog.text) == ("1.00, 2.png", True, "")
 
     shutil.rmtree("moved/photos")

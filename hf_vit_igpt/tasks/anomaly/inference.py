@@ -69,10 +69,13 @@ class Anomaly(Result):
         return {"heatmap": self.render("heatmap")}
 
     def view(self) -> View:
-        comparison = "over" if self.is_anomalous else "not over"
-        verdict = f"its score is {comparison} the threshold of {self.threshold:g}"
-        images = [("The image" if self.is_anomalous else f"Good: {verdict}", self.input), ("Heat map", self.plot())]
-        return View(images, warning=f"Anomalous: {verdict}." if self.is_anomalous else None, legend=tint_legend())
+        warning = f"Anomalous: its score is over the threshold of {self.threshold:g}."
+        return View(
+            images=[("The image", self.input), ("Heat map", self.plot())],
+            warning=warning if self.is_anomalous else None,
+            legend=tint_legend(),
+            values=[("Result", ANOMALOUS if self.is_anomalous else GOOD), ("Score", f"{self.score:.3f}")],
+        )
 
 
 def _summarise_truth(truth: Truth, patch_scores: Tensor) -> Tensor:

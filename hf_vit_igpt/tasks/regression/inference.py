@@ -1,5 +1,6 @@
 """A regression model's scores and predictions."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,17 @@ _TARGETS_IN_TITLE = 6
 _MIN_USEFUL_R2 = 0.0
 
 
+def _format_prediction(value: float, interval: list[float] | None) -> str:
+    """The numbers have the digits that give the interval's width to about a hundredth, since more would be noise."""
+    if interval is None:
+        return format_number(value)
+    low, high = interval
+    if not 0 < high - low < math.inf:
+        return f"{format_number(value)} (90%: {format_number(low)} to {format_number(high)})"
+    decimals = max(0, 2 - math.floor(math.log10(high - low)))
+    return f"{value:,.{decimals}f} (90%: {low:,.{decimals}f} to {high:,.{decimals}f})"
+
+
 @dataclass(eq=False)
 class Regression(Result):
     """The predicted `value` in the target's own unit, and an `interval` that holds the true one nine times in ten.
@@ -47,13 +59,7 @@ class Regression(Result):
         """Each target's name, and its prediction in words."""
         values = self.value if isinstance(self.value, dict) else {self._name: self.value}
         intervals = self.interval if isinstance(self.interval, dict) else dict.fromkeys(values, self.interval)
-        lines = []
-        for name, value in values.items():
-            text = format_number(value)
-            if interval := intervals[name]:
-                text += f" (90%: {format_number(interval[0])} to {format_number(interval[1])})"
-            lines.append((name, text))
-        return lines
+        return [(name, _format_prediction(value, intervals[name])) for name, value in values.items()]
 
     def plot(self) -> Image.Image:
         lines = [f"{shorten(name, 36)}\n{text}" for name, text in self._describe()[:_TARGETS_IN_TITLE]]

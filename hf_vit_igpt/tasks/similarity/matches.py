@@ -6,6 +6,7 @@ from typing import Any
 
 from PIL import Image
 
+from ...data.decoding import path_of
 from ...models.errors import InputError
 from ...models.images import read_image, to_pil
 from ...plots.matches import plot_matches
@@ -41,9 +42,10 @@ class Matches(Result):
         return {"matches": self.matches}
 
     def view(self) -> View:
-        captioned = []
+        captioned = [("The query", thumbnail(self.input, _THUMBNAIL_SIDE))]
         for match, image in zip(self.matches, self._images, strict=True):
-            name = Path(match["path"]).name if "path" in match else f"image {match['index'] + 1}"
+            path = match.get("path") or path_of(image)  # an upload has a name, and no path
+            name = Path(path).name if path else f"image {match['index'] + 1}"
             captioned.append((f"{match['similarity']:.2f}, {name}", _read_thumbnail(image)))
         return View(captioned)
 
