@@ -9,19 +9,16 @@ import argparse
 import json
 
 import torch
-from torch.nn import functional as F
 
 from hf_vit_igpt import IGPTForCausalImageModeling, IGPTImageProcessor, load_images, optimize
+from hf_vit_igpt.models.igpt_likelihood import pixel_nats
+from hf_vit_igpt.speed.guarding import decode_known_images
 
 
 def decoded_logits(model, ids):
-    if not model.config.is_original:
-        logits, positions = model.sampler.fast.logits(ids, num_steps=None)
-        return logits[:, positions.argsort()]
-    step = model.sampler.fast.decoder.start(torch.zeros(len(ids), model.config.hidden_size), ids.shape[1])
-    previous = F.pad(ids, (1, -1), value=model.config.start_token_id).split(1, dim=1)
-    logits = [step(pixels, torch.full((len(ids),), position)) for position, pixels in enumerate(previous)]
-    return torch.cat(logits, dim=1)
+    hidden, positions = decode_known_images(model, ids)
+    head_inputs = [model.igpt.neighbour_ids(ids, model.igpt.check_size())] if model.config.full_color else []
+    return model.lm_head(model.igpt.norm(hidden[:, positions.argsort()]), *head_inputs)
 
 
 @torch.no_grad()
@@ -31,11 +28,12 @@ def main():
     parser.add_argument("--data", required=True)
     parser.add_argument("--num_images", type=int, default=32)
     options = parser.parse_args()
-    images = load_images(options.data)["test"].shuffle(seed=0)[: options.num_images]["image"]
-    ids = IGPTImageProcessor.from_pretrained(options.model)(images)["input_ids"]
+    splits = load_images(options.data)
+    images = splits.get("test", splits["validation"]).shuffle(seed=0)[: options.num_images]["image"]
+    ids = IGPTImageProcessor.from_pretrained(options.model)(images, do_resize=True)["input_ids"]
     model = IGPTForCausalImageModeling.from_pretrained(options.model)
     logits = {"plain": model(ids).logits, "fast": decoded_logits(optimize(model, "fast"), ids)}
-    print(json.dumps({name: float(F.cross_entropy(values.mT, ids)) for name, values in logits.items()}))
+    print(json.dumps({name: float(pixel_nats(model.config, values, ids).mean()) for name, values in logits.items()}))
 
 
 if __name__ == "__main__":

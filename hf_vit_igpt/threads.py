@@ -1,6 +1,8 @@
 """Settings for PyTorch's CPU threads on a shared machine. Importing this module loads PyTorch."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 # By default an idle OpenMP thread spins for milliseconds, on a core that another process may be waiting for.
 # OpenMP reads this variable once, when PyTorch loads, so it is set for that moment only. A user's own setting wins.
@@ -23,3 +25,13 @@ def limit_to_cpu_quota() -> None:
     num_cores = cpu_count()
     if num_cores < torch.get_num_threads():
         torch.set_num_threads(num_cores)
+
+
+@contextmanager
+def one_torch_thread() -> Iterator[None]:
+    num_threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(num_threads)

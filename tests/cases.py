@@ -85,6 +85,12 @@ def next_pixels(size):
     return {**batch, "labels": batch["input_ids"]}
 
 
+def next_colors(size):
+    ids = 0x808080 + 0x010101 * torch.randint(2, (size, 1)).expand(-1, 16)  # flat, so that a model can overfit them
+    ids = ids + torch.arange(16) % 2 * 0x030102
+    return {"input_ids": ids, "labels": ids}
+
+
 def hidden_pixels(size):
     return {**next_pixels(size), "bool_masked_pos": torch.arange(16) <= torch.arange(size)[:, None]}
 
@@ -113,6 +119,8 @@ class Case:
         return self.model_class(make_config(**self.fields))
 
     def processor(self):
+        if self.fields.get("full_color"):
+            return ours.IGPTImageProcessor(color_channels=3, size=4)
         _, make_processor = TINY[self.model_class.config_class]
         return make_processor()
 
@@ -134,6 +142,7 @@ _DINOV3_LIKE = {"rotary_base": 100.0, "gated_mlp": True, "qk_norm": True, "num_r
 _SIGLIP_LIKE = {"class_token": False, "pooling": "map", "embedding_norm": True, "patch_bias": False}
 _CONDITIONAL = {"class_conditional": True, "class_dropout": 0.0}
 _WAVEFRONT = {"pixel_order": "wavefront", "rotary_base": 100.0}
+_FULL_COLOR = {"full_color": True, "attention_window": 2, "num_stem_layers": 1, **_WAVEFRONT}
 _NO_NOISE = {"detection_dropout": 0.0, "box_jitter": 0.0}
 _JOINT = {"generative_loss_weight": 0.1, "pooling_grid": 2}
 _CLASSIFIER, _SEGMENTER = hf.AutoModelForImageClassification, hf.AutoModelForSemanticSegmentation
@@ -155,6 +164,7 @@ CASES = [
     Case(ours.IGPTForMaskedImageModeling, hf.AutoModelForMaskedImageModeling, hidden_pixels),
     Case(ours.IGPTForCausalImageModeling, hf.AutoModelForCausalLM, next_pixels, _WAVEFRONT),
     Case(ours.IGPTForMaskedImageModeling, hf.AutoModelForMaskedImageModeling, hidden_pixels, _WAVEFRONT),
+    Case(ours.IGPTForCausalImageModeling, hf.AutoModelForCausalLM, next_colors, _FULL_COLOR),
     Case(ours.IGPTForImageClassification, _CLASSIFIER, labelled_pixels),
     Case(ours.IGPTForImageClassification, _CLASSIFIER, labelled_pixels, _JOINT),
     Case(ours.StagedCvTModel, hf.AutoModel, images),

@@ -215,7 +215,7 @@ class Predictor:
             result = next(predictions) if image.error is None else Failure(image.error)
             result.path = image.path
             if keeps_pixels or image.path is None:
-                result._pixels = image.pixels
+                result._pixels = self.processor.without_alpha(image.pixels)
             yield result
 
     def _run_model(self, postprocessor: TaskInference, options: dict[str, Any], images: list[Decoded]) -> list[Result]:

@@ -39,9 +39,9 @@ def sample(
         output: A file for the sheet of images.
         **options: `num_images`, `seed`, `temperature` and `batch_size`. An iGPT also takes `top_k`, `top_p`, a class
             as `label`, and images to `complete`, with the fraction of their rows to `keep` or a `mask` that is white
-            where to inpaint. A next-pixel model takes a `guidance_scale` for its class, and a GIF file for an
-            `animation` of the images as they appear. A GAN takes `interpolate`, the number of images from one sample
-            to another.
+            where to inpaint. A next-pixel model takes a `guidance_scale` for its class, an `image_size` if it attends
+            within windows, and a GIF file for an `animation` of the images as they appear. A GAN takes `interpolate`,
+            the number of images from one sample to another.
     """
     options = {name: value for name, value in options.items() if value is not None}
     if "complete" in options:

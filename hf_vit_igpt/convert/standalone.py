@@ -129,6 +129,7 @@ class Exported(nn.Module):
         settings = {
             **self.processor.to_dict(),
             "num_channels": self.processor.num_channels,
+            "has_alpha": self.processor.has_alpha,
             "deep_rescale_factor": self.processor.deep_rescale_factor,
             "task": task,
             "runtime": runtime,

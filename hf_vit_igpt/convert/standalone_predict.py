@@ -21,7 +21,7 @@ import numpy as np
 from PIL import Image
 
 from ..models.box_merging import choose_tried_tiles, find_objects, prefers_tiles
-from ..models.image_files import check_finite, decode_file, to_model_pixels
+from ..models.image_files import check_finite, decode_file, resize_rgba, to_model_pixels, to_rgba_pixels
 
 HERE = Path(__file__).parent
 SETTINGS_NAME = "export_config.json"
@@ -64,6 +64,8 @@ def read_image(file: Any) -> np.ndarray:
     settings = load_settings()
     image = decode_file(file)
     check_finite(image.pixels)
+    if settings.get("has_alpha"):
+        return to_rgba_pixels(image, settings["pixel_ranges"]).transpose(2, 0, 1)
     pixels = to_model_pixels(image, settings["num_channels"], settings["pixel_ranges"], settings["deep_rescale_factor"])
     return pixels.transpose(2, 0, 1)
 
@@ -107,6 +109,8 @@ def resize_last_axis(pixels: np.ndarray, length: int, is_cubic: bool) -> np.ndar
 def resize(pixels: np.ndarray, height: int, width: int, resample: int) -> np.ndarray:
     if pixels.shape[1:] == (height, width):
         return pixels
+    if load_settings().get("has_alpha") and pixels[3].min() < 255:
+        return resize_rgba(pixels.transpose(1, 2, 0), height, width, resample).transpose(2, 0, 1)
     if pixels.dtype == np.uint8 and resample in (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC):
         is_cubic = resample == Image.Resampling.BICUBIC
         pixels = resize_last_axis(pixels, width, is_cubic)
@@ -177,6 +181,9 @@ def encode(pixels: np.ndarray) -> Arrays:
     """Every input that a graph may take, without the batch axis."""
     settings = load_settings()
     has_bytes = pixels.dtype == np.uint8
+    if "color_channels" in settings:
+        levels = (pixels if has_bytes else (pixels * 255).round()).reshape(len(pixels), -1).astype(np.int64)
+        return {"input_ids": 256 ** np.arange(len(levels), dtype=np.int64)[::-1] @ levels}
     if "palette" in settings:
         colors = pixels.reshape(len(pixels), -1).T * (1.0 if has_bytes else 255.0)  # (pixels, channels)
         distances = np.square(colors[:, None] - settings["palette"]).sum(-1)  # (pixels, colours)

@@ -179,6 +179,8 @@ def _convert_igpt(model: VisionPreTrainedModel) -> tuple[hf.PreTrainedConfig, St
 
 
 def _convert_igpt_processor(processor: VisionImageProcessor) -> hf.BaseImageProcessor:
+    if processor.has_alpha:
+        _refuse("ImageGPT", "a palette with transparency")
     palette = torch.tensor(processor.palette, dtype=torch.float64).expand(-1, 3)
     clusters = palette / 127.5 - 1
     return hf.ImageGPTImageProcessor(

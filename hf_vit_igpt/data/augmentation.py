@@ -63,7 +63,9 @@ class Augmenter:
         self.erasing = v2.RandomErasing(settings.random_erasing) if settings.random_erasing else None
 
         size = processor.output_size
-        if self.image_transforms and processor.num_channels not in (1, 3):
+        if settings.randaugment_magnitude and processor.has_alpha:
+            raise InputError("RandAugment would move an image without its transparency; leave it out for this data")
+        if self.image_transforms and processor.num_channels not in (1, 3) and not processor.has_alpha:
             raise InputError(f"RandAugment and color_jitter need 1 or 3 channels, not {processor.num_channels}")
         if settings.min_crop_area < 1 and self.crops_to_fixed_size and size is None:
             raise InputError("min_crop_area needs a processor with a fixed height and width")
@@ -108,7 +110,10 @@ class Augmenter:
     def _augment_image_only(self, pixels: Tensor) -> Tensor:
         """Colour jitter, RandAugment and random erasing, which masks and boxes do not follow."""
         for transform in self.image_transforms:
-            pixels = transform(pixels)
+            if self.processor.has_alpha:  # a transparent pixel keeps its one colour
+                pixels = torch.cat([transform(pixels[:3]) * (pixels[3:] > 0), pixels[3:]])
+            else:
+                pixels = transform(pixels)
         if self.erasing is not None:
             # torchvision's own noise is Gaussian, for normalised images, so it only chooses the rectangle.
             is_erased = self.erasing(torch.ones(1, *pixels.shape[-2:])) == 0

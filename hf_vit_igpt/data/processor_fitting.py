@@ -51,5 +51,6 @@ def fit_new_processor(
     images = map(download_if_remote, shuffled_images(train, seed))
     if not ranges:
         return processor_class.for_new_model(config, images, seed)
-    scaled = (read_image(image, num_channels, pixel_ranges=ranges) for image in images)
+    as_rgba = processor_class.keeps_transparency
+    scaled = (read_image(image, num_channels, pixel_ranges=ranges, as_rgba=as_rgba) for image in images)
     return processor_class.for_new_model(config, scaled, seed).replace(pixel_ranges=ranges)

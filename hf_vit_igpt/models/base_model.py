@@ -39,6 +39,7 @@ _SILENT_FIELDS = (
     "rotary_base",
     "norm_class_token_only",
     "pixel_order",
+    "attention_window",
 )
 
 

@@ -17,7 +17,16 @@ from transformers import BaseImageProcessor, BatchFeature
 from .base_config import VisionConfig, height_and_width
 from .errors import InputError, as_input_error
 from .image_files import PixelRanges
-from .images import CHANNELS_FIRST, CHANNELS_LAST, as_list, decode_image, describe_source, read_image, to_pil
+from .images import (
+    CHANNELS_FIRST,
+    CHANNELS_LAST,
+    as_list,
+    decode_image,
+    describe_source,
+    read_image,
+    to_pil,
+    to_rgba_pil,
+)
 from .migrations import FORMAT_VERSION, migrate
 from .pixel_ranges import validate_pixel_ranges
 from .remote_code import CarriesCode
@@ -95,6 +104,8 @@ class VisionImageProcessor(CarriesCode, BaseImageProcessor):
 
     num_channels: int
     size: dict[str, int]
+    has_alpha = False  # whether the model reads RGBA
+    keeps_transparency: ClassVar[bool] = False  # whether `for_new_model` gives it `has_alpha` where the data has alpha
 
     # Arguments of transformers' processors that are no settings here, each with the values that this class can honour.
     _fixed_arguments: ClassVar[dict[str, tuple[Any, ...]]] = {
@@ -213,6 +224,11 @@ class VisionImageProcessor(CarriesCode, BaseImageProcessor):
         return super().save_pretrained(save_directory, *args, **kwargs)
 
     @classmethod
+    def fields_for_images(cls, preset: VisionConfig, images: Iterable[Any]) -> Settings:
+        """Config fields that fit a preset to what the training images show. The user's own fields override them."""
+        return {}
+
+    @classmethod
     def for_new_model(cls, config: VisionConfig, images: Iterable[Any], seed: int) -> Self:
         """A processor fitted to training images, for a model trained from scratch. May update `config` to match."""
         raise NotImplementedError
@@ -271,6 +287,7 @@ class VisionImageProcessor(CarriesCode, BaseImageProcessor):
             rescale_factor=self.deep_rescale_factor,
             min_side=min_side,
             data_format=self.input_data_format,
+            as_rgba=self.has_alpha,
         )
 
     def _check_conversion(self, image: Any) -> None:
@@ -293,7 +310,17 @@ class VisionImageProcessor(CarriesCode, BaseImageProcessor):
         """
         if self.num_channels not in (1, 3):
             raise InputError(f"a pipeline takes no image of {self.num_channels} channels; call the processor itself")
-        return to_pil(self.read(image))
+        return self.to_pil(self.read(image))
+
+    def without_alpha(self, pixels: Tensor | None) -> Tensor | None:
+        """What `read` returned, with any transparent pixels in white."""
+        if pixels is None or not self.has_alpha:
+            return pixels
+        return read_image(pixels, 3, data_format=CHANNELS_FIRST)
+
+    def to_pil(self, pixels: Tensor) -> Image.Image:
+        """What `read` or `resize_and_crop` returned, as an image to show."""
+        return to_rgba_pil(pixels) if self.has_alpha else to_pil(pixels)
 
     def resize_and_crop(self, pixels: Tensor) -> Tensor:
         """Bring one (channels, height, width) image to the size that the model reads."""

@@ -20,7 +20,10 @@ from .base_model import VisionPreTrainedModel
 from .embeddings import tokens_to_grid
 from .errors import InputError
 from .igpt_config import CAUSAL, MASKED, WAVEFRONT, IGPTConfig
-from .igpt_embeddings import PixelEmbeddings, decoding_steps, rotary_angles
+from .igpt_embeddings import PixelEmbeddings
+from .igpt_neighbourhood import ColorEmbeddings
+from .igpt_order import Size, decoding_steps, rotary_angles
+from .igpt_windows import WindowAttention, window_options
 from .layers import MLP, Block, BlockRunner, RMSNorm, SelfAttention
 
 logger = logging.getLogger(__name__)
@@ -64,6 +67,11 @@ class IGPTPreTrainedModel(VisionPreTrainedModel):
     _keys_to_ignore_on_load_unexpected = [r"\.attn\.bias$", r"\.attn\.masked_bias$"]  # ImageGPT's stored causal masks
     _input_embed_layer = "colors"
 
+    def get_input_embeddings(self) -> nn.Module:
+        if self.config.full_color:  # it has no table of ids
+            return self.base_model.embeddings.projection
+        return super().get_input_embeddings()
+
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
         raise InputError("resize_token_embeddings does not apply to iGPT, whose tokens are its palette's colours")
 
@@ -80,7 +88,10 @@ class IGPTPreTrainedModel(VisionPreTrainedModel):
 
 def _block(config: IGPTConfig, index: int) -> Block:
     width = config.hidden_size
-    attention = SelfAttention(
+    make_attention: Any = SelfAttention
+    if config.attention_window is not None:
+        make_attention = partial(WindowAttention, side=config.attention_window)
+    attention = make_attention(
         width,
         config.num_attention_heads,
         qkv_bias=config.bias,
@@ -104,7 +115,7 @@ class IGPTModel(BackboneMixin, IGPTPreTrainedModel):
 
     def __init__(self, config: IGPTConfig) -> None:
         super().__init__(config)
-        self.embeddings = PixelEmbeddings(config)
+        self.embeddings: Any = ColorEmbeddings(config) if config.full_color else PixelEmbeddings(config)
         self.blocks = nn.ModuleList(_block(config, index) for index in range(config.num_hidden_layers))
         self.norm = RMSNorm(config.hidden_size, config.layer_norm_eps)
         self.post_init()
@@ -115,12 +126,15 @@ class IGPTModel(BackboneMixin, IGPTPreTrainedModel):
 
     def check_pixels(self, input_ids: Tensor | None) -> Tensor:
         if input_ids is None or input_ids.is_floating_point() or input_ids.ndim != 2:
-            raise InputError("iGPT takes input_ids, palette indices of shape (batch, pixels), from IGPTImageProcessor")
+            raise InputError(
+                "iGPT takes input_ids, palette indices or packed colours of shape (batch, pixels), from "
+                "IGPTImageProcessor"
+            )
         # Reading values would stall an accelerator, where the embedding's own bounds check applies.
         can_read = input_ids.is_cpu and input_ids.numel() > 0 and not torch.compiler.is_compiling()
-        if can_read and (input_ids.min() < 0 or input_ids.max() >= self.config.num_colors):
+        if can_read and (input_ids.min() < 0 or input_ids.max() >= self.config.vocab_size):
             raise InputError(
-                f"input_ids must run from 0 to {self.config.num_colors - 1}; the model adds the start token"
+                f"input_ids must run from 0 to {self.config.vocab_size - 1}; the model adds the start token"
             )
         return input_ids.long()
 
@@ -135,24 +149,47 @@ class IGPTModel(BackboneMixin, IGPTPreTrainedModel):
                 "it keeps a cache only inside `sample` and `generate`"
             )
         if inputs_embeds is not None and self.config.reads_neighbours:
-            raise InputError("a model that reads neighbours embeds each pixel five ways, so it takes no inputs_embeds")
+            raise InputError(
+                "a model that reads neighbours embeds each pixel several ways, so it takes no inputs_embeds"
+            )
 
-    def _positions(self, pixels: Tensor, cache: Any = None) -> Tensor:
+    def check_size(self, image_sizes: Any = None) -> Size:
+        """The height and width of a batch's images: the model's own, or `image_sizes`, (2,) or (batch, 2)."""
+        own_size = height_and_width(self.config.image_size)
+        if image_sizes is None:
+            return own_size
+        sizes = torch.atleast_2d(torch.as_tensor(image_sizes)).unique(dim=0).tolist()
+        if len(sizes) != 1:
+            raise InputError(f"the images of a batch must have one size, not {sizes}")
+        size = height_and_width(sizes[0])
+        if size != own_size and self.config.attention_window is None:
+            raise InputError(f"this model's images are {own_size[0]}x{own_size[1]}; other sizes need attention_window")
+        return size
+
+    def neighbour_ids(self, pixels: Tensor, size: Size) -> Tensor:
+        """What each position reads, (batch, positions, neighbours). The start token stands for the image's outside."""
+        sources = self.embeddings.sources(torch.arange(pixels.shape[1], device=pixels.device), size)
+        return F.pad(pixels, (0, 1), value=self.config.start_token_id)[:, sources.transpose(0, 1)].transpose(1, 2)
+
+    def _positions(self, pixels: Tensor, size: Size, cache: Any = None) -> Tensor:
         """The positions of `pixels`, (batch, count, ...), which follow those in the cache."""
         config = self.config
         start = 0 if cache is None else int(cache.get_seq_length())
         end = start + pixels.shape[1]
-        needs_whole_image = config.pixel_order == WAVEFRONT or (config.reads_neighbours and not self.is_causal)
-        if end > config.num_pixels or (needs_whole_image and end < config.num_pixels):
-            raise InputError(f"got {end} pixels, but this model's images have {config.num_pixels}")
+        num_pixels = size[0] * size[1]
+        reads_later_rows = config.pixel_order == WAVEFRONT or (config.reads_neighbours and not self.is_causal)
+        needs_whole_image = reads_later_rows or config.attention_window is not None
+        if end > num_pixels or (needs_whole_image and end < num_pixels):
+            raise InputError(f"got {end} pixels, but this model's images have {num_pixels}")
         return torch.arange(start, end, device=pixels.device)
 
-    def _embed_ids(self, input_ids: Tensor, positions: Tensor, bool_masked_pos: Tensor | None = None) -> Tensor:
-        sources = self.embeddings.sources(positions)
-        is_hidden = None
-        if bool_masked_pos is not None:
-            is_hidden = F.pad(bool_masked_pos.bool(), (0, 1))[..., sources]  # what lies outside is never hidden
-        return self.embeddings(self.embeddings.read(input_ids, sources), positions, is_hidden)
+    def _embed_ids(self, input_ids: Tensor, positions: Tensor, size: Size, bool_masked_pos: Tensor | None) -> Tensor:
+        neighbour_ids = self.neighbour_ids(input_ids, size)
+        if bool_masked_pos is None:
+            return self.embeddings(neighbour_ids, positions)
+        sources = self.embeddings.sources(positions, size)
+        is_hidden = F.pad(bool_masked_pos.bool(), (0, 1))[..., sources]  # what lies outside is never hidden
+        return self.embeddings(neighbour_ids, positions, is_hidden)
 
     def _embed_vectors(self, colors: Tensor, positions: Tensor, bool_masked_pos: Tensor | None, cache: Any) -> Tensor:
         """The same from the pixels' own embeddings, (batch, count, width), for a model without neighbours."""
@@ -179,11 +216,13 @@ class IGPTModel(BackboneMixin, IGPTPreTrainedModel):
             cache.num_pixels_seen = num_cached + colors.shape[1]
         return torch.cat([first, colors[:, :-1]], dim=1)
 
-    def _block_options(self, positions: Tensor, cache: Any = None) -> dict[str, Any]:
+    def _block_options(self, tokens: Tensor, positions: Tensor, size: Size, cache: Any = None) -> dict[str, Any]:
         """The keyword arguments of the blocks: rotary angles, and what each position may attend to."""
-        options = rotary_angles(self.config, positions)
+        if self.config.attention_window is not None:
+            return window_options(self.config, size, tokens.shape[0], tokens.device)
+        options = rotary_angles(self.config, positions, size)
         if self.is_causal and self.config.pixel_order == WAVEFRONT:
-            diagonals = decoding_steps(self.config, positions)
+            diagonals = decoding_steps(self.config, positions, size)
             return options | {"mask": diagonals <= diagonals[:, None]}
         if cache is None:
             return options | {"causal": self.is_causal}
@@ -200,6 +239,7 @@ class IGPTModel(BackboneMixin, IGPTPreTrainedModel):
         input_ids: Tensor | None = None,
         bool_masked_pos: Tensor | None = None,
         *,
+        image_sizes: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
@@ -214,6 +254,7 @@ class IGPTModel(BackboneMixin, IGPTPreTrainedModel):
         """`inputs_embeds` stands for `get_input_embeddings()(input_ids)`, so the model shifts it too.
 
         `generate` passes `previous_ids`, which are shifted already. `condition`, (batch, width), joins every token.
+        `image_sizes` gives the height and width of images that lack the model's own size.
         """
         if input_ids is not None and inputs_embeds is not None:
             raise InputError("pass either input_ids or inputs_embeds, not both")
@@ -228,7 +269,8 @@ class IGPTModel(BackboneMixin, IGPTPreTrainedModel):
         if use_cache and cache is None:
             cache = DynamicCache()
         self._check_arguments(bool_masked_pos, inputs_embeds, uses_cache=cache is not None or previous_ids is not None)
-        positions = self._positions(pixels, cache)
+        size = self.check_size(image_sizes)
+        positions = self._positions(pixels, size, cache)
         _check_position_ids(position_ids, positions)
 
         if previous_ids is not None:
@@ -238,44 +280,48 @@ class IGPTModel(BackboneMixin, IGPTPreTrainedModel):
         elif cache is not None:
             tokens = self._embed_vectors(self.embeddings.colors(pixels), positions, None, cache)
         else:
-            tokens = self._embed_ids(pixels, positions, bool_masked_pos)
+            tokens = self._embed_ids(pixels, positions, size, bool_masked_pos)
         if condition is not None:
             tokens = tokens + condition[:, None]
         run = BlockRunner(self.config, output_hidden_states, output_attentions)
-        hidden = self.norm(self._run(run, tokens, **self._block_options(positions, cache)))
+        hidden = self.norm(self._run(run, tokens, **self._block_options(tokens, positions, size, cache)))
         if cache is not None and previous_ids is None:
             cache.keys_seen = cache.layers[0].keys  # reordering its rows replaces this tensor, but not `last_pixel`
         return IGPTModelOutput(
             last_hidden_state=hidden,
-            pooler_output=self._pool(hidden) if hidden.shape[1] == self.config.num_pixels else None,
+            pooler_output=self._pool(hidden, size) if hidden.shape[1] == size[0] * size[1] else None,
             cache=cache,
             hidden_states=run.hidden_states,
             attentions=run.attentions,
         )
 
-    def _as_grid(self, tokens: Tensor) -> Tensor:
-        return tokens_to_grid(tokens, height_and_width(self.config.image_size))
-
-    def _pool(self, tokens: Tensor) -> Tensor:
+    def _pool(self, tokens: Tensor, size: Size) -> Tensor:
         if self.config.pooling_grid == 1:
             return tokens.mean(1)
-        return F.adaptive_avg_pool2d(self._as_grid(tokens), self.config.pooling_grid).flatten(1)
+        return F.adaptive_avg_pool2d(tokens_to_grid(tokens, size), self.config.pooling_grid).flatten(1)
 
     def features(
-        self, input_ids: Tensor, layers: Sequence[int] = (-1,), *, form: str = "tokens", norm: bool = True
+        self,
+        input_ids: Tensor,
+        layers: Sequence[int] = (-1,),
+        *,
+        form: str = "tokens",
+        norm: bool = True,
+        image_sizes: Tensor | None = None,
     ) -> list[Tensor]:
         """Chosen layers as `tokens` (batch, pixels, width), a `grid` of pixels, or `pooled` (batch, features)."""
         check_form(form)
         pixels = self.check_pixels(input_ids)
-        positions = self._positions(pixels)
-        embedded = self._embed_ids(pixels, positions)
+        size = self.check_size(image_sizes)
+        positions = self._positions(pixels, size)
+        embedded = self._embed_ids(pixels, positions, size, None)
         features = []
-        for raw, next_norm in self._raw_layers(embedded, layers, **self._block_options(positions)):
+        for raw, next_norm in self._raw_layers(embedded, layers, **self._block_options(embedded, positions, size)):
             tokens = next_norm(raw) if norm else raw
             if form == "pooled":
-                features.append(self._pool(tokens))
+                features.append(self._pool(tokens, size))
             elif form == "grid":
-                features.append(self._as_grid(tokens))
+                features.append(tokens_to_grid(tokens, size))
             else:
                 features.append(tokens)
         return features

@@ -15,6 +15,7 @@ RASTER = "raster"
 WAVEFRONT = "wavefront"
 MAX_PIXELS = 128 * 128
 _WAVE = {"pixel_order": WAVEFRONT, "neighbour_embeddings": True, "rotary_base": 100.0}
+_WINDOWS = {"pixel_order": WAVEFRONT, "rotary_base": 100.0, "attention_window": 8}
 
 
 def _size(width: int, depth: int, heads: int, **others: Any) -> dict[str, Any]:
@@ -43,6 +44,8 @@ class IGPTConfig(VisionConfig):
         "igpt-wave-nano": _size(64, 4, 2, image_size=16, num_colors=32, **_WAVE),
         "igpt-wave-tiny": _size(256, 8, 4, **_WAVE),
         "igpt-wave-small": _size(512, 24, 8, **_WAVE),
+        "igpt-color-nano": _size(96, 1, 2, intermediate_size=192, full_color=True, num_stem_layers=2, **_WINDOWS),
+        "igpt-color-tiny": _size(128, 2, 2, intermediate_size=384, full_color=True, num_stem_layers=4, **_WINDOWS),
     }
 
     hidden_size: int = 512
@@ -58,9 +61,15 @@ class IGPTConfig(VisionConfig):
     image_size: int | list[int] = 32
     num_colors: int = 512
 
+    full_color: bool = False  # a distribution over all 8-bit colours, in place of a palette
+    color_channels: int = 3  # this field and the next two are for full colour alone
+    num_mixture_components: int = 5
+    num_stem_layers: int = 2
+
     pixel_order: str = RASTER
     neighbour_embeddings: bool = False  # the wavefront order has them anyway
     rotary_base: float | None = None
+    attention_window: int | None = None  # the side of the squares that attention stays within
 
     objective: str | None = None  # the first generative head sets it; a backbone without one attends causally
     mask_ratio: float = 0.15
@@ -79,6 +88,11 @@ class IGPTConfig(VisionConfig):
         self._require_choice("objective", (CAUSAL, MASKED, None))
         self._require_choice("pixel_order", (RASTER, WAVEFRONT))
         self._check_rotary()
+        self._check_color_fields()
+        if self.attention_window is not None:
+            self._require_at_least(1, "attention_window")
+            if not self.reads_neighbours:
+                raise InputError("attention_window needs neighbour_embeddings, the wavefront order or full_color")
         if not 0 < self.mask_ratio <= 1:
             raise InputError(f"mask_ratio={self.mask_ratio} must be over 0 and at most 1")
         if self.generative_loss_weight < 0:
@@ -86,6 +100,13 @@ class IGPTConfig(VisionConfig):
         if self.num_pixels > MAX_PIXELS:
             raise InputError(f"image_size={self.image_size} makes {self.num_pixels} tokens; the limit is {MAX_PIXELS}")
         super().__post_init__(**kwargs)
+
+    def _check_color_fields(self) -> None:
+        self._require_choice("color_channels", (1, 3, 4))
+        self._require_at_least(1, "num_mixture_components")
+        self._require_at_least(0, "num_stem_layers")
+        if self.full_color and self.objective == MASKED:
+            raise InputError("full_color works with the causal objective only, which is the next-pixel task")
 
     @property
     def probe_fields(self) -> dict[str, Any]:
@@ -97,12 +118,12 @@ class IGPTConfig(VisionConfig):
 
     @property
     def reads_neighbours(self) -> bool:
-        return self.neighbour_embeddings or self.pixel_order == WAVEFRONT
+        return self.neighbour_embeddings or self.pixel_order == WAVEFRONT or self.full_color
 
     @property
     def fields_beyond_stock(self) -> list[str]:
         """The fields whose values make the network differ from the paper's, which is transformers' ImageGPT."""
-        return self._changed_fields("pixel_order", "neighbour_embeddings", "rotary_base")
+        return self._changed_fields("full_color", "pixel_order", "neighbour_embeddings", "rotary_base")
 
     @property
     def is_original(self) -> bool:
@@ -111,12 +132,12 @@ class IGPTConfig(VisionConfig):
 
     @property
     def start_token_id(self) -> int:
-        return self.num_colors
+        return self.vocab_size
 
     @property
     def vocab_size(self) -> int:
-        """The name under which `generate` looks for the number of logits."""
-        return self.num_colors
+        """How many ids a pixel can have."""
+        return 256**self.color_channels if self.full_color else self.num_colors
 
     @classmethod
     def model_classes(cls) -> tuple[Any, ...]:
@@ -124,13 +145,6 @@ class IGPTConfig(VisionConfig):
         from .igpt_heads import IGPTForCausalImageModeling, IGPTForImageClassification, IGPTForMaskedImageModeling
 
         return (IGPTModel, IGPTForCausalImageModeling, IGPTForImageClassification, IGPTForMaskedImageModeling)
-
-    @classmethod
-    def fields_for_data(cls, preset: str, image_size: tuple[int, int] | None, num_channels: int) -> dict[str, Any]:
-        # Enlarging small images would add tokens and no information.
-        if image_size is not None and prod(image_size) <= cls.from_preset(preset).num_pixels:
-            return {"image_size": list(image_size)}
-        return {}
 
     @classmethod
     def translate(cls, foreign: dict[str, Any]) -> dict[str, Any]:

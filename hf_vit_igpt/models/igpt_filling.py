@@ -10,7 +10,8 @@ from torch.nn import functional as F
 from .base_config import height_and_width
 from .errors import InputError
 from .evaluation import evaluation_mode
-from .igpt_sampling import ColorChooser, Progress
+from .igpt_choosers import ColorChooser
+from .igpt_sampling import Progress
 
 
 class FillingMixin:

@@ -17,15 +17,16 @@ from .igpt import IGPTModel, IGPTPreTrainedModel, OutputWithCache, accepts_past_
 from .igpt_config import CAUSAL, MASKED, IGPTConfig
 from .igpt_filling import FillingMixin
 from .igpt_generate import PixelGenerationMixin
+from .igpt_likelihood import make_pixel_head, pixel_loss
 from .igpt_sampling import SamplingMixin
 from .layers import output_layer, with_std
-from .losses import IGNORED, classification_loss, dense_loss
+from .losses import IGNORED, classification_loss
 
 
 @dataclass
 class PixelModelingOutput(OutputWithCache):
     loss: Tensor | None = None
-    logits: Tensor | None = None  # (batch, pixels, colours); row i is the distribution of pixel i
+    logits: Tensor | None = None  # (batch, pixels, colours or mixture parameters); row i is about pixel i
     cache: Any = None
     hidden_states: tuple[Tensor, ...] | None = None
     attentions: tuple[Tensor, ...] | None = None
@@ -45,7 +46,17 @@ def _with_objective(config: IGPTConfig, objective: str, other_class: str) -> IGP
         )
     config = copy.deepcopy(config)
     config.objective = objective
+    config._check_color_fields()
     return config
+
+
+def _pixel_logits(model: Any, hidden: Tensor, input_ids: Tensor | None, image_sizes: Tensor | None) -> Tensor:
+    if not model.config.full_color:
+        return model.lm_head(hidden)
+    backbone = model.igpt
+    return model.lm_head(
+        hidden, backbone.neighbour_ids(backbone.check_pixels(input_ids), backbone.check_size(image_sizes))
+    )
 
 
 class IGPTForCausalImageModeling(PixelGenerationMixin, SamplingMixin, IGPTPreTrainedModel, GenerationMixin):
@@ -57,7 +68,7 @@ class IGPTForCausalImageModeling(PixelGenerationMixin, SamplingMixin, IGPTPreTra
         config = _with_objective(config, CAUSAL, "IGPTForMaskedImageModeling")
         super().__init__(config)
         self.igpt = IGPTModel(config)
-        self.lm_head = output_layer(config.hidden_size, config.num_colors, bias=False)
+        self.lm_head = make_pixel_head(config)
         self.class_embeddings = None
         if config.class_conditional:
             self.class_embeddings = with_std(nn.Embedding(config.num_labels, config.hidden_size), 0.02)
@@ -97,6 +108,7 @@ class IGPTForCausalImageModeling(PixelGenerationMixin, SamplingMixin, IGPTPreTra
         input_ids: Tensor | None = None,
         labels: Tensor | None = None,
         *,
+        image_sizes: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
         class_ids: Tensor | None = None,
         cache: Any = None,
@@ -107,6 +119,7 @@ class IGPTForCausalImageModeling(PixelGenerationMixin, SamplingMixin, IGPTPreTra
     ) -> PixelModelingOutput:
         outputs = self.igpt(
             input_ids,
+            image_sizes=image_sizes,
             inputs_embeds=inputs_embeds,
             condition=self._condition(class_ids),
             cache=cache,
@@ -114,10 +127,10 @@ class IGPTForCausalImageModeling(PixelGenerationMixin, SamplingMixin, IGPTPreTra
             return_dict=True,
             **kwargs,
         )
-        logits = self.lm_head(outputs.last_hidden_state)
+        logits = _pixel_logits(self, outputs.last_hidden_state, input_ids, image_sizes)
         loss = None
         if labels is not None:
-            loss = dense_loss(logits.transpose(1, 2), labels, smoothing, denominator=loss_denominator)
+            loss = pixel_loss(self.config, logits, labels, smoothing, loss_denominator)
         return PixelModelingOutput(
             loss=loss,
             logits=logits,
@@ -142,7 +155,7 @@ class IGPTForMaskedImageModeling(FillingMixin, IGPTPreTrainedModel):
             raise InputError("class_conditional works with the causal objective only")
         super().__init__(config)
         self.igpt = IGPTModel(config)
-        self.lm_head = output_layer(config.hidden_size, config.num_colors, bias=False)
+        self.lm_head = make_pixel_head(config)
         self.post_init()
 
     def _export_inputs(self, encoded: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -196,7 +209,7 @@ class IGPTForMaskedImageModeling(FillingMixin, IGPTPreTrainedModel):
         loss = None
         if labels is not None and bool_masked_pos is not None:
             targets = labels.where(bool_masked_pos.bool(), IGNORED)
-            loss = dense_loss(logits.transpose(1, 2), targets, smoothing, denominator=loss_denominator)
+            loss = pixel_loss(self.config, logits, targets, smoothing, loss_denominator)
         return PixelModelingOutput(
             loss=loss, logits=logits, hidden_states=outputs.hidden_states, attentions=outputs.attentions
         )
@@ -218,7 +231,7 @@ class IGPTForImageClassification(IGPTPreTrainedModel):
         self.classifier = output_layer(num_features, config.num_labels, bias=config.classifier_bias)
         self.lm_head = None
         if config.generative_loss_weight:
-            self.lm_head = output_layer(config.hidden_size, config.num_colors, bias=False)
+            self.lm_head = make_pixel_head(config)
         self.post_init()
 
     @can_return_tuple
@@ -257,7 +270,8 @@ class IGPTForImageClassification(IGPTPreTrainedModel):
             loss = classification_loss(self.config, logits, labels, smoothing, class_weights, num_items_in_batch)
         if loss is not None and pixel_head is not None and input_ids is not None:
             targets = input_ids if bool_masked_pos is None else input_ids.where(bool_masked_pos.bool(), IGNORED)
-            generative_loss = dense_loss(pixel_head(outputs.last_hidden_state).transpose(1, 2), targets)
+            pixel_logits = _pixel_logits(self, outputs.last_hidden_state, input_ids, kwargs.get("image_sizes"))
+            generative_loss = pixel_loss(self.config, pixel_logits, targets)
             if num_items_in_batch is not None:
                 generative_loss = generative_loss * len(logits) / num_items_in_batch
             loss = loss + self.config.generative_loss_weight * generative_loss

@@ -4,14 +4,13 @@ from typing import Any
 
 import torch
 from PIL import Image
-from torch import Tensor
 from transformers import Pipeline
 
 _OPTIONS = ("num_images", "keep", "mask", "seed", "temperature", "top_k", "top_p")
 
 
 class ImageCompletionPipeline(Pipeline):
-    """Gives `num_images` completions of each image, at the model's size. The top fraction `keep` of its rows stays.
+    """Gives `num_images` completions of each image, at its processed size. The top fraction `keep` of the rows stays.
 
     A masked-pixel model can inpaint the bright part of a `mask` image instead.
     """
@@ -36,12 +35,15 @@ class ImageCompletionPipeline(Pipeline):
         mask: Any = None,
         seed: int | None = None,
         **sampling: Any,
-    ) -> dict[str, Tensor]:
-        region = self.image_processor.region(keep, mask).to(self.device)
+    ) -> dict[str, Any]:
+        size = tuple(inputs["image_sizes"][0].tolist()) if "image_sizes" in inputs else None
+        if size is not None:
+            sampling["image_size"] = size
+        region = self.image_processor.region(keep, mask, size).to(self.device)
         pixels = inputs["input_ids"].repeat_interleave(num_images, dim=0)
         sampling["generator"] = None if seed is None else torch.Generator().manual_seed(seed)
         completed = self.model._complete(pixels, region, **sampling)
-        return {"ids": completed.unflatten(0, (-1, num_images))}  # (images, completions, pixels)
+        return {"ids": completed.unflatten(0, (-1, num_images)), "size": size}  # (images, completions, pixels)
 
-    def postprocess(self, outputs: dict[str, Tensor]) -> list[Image.Image]:
-        return self.image_processor.decode(outputs["ids"][0])
+    def postprocess(self, outputs: dict[str, Any]) -> list[Image.Image]:
+        return self.image_processor.decode(outputs["ids"][0], outputs["size"])

@@ -381,3 +381,28 @@ def to_model_pixels(
     if num_bands == 1 and num_channels not in (None, 1):
         pixels = np.repeat(pixels, num_channels, axis=-1)
     return pixels
+
+
+def to_rgba_pixels(image: StoredImage, ranges: PixelRanges) -> np.ndarray:
+    """(height, width, 4) bytes, for a model that keeps transparency."""
+    colors = StoredImage(pixels=color_bands(image, None), has_alpha=False)
+    rgb = to_model_pixels(colors, 3, ranges)
+    if rgb.dtype != np.uint8:
+        rgb = (rgb * 255).round()
+    opacity = np.ones_like(image.pixels[..., :1], np.float32)
+    if image.has_alpha:
+        opaque = 1 if range_key(image.pixels) == "float" else np.iinfo(image.pixels.dtype).max
+        opacity = image.pixels[..., -1:].astype(np.float32) / opaque
+    alpha = (opacity.clip(0, 1) * 255).round()
+    return _clear_hidden_colors(np.concatenate([rgb, alpha], axis=-1).astype(np.uint8))
+
+
+def resize_rgba(pixels: np.ndarray, height: int, width: int, resample: int) -> np.ndarray:
+    """Resize (height, width, 4) bytes. Pillow weights colours by their opacity, so edges get no dark fringe."""
+    resized = Image.fromarray(pixels).resize((width, height), resample)
+    return _clear_hidden_colors(np.asarray(resized))
+
+
+def _clear_hidden_colors(pixels: np.ndarray) -> np.ndarray:
+    """Files hold any colour under a transparent pixel. To a model they must all be one, (0, 0, 0, 0)."""
+    return pixels * (pixels[..., 3:] > 0)

@@ -28,6 +28,7 @@ from .image_files import (
     open_with_pillow,
     range_key,
     to_model_pixels,
+    to_rgba_pixels,
 )
 
 CHANNELS_FIRST, CHANNELS_LAST = "channels_first", "channels_last"
@@ -188,10 +189,12 @@ def read_image(
     rescale_factor: float | None = None,
     min_side: int | None = None,
     data_format: str | None = None,
+    as_rgba: bool = False,
 ) -> Tensor:
     """An image as (channels, height, width): uint8, or float32 from 0 to 1 for deeper input.
 
     Transparent pixels show white. Without `num_channels`, grey stays grey and colour stays colour.
+    `as_rgba` keeps transparency instead: it gives any image as four channels of bytes.
 
     A model's input comes from its processor's `read`, which passes the `pixel_ranges` that it was fitted to. Without
     them, a deeper image is stretched between its own extremes, which suits showing it.
@@ -208,7 +211,10 @@ def read_image(
     if pixel_ranges is None:
         pixel_ranges = {} if image.pixels.dtype == np.uint8 else _display_range(image)
     with as_input_error(f"cannot use {describe_source(source)}", ValueError):
-        pixels = to_model_pixels(image, num_channels, pixel_ranges, rescale_factor)
+        if as_rgba:
+            pixels = to_rgba_pixels(image, pixel_ranges)
+        else:
+            pixels = to_model_pixels(image, num_channels, pixel_ranges, rescale_factor)
     return torch.from_numpy(pixels).permute(2, 0, 1)
 
 
@@ -240,6 +246,18 @@ def to_bytes(pixels: Tensor) -> Tensor:
     if pixels.dtype == torch.uint8:
         return pixels
     return (pixels * 255).round().clamp(0, 255).to(torch.uint8)
+
+
+def over_white(image: Image.Image) -> Image.Image:
+    """An RGB image, in which transparent pixels show white."""
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+
+
+def to_rgba_pil(pixels: Tensor) -> Image.Image:
+    """(4, height, width) as an image whose last channel is opacity."""
+    return Image.fromarray(to_bytes(pixels).permute(1, 2, 0).cpu().numpy())
 
 
 def to_pil(pixels: Tensor) -> Image.Image:

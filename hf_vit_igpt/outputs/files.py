@@ -12,6 +12,7 @@ from PIL import Image
 from safetensors import SafetensorError
 
 from ..models.errors import ExistsError, FileError, InputError, as_input_error
+from ..models.images import over_white
 
 Content = Image.Image | bytes | str | dict | list
 
@@ -94,7 +95,8 @@ def replacing_file(path: Path) -> Iterator[Path]:
 
 def fill(file: Path, content: Content) -> None:
     if isinstance(content, Image.Image):
-        content.save(file)
+        is_jpeg = Image.registered_extensions().get(file.suffix.lower()) == "JPEG"
+        (over_white(content) if is_jpeg and content.mode == "RGBA" else content).save(file)
     elif isinstance(content, bytes):
         file.write_bytes(content)
     elif isinstance(content, str):

@@ -5,6 +5,7 @@ from matplotlib import colormaps
 from matplotlib.colors import Normalize
 from PIL import Image
 
+from ..models.images import over_white
 from .figure import new_figure, render, styled
 from .text import shorten
 
@@ -49,7 +50,7 @@ def plot_surprise(image: Image.Image, nats: np.ndarray) -> Image.Image:
     """`nats`, (height, width), is each pixel's negative log-likelihood."""
     figure = new_figure(9.6, _figure_height(image))
     image_axes, heat_axes = figure.subplots(1, 2)
-    image_axes.imshow(image.convert("RGB"), interpolation="nearest")
+    image_axes.imshow(over_white(image), interpolation="nearest")
     image_axes.set_title("What the model saw")
     image_axes.set_axis_off()
     heat_map = heat_axes.imshow(nats, cmap="inferno", vmin=0, interpolation="nearest")

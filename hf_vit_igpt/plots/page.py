@@ -10,6 +10,7 @@ from jinja2 import Environment
 from PIL import Image
 
 from ..console import format_number
+from ..models.images import over_white
 from ..outputs.files import Content
 
 THUMBNAIL_SIDE = 160
@@ -66,7 +67,7 @@ def format_cell(value: Any) -> str:
 def thumbnail(image: Image.Image, side: int = THUMBNAIL_SIDE) -> Image.Image:
     zoom = side / max(image.size)
     method = Image.Resampling.NEAREST if zoom > 2 else Image.Resampling.LANCZOS
-    return image.convert("RGB").resize([max(1, round(each * zoom)) for each in image.size], method)
+    return over_white(image).resize([max(1, round(each * zoom)) for each in image.size], method)
 
 
 def to_base64(image: Image.Image, kind: str = "png") -> str:
@@ -76,7 +77,7 @@ def to_base64(image: Image.Image, kind: str = "png") -> str:
 
 
 def _data_url(image: Image.Image, kind: str) -> str:
-    return f"data:image/{kind};base64,{to_base64(image.convert('RGB'), kind)}"
+    return f"data:image/{kind};base64,{to_base64(over_white(image), kind)}"
 
 
 def render_html(title: str, sections: Sequence[Section]) -> str:

@@ -10,8 +10,9 @@ import numpy as np
 from transformers import set_seed
 
 from ..data.processor_fitting import fit_new_processor, fit_pretrained_processor
+from ..data.rows import download_if_remote
 from ..data.split_record import SplitRecord
-from ..data.summary import image_shape
+from ..data.summary import image_shape, shuffled_images
 from ..hub.loading import is_adapter, load_processor, load_weights
 from ..models.base_config import height_and_width
 from ..models.base_model import VisionPreTrainedModel
@@ -76,6 +77,8 @@ def _build_preset(
         image_size = height_and_width(config_fields["image_size"])
     config_class = spec.family.config_class
     data_fields = config_class.fields_for_data(spec.source, image_size, num_channels)
+    images = map(download_if_remote, shuffled_images(train))
+    data_fields |= spec.family.processor_class.fields_for_images(config_class.from_preset(spec.source), images)
     config = config_class.from_preset(spec.source, **{**data_fields, **config_fields})
     processor = fit_new_processor(spec.family.processor_class, config, train, spec.seed)
     set_seed(spec.seed)

@@ -145,6 +145,7 @@ def _format_card(spec: RunSpec, fitted: FittedModel, name: str, findings: Findin
     args = fitted.trainer.args
     facts = card_facts(
         spec.task,
+        fitted.model.config,
         name,
         scores=flatten_scores(scores),
         base_model=base_model,

@@ -105,7 +105,7 @@ def parse_spec(
     options = merge_options(folder.checkpoint, saved, given)
     deadline = find_deadline(options.get("time_limit"))
 
-    model: ModelSource = options.get("model") or folder.checkpoint or task.default_model
+    model: ModelSource = options.get("model") or folder.checkpoint or task.default_model_for(options)
     if "model" not in given and folder.checkpoint is None:
         print_status(f"No model was named, so this run starts from {model}.")
     source = cleanup.enter_context(as_saved_model(model, processor))

@@ -119,4 +119,4 @@ def _preview(image: NamedBytes, predictor: Predictor | None) -> Image.Image:
     if predictor is None:
         return thumbnail(to_pil(read_image(image, min_side=_THUMBNAIL_SIDE)), _THUMBNAIL_SIDE)
     processor = predictor.processor
-    return to_pil(processor.resize_and_crop(processor.read(image)))
+    return processor.to_pil(processor.resize_and_crop(processor.read(image)))

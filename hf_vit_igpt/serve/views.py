@@ -9,6 +9,7 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader
 from PIL import Image
 
+from ..models.images import over_white
 from ..plots.page import to_base64
 from ..tasks.base.results import View
 
@@ -41,7 +42,7 @@ def image_url(image: Image.Image) -> str:
     """A data URL of the image, at no more than a screen's size."""
     if max(image.size) <= _MAX_PNG_SIDE:
         return f"data:image/png;base64,{to_base64(image)}"
-    shown = image.convert("RGB")
+    shown = over_white(image)
     shown.thumbnail((_MAX_SHOWN_SIDE, _MAX_SHOWN_SIDE))
     return f"data:image/jpeg;base64,{to_base64(shown, 'jpeg')}"
 

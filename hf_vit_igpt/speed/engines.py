@@ -11,17 +11,15 @@ from ..convert.to_openvino import has_openvino
 from ..models.backbone import BackboneMixin
 from ..models.base_model import VisionPreTrainedModel
 from ..models.detr import QueryDETRModel
+from ..models.igpt_decoder import Decoder, TorchDecoder
 from ..models.igpt_sampling import SamplingMixin
-from ..models.layers import has_custom_attention, run_blocks
+from ..models.layers import run_blocks
 from .fastest_forward import FastestForward, ForwardOptions
 from .guarding import UnlessHooked, has_hooks
 from .memory import memory_mapped_copies
 from .onnx_decoder import OnnxDecoder
 from .onnx_stack import OnnxStack
-from .predictive import PredictiveSampler
-from .stepwise import StepwiseSampler
 from .techniques import Techniques, has_vit_graph, onnx_obstacle, reads_whole_images
-from .torch_decoder import TorchDecoder
 from .torch_stack import TorchStack
 
 
@@ -55,7 +53,7 @@ def choose_engines(model: VisionPreTrainedModel, techniques: Techniques) -> Engi
 
 
 def install_block_engines(model: VisionPreTrainedModel, engines: Engines, techniques: Techniques) -> None:
-    """Set the backbone's `engine` and, if the model samples images, its `sampler`."""
+    """Set the backbone's `engine` and, if the model samples images, its `sampling_decoder`."""
     backbone = model.base_model
     stack: Callable[..., Tensor]
     if engines.blocks == "onnx":
@@ -67,22 +65,13 @@ def install_block_engines(model: VisionPreTrainedModel, engines: Engines, techni
     # Blocks that already have hooks get the PyTorch stack, which calls them. Only later hooks need the fallback.
     watched = nn.Module() if has_hooks(backbone.blocks) else backbone.blocks
     backbone.engine = UnlessHooked(fast=stack, plain=partial(run_blocks, backbone.blocks), watched=watched)
-    # A custom attention function may expect the plain sampler's cache, which has no empty slots.
-    if isinstance(model, SamplingMixin) and not has_custom_attention(model.config):
-        sampler = _make_sampler(model, stack if isinstance(stack, TorchStack) else None, techniques.int8)
-        watched = nn.ModuleList([*backbone.children(), model.lm_head])
-        model.sampler = UnlessHooked(fast=sampler, plain=model._sample_pixels, watched=watched)
-
-
-def _make_sampler(
-    model: VisionPreTrainedModel, torch_stack: TorchStack | None, int8: bool
-) -> PredictiveSampler | StepwiseSampler:
-    """Without a `torch_stack`, the sampler runs in ONNX Runtime."""
-    if not model.config.is_original:
-        return StepwiseSampler(model, torch_stack, int8)
-    if torch_stack is None:
-        return PredictiveSampler(model.config, OnnxDecoder(model, int8))
-    return PredictiveSampler(model.config, TorchDecoder(model, torch_stack))
+    if isinstance(model, SamplingMixin):
+        plain = TorchDecoder(model.config, backbone.blocks)
+        if engines.blocks == "onnx":
+            fast: Decoder = OnnxDecoder(backbone, int8=techniques.int8)
+        else:
+            fast = TorchDecoder(model.config, backbone.blocks, run=stack)
+        model.sampling_decoder = UnlessHooked(fast=fast, plain=plain, watched=watched)
 
 
 def install_fastest_forwards(
@@ -103,5 +92,5 @@ def remove_engines(model: nn.Module) -> None:
         attributes = vars(module)
         if isinstance(attributes.get("forward"), FastestForward):
             del attributes["forward"]
-        for name in ("engine", "image_engine", "sampler"):
+        for name in ("engine", "image_engine", "sampling_decoder"):
             attributes.pop(name, None)

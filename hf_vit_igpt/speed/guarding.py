@@ -11,13 +11,15 @@ from transformers.activations import ACT2FN
 from ..convert.checking import LOSSY_TOLERANCE, TOLERANCE
 from ..models.base_config import height_and_width
 from ..models.base_model import VisionPreTrainedModel
+from ..models.igpt_order import decoding_steps
+from ..models.igpt_windows import WindowAttention
 from ..models.layers import MLP, Block, DropPath, LayerScale, RMSNorm, SelfAttention, has_custom_attention
 
 # The layers of a block that the ONNX graphs and token merging implement, by name and class.
 _SUPPORTED_LAYERS: dict[str, tuple[type, ...]] = {
     "": (Block,),
     "norm1": (nn.LayerNorm, RMSNorm),
-    "attention": (SelfAttention,),
+    "attention": (SelfAttention, WindowAttention),
     "attention.qkv": (nn.Linear,),
     "attention.query_norm": (nn.Identity,),
     "attention.key_norm": (nn.Identity,),
@@ -33,6 +35,7 @@ _SUPPORTED_LAYERS: dict[str, tuple[type, ...]] = {
 }
 _MAX_PROBE_PATCHES_A_SIDE = 16
 _MAX_PROBE_PIXELS = 128
+_NUM_PROBED_STEPS = 8  # the decoding steps on which a sampler is compared with its model
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -61,12 +64,12 @@ def find_unsupported_layer(backbone: VisionPreTrainedModel) -> str | None:
 class UnlessHooked:
     """Calls `fast`, or `plain` while `watched` has a hook, because an engine would not call the hook."""
 
-    def __init__(self, fast: Callable[..., Tensor], plain: Callable[..., Tensor], watched: nn.Module) -> None:
+    def __init__(self, fast: Callable[..., Any], plain: Callable[..., Any], watched: nn.Module) -> None:
         self.fast = fast
         self.plain = plain
         self.watched = watched
 
-    def __call__(self, *inputs: Any, **options: Any) -> Tensor:
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
         function = self.plain if has_hooks(self.watched) else self.fast
         return function(*inputs, **options)
 
@@ -84,11 +87,24 @@ def probe_block_engines(model: VisionPreTrainedModel, is_lossy: bool) -> str | N
     expected = dict(backbone(probe, return_dict=True))
     backbone.engine = engine
 
-    sampler = getattr(model, "sampler", None)
-    if sampler is not None:
-        found["logits"], positions = sampler.fast.logits(probe)
-        expected["logits"] = model.lm_head(expected["last_hidden_state"][:, positions])
+    if getattr(model, "sampling_decoder", None) is not None:
+        decoded, positions = decode_known_images(model, probe, _NUM_PROBED_STEPS)
+        found["decoded"] = backbone.norm(decoded)
+        expected["decoded"] = expected["last_hidden_state"][:, positions]
     return describe_mismatch(found, expected, is_lossy)
+
+
+def decode_known_images(model: Any, pixels: Tensor, num_steps: int | None = None) -> tuple[Tensor, Tensor]:
+    """Feed images to an optimized iGPT's decoder step by step. Return the last block's outputs, and their positions."""
+    backbone = model.base_model
+    size = backbone.check_size()
+    all_positions = torch.arange(pixels.shape[1], device=pixels.device)
+    tokens = backbone.embeddings(backbone.neighbour_ids(pixels, size), all_positions)
+    steps = decoding_steps(model.config, all_positions, size)
+    step_positions = [all_positions[steps == step] for step in steps.unique()[:num_steps]]
+    with model.sampling_decoder(len(pixels), size) as run_blocks:
+        outputs = [run_blocks(tokens[:, positions], positions) for positions in step_positions]
+    return torch.cat(outputs, dim=1), torch.cat(step_positions)
 
 
 def make_probe_input(model: VisionPreTrainedModel) -> Tensor:
@@ -96,7 +112,7 @@ def make_probe_input(model: VisionPreTrainedModel) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     if model.main_input_name == "input_ids":
         num_pixels = config.num_pixels if config.reads_neighbours else min(_MAX_PROBE_PIXELS, config.num_pixels)
-        return torch.randint(config.num_colors, (1, num_pixels), generator=generator).to(model.device)
+        return torch.randint(config.vocab_size, (1, num_pixels), generator=generator).to(model.device)
     max_side = _MAX_PROBE_PATCHES_A_SIDE * config.patch_size
     size = [min(side, max_side) for side in height_and_width(config.image_size)]
     # Enlarged noise is smooth, and so more like a photo than white noise is.

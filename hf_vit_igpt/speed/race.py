@@ -13,8 +13,8 @@ import torch
 
 from ..convert.to_openvino import has_openvino
 from ..hardware import has_fast_bf16, int8_overflows
+from ..threads import one_torch_thread
 from .cache import Arrays, load_or_build
-from .predictive import one_torch_thread
 
 PLAIN = "plain PyTorch"
 TORCH_BF16 = "PyTorch in bf16"

@@ -119,7 +119,7 @@ def onnx_obstacle(model: VisionPreTrainedModel) -> str | None:
             return "of an iGPT with neighbours or rotary positions, the int8 engine runs only the sampling"
         head_width = config.hidden_size // config.num_attention_heads
         required_multiple = 16 if config.rotary_base else 8
-        if head_width % required_multiple != 0:
+        if config.attention_window is None and head_width % required_multiple != 0:
             return "the int8 engine needs an iGPT's heads to be a multiple of 8 wide, or of 16 with rotary positions"
     return None
 

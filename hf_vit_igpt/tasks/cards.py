@@ -20,7 +20,9 @@ def card_to_push(loaded: LoadedModel, folder: Path, title: str) -> RepoCard | No
     if card is not None:
         set_title(card, title)
     elif holds_own_model(folder):
-        card = regenerate_card(folder, loaded.model, loaded.processor, card_facts(loaded.task, title))
+        card = regenerate_card(
+            folder, loaded.model, loaded.processor, card_facts(loaded.task, loaded.model.config, title)
+        )
     return card
 
 
@@ -35,7 +37,7 @@ def prepare_upload(part: object, folder: Path, repo_id: str, revision: str | Non
         if is_blank_card(file):
             file.unlink()
     elif file.exists() and not is_users_card(file):
-        facts = card_facts(task_of(part), repo_id.rpartition("/")[2])
+        facts = card_facts(task_of(part), part.config, repo_id.rpartition("/")[2])
         card = RepoCard(card_text(part, None, facts))
         text = publish_card(card, file, repo_id, revision, license=None)
         assert text is not None

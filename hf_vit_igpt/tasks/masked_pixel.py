@@ -16,7 +16,9 @@ from .base.data import Batch, TaskData
 from .base.inference import Model, SampleRequest
 from .base.results import Samples
 from .base.task import Task
-from .next_pixel import PIXEL_METRICS, PIXEL_SAMPLE_OPTIONS, PIXEL_TRAINING_ARGUMENTS, NextPixelInference, PixelTraining
+from .next_pixel import PIXEL_METRICS, PIXEL_SAMPLE_OPTIONS, PIXEL_TRAINING_ARGUMENTS
+from .next_pixel.inference import NextPixelInference
+from .next_pixel.training import PixelTraining
 
 
 class MaskedPixelData(TaskData):
@@ -29,8 +31,9 @@ class MaskedPixelData(TaskData):
 
 
 class MaskedPixelInference(NextPixelInference):
-    def surprise(self, model: Model, tokens: Tensor) -> Tensor:
+    def surprise(self, model: Model, inputs: Batch) -> Tensor:
         """A pseudo-likelihood: every pixel is hidden once, in passes that each hide about `mask_ratio`."""
+        tokens = inputs["input_ids"]
         num_passes = math.ceil(1 / self.config.mask_ratio)
         order = torch.randperm(tokens.shape[1], generator=torch.Generator().manual_seed(0))
         pass_of_pixel = order % num_passes

@@ -98,6 +98,7 @@ class SharingMixin(Trainer):
             tags = [tags]
         facts = card_facts(
             self.task,
+            self.network.config,
             model_name or self._repository_name.rpartition("/")[2],
             scores=self._final_scores() if scores is None else scores,
             base_model=self.network.name_or_path if finetuned_from is None else finetuned_from,

@@ -234,6 +234,23 @@ def test_an_igpt_classifier_gets_its_palette(photos):
     assert_near(script(photos), [each.to_dict() for each in Predictor(model, processor=case.processor())(photos)])
 
 
+@pytest.mark.parametrize("kind", ["palette", "full_color"])
+def test_an_igpt_reads_transparency_as_in_the_package(kind):
+    pixels = np.random.default_rng(0).integers(0, 256, (9, 11, 4), np.uint8)
+    pixels[:4, :, 3] = 0
+    Image.fromarray(pixels).save("sprite.png")
+    if kind == "palette":
+        processor = ours.IGPTImageProcessor.fit([pixels], num_colors=5, size=4)
+    else:
+        processor = ours.IGPTImageProcessor(color_channels=4, size=4)
+    settings = processor.to_dict() | {"has_alpha": True, "graph_size": None}
+    with mock.patch.object(standalone_predict, "load_settings", return_value=settings):
+        found = standalone_predict.encode(
+            standalone_predict.resize_and_crop(standalone_predict.read_image("sprite.png"))
+        )
+    assert found["input_ids"].tolist() == processor("sprite.png")["input_ids"][0].tolist()
+
+
 def test_a_gallery_is_ranked_and_a_bad_file_reported(cli, matcher, photos):
     cli("convert", matcher, "--to", "openvino", "--output_dir", "exported")
     Path("broken.jpg").write_text("no image")

@@ -138,7 +138,7 @@ def test_half_precision_weights(case, dtype):
     model, batch = scrambled(case.model(), 0.05), case.batch(2)
     model.save_pretrained("saved")
     output = main_output(case.model_class.from_pretrained("saved", dtype=dtype)(**batch))
-    assert output.dtype == dtype
+    assert output.dtype == (torch.float32 if "full_color" in case.fields else dtype)  # its logits hold pixel values
     torch.testing.assert_close(output.float(), main_output(model(**batch)), atol=0.08, rtol=0.02)
 
 

@@ -4,7 +4,7 @@ from tiny import igpt_config, scrambled
 from torch.nn import functional as F
 
 from hf_vit_igpt import IGPTForCausalImageModeling, IGPTForMaskedImageModeling
-from hf_vit_igpt.models.igpt_sampling import ColorChooser
+from hf_vit_igpt.models.igpt_choosers import ColorChooser
 
 
 @pytest.fixture

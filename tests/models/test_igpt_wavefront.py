@@ -22,8 +22,8 @@ from hf_vit_igpt import (
     probe,
     train,
 )
-from hf_vit_igpt.models.igpt_sampling import ColorChooser
-from hf_vit_igpt.speed.stepwise import StepwiseSampler
+from hf_vit_igpt.models.igpt_choosers import ColorChooser
+from hf_vit_igpt.speed.guarding import decode_known_images
 from hf_vit_igpt.training.optimizer import MuonAndAdamW
 
 VARIANTS = {
@@ -32,12 +32,15 @@ VARIANTS = {
     "wavefront": {"pixel_order": "wavefront"},
     "all": {"pixel_order": "wavefront", "rotary_base": 100.0},
 }
+WINDOWS = {**VARIANTS["all"], "attention_window": 2}
 every_variant = pytest.mark.parametrize("variant", VARIANTS)
 SMALL = {"model": "igpt-wave-nano", **BLOCKS, "num_colors": 6, "max_steps": 20, "eval_steps": 10}
 
 
 def model_of(variant, size=(3, 5), std=0.3, **fields):
-    config = igpt_config(**VARIANTS.get(variant, {}), image_size=list(size), hidden_size=32, **fields)
+    config = igpt_config(
+        **{**VARIANTS, "windows": WINDOWS}.get(variant, {}), image_size=list(size), hidden_size=32, **fields
+    )
     return scrambled(IGPTForCausalImageModeling(config), std).requires_grad_(False)
 
 
@@ -89,7 +92,7 @@ def sample_plainly(model, prefix, class_ids, guidance_scale):
     return pixels
 
 
-@pytest.mark.parametrize("variant", ["original", *VARIANTS])
+@pytest.mark.parametrize("variant", ["original", "windows", *VARIANTS])
 @pytest.mark.parametrize(("num_kept", "guidance_scale"), [(0, 1), (7, 1), (15, 1), (0, 3), (5, 0.5)])
 def test_every_sampler_gives_the_plain_twins_images(variant, num_kept, guidance_scale, caplog):
     model, prefix, class_ids = (
@@ -97,24 +100,21 @@ def test_every_sampler_gives_the_plain_twins_images(variant, num_kept, guidance_
         torch.randint(5, (3, num_kept)),
         torch.arange(3),
     )
-    expected, optimized, in_torch = (
-        sample_plainly(model, prefix, class_ids, guidance_scale),
-        optimize(model),
-        copy.copy(model),
-    )
-    in_torch.sampler = StepwiseSampler(model, optimize(model).igpt.engine.plain, False)
+    expected = sample_plainly(model, prefix, class_ids, guidance_scale)
+    optimized = optimize(model)
     assert not caplog.text
-    for each in (model, optimized, in_torch):
+    for each in (model, optimized):
         found = each.sample(3, prefix=prefix, class_ids=class_ids, guidance_scale=guidance_scale, generator=seeded())
         assert torch.equal(found, expected)
     assert torch.equal(expected[:, :num_kept], prefix)
 
 
 @pytest.mark.parametrize("mode", ["int8", "bf16"])
-def test_fast_decoding_gives_nearly_the_models_logits(mode):
-    model, pixels = model_of("all", std=0.1), torch.randint(5, (3, 15))
-    logits, positions = optimize(model, mode).sampler.fast.logits(pixels)
-    assert_only_rounded(logits, lambda: model(pixels).logits[:, positions], mode)
+@pytest.mark.parametrize("variant", ["original", "all", "windows"])
+def test_fast_decoding_gives_nearly_the_models_hidden_states(variant, mode):
+    model, pixels = model_of(variant, std=0.1), torch.randint(5, (3, 15))
+    decoded, positions = decode_known_images(optimize(model, mode), pixels)
+    assert_only_rounded(model.igpt.norm(decoded), lambda: model.igpt(pixels).last_hidden_state[:, positions], mode)
 
 
 @every_variant

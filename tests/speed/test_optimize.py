@@ -37,9 +37,6 @@ from hf_vit_igpt import (
 )
 from hf_vit_igpt.models.layers import MLP
 from hf_vit_igpt.speed.onnx_decoder import OnnxDecoder
-from hf_vit_igpt.speed.predictive import PredictiveSampler
-from hf_vit_igpt.speed.torch_decoder import TorchDecoder
-from hf_vit_igpt.speed.torch_stack import TorchStack
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -198,8 +195,7 @@ def test_a_hook_on_an_optimized_model_is_called(generator_model):
 
 
 def test_the_probe_finds_a_sampler_that_differs(monkeypatch, caplog, generator_model):
-    embed = type(generator_model.igpt.embeddings).forward
-    monkeypatch.setattr(type(generator_model.igpt.embeddings), "forward", lambda *inputs: 2 * embed(*inputs))
+    monkeypatch.setattr(OnnxDecoder, "_step", lambda self, session, tokens, positions: tokens)
     assert_same_samples(optimize(generator_model), generator_model)
     assert "on a probe input" in caplog.text
 
@@ -263,15 +259,6 @@ def test_a_mode_that_does_not_apply_says_so(fields, mode, message):
         optimize(classifier_of(**fields), mode)
 
 
-def with_decoder(model, decoder, window):
-    decoder.window = lambda batch_size: window
-    sampling_model = copy.deepcopy(model)
-    sampling_model.sampler = PredictiveSampler(model.config, decoder)
-    return sampling_model
-
-
-@pytest.mark.parametrize("backend", ["onnx", "torch"])
-@pytest.mark.parametrize("window", [1, 2, 5])
 @pytest.mark.parametrize(
     "options",
     [
@@ -283,38 +270,9 @@ def with_decoder(model, decoder, window):
     ],
     ids=["free", "shaped", "greedy", "prefix", "whole"],
 )
-def test_predictive_sampling_draws_the_plain_samplers_images(generator_model, backend, window, options):
-    if backend == "onnx":
-        decoder = OnnxDecoder(generator_model, int8=False)
-    else:
-        decoder = TorchDecoder(generator_model, TorchStack(generator_model.igpt))
-    optimized = with_decoder(generator_model, decoder, window)
-    count = 1 if backend == "onnx" and window > 1 else 3
-    options = {name: value[:count] if torch.is_tensor(value) else value for name, value in options.items()}
-    expected = generator_model.sample(count, generator=seeded(), **options)
-    assert torch.equal(optimized.sample(count, generator=seeded(), **options), expected)
-
-
-def test_right_guesses_save_passes(generator_model):
-    generator_model.lm_head.weight.data.zero_()  # no pixel depends on another
-    decoder = TorchDecoder(generator_model, TorchStack(generator_model.igpt))
-    with record_pytorch_calls() as modules:
-        with_decoder(generator_model, decoder, window=4).sample(1)
-    assert modules.count(generator_model.lm_head) == 1 + 36 // 4
-
-
-@pytest.mark.parametrize("precision", ["int8", "bf16"])
-@torch.no_grad()
-def test_fast_decoding_gives_nearly_the_models_logits(generator_model, precision):
-    if precision == "int8":
-        decoder = OnnxDecoder(generator_model, int8=True)
-    else:
-        decoder = TorchDecoder(generator_model, TorchStack(generator_model.igpt, bf16=True))
-    step = decoder.start(condition=torch.zeros(3, 16), capacity=36)
-    ids = generator_model.sample(3)
-    previous = torch.cat([torch.full((3, 1), generator_model.config.start_token_id), ids], dim=1)
-    logits = torch.cat([step(previous[:, [pixel]], torch.full((3,), pixel)) for pixel in range(36)], dim=1)
-    assert_only_rounded(logits, lambda: generator_model(ids).logits, precision)
+def test_onnx_runtime_draws_the_plain_samplers_images(generator_model, options):
+    expected = generator_model.sample(3, generator=seeded(), **options)
+    assert torch.equal(optimize(generator_model).sample(3, generator=seeded(), **options), expected)
 
 
 def test_an_optimized_igpt_samples_without_pytorchs_blocks(generator_model):
@@ -325,7 +283,7 @@ def test_an_optimized_igpt_samples_without_pytorchs_blocks(generator_model):
 
 
 @needs_cuda
-def test_the_replayed_cuda_step_draws_the_plain_samplers_images(generator_model):
+def test_an_optimized_igpt_on_cuda_draws_the_plain_samplers_images(generator_model):
     model = generator_model.cuda()
     prefix = torch.randint(5, (3, 7))
     expected = model.sample(3, prefix=prefix, generator=seeded())

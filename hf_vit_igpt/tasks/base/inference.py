@@ -43,6 +43,7 @@ class SampleRequest:
     complete: Sequence[Any] = ()
     keep: float = 0.5
     mask: Any = None
+    image_size: int | Sequence[int] | None = None
     interpolate: int | None = None  # images in a row
     progress: Progress = field(default_factory=lambda: iter)
 
@@ -76,7 +77,7 @@ class TaskInference:
             return backbone(**inputs, pooled_only=True).pooler_output.float()
         if not isinstance(backbone, BackboneMixin):
             raise InputError(f"layer does not apply to {type(model).__name__}, which gives its last layer alone")
-        (pooled,) = model.base_model.features(*inputs.values(), [layer], form="pooled")
+        (pooled,) = model.base_model.features(**inputs, layers=[layer], form="pooled")
         return pooled.float()
 
     def embed_for_search(self, model: Model, images: Sequence[Decoded]) -> Tensor:

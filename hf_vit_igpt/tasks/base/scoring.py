@@ -169,8 +169,8 @@ class Evaluator:
                 kept_summaries.append(self.inference.keep_for_report(*send_to_device(summary, "cpu")))
 
         scores: dict[str, Any] = {"num_images": len(dataset), **scorer.compute()}
-        if self.task.remark:
-            scores["remark"] = self.task.remark
+        if remark := self.task.remark_for(self.inference.config):
+            scores["remark"] = remark
         groups = group_numbers(dataset)
         scores |= self.inference.confidence_intervals(scores, groups)
         if leak_free is not None:

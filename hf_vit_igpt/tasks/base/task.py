@@ -24,6 +24,8 @@ class Task:
     # Whether a model of one of those classes is for this task, where its config decides between two tasks.
     serves: Callable[[VisionConfig], bool] | None = None
     default_model: str
+    # Gives the default model for options of `train` that call for another, and None for any other options.
+    other_default_model: Callable[[Mapping[str, Any]], str | None] | None = None
     # The main metric comes first. A name that ends in / stands for one score per class.
     metrics: Mapping[str, bool]
     # Gives the main metric for a model that has another than the first, and None for any other model.
@@ -54,7 +56,7 @@ class Task:
     # What a run shows on its card: so many samples, or so many of its own images completed.
     num_card_samples: int = 0
     num_card_completions: int = 0
-    remark: str | None = None  # printed with the scores
+    remark: str | Callable[[VisionConfig], str] | None = None  # printed with the scores
 
     @property
     def main_metric(self) -> str:
@@ -63,6 +65,13 @@ class Task:
     def main_metric_for(self, config: VisionConfig) -> str:
         other = self.other_main_metric(config) if self.other_main_metric else None
         return other or self.main_metric
+
+    def default_model_for(self, options: Mapping[str, Any]) -> str:
+        other = self.other_default_model(options) if self.other_default_model else None
+        return other or self.default_model
+
+    def remark_for(self, config: VisionConfig) -> str | None:
+        return self.remark(config) if callable(self.remark) else self.remark
 
     def fits(self, model: Model) -> bool:
         return isinstance(model, self.model_classes) and (self.serves is None or self.serves(model.config))
@@ -81,7 +90,7 @@ class Task:
                 option.check_has_effect(given)
 
 
-def card_facts(task: Task | None, name: str, **facts: Any) -> CardFacts:
+def card_facts(task: Task | None, config: VisionConfig, name: str, **facts: Any) -> CardFacts:
     if task is None:
         return CardFacts(name, **facts)
-    return CardFacts(name, task.name, task.usage, task.remark, **facts)
+    return CardFacts(name, task.name, task.usage, task.remark_for(config), **facts)
