@@ -11,14 +11,20 @@ from torch import Tensor
 
 from ..convert.runtime import onnxruntime
 from ..models.base_model import VisionPreTrainedModel
+from ..models.igpt_config import WAVEFRONT
 from ..models.igpt_decoder import Step
 from ..models.igpt_order import Size, rotary_angles
 from ..models.igpt_windows import WindowSlots
 from ..threads import one_torch_thread
-from .decoder_graph import GlobalDecoderGraph, WindowDecoderGraph
+from .decoder_graph import DecoderGraph, GlobalDecoderGraph, Int8DiagonalGraph, WindowDecoderGraph
 from .graph_layers import build_session
 
 _MAX_SESSIONS = 2  # for a batch size, and for a shorter last batch
+
+
+def _input_arrays(tokens: Tensor, others: dict[str, Tensor]) -> dict[str, np.ndarray]:
+    inputs = {"tokens": tokens.transpose(0, 1), **others}
+    return {name: tensor.contiguous().numpy() for name, tensor in inputs.items()}
 
 
 class _SessionWithCache:
@@ -41,8 +47,7 @@ class _SessionWithCache:
 
     def run(self, tokens: Tensor, **others: Tensor) -> Tensor:
         """From (batch, tokens, width) to the same shape."""
-        inputs = {"tokens": tokens.transpose(0, 1), **others}
-        arrays = {name: tensor.contiguous().numpy() for name, tensor in inputs.items()}  # must outlive the call
+        arrays = _input_arrays(tokens, others)  # must outlive the call
         for name, array in arrays.items():
             self.binding.bind_cpu_input(name, array)
         hidden = torch.empty(arrays["tokens"].shape)
@@ -50,6 +55,25 @@ class _SessionWithCache:
         self.session.run_with_iobinding(self.binding)
         self.length += len(hidden)
         return hidden.transpose(0, 1)
+
+
+class _SessionWithGrowingCache:
+    """The same for an `Int8DiagonalGraph`, each of whose calls returns longer caches."""
+
+    def __init__(self, session: onnxruntime.InferenceSession) -> None:
+        self.session = session
+        self.length = 0
+        self.caches = {
+            each.name: np.empty([0 if side == "slots" else side for side in each.shape], np.int8)
+            for each in session.get_inputs()
+            if each.name.startswith("cache")
+        }
+
+    def run(self, tokens: Tensor, **others: Tensor) -> Tensor:
+        hidden, *caches = self.session.run(None, _input_arrays(tokens, others) | self.caches)
+        self.caches = dict(zip(self.caches, caches, strict=True))
+        self.length += len(hidden)
+        return torch.from_numpy(hidden).transpose(0, 1)
 
 
 class OnnxDecoder:
@@ -60,6 +84,11 @@ class OnnxDecoder:
         self.int8 = int8
         self.sessions: dict[tuple[int, int], onnxruntime.InferenceSession] = {}  # by batch size and threads
         self.num_calls = 0
+        self.graph_class: type[DecoderGraph] = GlobalDecoderGraph
+        if backbone.config.attention_window is not None:
+            self.graph_class = WindowDecoderGraph
+        elif int8 and backbone.config.pixel_order == WAVEFRONT:
+            self.graph_class = Int8DiagonalGraph
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "sessions": {}}  # a session cannot be copied
@@ -70,13 +99,15 @@ class OnnxDecoder:
         session = self._get_session(batch_size)
         # PyTorch has little to do between decoding steps, and its idle threads would spin on the session's cores.
         with one_torch_thread():
-            if config.attention_window is None:
+            if self.graph_class is Int8DiagonalGraph:
+                yield partial(self._step, _SessionWithGrowingCache(session))
+            elif self.graph_class is GlobalDecoderGraph:
                 yield partial(self._step, _SessionWithCache(session, config.num_pixels))
             else:
                 slots = WindowSlots(config, size)
                 yield partial(self._step_in_windows, _SessionWithCache(session, slots.capacity), slots)
 
-    def _step(self, session: _SessionWithCache, tokens: Tensor, positions: Tensor) -> Tensor:
+    def _step(self, session: _SessionWithCache | _SessionWithGrowingCache, tokens: Tensor, positions: Tensor) -> Tensor:
         inputs = {"length": torch.tensor([session.length + len(positions)], dtype=torch.int32)}
         if self.backbone.config.rotary_base is not None:
             inputs["positions"] = positions[None]
@@ -103,8 +134,7 @@ class OnnxDecoder:
             # The first call was the probe of `optimize`. If real calls need another session, free that one's weights.
             num_kept = 0 if self.num_calls == 2 else _MAX_SESSIONS - 1
             self.sessions = dict(list(self.sessions.items())[len(self.sessions) - num_kept :])
-            graph_class = GlobalDecoderGraph if self.backbone.config.attention_window is None else WindowDecoderGraph
-            make_graph = partial(graph_class, self.backbone, self.int8, batch_size)
+            make_graph = partial(self.graph_class, self.backbone, self.int8, batch_size)
             session = build_session(make_graph, self.int8, ["decoder", self.backbone, batch_size], num_threads)
             self.sessions[batch_size, num_threads] = session
         return session
