@@ -25,6 +25,7 @@ from hf_vit_igpt.data.augmentation import Augmentation
 from hf_vit_igpt.data.rows import TEACHER, TrainingRow, pack_probabilities
 from hf_vit_igpt.models.errors import InputError
 from hf_vit_igpt.models.mask_resizing import resize_and_argmax
+from hf_vit_igpt.tasks.base import patch_budget
 from hf_vit_igpt.tasks.segmentation.crops import ScaledExample
 from hf_vit_igpt.tasks.segmentation.data import SegmentationData
 from hf_vit_igpt.tasks.segmentation.resolution import (
@@ -226,3 +227,11 @@ def test_images_of_mixed_sizes_train_and_resume(backbone, options):
     whole = train("segmentation", "data", "run", **settings)
     resumed = train("segmentation", "data", "resumed", resume_from_checkpoint="run/checkpoint-1")
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict())
+
+
+@pytest.mark.parametrize(("options", "is_shrunk"), [({}, True), ({"image_scale": 1}, False)])
+def test_a_time_limit_lowers_only_a_scale_that_was_not_given(lines, backbone, monkeypatch, options, is_shrunk):
+    monkeypatch.setattr(patch_budget, "_time_backbone", lambda model, size: 1000)
+    monkeypatch.setattr(patch_budget, "_MIN_PATCHES", 16)
+    run = train("segmentation", lines, model=backbone, time_limit=100, max_steps=1, **options)
+    assert (run.processor.scale < 0.5) == is_shrunk

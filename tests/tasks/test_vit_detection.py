@@ -25,6 +25,7 @@ from hf_vit_igpt import (
 )
 from hf_vit_igpt.data.augmentation import Augmentation
 from hf_vit_igpt.data.rows import TrainingRow
+from hf_vit_igpt.tasks.base import patch_budget
 from hf_vit_igpt.tasks.detection import resolution
 from hf_vit_igpt.tasks.detection.data import DetectionData
 from hf_vit_igpt.training.token_cache import TokenCache
@@ -76,8 +77,21 @@ def box_sizes(image_size, sides):
 )
 def test_the_boxes_decide_the_resolution(image_size, sides, view_size, has_tiles):
     sizes = box_sizes(image_size, sides)
-    assert resolution.choose_view_size(sizes, patch_size=14) == view_size
+    assert resolution.choose_view_size(sizes, patch_size=14, num_images=200) == view_size
     assert resolution.needs_tiles(sizes, view_size, patch_size=14) == has_tiles
+
+
+def test_a_large_dataset_gets_fewer_patches_unless_its_boxes_are_small():
+    assert resolution.choose_view_size(box_sizes((480, 640), [150, 200]), 14, num_images=1000) == (238, 322)
+    assert resolution.choose_view_size(box_sizes((480, 640), [30, 40]), 14, num_images=1000) == (378, 504)
+
+
+def test_a_time_limit_shrinks_the_view_and_adds_no_tiles(backbone, squares, monkeypatch):
+    monkeypatch.setattr(patch_budget, "_time_backbone", lambda model, size: 1000)
+    monkeypatch.setattr(patch_budget, "_MIN_PATCHES", 6)
+    run = train("detection", squares, model=backbone, time_limit=100, max_steps=1)
+    assert np.prod(run.model.config.patch_grid(*run.model.config.tile_size)) <= 9
+    assert run.model.config.detection_tiles == "auto"
 
 
 @pytest.mark.parametrize("is_cached", [False, True])

@@ -2,13 +2,18 @@
 
 import math
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 from datasets import Dataset
 
 from ...data.rows import download_if_remote, without_decoding
 from ...models.base_processor import VisionImageProcessor
+from ...models.tiles import cover_with_tiles
+from ..base.patch_budget import PATCHES_PER_DATASET
 from ..base.tile_views import image_size_of
+
+Size = tuple[int, int]  # height and width
 
 MAX_PATCHES = 1024  # of one view
 MIN_PATCHES = 256
@@ -24,6 +29,7 @@ _MAX_BOX_IN_TILE = 0.75  # of a tile's side, for nine boxes in ten
 _MIN_BOXES_OF_CLASS = 5
 _LARGER_THAN_TRAINED = 1.9  # in area: an image that is this much larger may show a wider field
 _MAX_TRIED_PIXELS = 4096**2
+_TOO_FEW_PIXELS = 8  # across a box
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,36 +83,43 @@ def measure_boxes(train: Dataset, processor: VisionImageProcessor) -> BoxSizes:
     )
 
 
-def choose_view_size(sizes: BoxSizes, patch_size: int, max_patches: int = MAX_PATCHES) -> tuple[int, int]:
-    """The height and width to which images are resized, or of their tiles."""
+def choose_view_size(sizes: BoxSizes, patch_size: int, num_images: int) -> Size:
+    """The height and width to which images are resized, or of their tiles.
+
+    Detail within large boxes gets only what the dataset's budget allows. Small boxes get what they need.
+    """
     fractions = sizes.sides / sizes.image_sides
-    side = max(_LARGE_SIDE / np.median(fractions), _ENOUGH_SIDE / sizes.small(fractions), math.sqrt(MIN_PATCHES))
+    detailed_side = min(_LARGE_SIDE / np.median(fractions), math.sqrt(PATCHES_PER_DATASET / num_images))
+    side = max(detailed_side, _ENOUGH_SIDE / sizes.small(fractions), math.sqrt(MIN_PATCHES))
     height, width = sizes.typical_size
-    side = min(side, math.sqrt(max_patches), _MAX_ENLARGEMENT * math.sqrt(height * width) / patch_size)
+    side = min(side, math.sqrt(MAX_PATCHES), _MAX_ENLARGEMENT * math.sqrt(height * width) / patch_size)
     rows = max(2, math.floor(side * math.sqrt(height / width)))
-    columns = max(2, min(round(rows * width / height), max_patches // rows))
+    columns = max(2, min(round(rows * width / height), MAX_PATCHES // rows))
     return rows * patch_size, columns * patch_size
 
 
-def small_side_in_view(sizes: BoxSizes, view_size: tuple[int, int]) -> float:
+def _small_side_in_view(sizes: BoxSizes, view_size: Size) -> float:
     """How many pixels wide the small boxes are, in images that are resized to the view."""
     return sizes.small(sizes.sides / sizes.image_sides) * math.sqrt(math.prod(view_size))
 
 
-def _wanted_tile_scale(sizes: BoxSizes, view_size: tuple[int, int], patch_size: int) -> float:
+def _wanted_tile_scale(sizes: BoxSizes, view_size: Size, patch_size: int) -> float:
     enough = _TILED_SIDE * patch_size / sizes.small(sizes.sides)
     fitting = _MAX_BOX_IN_TILE * math.sqrt(math.prod(view_size)) / np.quantile(sizes.sides, 0.9)
     return float(min(enough, fitting, 1.0))
 
 
-def needs_tiles(sizes: BoxSizes, view_size: tuple[int, int], patch_size: int) -> bool:
+def needs_tiles(sizes: BoxSizes, view_size: Size, patch_size: int) -> bool:
     tiled_side = _wanted_tile_scale(sizes, view_size, patch_size) * sizes.small(sizes.sides)
-    return tiled_side >= _MIN_TILING_GAIN * small_side_in_view(sizes, view_size)
+    return tiled_side >= _MIN_TILING_GAIN * _small_side_in_view(sizes, view_size)
 
 
-def choose_tile_scale(sizes: BoxSizes, view_size: tuple[int, int], patch_size: int, overlap: float) -> float:
-    """A scale near the wanted one at which the typical image fills its last row and column of tiles."""
-    wanted = _wanted_tile_scale(sizes, view_size, patch_size)
+def choose_tile_scale(sizes: BoxSizes, view_size: Size, patch_size: int, overlap: float) -> float:
+    return fill_tiles(sizes, view_size, _wanted_tile_scale(sizes, view_size, patch_size), overlap)
+
+
+def fill_tiles(sizes: BoxSizes, view_size: Size, wanted: float, overlap: float) -> float:
+    """A scale near the `wanted` one at which the typical image fills its last row and column of tiles."""
     scales = []
     for length, tile_length in zip(sizes.typical_size, view_size, strict=True):
         stride = max(1, round(tile_length * (1 - overlap)))
@@ -115,7 +128,25 @@ def choose_tile_scale(sizes: BoxSizes, view_size: tuple[int, int], patch_size: i
     return min(1.0, math.floor(min(scales) * 1e4) / 1e4)
 
 
-def whole_image_settings(sizes: BoxSizes, view_size: tuple[int, int]) -> dict[str, float]:
+def count_tiles(sizes: BoxSizes, view_size: Size, scale: float, overlap: float) -> float:
+    """The mean number of tiles in an image."""
+    scaled_sizes = (sizes.image_sizes * scale).round().astype(int).tolist()
+    return fmean(len(cover_with_tiles(size, view_size, overlap)) for size in scaled_sizes)
+
+
+def describe_small_boxes(sizes: BoxSizes, view_size: Size, tile_scale: float | None) -> str:
+    own_side = sizes.small(sizes.sides)
+    whole_side = _small_side_in_view(sizes, view_size)
+    text = f"The small boxes are {own_side:.0f} pixels wide, and the model sees them "
+    if tile_scale is not None:
+        return text + f"{tile_scale * own_side:.0f} wide in tiles, where the whole image would leave {whole_side:.0f}."
+    text += f"{whole_side:.0f} wide."
+    if whole_side < min(_TOO_FEW_PIXELS, own_side / 2):
+        text += " To enlarge them, give --image_scale or a larger --image_size."
+    return text
+
+
+def whole_image_settings(sizes: BoxSizes, view_size: Size) -> dict[str, float]:
     """The processor's settings for a detector that trains on whole images.
 
     A much larger image keeps the training images' scale, so that the model can read it in tiles if they suit it better.

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,8 +12,8 @@ from datasets import Dataset, DatasetDict
 
 from ...console import print_status
 from ...data.rows import ImageRows
-from ...distributed import world_size
 from ...hub.loading import ModelClass
+from ...models.base_config import VisionConfig
 from ...models.base_processor import VisionImageProcessor
 from ...models.errors import InputError
 from ...models.evaluation import evaluation_mode
@@ -23,11 +22,13 @@ from ..base.data import REFERENCES
 from ..base.features import map_batches
 from ..base.frozen_backbone import asks_to_tune_backbone, bypasses_token_cache
 from ..base.inference import Model
+from ..base.patch_budget import zoom_for_time_limit
 from ..base.training import Duration, InitialModel, Recipe, TaskDefaults, TaskResults, TaskTraining
 from . import resolution
 from .data import TILES_PER_IMAGE, DetectionData, is_vit, trains_on_tiles
 from .inference import DetectionInference, run_detector
 from .operating_point import choose_operating_point
+from .resolution import Size
 
 logger = logging.getLogger(__name__)
 
@@ -35,9 +36,6 @@ _NUM_EVALUATIONS = 4  # of a run on cached tokens, whose epochs take seconds
 _VIEWS_FOR_STATISTICS = 24
 _MAX_IMAGES_FOR_THRESHOLD = 500
 _TRAINING_IMAGES_FOR_THRESHOLD = 64
-_BACKBONE_TIME_FRACTION = 0.5  # of a time limit, for the passes that fill the token cache and score the model
-_MIN_PATCHES_IN_A_HURRY = 100
-_TOO_FEW_PIXELS = 8  # across a box
 
 
 def _sample(dataset: Dataset, size: int) -> Dataset:
@@ -60,69 +58,64 @@ class DetectionTraining(TaskTraining):
         if not is_vit(model.config):
             if self.request.task_options:
                 raise InputError("image_scale does not apply to DETR, which reads no tiles")
-            print_status(f"The model sees {processor.describe_size()}.")
             return processor
 
+        config = model.config
         sizes = resolution.measure_boxes(splits["train"], processor)
         has_new_head = self.request.is_pretrained and "neck.token_mean" in model.untrained_keys
+        chooses_size = has_new_head and "image_size" not in self.request.config_fields
+        view_size = config.tile_size
+        if chooses_size:
+            view_size = resolution.choose_view_size(sizes, config.patch_size, len(splits["train"]))
+        tile_scale = self._choose_tiling(config, sizes, view_size)
+        if chooses_size:
+            if "image_scale" not in self.request.task_options:
+                view_size, tile_scale = self._fit_time_limit(model, splits, sizes, view_size, tile_scale)
+            model.base_model.embeddings.set_image_size(list(view_size))
+
+        processor = processor.replace(size=view_size, do_resize=True, do_center_crop=False)
+        if tile_scale is not None:
+            processor = processor.replace(scale=tile_scale)
+        elif config.detection_tiles == "auto":
+            processor = processor.replace(**resolution.whole_image_settings(sizes, view_size))
+        print_status(resolution.describe_small_boxes(sizes, view_size, tile_scale))
         if has_new_head:
-            model.to(self.request.device)
-            if "image_size" not in self.request.config_fields:
-                model.base_model.embeddings.set_image_size(list(self._choose_view_size(model, sizes, splits)))
-        processor = self._fit_scale(model, processor, sizes)
-        if has_new_head:
-            self._fit_token_statistics(model, processor, splits["train"])
+            self._fit_token_statistics(model.to(self.request.device), processor, splits["train"])
         return processor
 
     adapt_preset_to_data = adapt_to_data
 
-    def _choose_view_size(self, model: Model, sizes: resolution.BoxSizes, splits: DatasetDict) -> tuple[int, int]:
-        patch_size = model.config.patch_size
-        size = resolution.choose_view_size(sizes, patch_size)
-        if self.request.deadline is None or world_size() > 1:  # processes must agree, and their clocks would not
-            return size
-        num_passes = sum(map(len, splits.values())) + len(splits.get("validation", ())) + _VIEWS_FOR_STATISTICS
-        seconds_per_pass = _time_backbone(model, size)
-        allowed_seconds = _BACKBONE_TIME_FRACTION * (self.request.deadline - time.monotonic()) / num_passes
-        if seconds_per_pass <= allowed_seconds:
-            return size
-        num_patches = math.prod(size) // patch_size**2
-        affordable = max(_MIN_PATCHES_IN_A_HURRY, int(num_patches * allowed_seconds / seconds_per_pass))
-        if affordable >= num_patches:
-            return size
-        print_status(f"To fit the time limit, a view has up to {affordable} patches, and not {num_patches}.")
-        return resolution.choose_view_size(sizes, patch_size, affordable)
+    def describe_inputs(self, processor: VisionImageProcessor, recipe: Recipe) -> str:
+        return f"The model sees {processor.describe_size()}."
 
-    def _fit_scale(
-        self, model: Model, processor: VisionImageProcessor, sizes: resolution.BoxSizes
-    ) -> VisionImageProcessor:
-        """Decide between whole images and tiles, and say what the model sees."""
-        config = model.config
-        view_size = config.tile_size
+    def _choose_tiling(self, config: VisionConfig, sizes: resolution.BoxSizes, view_size: Size) -> float | None:
+        """Set `config.detection_tiles`. Returns the images' scale in tiles, or None if they are read whole."""
         given_scale = self.request.task_options.get("image_scale")
         if "detection_tiles" not in self.request.config_fields:
             needs_tiles = given_scale is not None or resolution.needs_tiles(sizes, view_size, config.patch_size)
             config.detection_tiles = "always" if needs_tiles else "auto"
         elif given_scale is not None and not trains_on_tiles(config):
             raise InputError(f"image_scale is for tiles, and does not go with detection_tiles={config.detection_tiles}")
+        if not trains_on_tiles(config):
+            return None
+        return given_scale or resolution.choose_tile_scale(sizes, view_size, config.patch_size, config.tile_overlap)
 
-        processor = processor.replace(size=view_size, do_resize=True, do_center_crop=False)
-        small_side = resolution.small_side_in_view(sizes, view_size)
-        if trains_on_tiles(config):
-            scale = given_scale or resolution.choose_tile_scale(
-                sizes, view_size, config.patch_size, config.tile_overlap
-            )
-            processor = processor.replace(scale=scale)
-            tiled_side = scale * sizes.small(sizes.sides)
-            remark = f"The small boxes are then {tiled_side:.0f} pixels wide; without tiles, {small_side:.0f}."
-        else:
-            if config.detection_tiles == "auto":
-                processor = processor.replace(**resolution.whole_image_settings(sizes, view_size))
-            remark = f"The small boxes are then {small_side:.0f} pixels wide."
-            if small_side < min(_TOO_FEW_PIXELS, sizes.small(sizes.sides) / 2):
-                remark += " To enlarge them, give --image_scale or a larger --image_size."
-        print_status(f"The model sees {processor.describe_size()}. {remark}")
-        return processor
+    def _fit_time_limit(
+        self, model: Model, splits: DatasetDict, sizes: resolution.BoxSizes, view_size: Size, tile_scale: float | None
+    ) -> tuple[Size, float | None]:
+        """The view and the scale shrink together, so that an image keeps its number of tiles."""
+        config = model.config
+        num_views = 1.0
+        if tile_scale is not None:
+            num_views = resolution.count_tiles(sizes, view_size, tile_scale, config.tile_overlap)
+        zoom = zoom_for_time_limit(self.request, model, splits, view_size, num_views)
+        if zoom == 1:
+            return view_size, tile_scale
+        rows, columns = (max(2, round(zoom * side)) for side in config.patch_grid(*view_size))
+        smaller = (rows * config.patch_size, columns * config.patch_size)
+        if tile_scale is not None:
+            tile_scale = resolution.fill_tiles(sizes, smaller, zoom * tile_scale, config.tile_overlap)
+        return smaller, tile_scale
 
     def _fit_token_statistics(self, model: Model, processor: VisionImageProcessor, train: Dataset) -> None:
         task_data = DetectionData(model.config, processor)
@@ -255,13 +248,3 @@ class DetectionTraining(TaskTraining):
         else:
             print_status(f"A threshold of {point.threshold:g} gives the best F1 score on the {split} images.")
         return TaskResults(values={"threshold": processor.detection_threshold, "nms_iou": point.nms_iou})
-
-
-def _time_backbone(model: Model, size: tuple[int, int]) -> float:
-    """The seconds of one pass, after one that warms up."""
-    pixel_values = torch.zeros(1, model.config.num_channels, *size, device=model.device)
-    with evaluation_mode(model):
-        model.base_model(pixel_values).last_hidden_state.cpu()
-        started = time.monotonic()
-        model.base_model(pixel_values).last_hidden_state.cpu()
-    return time.monotonic() - started

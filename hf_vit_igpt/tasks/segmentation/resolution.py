@@ -12,12 +12,12 @@ from torch import Tensor
 
 from ...data.mask_encoding import iterate_masks
 from ...models.tiles import tile_starts
+from ..base.patch_budget import PATCHES_PER_DATASET
 from .data import SegmentationData
 
 MAX_PATCHES = 65_536  # of one image, however fine its masks are
 
 _NUM_MASKS_MEASURED = 64
-_PATCHES_PER_DATASET = 400_000  # about four minutes of DINOv2-S on two cores
 _BUDGET_RANGE = (256, 2048)  # patches of one image
 _BUDGET_OF_A_PRESET = 1024
 _ENLARGED_RANGE = (64, 256)  # patches of a tiny image; a pretrained backbone sees little in fewer
@@ -46,6 +46,11 @@ class MaskSample:
 class Resolution:
     image_scale: float
     max_patches: int
+
+    def zoomed(self, zoom: float) -> "Resolution":
+        return Resolution(
+            image_scale=_round(zoom * self.image_scale), max_patches=math.ceil(zoom**2 * self.max_patches)
+        )
 
 
 def measure_masks(task_data: SegmentationData, train: Dataset | IterableDataset) -> MaskSample:
@@ -87,7 +92,7 @@ def choose_resolution(sample: MaskSample, num_images: int | None, patch_size: in
 
     `num_images` is None for a stream.
     """
-    affordable = _PATCHES_PER_DATASET / num_images if num_images else 0
+    affordable = PATCHES_PER_DATASET / num_images if num_images else 0
     budget = float(np.clip(affordable, *_BUDGET_RANGE)) if is_pretrained else _BUDGET_OF_A_PRESET
     patches = sample.median_area / patch_size**2
     scale = 1.0

@@ -12,9 +12,11 @@ from ...console import print_status
 from ...hub.loading import ModelClass
 from ...models.base_processor import VisionImageProcessor
 from ...models.errors import InputError
+from ...models.tiles import cover_with_tiles
 from ..base.frozen_backbone import asks_to_tune_backbone, bypasses_token_cache
 from ..base.inference import Model
-from ..base.training import Duration, TaskDefaults, TaskTraining
+from ..base.patch_budget import zoom_for_time_limit
+from ..base.training import Duration, Recipe, TaskDefaults, TaskTraining
 from .data import PATCHES_CROPPED_PER_IMAGE, SegmentationData, reads_tiles, without_crop
 from .resolution import MAX_PATCHES, Resolution, choose_resolution, choose_tile_size, measure_masks
 
@@ -46,7 +48,6 @@ class SegmentationTraining(TaskTraining):
                 raise InputError(f"{next(iter(given))} needs segmentation_head='unet', and does not go with image_size")
         elif given or not is_trained:  # a segmenter that goes on training keeps the scale that it knows
             processor = self._fit_resolution(model, processor, splits, is_trained)
-        print_status(f"The model sees {processor.describe_size()}.")
         return processor
 
     adapt_preset_to_data = adapt_to_data
@@ -63,13 +64,23 @@ class SegmentationTraining(TaskTraining):
             num_images = len(train) if isinstance(train, Dataset) else None
             resolution = choose_resolution(sample, num_images, config.patch_size, is_pretrained)
         resolution = replace(resolution, **self.request.task_options)
-        max_pixels = resolution.max_patches * config.patch_size**2
-        settings = {"scale": resolution.image_scale, "max_pixels": max_pixels, "do_resize": True}
 
-        scaler = processor.replace(**settings)
-        sizes = [scaler.scaled_size(*size) for size in sample.sizes]
-        tile_size = choose_tile_size(sizes, config.patch_size, config.tile_overlap, is_pretrained)
-        model.base_model.embeddings.set_image_size(list(tile_size))
+        def scale_images(resolution: Resolution) -> tuple[VisionImageProcessor, list[tuple[int, int]]]:
+            """The processor for that resolution, with the tile that suits it, and the sample's sizes there."""
+            max_pixels = resolution.max_patches * config.patch_size**2
+            settings = {"scale": resolution.image_scale, "max_pixels": max_pixels, "do_resize": True}
+            scaler = processor.replace(**settings)
+            sizes = [scaler.scaled_size(*size) for size in sample.sizes]
+            tile_size = choose_tile_size(sizes, config.patch_size, config.tile_overlap, is_pretrained)
+            return processor.replace(size=tile_size, **settings), sizes
+
+        scaled, sizes = scale_images(resolution)
+        if is_pretrained and not is_trained and not self.request.task_options:
+            tile_size = _tile_size_of(scaled)
+            num_tiles = fmean(len(cover_with_tiles(size, tile_size, config.tile_overlap)) for size in sizes)
+            zoom = zoom_for_time_limit(self.request, model, splits, tile_size, num_tiles)
+            scaled, sizes = scale_images(resolution.zoomed(zoom))
+        model.base_model.embeddings.set_image_size(list(_tile_size_of(scaled)))
 
         least_scale = min(new[0] / old[0] for new, old in zip(sizes, sample.sizes, strict=True))
         if least_scale < 0.99:
@@ -79,7 +90,10 @@ class SegmentationTraining(TaskTraining):
                 f"The thinnest class is about {sample.thickness:.0f} pixels wide before that. "
                 f"For their own resolution, give --image_scale 1 --max_patches {max(MAX_PATCHES, most_patches)}."
             )
-        return processor.replace(size=tile_size, **settings)
+        return scaled
+
+    def describe_inputs(self, processor: VisionImageProcessor, recipe: Recipe) -> str:
+        return f"The model sees {processor.describe_size()}."
 
     def choose_recipe(self, model: Model, processor: VisionImageProcessor, splits: DatasetDict) -> TaskDefaults:
         resolution = _resolution_of(processor, model.config.patch_size)
@@ -117,6 +131,10 @@ def _count_steps(model: Model, processor: VisionImageProcessor, splits: DatasetD
     num_patches = len(train) * pixels_per_image / model.config.patch_size**2
     num_steps = round(_PASSES_OVER_EACH_PATCH * num_patches / (_BATCH_SIZE * PATCHES_CROPPED_PER_IMAGE))
     return min(max(num_steps, _MIN_STEPS), _MAX_STEPS)
+
+
+def _tile_size_of(processor: VisionImageProcessor) -> tuple[int, int]:
+    return processor.size["height"], processor.size["width"]
 
 
 def _resolution_of(processor: VisionImageProcessor, patch_size: int) -> Resolution | None:
