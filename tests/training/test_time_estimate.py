@@ -41,6 +41,21 @@ def test_the_first_steps_say_how_long_all_will_take(clock, capsys, step_seconds,
     assert expected in printed
 
 
+@pytest.mark.parametrize(("later_seconds", "expected"), [(0.6, ["about 10 minutes."]), (2.5, [])])
+def test_a_slow_first_epoch_is_corrected_once(clock, capsys, later_seconds, expected):
+    args = VisionTrainingArguments("out")
+    state = TrainerState(max_steps=1100, num_train_epochs=11)
+    callback = time_estimate.AnnounceDuration()
+    callback.on_train_begin(args, state, None)
+    for state.global_step in range(1, 400):
+        clock.now += 3 if state.global_step <= 100 else later_seconds
+        callback.on_step_end(args, state, None)
+        if state.global_step % 100 == 0:
+            callback.on_epoch_end(args, state, None)
+    _, *corrections = capsys.readouterr().err.splitlines()
+    assert [line.partition("will take ")[2] for line in corrections] == expected
+
+
 @pytest.mark.parametrize(("num_batches", "expected"), [(20, ""), (1200, "about 20 minutes."), (9000, "--device")])
 def test_only_a_long_pass_is_announced(clock, capsys, num_batches, expected):
     for _ in console.announce_long_pass(range(num_batches), num_batches, "Caching"):
