@@ -16,6 +16,11 @@ from .igpt_order import Size, decoding_steps, rotary_angles, rows_and_columns
 from .layers import SelfAttention
 
 
+def _window_side(config: IGPTConfig) -> int:
+    assert config.attention_window is not None
+    return config.attention_window
+
+
 def window_shifts(side: int) -> tuple[int, int]:
     """How far up and to the left the windows lie, in the even blocks and in the odd ones."""
     return 0, side // 2
@@ -48,7 +53,7 @@ def _join(windows: Tensor, size: Size, side: int, shift: int) -> Tensor:
 
 def window_options(config: IGPTConfig, size: Size, batch_size: int, device: torch.device) -> dict[str, Any]:
     """The keyword arguments of `WindowAttention` for whole images."""
-    side = config.attention_window
+    side = _window_side(config)
     positions = torch.arange(size[0] * size[1], device=device)
     rows, columns = rows_and_columns(positions, size)
     steps = torch.zeros_like(positions) if config.objective == MASKED else decoding_steps(config, positions, size)
@@ -67,7 +72,7 @@ def window_options(config: IGPTConfig, size: Size, batch_size: int, device: torc
 
 def window_margin(config: IGPTConfig, reach: int) -> int:
     """A whole number of windows, beyond which no pixel affects a position that itself reads `reach` pixels far."""
-    side = config.attention_window
+    side = _window_side(config)
     distance = reach + side + config.num_hidden_layers * (side - side // 2)
     return math.ceil(distance / side) * side
 
@@ -110,7 +115,7 @@ class WindowSlots:
     def __init__(self, config: IGPTConfig, size: Size) -> None:
         self.config = config
         self.size = size
-        side = config.attention_window
+        side = _window_side(config)
         if config.pixel_order == WAVEFRONT:  # a window takes fewer than 3 * side steps
             self.num_rows = size[0]
             self.num_columns = min(size[1], 3 * side)
@@ -131,7 +136,7 @@ class WindowSlots:
         Both are (2, positions, side * side): for the even blocks, and for the odd ones.
         """
         height, width = self.size
-        side = self.config.attention_window
+        side = _window_side(self.config)
         shifts = positions.new_tensor(window_shifts(side))[:, None, None]
         offsets = torch.arange(side, device=positions.device)
         rows, columns = rows_and_columns(positions[:, None], self.size)

@@ -389,7 +389,7 @@ def to_rgba_pixels(image: StoredImage, ranges: PixelRanges) -> np.ndarray:
     rgb = to_model_pixels(colors, 3, ranges)
     if rgb.dtype != np.uint8:
         rgb = (rgb * 255).round()
-    opacity = np.ones_like(image.pixels[..., :1], np.float32)
+    opacity: np.ndarray = np.ones_like(image.pixels[..., :1], np.float32)
     if image.has_alpha:
         opaque = 1 if range_key(image.pixels) == "float" else np.iinfo(image.pixels.dtype).max
         opacity = image.pixels[..., -1:].astype(np.float32) / opaque

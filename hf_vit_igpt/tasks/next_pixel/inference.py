@@ -82,6 +82,11 @@ class NextPixelInference(TaskInference):
         """Nats for each pixel, (batch, pixels)."""
         return nats_in_tiles(model, inputs["input_ids"], model.igpt.check_size(inputs.get("image_sizes")))
 
+    def embed(self, model: Model, images: Sequence[Decoded], layer: int = -1) -> Tensor:
+        """At the training size, as a classifier sees them. A whole photo's hidden states would not fit in memory."""
+        resizing = self.processor if self.processor.do_resize else self.processor.replace(do_resize=True)
+        return TaskInference(self.config, resizing).embed(model, images, layer)
+
     def choices(self) -> dict[str, list[str]]:
         return {"label": self.config.class_names} if self.config.class_conditional else {}
 

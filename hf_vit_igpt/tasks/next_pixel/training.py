@@ -31,7 +31,7 @@ _MIN_WIDTH_FOR_FULL_BATCH = 256
 def _palette_error(processor: IGPTImageProcessor, images: list[Tensor]) -> float:
     """The root mean square difference in levels between resized images and their palette colours, where visible."""
     decoded = processor.decode(processor.encode(images)["input_ids"])
-    shown = np.stack([np.atleast_3d(image) for image in decoded]).astype(float)
+    shown = np.stack([np.atleast_3d(np.asarray(image)) for image in decoded]).astype(float)
     original = torch.stack([to_bytes(image) for image in images]).movedim(1, -1).numpy()
     squares = np.square(shown - original).mean(-1)  # (images, height, width)
     if processor.has_alpha:
