@@ -41,7 +41,7 @@ def _describe_values(dataset: Dataset, names: list[str]) -> str:
 def _describe_split(dataset: Dataset | IterableDataset) -> str:
     names = object_classes(dataset) or class_names(dataset)
     if isinstance(dataset, IterableDataset):
-        classes = f" in {len(names)} classes" if names else ""
+        classes = f" in {_count_classes(len(names))}" if names else ""
         return f"a stream of images{classes}, from {dataset.num_shards} shards"
     text = f"{len(dataset):,} images"
     if "mask" in dataset.features:
@@ -62,8 +62,13 @@ def _describe_split(dataset: Dataset | IterableDataset) -> str:
         shown = [*shown[:_CLASSES_SHOWN], "..."]
     if UNLABELLED in counts:
         shown.append(f"no label: {counts[UNLABELLED]}")
-    kind = "classes, multi-label" if is_multi_label(dataset) else "classes"
-    return f"{text} in {len(counts.keys() - {UNLABELLED})} {kind} ({', '.join(shown)})"
+    classes = _count_classes(len(counts.keys() - {UNLABELLED}))
+    kind = ", multi-label" if is_multi_label(dataset) else ""
+    return f"{text} in {classes}{kind} ({', '.join(shown)})"
+
+
+def _count_classes(count: int) -> str:
+    return "1 class" if count == 1 else f"{count} classes"
 
 
 def describe(splits: DatasetDict) -> str:
