@@ -61,7 +61,8 @@ def main():
     parser.add_argument("--modes", nargs="+", default=("plain", "exact", "fast"))
     options = parser.parse_args()
     print_hardware()
-    limits = measure_limits()
+    clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
+    limits = measure_limits(clock)
     if options.model:
         models = {"ours": IGPTConfig.from_pretrained(options.model)}
     else:
@@ -75,7 +76,6 @@ def main():
         for mode in options.modes:
             configs[f"{name}, {mode}"] = config
             contenders[f"{name}, {mode}"] = partial(set_up_ours, config, mode)
-    clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
     for batch_size, results in time_contenders(contenders, options.batch_sizes, options.rounds, clock):
         title = f"{batch_size} images of {configs[PEER].num_pixels} pixels"
         print_table(title, results, PEER, fraction_of_limit=partial(fraction_of_limit, configs, limits, batch_size))

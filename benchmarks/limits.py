@@ -1,5 +1,6 @@
 """What this machine does at best: operations per second in a matrix product, and bytes per second from memory."""
 
+import time
 import timeit
 
 import numpy as np
@@ -12,8 +13,8 @@ ROWS = 2048
 WIDTH = 1024
 
 
-def _best_rate(function, amount_of_work):
-    return amount_of_work / min(timeit.repeat(function, number=1, repeat=12))
+def _best_rate(function, amount_of_work, clock):
+    return amount_of_work / min(timeit.repeat(function, timer=clock, number=1, repeat=12))
 
 
 def _onnx_product(rows, operator, *operands):
@@ -23,7 +24,7 @@ def _onnx_product(rows, operator, *operands):
     return lambda: session.run(None, {"rows": rows})
 
 
-def _measure():
+def _measure(clock):
     rows = torch.randn(ROWS, WIDTH)
     weights = torch.randn(WIDTH, WIDTH)
     bf16_rows = rows.bfloat16()
@@ -36,14 +37,14 @@ def _measure():
     }
     limits = {}
     for precision, functions in products.items():
-        limits[precision] = max(_best_rate(function, 2 * ROWS * WIDTH**2) for function in functions)
+        limits[precision] = max(_best_rate(function, 2 * ROWS * WIDTH**2, clock) for function in functions)
     gigabyte = torch.ones(2**28)  # far larger than any CPU cache
-    limits["memory"] = _best_rate(gigabyte.sum, gigabyte.nbytes)
+    limits["memory"] = _best_rate(gigabyte.sum, gigabyte.nbytes, clock)
     return limits
 
 
-def measure_limits():
-    limits = run_in_subprocess(_measure)
+def measure_limits(clock=time.perf_counter):
+    limits = run_in_subprocess(_measure, clock)
     products = ", ".join(f"{name} {limits[name] / 1e9:.0f}" for name in ("float32", "bf16", "int8"))
     print(f"Limits: {products} billion operations per second; memory {limits['memory'] / 1e9:.0f} GB per second")
     return limits
