@@ -37,7 +37,7 @@ NUM_FRAMES = 200, 2000
 PHOTO_SIZE = 5472, 3648
 NUM_PHOTOS = 30
 NUM_CLASSES = 1000, 5000
-IMAGES_PER_CLASS = 3
+IMAGES_PER_CLASS = 2
 
 
 def smooth_noise(size, seed):
@@ -124,11 +124,10 @@ def classes(root, rounds):
     backbone = train_tiny_classifier(root)
     for count in NUM_CLASSES:
         write_class_folders(root / f"data{count}", count, IMAGES_PER_CLASS)
-    commands = {
+    commands = {  # "#" stands for the number of classes
         "train, from scratch": f"train classification {TINY_MODEL} --num_train_epochs 1 --output_dir {root}/scratch#",
+        "evaluate, with a report": f"evaluate {root}/scratch# --report_dir {root}/report#",
         "train, a head with folds": f"train classification --model {backbone} {HEAD_FLAGS} --output_dir {root}/head#",
-        "evaluate": f"evaluate {root}/scratch# --split train",
-        "evaluate, with a report": f"evaluate {root}/scratch# --split train --report_dir {root}/report#",
     }
     print(f"| {NUM_CLASSES[0]:,} classes, then {NUM_CLASSES[1]:,} | CPU seconds | Ratio | Peak MB |\n|---|---|---|---|")
     for name, command in commands.items():

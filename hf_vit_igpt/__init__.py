@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from . import threads  # first, as it loads PyTorch
+from . import preloading, threads  # noqa: F401  (first, as they load PyTorch)
 from .models.auto import register_auto_classes
 from .models.cvt import StagedCvTForImageClassification, StagedCvTModel
 from .models.cvt_config import StagedCvTConfig

@@ -5,8 +5,7 @@ import sys
 
 
 def run() -> int:
-    # Imports create a million objects that live until the exit. Searching them for garbage, again and again and once
-    # more at the exit, would take a fifth of a short command's time.
+    # As in `preloading`. A command owns its process, so it also spares these objects the last search, at the exit.
     gc.disable()
     from .cli.main import main
 

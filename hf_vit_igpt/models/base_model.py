@@ -318,15 +318,8 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
         is_same_class = cls.__name__ in (saved.architectures or [])
         keeps_detector = is_same_class and saved.num_ood_directions > 0 and wanted.num_ood_directions > 0
 
-        # Build the model with the shapes of the saved tensors. `_adapt` reshapes them afterwards.
-        config = copy.deepcopy(wanted)
-        config.update({name: getattr(saved, name) for name in cls._adaptable_fields})
+        config = cls._config_of_saved_shapes(saved, wanted, is_same_class)
         config.num_ood_directions = saved.num_ood_directions if keeps_detector and not migrated_tensors else 0
-        has_same_outputs = is_same_class and saved.problem_type == wanted.problem_type
-        config.has_label_thresholds = has_same_outputs and saved.has_label_thresholds and wanted.has_label_thresholds
-        config.has_intervals = has_same_outputs and saved.has_intervals and wanted.has_intervals
-        keeps_profile = is_same_class and wanted.num_profiled_channels > 0
-        config.num_profiled_channels = saved.num_profiled_channels if keeps_profile else 0
         if stored["model_type"] in cls.config_class.foreign_types:
             # transformers finds conversion rules by model type, and reverses them whenever a model of that type is
             # saved, even inside another model. The rules therefore get a type that is used only during this call.
@@ -361,6 +354,18 @@ class VisionPreTrainedModel(CarriesCode, PreTrainedModel):
             directions = migrated_tensors["ood_detector.directions"]
             model.set_ood_detector(directions, migrated_tensors["ood_detector.threshold"])
         return model, info
+
+    @classmethod
+    def _config_of_saved_shapes(cls, saved: Any, wanted: Any, is_same_class: bool) -> Any:
+        """The model is built with the shapes of the saved tensors. `_adapt` reshapes them afterwards."""
+        config = copy.deepcopy(wanted)
+        config.update({name: getattr(saved, name) for name in cls._adaptable_fields})
+        has_same_outputs = is_same_class and saved.problem_type == wanted.problem_type
+        config.has_label_thresholds = has_same_outputs and saved.has_label_thresholds and wanted.has_label_thresholds
+        config.has_intervals = has_same_outputs and saved.has_intervals and wanted.has_intervals
+        keeps_profile = is_same_class and wanted.num_profiled_channels > 0
+        config.num_profiled_channels = saved.num_profiled_channels if keeps_profile else 0
+        return config
 
     @classmethod
     def _foreign_tensors(

@@ -1,12 +1,14 @@
 """Learning curves."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from matplotlib.axes import Axes
 from PIL import Image
 
 from .figure import new_figure, render, styled
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 class History(NamedTuple):
@@ -14,7 +16,7 @@ class History(NamedTuple):
     metric: str
 
 
-def _plot_curve(axes: Axes, history: History, key: str, label: str, style: str) -> None:
+def _plot_curve(axes: "Axes", history: History, key: str, label: str, style: str) -> None:
     entries = [entry for entry in history.entries if key in entry]
     if entries:
         axes.plot([entry["step"] for entry in entries], [entry[key] for entry in entries], style, label=label)

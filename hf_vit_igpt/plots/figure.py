@@ -2,23 +2,29 @@
 
 import io
 import warnings
+from typing import TYPE_CHECKING
 
 from matplotlib import rc_context
-from matplotlib.figure import Figure
-from matplotlib.text import Text
 from PIL import Image
 
 from .text import font_families
+
+if TYPE_CHECKING:  # these parts of Matplotlib are slow to import, and `predict` seldom plots
+    from matplotlib.figure import Figure
 
 # A decorator for every function that plots. With maths on, a class name that holds two dollar signs would be typeset.
 styled = rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9})
 
 
-def new_figure(width: float, height: float) -> Figure:
+def new_figure(width: float, height: float) -> "Figure":
+    from matplotlib.figure import Figure
+
     return Figure(figsize=(width, height), layout="constrained")
 
 
-def render(figure: Figure) -> Image.Image:
+def render(figure: "Figure") -> Image.Image:
+    from matplotlib.text import Text
+
     for text in figure.findobj(Text):
         if not text.get_text().isascii():
             text.set_fontfamily(font_families(text.get_text()))

@@ -2,20 +2,23 @@
 
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
-from matplotlib.axes import Axes
 from PIL import Image
 
 from .figure import new_figure, render, styled
 from .text import shorten
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _TARGETS_SHOWN = 9
 _COLUMNS = 3
 _MAX_POINTS = 5000
 
 
-def _plot_target(axes: Axes, truth: np.ndarray, predictions: np.ndarray) -> None:
+def _plot_target(axes: "Axes", truth: np.ndarray, predictions: np.ndarray) -> None:
     values, low, high = predictions.T
     has_interval = not np.isnan(low).any()
     is_outside = (truth < low) | (truth > high)

@@ -46,8 +46,8 @@ def evaluate_out_of_fold(
 
     assert out_of_fold.folds is not None
     metric = evaluator.task.main_metric_for(model.config)
-    folds = [out_of_fold.select(out_of_fold.folds == fold) for fold in np.unique(out_of_fold.folds)]
-    fold_scores = [evaluate(fold).scores.get(metric) for fold in folds]
+    folds = np.unique(out_of_fold.folds)
+    fold_scores = [evaluate(out_of_fold.select(out_of_fold.folds == fold)).scores.get(metric) for fold in folds]
     models = "models" if out_of_fold.is_fine_tuned else "linear probes on the frozen backbone"
     remark = _OUT_OF_FOLD_REMARK.format(num_folds=len(folds), models=models)
     evaluation = evaluate(out_of_fold, with_report)

@@ -4,6 +4,7 @@ Those in a checkpoint spare a resumed run its folds. Those beside the finished m
 when `evaluate` is asked for the validation split.
 """
 
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,12 @@ from ..tasks.base.held_out import HeldOutPredictions
 
 class SaveOutOfFold(TrainerCallback):
     def __init__(self, out_of_fold: HeldOutPredictions) -> None:
-        self._record = encode_out_of_fold(out_of_fold)
+        self._out_of_fold = out_of_fold
+
+    @cached_property
+    def _record(self) -> bytes:
+        """A run without steps saves no checkpoint, and is spared this copy."""
+        return encode_out_of_fold(self._out_of_fold)
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         write(Path(args.output_dir, f"checkpoint-{state.global_step}", OUT_OF_FOLD_NAME), self._record)

@@ -23,7 +23,7 @@ from ..outputs.ownership import SPLIT_NAME
 from ..tasks.base.inference import Model
 from ..tasks.base.training import InitialModel, TaskTraining
 from ..training.resuming import check_classes, refuse_change
-from .source_names import is_own_checkpoint
+from .source_names import is_checkpoint_of_run
 from .spec import RunSpec
 from .splits import Splits
 
@@ -155,7 +155,7 @@ def _pretrained_loader(spec: RunSpec, model: Model) -> Callable[[], Model] | Non
     if not spec.request.is_pretrained:
         return None
     checkpoint = spec.folder.checkpoint
-    if checkpoint is not None and is_own_checkpoint(spec.source, checkpoint):
+    if checkpoint is not None and is_checkpoint_of_run(spec.source, checkpoint):
         return None  # it is trained already
     return partial(_reload, spec, model.config)
 

@@ -14,7 +14,7 @@ from ..outputs.recipes import read_saved_recipe
 from ..training.arguments import VisionTrainingArguments
 from ..training.resuming import refuse_change
 from .folder import RunFolder
-from .source_names import IN_MEMORY, is_own_checkpoint, is_same_source, name_of, recorded_name
+from .source_names import IN_MEMORY, is_checkpoint_of_run, is_same_source, name_of, recorded_name
 
 # These are not read back. They say where one command runs and whether it publishes, and not what it trains.
 _PER_COMMAND_PREFIXES = ("push_to_hub", "report_to", "use_cpu", "ddp_", "fsdp", "deepspeed")
@@ -51,7 +51,7 @@ def merge_options(checkpoint: Path | None, saved: Mapping[str, Any], given: Mapp
     if checkpoint is None or not saved:
         return options
 
-    if is_own_checkpoint(given.get("model"), checkpoint):
+    if is_checkpoint_of_run(given.get("model"), checkpoint):
         options["model"] = saved.get("model")  # the run still started from that one
     _check_same_model(checkpoint, saved.get("model"), name_of(options.get("model")))
     _check_same_teacher(checkpoint, saved, given)

@@ -30,7 +30,7 @@ def is_same_source(first: str, second: str) -> bool:
     return Path(first).resolve() == Path(second).resolve()
 
 
-def is_own_checkpoint(model: object, checkpoint: Path) -> bool:
+def is_checkpoint_of_run(model: object, checkpoint: Path) -> bool:
     """Whether `model` names a checkpoint of the run that `checkpoint` belongs to."""
     name = name_of(model)
     if name is None or not Path(name).name.startswith("checkpoint-"):

@@ -15,7 +15,7 @@ from ..api.predictor import Predictor
 from ..data.decoding import NamedBytes
 from ..models.errors import InputError
 from ..models.images import read_image, to_pil
-from ..plots.page import thumbnail, to_base64
+from ..plots.page import THUMBNAIL_SIDE, thumbnail, to_base64
 from ..tasks.base.results import Result
 from .batching import Batcher
 from .guard import error_response
@@ -24,7 +24,6 @@ from .options import describe_errors, options_model, value_options
 from .store import FileStore
 from .views import image_url
 
-_THUMBNAIL_SIDE = 160
 _FILE_SCHEMA = {"type": "string", "format": "binary"}
 _FORM_SCHEMA = {"type": "object", "properties": {"image": _FILE_SCHEMA}, "required": ["image"]}
 _IMAGE_BODY = {
@@ -117,6 +116,6 @@ def _encode_result(result: Result) -> dict[str, Any]:
 
 def _preview(image: NamedBytes, predictor: Predictor | None) -> Image.Image:
     if predictor is None:
-        return thumbnail(to_pil(read_image(image, min_side=_THUMBNAIL_SIDE)), _THUMBNAIL_SIDE)
+        return thumbnail(to_pil(read_image(image, min_side=THUMBNAIL_SIDE)))
     processor = predictor.processor
     return processor.to_pil(processor.resize_and_crop(processor.read(image)))

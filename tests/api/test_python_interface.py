@@ -291,6 +291,9 @@ def test_the_trainer_works_from_its_own_module_and_the_package_imports_lightly(s
     program = f"""
 import sys, hf_vit_igpt
 assert not {{"evaluate", "matplotlib", "onnxruntime"}} & set(sys.modules)
+import gc, hf_vit_igpt.api.predict, hf_vit_igpt.cli.main
+assert not {{"matplotlib.axes", "onnx", "onnxruntime"}} & set(sys.modules)
+assert gc.isenabled() and not gc.get_freeze_count()
 from hf_vit_igpt.training.trainer import VisionTrainer
 model = hf_vit_igpt.PatchViTForImageClassification(hf_vit_igpt.PatchViTConfig.from_preset("vit-nano"))
 data, processor = hf_vit_igpt.load_images({str(shades)!r}), hf_vit_igpt.PatchViTImageProcessor(32)

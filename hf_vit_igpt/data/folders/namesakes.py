@@ -1,6 +1,6 @@
 """Namesakes: files with one id in their names, such as `21.tif` and `21_manual1.gif`.
 
-They may be versions of one picture, as a mask or a degraded copy is, or just have the same running number. Finding
+They may be versions of one image, as a mask or a degraded copy is, or just have the same running number. Finding
 them reads no dataset: it stops a reading that would take versions for examples, and suggests templates to the user.
 """
 
@@ -19,7 +19,7 @@ from .split_names import subset_named
 from .templates import strip_fields
 
 _FOLDERS_SAMPLED, _FILES_SAMPLED = 12, 6  # the second is for each folder
-_MAX_KINDS = 5  # of versions of one picture; an id that more kinds of file have is a running number
+_MAX_KINDS = 5  # of versions of one image; an id that more kinds of file have is a running number
 _MAX_SUGGESTIONS = 8
 _SEPARATORS = "_-. x"  # the x is that of a scale, as in 0001x2
 _LEADING_WORDS = re.compile(r"^\D+(?=\d)")

@@ -15,7 +15,7 @@ _MAX_WITH_VERSIONS = 1 / 3  # of the sampled images
 _MIN_COUNTED_PAIRS = 20
 _MAX_UNASKED = 6  # ways to pair the files for restoration; among more, none is likely
 _FILES_SEEN = 500  # of a folder
-_VIEWS = word_set("left right front back top bottom side")  # these name other pictures of the same thing
+_VIEWS = word_set("left right front back top bottom side")  # these name other images of the same thing
 _LETTERS = word_set("a b c x y")
 
 

@@ -42,12 +42,13 @@ def _select_class_masks(folder: Folder, pairing: Pairing) -> dict[Path, list[Pat
 
 def _check_beyond_doubt(folder: Folder, match: LayoutMatch) -> None:
     masks = [row["mask"] for row in match.rows.values()]
-    twins = [row["mask"] for image, row in match.rows.items() if row["mask"] == image.with_suffix(row["mask"].suffix)]
-    if twins and folder.options.target is None and not folder.options.mask_pattern:
+    same_named = [mask for image, mask in zip(match.rows, masks, strict=True) if mask == image.with_suffix(mask.suffix)]
+    if same_named and folder.options.target is None and not folder.options.mask_pattern:
         raise LayoutError(
-            f"files such as {folder.show(twins)} may be the masks of the JPEG files of their names, or copies of those",
+            f"files such as {folder.show(same_named)} may be the masks of the JPEG files of their names, "
+            "or copies of those",
             Remedy("If they are masks", {"target": MASKS}),
-            folder.ignoring(twins, "To leave them out"),
+            folder.ignoring(same_named, "To leave them out"),
         )
     if match.label_map is None and len(count_instances(masks)) > 2:
         raise LayoutError(

@@ -3,11 +3,12 @@
 import numpy as np
 from datasets import ClassLabel, Dataset, Features, Image
 from PIL.Image import fromarray
-from sklearn import datasets as sklearn_datasets
 from sklearn.model_selection import train_test_split
 
 
 def load_digits() -> dict[str, Dataset]:
+    from sklearn import datasets as sklearn_datasets  # slow to import, and few commands need it
+
     digits = sklearn_datasets.load_digits()
     images = (digits.images * 255 / 16).round().astype(np.uint8)
     features = Features({"image": Image(), "label": ClassLabel(names=list("0123456789"))})

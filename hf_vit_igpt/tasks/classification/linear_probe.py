@@ -13,7 +13,7 @@ from ...data.splits import assign_folds
 from ..image_level.features import Features, LinearHead
 
 _NUM_FOLDS = 5
-_MAX_LOGITS_AT_ONCE = 4_000_000  # a fit holds several copies of them
+_MAX_LOGITS_AT_ONCE = 1_000_000  # a fit holds several copies of them
 _BIAS_PENALTY = 0.01  # keeps the bias of a class with no image finite
 
 

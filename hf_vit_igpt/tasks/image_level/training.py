@@ -26,7 +26,6 @@ from .data import ImageLevelData
 from .features import Features, LinearHead, extract_features, sample_dataset, sample_rows
 from .ood import cross_validate_similarities, fit_ood_detector, measure_similarities
 from .recipe import FINETUNE, HEAD, NUM_FOLDS, step_defaults
-from .token_reduction import NUM_IMAGES, can_reduce_tokens, choose_token_reduction
 
 _MAX_REFIT_IMAGES = 10_000  # a refit stays near the trained head, which has learned from the others too
 _MAX_VALIDATION_IMAGES = 2000
@@ -222,6 +221,8 @@ class ImageLevelTraining(TaskTraining):
         results = self.calibrate(model, held_out, recipe)
         results = replace(results, values={"method": FINETUNE if recipe.takes_steps else HEAD, **results.values})
         # A time limit's seconds go to the model's accuracy.
+        from .token_reduction import NUM_IMAGES, can_reduce_tokens, choose_token_reduction  # it imports the engines
+
         if held_out is None or self.request.deadline is not None or not can_reduce_tokens(model):
             return results
         if results.held_out_outputs is not None:
