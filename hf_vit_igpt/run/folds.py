@@ -135,7 +135,9 @@ def _join_folds(
     parts: list[Predictions], folds: np.ndarray, images: Dataset, initial: InitialModel
 ) -> HeldOutPredictions:
     """From one fold after another, to the order of `images`."""
-    tensors = {name: tensor.new_empty(len(folds), *tensor.shape[1:]) for name, tensor in parts[0].tensors().items()}
+    tensors: dict[str, Any] = {}
+    for name, tensor in parts[0].tensors().items():
+        tensors[name] = tensor.new_empty(len(folds), *tensor.shape[1:])
     for fold, part in enumerate(parts):
         for name, tensor in part.tensors().items():
             tensors[name][folds == fold] = tensor

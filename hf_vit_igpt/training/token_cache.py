@@ -150,7 +150,7 @@ class _MissingViews:
     views_of: Callable[[Example], Sequence[View]]
 
     def __call__(self, examples: Sequence[Example]) -> dict[str, Tensor]:
-        rendered = {}
+        rendered: dict[str, Tensor] = {}
         for example in examples:
             missing = [view for view in self.views_of(example) if not self._is_cached(example.image, view)]
             if missing:

@@ -27,7 +27,7 @@ def _find_unnamed_splits(rows: Rows) -> list[Path]:
     is_flat = any(image.parent == root for image in examples.values())
     if is_flat or len(examples) > _MAX_SPLITS or all(map(has_digit, examples)):
         return []
-    classes = defaultdict(set)
+    classes: dict[str, set[str]] = defaultdict(set)
     for image, row in rows.items():
         shapes = [shape for cell in row.values() for shape in getattr(cell, "shapes", ())]
         classes[image.parts[len(root.parts)]].update(shape.name for shape in shapes)

@@ -1,7 +1,7 @@
 """Predictions for images that the predicting model was not trained on. A task calibrates its model with them."""
 
 from dataclasses import dataclass, fields, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from datasets import Dataset
@@ -44,9 +44,10 @@ class HeldOutPredictions(Predictions):
         rows = np.arange(len(self.images))[rows]
         if np.array_equal(rows, np.arange(len(self.images))):  # with many classes, a copy of the outputs is large
             return self
+        tensors: dict[str, Any] = {name: tensor[rows] for name, tensor in self.tensors().items()}
         return replace(
             self,
-            **{name: tensor[rows] for name, tensor in self.tensors().items()},
+            **tensors,
             images=self.images.select(rows),
             folds=None if self.folds is None else self.folds[rows],
             is_unseen=self.is_unseen[rows],
