@@ -92,9 +92,9 @@ class MemoryBank(Float32Buffers):
 
     def __init__(self, size: int, width: int) -> None:
         super().__init__()
-        self.patches = nn.Buffer(torch.empty(size, width + 2, dtype=torch.float32))
-        self.position_scale = nn.Buffer(torch.empty((), dtype=torch.float32))
-        self.distance_threshold = nn.Buffer(torch.empty((), dtype=torch.float32))
+        self.patches: Tensor = nn.Buffer(torch.empty(size, width + 2, dtype=torch.float32))
+        self.position_scale: Tensor = nn.Buffer(torch.empty((), dtype=torch.float32))
+        self.distance_threshold: Tensor = nn.Buffer(torch.empty((), dtype=torch.float32))
 
     def initialize(self) -> None:
         """A bank that was never filled holds random patches."""

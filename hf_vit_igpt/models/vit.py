@@ -160,7 +160,7 @@ class PatchViTModel(BackboneMixin, PatchViTPreTrainedModel):
         return self._output(run, raw)
 
     def _forward_from(
-        self, layer: int, tokens: Tensor, token_fraction: float, options: dict[str, Tensor]
+        self, layer: int, tokens: Tensor, token_fraction: float, options: dict[str, Any]
     ) -> BaseModelOutputWithPooling:
         """Run the blocks above `layer`. `options` are the blocks' keywords, with one row for each token."""
         first_upper_block = max(layer, count_lower_blocks(len(self.blocks)))

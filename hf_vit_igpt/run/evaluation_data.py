@@ -79,18 +79,8 @@ def load_split_to_score(
     wanted_split: str | None,
     data_options: Mapping[str, Any],
 ) -> ScoredSplit:
-    options = {**task_data.data_options, **data_options}
-    name = None
-    if wanted_split is None:
-        options["validation_fraction"] = 0
-    else:
-        name = split_name(wanted_split) or wanted_split
-    for option in SPLIT_OPTIONS:
-        if data_options.get(option) and name not in ("train", "validation"):
-            raise UnusedOptionError(option, "would do nothing unless split is validation or train")
-    group_by = options.get("group_by")
-    if group_by in AUTOMATIC_GROUPINGS and name not in ("train", "validation"):
-        del options["group_by"]  # the training images are not split, so only the scored images are grouped, below
+    name = None if wanted_split is None else split_name(wanted_split) or wanted_split
+    options = _reading_options(task_data, data_options, name)
     found = _read_for_model(data, options, _run_recipe(source, loaded), task_data, holds_out=name == "train")
     if found.label_map is not None:
         task_data.check_label_map(found.label_map)
@@ -122,12 +112,26 @@ def load_split_to_score(
     duplicates = find_duplicates(list(stored.values()))
     duplicate_groups = duplicates.groups_of(image_keys(dataset))
     groups = merge_groups(group_numbers(dataset), duplicate_groups)
-    if group_by == LOOKALIKES and GROUP not in dataset.features:
+    if data_options.get("group_by") == LOOKALIKES and GROUP not in dataset.features:
         groups = merge_groups(groups, find_lookalikes(dataset, strata(dataset), loaded.model.device))
     is_leak = None
     if name != "train":
         is_leak = np.isin(duplicate_groups, _find_trained_groups(loaded.model, stored, duplicates, name))
     return ScoredSplit(name=name, dataset=with_groups(dataset, groups), is_leak=is_leak)
+
+
+def _reading_options(task_data: TaskData, data_options: Mapping[str, Any], split: str | None) -> dict[str, Any]:
+    options = {**task_data.data_options, **data_options}
+    if split in ("train", "validation"):
+        return options
+    for option in SPLIT_OPTIONS:
+        if data_options.get(option):
+            raise UnusedOptionError(option, "would do nothing unless split is validation or train")
+    if split is None:
+        options["validation_fraction"] = 0
+    if options.get("group_by") in AUTOMATIC_GROUPINGS:
+        del options["group_by"]  # the training images are not split, so only the scored images are grouped, later
+    return options
 
 
 def _find_trained_groups(

@@ -92,7 +92,7 @@ def _smooth_layer(
         centres = (ranges[0] + ranges[2]) / 2
         ranges = ranges - centres
         source_bias -= centres
-        layer.bias += layer.weight @ centres
+        layer.bias.add_(layer.weight @ centres)
 
     magnitudes = _raise_smallest(ranges.abs().amax(0))
     weight_magnitudes = _raise_smallest(layer.weight.abs().amax(0))

@@ -100,7 +100,7 @@ def list_runners(
 ) -> dict[str, Callable[[], ViTRunner]]:
     """The runners that the techniques allow, by name, from the most exact to the least."""
     runners: dict[str, Callable[[], ViTRunner]] = {}
-    in_torch_bf16 = {TORCH_BF16: partial(TorchRunner, vit, bf16=True)}
+    in_torch_bf16: dict[str, Callable[[], ViTRunner]] = {TORCH_BF16: partial(TorchRunner, vit, bf16=True)}
     if onnx_obstacle(vit) is not None:
         return in_torch_bf16 if techniques.bf16 else {PLAIN: partial(TorchRunner, vit)}
     if techniques.are_named and techniques.bf16:  # OpenVINO uses bf16 only on a CPU that has it

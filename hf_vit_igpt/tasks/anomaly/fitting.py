@@ -75,7 +75,8 @@ class BankFitter:
 
     def _grid(self, image: Any) -> Grid:
         size = self.processor.output_size or self.view.render(self.processor, self.processor.read(image)).shape[-2:]
-        return whole_patch_grid(*size, self.view.patch_size)
+        height, width = size
+        return whole_patch_grid(height, width, self.view.patch_size)
 
     def _read_patches(self, row: int, position_weight: float) -> tuple[Tensor, Grid]:
         image = self.rows[int(row)].image

@@ -101,6 +101,7 @@ def estimate_label_loss(plain: Tensor, reduced: Tensor, held_out: Tensor) -> flo
 
 
 def _fraction_newly_unfamiliar(model: Model, similarities: Tensor, drops: Tensor) -> float:
+    assert model.ood_detector is not None
     threshold = float(model.ood_detector.threshold)
     is_familiar = similarities[:, None] >= threshold
     becomes_unfamiliar = similarities[:, None] - drops < threshold  # (held-out images, drops)
@@ -119,6 +120,7 @@ def _predict(model: Model, runner: ViTRunner, images: Sequence[Tensor], reductio
     def run_backbone(pixel_values: Tensor, layers: Sequence[int], pooled_only: bool = False) -> list[Tensor]:
         return runner(pixel_values, ViTOutputs(layers=tuple(layers), reduction=reduction))
 
+    assert model.ood_detector is not None
     vit = model.base_model
     vit.image_engine = run_backbone
     try:
