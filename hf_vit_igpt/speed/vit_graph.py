@@ -3,7 +3,6 @@
 ONNX Runtime and OpenVINO both read it. They differ in the operators that they compute quickly, so each has a class.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,8 +45,8 @@ class OnnxRuntimeViT(LayerGraph):
 
         depth = outputs.layers[-1]
         merge_percents = outputs.reduction.merge_percents(depth)
-        blocks: Iterator[tuple[Any, dict[nn.Module, StaticInput]]]
-        blocks = ((block, {}) for block in vit.blocks) if ranges is None else smooth_blocks(list(vit.blocks), ranges)
+        originals: list[Any] = list(vit.blocks)
+        blocks = ((block, {}) for block in originals) if ranges is None else smooth_blocks(originals, ranges)
         states = [self._embed(vit.embeddings, shrinks=outputs.reduction.side_percent < 100)]
         for number, (block, static_inputs) in zip(range(1, depth + 1), blocks, strict=False):
             self.static_inputs = static_inputs
