@@ -154,6 +154,8 @@ def _override(defaults: Mapping[str, Any], given: Mapping[str, Any], splits: Spl
         arguments["save_total_limit"] = _CHECKPOINTS_OF_OWN_SCHEDULE
     if "validation" not in splits.datasets:
         arguments["eval_strategy"] = "no"
+    if given.get("eval_strategy", arguments["eval_strategy"]) == "no":
+        del arguments["metric_for_best_model"]
     if not _saves_at_each_evaluation({**arguments, **given}):
         arguments.pop("load_best_model_at_end", None)
     return {**arguments, **given}

@@ -41,6 +41,14 @@ _TURNED_OFF_BY_NONE = ("save_total_limit", "ema_decay", "head_learning_rate", "b
 # The arguments of `train` that are no training argument, data option, config field or option of a task.
 _RUN_OPTIONS = ("model", "data", "class_names", "folds", "teacher", "unlabelled_data")
 _HOLD_OUT_OPTIONS = ("validation_fraction", "validation_share")
+_NEED_EVALUATIONS = (
+    "eval_steps",
+    "eval_delay",
+    "eval_on_start",
+    "early_stopping_patience",
+    "load_best_model_at_end",
+    "metric_for_best_model",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -235,9 +243,9 @@ def _choose_folds(task: Task, request: RunRequest, options: Mapping[str, Any]) -
 
 
 def _evaluates_while_training(arguments: Mapping[str, Any]) -> bool:
-    if arguments.get("eval_strategy", "no") != "no":
-        return True
-    return any(arguments.get(name) for name in ("eval_steps", "early_stopping_patience", "load_best_model_at_end"))
+    if "eval_strategy" in arguments:
+        return arguments["eval_strategy"] != "no"
+    return arguments.get("save_strategy") == "best" or any(arguments.get(name) for name in _NEED_EVALUATIONS)
 
 
 def _check_request(task: Task, request: RunRequest, options: Mapping[str, Any], source: str) -> None:

@@ -112,3 +112,9 @@ def test_a_limit_that_one_pass_would_overrun_is_said_before_that_pass(monkeypatc
         train("classification", write_class_folders(Path("data"), 6), model=backbone, time_limit=10_000)
     assert "one pass over the images" in caplog.text
     assert "--image_size" in caplog.text
+
+
+@pytest.mark.parametrize("option", [{"metric_for_best_model": "loss"}, {"save_strategy": "best"}])
+def test_a_flag_that_needs_evaluations_gets_a_validation_split(backbone, option):
+    run = train("classification", write_class_folders(Path("data"), 10), model=backbone, max_steps=1, **option)
+    assert run.scores["validation"]["num_images"] == 2

@@ -61,7 +61,7 @@ def test_default_epochs_follow_the_size_of_a_step(shades, classifier, options, e
 @pytest.mark.parametrize(
     ("task", "options", "layer"),
     [
-        ("classification", {"generative_loss_weight": 1.0}, "classifier"),
+        ("classification", {"generative_loss_weight": 1.0, "calibrate": False}, "classifier"),
         ("next-pixel", {"class_conditional": True}, "class_embeddings"),
     ],
 )

@@ -44,7 +44,7 @@ def test_train_resume_save_and_merge(cli, task, base, data, options, request):
     assert not [
         name
         for name in load_file("run/checkpoint-4/adapter_model.safetensors")
-        if "blocks" in name and "lora" not in name
+        if ".blocks." in name and "lora" not in name
     ]
 
     inputs = AutoImageProcessor.from_pretrained("run/adapter")(noise_image(), return_tensors="pt")
