@@ -9,11 +9,13 @@ DATA has boxes and a test split. The runs keep their models in DIR, so that they
 - mosaic: the default run's model, on mosaics of the test images.
 - mosaic_trained: `train detection` with no flag, on mosaics of every split.
 
+With --time_limit, both detectors get that many seconds. Every run starts with an empty token cache.
 A mosaic leaves out the images that do not fill it, so choose --side to suit the test split.
 """
 
 import argparse
 import json
+import tempfile
 import time
 from pathlib import Path
 from unittest import mock
@@ -61,12 +63,13 @@ def train_and_test(data, folder, **options):
 def run_benchmark(name, args):
     folder = args.output_dir
     if name == "default":
-        return train_and_test(args.data, folder / name)
+        options = {"time_limit": args.time_limit} if args.time_limit else {}
+        return train_and_test(args.data, folder / name, **options)
     if name == "detr":
         recipe = yaml.safe_load(DETR_RECIPE.read_text())
         options = {key: value for key, value in recipe.items() if key not in ("num_train_epochs", "eval_steps")}
         options |= {key: float(value) for key, value in options.items() if key.endswith("learning_rate")}
-        seconds = json.loads((folder / "default.json").read_text())["seconds"]
+        seconds = args.time_limit or json.loads((folder / "default.json").read_text())["seconds"]
         return train_and_test(args.data, folder / name, time_limit=seconds, auto_bf16=True, **options)
 
     splits = load_images(args.data, target="boxes")
@@ -85,13 +88,18 @@ def main():
     parser.add_argument("--output_dir", type=Path, required=True)
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS)
     parser.add_argument("--side", type=int, default=6, help="images along each side of a mosaic")
+    parser.add_argument("--time_limit", type=float, help="seconds for the default run, and so for DETR")
     parser.add_argument("--cpu_time", action="store_true", help="count CPU time, for one thread on a busy machine")
     args = parser.parse_args()
 
     clock = time.process_time if args.cpu_time else time.monotonic
     for name in args.runs:
         started = clock()
-        with mock.patch("time.monotonic", clock):  # a time limit reads this clock
+        with (
+            tempfile.TemporaryDirectory() as cache,
+            mock.patch("huggingface_hub.constants.HF_ASSETS_CACHE", cache),
+            mock.patch("time.monotonic", clock),  # a time limit reads this clock
+        ):
             scores = run_benchmark(name, args)
         record = {"run": name, "seconds": round(clock() - started), **{key: scores[key] for key in SCORES}}
         (args.output_dir / f"{name}.json").write_text(json.dumps(record))
