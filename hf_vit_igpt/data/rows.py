@@ -148,3 +148,12 @@ def image_names(dataset: Dataset, rows: Sequence[int]) -> list[str]:
     batches = without_decoding(dataset.select_columns("image")).select(list(rows)).iter(256)
     paths = [image.get("path") if isinstance(image, dict) else None for batch in batches for image in batch["image"]]
     return [path or f"row {row}" for path, row in zip(paths, rows, strict=True)]
+
+
+def sample_rows(num_rows: int, count: int) -> np.ndarray:
+    """Up to `count` row numbers, in order. The sample is the same at every call."""
+    return np.sort(np.random.default_rng(0).permutation(num_rows)[:count])
+
+
+def sample_dataset(dataset: Dataset, count: int) -> Dataset:
+    return dataset.select(sample_rows(len(dataset), count))

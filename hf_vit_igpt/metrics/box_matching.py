@@ -4,7 +4,7 @@ An image has rows of a class, four corners, and a score (predictions) or a crowd
 class are padding.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,7 +73,7 @@ def match_image(predictions: Any, references: Any, threshold: float = -1) -> Ima
     return ImageMatch(found, truth, predicted_kinds, true_kinds)
 
 
-def match_images(predictions: Sequence[Any], references: Sequence[Any], threshold: float = -1) -> list[ImageMatch]:
+def match_images(predictions: Iterable[Any], references: Iterable[Any], threshold: float = -1) -> list[ImageMatch]:
     return [match_image(found, truth, threshold) for found, truth in zip(predictions, references, strict=True)]
 
 

@@ -144,7 +144,7 @@ class PatchViTForObjectDetection(PatchViTPreTrainedModel):
         self, pixel_values: Tensor, targets: Sequence[Target] | None, cached_tokens: Tensor | None
     ) -> tuple[_Candidates, Tensor]:
         """Each image's candidates from all its views in one run, and the views' corners, (batch, views, 4)."""
-        tokens_by_image = [None] * len(pixel_values)
+        tokens_by_image: list[Tensor | None] = [None] * len(pixel_values)
         if cached_tokens is not None:
             if self.config.detection_tiles != "always":
                 raise InputError(f"cached_tokens needs pixel_values of {self.config.tile_size} pixels")
@@ -161,7 +161,8 @@ class PatchViTForObjectDetection(PatchViTPreTrainedModel):
             values = [getattr(found, name) for found in results]
             return None if values[0] is None else pad_sequence([each.flatten(0, 1) for each in values], True)
 
-        losses = None if targets is None else torch.stack([found.losses.mean() for found in results])
+        image_losses = [found.losses.mean() for found in results if found.losses is not None]
+        losses = torch.stack(image_losses) if image_losses else None
         novelty = torch.stack([found.novelty.mean() for found in results])
         return _Candidates(losses, join("logits"), join("boxes"), novelty), pad_sequence(corners_by_image, True)
 
@@ -182,7 +183,7 @@ class PatchViTForObjectDetection(PatchViTPreTrainedModel):
                 tile_targets = [(target[0][is_visible], boxes[is_visible])]
             tile_tokens = None if tokens is None else tokens[number : number + 1]
             results.append(self._read_views(tile.cut(image)[None], tile_targets, tile_tokens))
-        columns = [None if column[0] is None else torch.cat(column) for column in zip(*results, strict=True)]
+        columns: list[Any] = [None if column[0] is None else torch.cat(column) for column in zip(*results, strict=True)]
         found = _Candidates(*columns)
 
         pixel_corners = [[tile.left, tile.top, tile.left + tile.width, tile.top + tile.height] for tile in tiles]
@@ -240,7 +241,7 @@ class PatchViTForObjectDetection(PatchViTPreTrainedModel):
         # A row of padding gives even an image without objects something to assign its patches to.
         classes = pad_sequence([F.pad(each, (0, 1), value=IGNORED) for each, _ in targets], True, IGNORED)
         boxes = pad_sequence([F.pad(each, (0, 0, 0, 1)) for _, each in targets], True)
-        centres = patch_centres(*maps.features.shape[1:3], device)
+        centres = patch_centres(maps.features.shape[1], maps.features.shape[2], device)
         assignment = assign(centres, classes.to(device), boxes.to(device) * self._patches_per_side(device))
         losses = objectness_loss(objectness, proposals, assignment) + box_loss(proposals, assignment)
 

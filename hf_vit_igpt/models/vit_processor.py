@@ -97,15 +97,6 @@ class PatchViTImageProcessor(VisionImageProcessor):
         super().__init__(resample, **kwargs)
         if do_center_crop and not crop_size:
             raise InputError("do_center_crop needs a crop_size")
-        if scale is not None and (do_center_crop or not 0 < scale < math.inf):
-            raise InputError(f"scale={scale} must be over 0, and does not go with do_center_crop")
-        if max_pixels is not None and (scale is None or max_pixels < 1):
-            raise InputError(f"max_pixels={max_pixels} must be at least 1, and needs a scale")
-        if max_whole_pixels is not None and (scale is None or "height" not in size_dict(size)):
-            raise InputError(f"max_whole_pixels={max_whole_pixels} needs a scale, and a size of height and width")
-        for name, value in (("threshold", threshold), ("nms_iou", nms_iou)):
-            if value is not None and not 0 <= value <= 1:
-                raise InputError(f"{name}={value} must be from 0 to 1")
         if num_channels is None:
             num_channels = len(image_mean) if isinstance(image_mean, Sequence) else 3
         if isinstance(size, int) and default_to_square is False:
@@ -129,6 +120,18 @@ class PatchViTImageProcessor(VisionImageProcessor):
         self.max_whole_pixels = max_whole_pixels
         self.threshold = threshold
         self.nms_iou = nms_iou
+        self._check_scale_and_thresholds()
+
+    def _check_scale_and_thresholds(self) -> None:
+        if self.scale is not None and (self.do_center_crop or not 0 < self.scale < math.inf):
+            raise InputError(f"scale={self.scale} must be over 0, and does not go with do_center_crop")
+        if self.max_pixels is not None and (self.scale is None or self.max_pixels < 1):
+            raise InputError(f"max_pixels={self.max_pixels} must be at least 1, and needs a scale")
+        if self.max_whole_pixels is not None and (self.scale is None or "height" not in self.size):
+            raise InputError(f"max_whole_pixels={self.max_whole_pixels} needs a scale, and a size of height and width")
+        for name, value in (("threshold", self.threshold), ("nms_iou", self.nms_iou)):
+            if value is not None and not 0 <= value <= 1:
+                raise InputError(f"{name}={value} must be from 0 to 1")
 
     @classmethod
     def _translate_stock_settings(cls, family: str, settings: Settings) -> Settings:

@@ -6,8 +6,8 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ...data.rows import sample_rows
 from ...metrics.calibration import effective_sample_size
-from ..image_level.features import sample_rows
 
 _MIN_GROUPS = 12  # fewer held-out groups say too little to fit a temperature
 _PRIOR_STD = 0.25  # of the temperature's logarithm

@@ -10,6 +10,7 @@ import torch
 from datasets import Dataset, DatasetDict, concatenate_datasets
 from torch import Tensor
 
+from ...data.rows import sample_dataset
 from ...hub.loading import ModelClass
 from ...models.base_processor import VisionImageProcessor
 from ...models.errors import InputError
@@ -20,7 +21,7 @@ from ..base.held_out import HeldOutPredictions
 from ..base.inference import Model
 from ..base.options import Option
 from ..base.training import InitialModel, Recipe, TaskDefaults, TaskResults
-from ..image_level.features import Features, LinearHead, sample_dataset
+from ..image_level.features import Features, LinearHead
 from ..image_level.recipe import has_strong_features, is_large_enough_to_augment
 from ..image_level.training import ImageLevelTraining
 from .changed_classes import change_classes, keeps_most_classes

@@ -11,7 +11,7 @@ from accelerate.utils import send_to_device
 from datasets import Dataset, DatasetDict
 
 from ...console import print_status
-from ...data.rows import ImageRows
+from ...data.rows import ImageRows, sample_dataset
 from ...hub.loading import ModelClass
 from ...models.base_config import VisionConfig
 from ...models.base_processor import VisionImageProcessor
@@ -36,12 +36,6 @@ _NUM_EVALUATIONS = 4  # of a run on cached tokens, whose epochs take seconds
 _VIEWS_FOR_STATISTICS = 24
 _MAX_IMAGES_FOR_THRESHOLD = 500
 _TRAINING_IMAGES_FOR_THRESHOLD = 64
-
-
-def _sample(dataset: Dataset, size: int) -> Dataset:
-    if len(dataset) <= size:
-        return dataset
-    return dataset.select(np.sort(np.random.default_rng(0).permutation(len(dataset))[:size]))
 
 
 class DetectionTraining(TaskTraining):
@@ -119,7 +113,7 @@ class DetectionTraining(TaskTraining):
 
     def _fit_token_statistics(self, model: Model, processor: VisionImageProcessor, train: Dataset) -> None:
         task_data = DetectionData(model.config, processor)
-        rows = ImageRows(_sample(train, _VIEWS_FOR_STATISTICS))
+        rows = ImageRows(sample_dataset(train, _VIEWS_FOR_STATISTICS))
         examples = [rows[row] for row in range(len(rows))]
         pairs = [(example.image, view) for example in examples for view in task_data.token_views(example)]
         chosen = np.random.default_rng(0).permutation(len(pairs))[:_VIEWS_FOR_STATISTICS]
@@ -157,7 +151,7 @@ class DetectionTraining(TaskTraining):
         epochs_per_pass = 1.0  # in which each view is seen once
         if is_tiled:
             task_data = DetectionData(model.config, processor)
-            rows = ImageRows(_sample(train, _VIEWS_FOR_STATISTICS))
+            rows = ImageRows(sample_dataset(train, _VIEWS_FOR_STATISTICS))
             num_tiles = np.mean([len(task_data.token_views(rows[row])) for row in range(len(rows))])
             epochs_per_pass = float(num_tiles) / TILES_PER_IMAGE
 
@@ -199,8 +193,8 @@ class DetectionTraining(TaskTraining):
 
     def _images_for_threshold(self, splits: DatasetDict) -> Dataset:
         if "validation" in splits:
-            return _sample(splits["validation"], _MAX_IMAGES_FOR_THRESHOLD)
-        return _sample(splits["train"], _TRAINING_IMAGES_FOR_THRESHOLD)
+            return sample_dataset(splits["validation"], _MAX_IMAGES_FOR_THRESHOLD)
+        return sample_dataset(splits["train"], _TRAINING_IMAGES_FOR_THRESHOLD)
 
     def _has_cached_tokens(self, model: Model, recipe: Recipe) -> bool:
         is_frozen = bool(recipe.training_arguments.get("freeze_backbone"))

@@ -97,12 +97,3 @@ def extract_features(
     return Features(
         vectors=torch.cat(vectors), logits=torch.cat(logits), labels=torch.cat(labels), groups=group_numbers(dataset)
     )
-
-
-def sample_rows(num_rows: int, count: int) -> np.ndarray:
-    """Up to `count` row numbers, in order. The sample is the same at every call."""
-    return np.sort(np.random.default_rng(0).permutation(num_rows)[:count])
-
-
-def sample_dataset(dataset: Dataset, count: int) -> Dataset:
-    return dataset.select(sample_rows(len(dataset), count))

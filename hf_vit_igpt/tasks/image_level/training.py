@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from datasets import Dataset, DatasetDict, IterableDataset
 
+from ...data.rows import sample_dataset, sample_rows
 from ...distributed import world_size
 from ...models.base_processor import VisionImageProcessor
 from ...models.errors import InputError, UnusedOptionError
@@ -23,7 +24,7 @@ from ..base.inference import Model
 from ..base.options import is_on, is_step_argument
 from ..base.training import InitialModel, Recipe, TaskCosts, TaskDefaults, TaskResults, TaskTraining
 from .data import ImageLevelData
-from .features import Features, LinearHead, extract_features, sample_dataset, sample_rows
+from .features import Features, LinearHead, extract_features
 from .ood import cross_validate_similarities, fit_ood_detector, measure_similarities
 from .recipe import FINETUNE, HEAD, NUM_FOLDS, step_defaults
 

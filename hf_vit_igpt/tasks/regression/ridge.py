@@ -6,8 +6,9 @@ from sklearn.linear_model import Ridge
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
+from ...data.rows import sample_rows
 from ...data.splits import assign_folds
-from ..image_level.features import LinearHead, sample_rows
+from ..image_level.features import LinearHead
 
 _ALPHAS = np.geomspace(1, 1e5, 11)
 _DEFAULT_ALPHA = 100.0  # for one group of images, which cannot be cross-validated

@@ -96,7 +96,7 @@ def _describe_images(names: Sequence[str], areas: _Areas) -> list[dict[str, Any]
     Ranking by an image's own IoU would put first those where a few pixels of an absent class are predicted.
     """
     union = areas.union
-    is_scored = union.any(0)
+    is_scored = union.sum(0) > 0
     background = find_background(names)
     if background is not None and is_scored.sum() > is_scored[background]:
         is_scored[background] = False
