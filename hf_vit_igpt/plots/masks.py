@@ -17,6 +17,8 @@ _LEGEND_LINE_HEIGHT = 20
 _TAB20 = np.array(colormaps["tab20"].colors)  # type: ignore[attr-defined]
 # The ten strong hues come before their pale versions.
 _DISTINCT_COLORS = (np.concatenate([_TAB20[::2], _TAB20[1::2]]) * 255).astype(np.uint8)
+# Class 1 is often the only tinted one, and blue shows on tissue, skin and wood where orange does not.
+_DISTINCT_COLORS[[0, 1]] = _DISTINCT_COLORS[[1, 0]]
 
 
 def class_colors(num_classes: int) -> np.ndarray:
