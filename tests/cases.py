@@ -144,6 +144,7 @@ _CONDITIONAL = {"class_conditional": True, "class_dropout": 0.0}
 _WAVEFRONT = {"pixel_order": "wavefront", "rotary_base": 100.0}
 _FULL_COLOR = {"full_color": True, "attention_window": 2, "num_stem_layers": 1, **_WAVEFRONT}
 _NO_NOISE = {"detection_dropout": 0.0, "box_jitter": 0.0}
+_UNET = {"segmentation_head": "unet", "segmentation_dropout": 0.0}
 _JOINT = {"generative_loss_weight": 0.1, "pooling_grid": 2}
 _CLASSIFIER, _SEGMENTER = hf.AutoModelForImageClassification, hf.AutoModelForSemanticSegmentation
 
@@ -156,7 +157,7 @@ CASES = [
     Case(ours.PatchViTForMaskedImageModeling, hf.AutoModelForMaskedImageModeling, hidden_patches),
     Case(ours.PatchViTForSemanticSegmentation, _SEGMENTER, masked_images),
     Case(ours.PatchViTForSemanticSegmentation, _SEGMENTER, masked_images, {"segmentation_head": "linear"}),
-    Case(ours.PatchViTForSemanticSegmentation, _SEGMENTER, masked_images, {"segmentation_head": "unet"}),
+    Case(ours.PatchViTForSemanticSegmentation, _SEGMENTER, masked_images, _UNET),
     Case(ours.PatchViTForObjectDetection, hf.AutoModelForObjectDetection, unpadded_boxed_images, _NO_NOISE),
     Case(ours.IGPTModel, hf.AutoModel, pixels),
     Case(ours.IGPTForCausalImageModeling, hf.AutoModelForCausalLM, next_pixels),

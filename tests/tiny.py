@@ -104,8 +104,10 @@ def igpt_processor():
 @torch.no_grad()
 def scrambled(model, std=0.2):
     """Noise in every tensor: fresh biases and norms are constants, which would hide a mix-up between them."""
-    for parameter in model.parameters():
-        parameter.add_(torch.randn_like(parameter), alpha=std)
+    for name, parameter in model.named_parameters():
+        # These layers are wide even in a tiny model, and no norm follows them, so full noise would give huge outputs.
+        is_wide = name.startswith(("unet.", "proposer.")) and parameter.ndim > 1
+        parameter.add_(torch.randn_like(parameter), alpha=std / 10 if is_wide else std)
     return model.eval()
 
 

@@ -109,7 +109,7 @@ def resize_last_axis(pixels: np.ndarray, length: int, is_cubic: bool) -> np.ndar
 def resize(pixels: np.ndarray, height: int, width: int, resample: int) -> np.ndarray:
     if pixels.shape[1:] == (height, width):
         return pixels
-    if load_settings().get("has_alpha") and pixels[3].min() < 255:
+    if len(pixels) == 4 and load_settings().get("has_alpha") and pixels[3].min() < 255:
         return resize_rgba(pixels.transpose(1, 2, 0), height, width, resample).transpose(2, 0, 1)
     if pixels.dtype == np.uint8 and resample in (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC):
         is_cubic = resample == Image.Resampling.BICUBIC

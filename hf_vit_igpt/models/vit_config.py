@@ -93,6 +93,7 @@ class PatchViTConfig(ViTLayersConfig):
     head_fields = {
         "AutoModelForSemanticSegmentation": (
             "segmentation_head",
+            "segmentation_dropout",
             "tile_overlap",
             "dice_loss_weight",
             "semantic_loss_ignore_index",
@@ -120,6 +121,7 @@ class PatchViTConfig(ViTLayersConfig):
     dice_loss_weight: float = 1.0
     semantic_loss_ignore_index: int = 255
     mask_values: list[str] | None = None  # what stands for each class in the data's masks, if not its id
+    segmentation_dropout: float = 0.1  # of the channels of the tokens that the `unet` head reads
 
     detection_tiles: str = "auto"
     detection_dropout: float = 0.1
@@ -138,6 +140,7 @@ class PatchViTConfig(ViTLayersConfig):
 
     def __post_init__(self, **kwargs: Any) -> None:
         self._require_fraction("patch_dropout", "tile_overlap", "detection_dropout", "box_jitter")
+        self._require_fraction("segmentation_dropout")
         self._require_choice("detection_tiles", DETECTION_TILES)
         self._require_choice("pooling", POOLINGS)
         lacks_class_token = self.num_pooled_tokens > 0 and not self.class_token

@@ -13,7 +13,6 @@ _MAX_PATCH_WIDTH = 128
 _CELL_WIDTH = 48
 _BLOCK_WIDTH = 24
 _CELL_SIDE = 4  # pixels, roughly
-_TOKEN_DROPOUT = 0.1
 
 
 def _conv_relu(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
@@ -42,7 +41,7 @@ class UNetDecoder(nn.Module):
         super().__init__()
         width = min(config.hidden_size, _MAX_PATCH_WIDTH)
         self.cells_per_side = math.ceil(config.patch_size / _CELL_SIDE)  # of a patch
-        self.dropout = nn.Dropout2d(_TOKEN_DROPOUT)
+        self.dropout = nn.Dropout2d(config.segmentation_dropout)
         self.project = nn.Linear(len(config.dense_layers) * config.hidden_size, width)
         self.mix_patches = _conv_relu(width, width)
         self.norm = nn.LayerNorm(width)

@@ -23,9 +23,8 @@ def test_every_class_loads_without_the_package(hub, monkeypatch):
         for part in (model, processor):
             (part.push_to_hub if "/" in source else part.save_pretrained)(source)
         inputs = processor(photo, return_tensors="pt")
-        expected.append(
-            {"first": model(**inputs)[0], "again": model(**inputs)[0], "backbone": model.base_model(**inputs)[0]}
-        )
+        backbone = model if case.auto_class is AutoModel else model.base_model
+        expected.append({"first": model(**inputs)[0], "again": model(**inputs)[0], "backbone": backbone(**inputs)[0]})
         jobs.append(f"{source}:{case.auto_class.__name__}")
     subprocess.run([sys.executable, Path(__file__).parents[1] / "without_package.py", *jobs], check=True)
     torch.testing.assert_close([load_file(f"outputs{index}.safetensors") for index in range(len(CASES))], expected)

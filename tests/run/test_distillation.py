@@ -147,6 +147,8 @@ def test_a_masked_autoencoder_rebuilds_images_and_starts_other_tasks(shades, box
     assert Image.open(autoencoder / "samples.png").width > 6 * 64
     assert len(sample(autoencoder, complete=[noise_image()], num_images=2).images) == 2
     frozen = {"model": autoencoder, "max_steps": 1, "freeze_backbone": True}
-    for run in (train("classification", shades, **frozen), train("segmentation", boxes, **frozen)):
-        assert_same_weights(run.model.vit, PatchViTModel.from_pretrained(autoencoder))
+    backbone = PatchViTModel.from_pretrained(autoencoder)
+    assert_same_weights(train("classification", shades, **frozen).model.vit, backbone)
+    # A segmenter chooses its own tile, and interpolates the positions to it.
+    assert_same_weights(train("segmentation", boxes, **frozen).model.vit.blocks, backbone.blocks)
     assert train("masked-patch", shades, model=autoencoder, image_size=12, num_channels=1, max_steps=1).scores["test"]

@@ -62,7 +62,8 @@ def assert_runs_in_openvino(run, traced_module):
     # Of a ViT, the final norm and the pooling stay in PyTorch.
     engine_part = traced_module.blocks if getattr(traced_module, "image_engine", None) else traced_module
     inner_layers = set(engine_part.modules()) - {traced_module}
-    assert traced_module in modules
+    # A dense head reads a ViT's layers without calling the ViT, but it does call the final norm.
+    assert traced_module in modules or traced_module.norm in modules
     assert inner_layers.isdisjoint(modules)
 
 
