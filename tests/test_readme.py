@@ -54,6 +54,7 @@ def test_the_quickstart_meets_its_marks(cli):
 
 def test_the_readme_runs(cli, hub, photos, capsys, monkeypatch):
     monkeypatch.setitem(RUNS["vit"], "num_train_epochs", 3)
+    monkeypatch.delitem(RUNS["igpt"], "num_train_epochs")
     monkeypatch.setitem(RUNS["igpt"], "max_steps", 5)
     first, second = blocks("README.md", "python")
     exec(first, names := {})

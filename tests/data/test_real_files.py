@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from tiny import igpt_processor, noise_image, save_image, vit_config, write_class_folders
 
-from hf_vit_igpt import IGPTConfig, PatchViTImageProcessor, PatchViTModel, load_images
+from hf_vit_igpt import IGPTConfig, InputError, PatchViTImageProcessor, PatchViTModel, load_images
 from hf_vit_igpt.data.augmentation import Augmentation, Augmenter
 from hf_vit_igpt.data.rows import ImageRows
 from hf_vit_igpt.models.images import read_image
@@ -106,7 +106,13 @@ def test_any_tree_gives_every_image_once_with_its_folders_name(tree, zipped):
                 (root / split / name / "Thumbs.db").touch()
         save_image(root / "__MACOSX" / "cat" / "1.png")
         source = shutil.make_archive(f"{scratch}/archive", "zip", scratch, root.name) if zipped else root
-        found = {name: names_of(split) for name, split in load_images(source, validation_fraction=0).items()}
+        try:
+            splits = load_images(source, validation_fraction=0)
+        except InputError as refusal:  # classes whose files share their names may be images and their masks
+            if "have one name" not in str(refusal):
+                raise
+            splits = load_images(source, validation_fraction=0, layout="folders")
+        found = {name: names_of(split) for name, split in splits.items()}
     assert found == {
         SPLITS.get(split, "train"): sorted(name for name, files in classes.items() for _ in files)
         for split, classes in tree.items()
@@ -132,7 +138,7 @@ def test_a_changed_zip_is_read_anew_and_a_broken_one_is_named():
 
 
 def test_nothing_is_left_out_without_a_word(cli):
-    for name in ("train/cat/1.png", "train/cat/2.png", "train/dog/1.png", "test/Dog/1.png"):
+    for name in ("train/cat/1.png", "train/cat/2.png", "train/dog/1.png", "test/Dog/1.png", "test/cat/3.png"):
         save_image(Path("photos", name))
     Path("photos/train/bird").mkdir()
     shutil.copy("photos/train/cat/1.png", "photos/train/cat/download")

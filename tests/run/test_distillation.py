@@ -53,7 +53,7 @@ def test_the_student_learns_the_unlabelled_images_from_its_teacher(shades):
     for name in ("dark", "bright"):
         for index in range(2):
             save_image(Path("few", name, f"{index}.png"), Image.open(shades / "test" / name / f"{index}.png"))
-    options = STUDENT | {"validation_fraction": 0}
+    options = STUDENT | {"validation_fraction": 0, "eval_steps": None}
     alone = train("classification", "few", **options)
     distilled = train("classification", "few", teacher="resnet", unlabelled_data=shades / "train", **options)
     assert [evaluate(run, shades / "test")["accuracy"] for run in (alone, distilled)] == [1, 0]

@@ -124,7 +124,7 @@ def held_out_files(run):
 def test_lookalikes_are_grouped_whichever_model_is_trained(bursts, classifier, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(lookalikes, "load_encoder", RowColors)
-        pretrained = train("classification", bursts, "run", model=classifier, max_steps=1)
+        pretrained = train("classification", bursts, "run", model=classifier, max_steps=1, validation_fraction=0.1)
     assert recorded_group_by("run") == "lookalikes"
     names = held_out_files(pretrained)
     assert names
@@ -148,7 +148,8 @@ def test_a_preset_loads_no_encoder(bursts, monkeypatch):
 
 def test_groups_from_a_template_need_no_encoder(bursts, classifier, monkeypatch):
     monkeypatch.delattr(lookalikes, "load_encoder")
-    run = train("classification", bursts, model=classifier, max_steps=1, image_pattern="{label}/{group}_*.png")
+    options = {"image_pattern": "{label}/{group}_*.png", "validation_fraction": 0.1}
+    run = train("classification", bursts, model=classifier, max_steps=1, **options)
     assert SplitRecord.attached_to(run.model).validation_groups.tolist() == [0, 0, 1, 1]
 
 

@@ -164,7 +164,7 @@ def test_no_saved_file_that_is_shared_names_an_identity_and_no_head_is_kept_by_n
     for person in range(6):
         for shot in range(4):
             save_image(Path(f"people/Person_Name_{person}/{shot}.png"), noise_image(seed=(person, shot)))
-    options = {"max_steps": 1, "learning_rate": 0, "validation_fraction": 0, "per_device_train_batch_size": 8}
+    options = {"max_steps": 1, "learning_rate": 1e-30, "validation_fraction": 0, "per_device_train_batch_size": 8}
     run = train("reid", "people", "run", model=matcher, **options)
     files = [*Path("run").glob("**/config.json"), Path("run/README.md")]
     assert not [file for file in files if "Person_Name" in file.read_text()]

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from ..options import PAIRS
+from ..options import LABELS, PAIRS
 from .folder import Folder, LayoutError, Remedy, group_by_folder
 from .names import CLEAN_WORDS, DEGRADED_WORDS, MASK_WORDS, PLAIN_MASK_WORDS, letter_words, word_set
 from .namesakes import Namesakes, sample_namesakes, strip_leading_words, suggest_templates
@@ -17,6 +17,7 @@ _MAX_UNASKED = 6  # ways to pair the files for restoration; among more, none is 
 _FILES_SEEN = 500  # of a folder
 _VIEWS = word_set("left right front back top bottom side")  # these name other images of the same thing
 _LETTERS = word_set("a b c x y")
+_SHOTS = word_set("a b c d e f")  # in a class folder, these count the photos of one thing
 
 
 def _are_running_numbers(files: list[Path]) -> bool:
@@ -49,7 +50,8 @@ def _are_versions(folder: Folder, pair: Namesakes, siblings: dict[Path, list[Pat
     if file.stem.partition(pair.id)[0] != other.stem.partition(pair.id)[0] and pair.id != file.parent.name:
         return False  # cat.1.jpg and dog.1.jpg
     if file.parent == other.parent:
-        return not (words and words <= _VIEWS)
+        views = _VIEWS | _SHOTS if folder.options.target == LABELS else _VIEWS
+        return not (words and words <= views)
     if all(folder.parts(each.parent) in folder.split_folders for each in (file, other)):
         return file.parent.parent == other.parent.parent  # train_img/ and train_lab/
     formats = {each.suffix.lower() for each in siblings[file.parent][:_FILES_SEEN]}

@@ -38,4 +38,4 @@ def read(folder: Folder, target: str) -> LayoutMatch | None:
     return match
 
 
-VALUE_PATHS = Layout("value-paths", (VALUES,), read, states_labels=False)
+VALUE_PATHS = Layout("value-paths", (VALUES,), read, options=("label_pattern",), states_labels=False)
