@@ -155,7 +155,7 @@ def _override(defaults: Mapping[str, Any], given: Mapping[str, Any], splits: Spl
     if "validation" not in splits.datasets:
         arguments["eval_strategy"] = "no"
     if given.get("eval_strategy", arguments["eval_strategy"]) == "no":
-        del arguments["metric_for_best_model"]
+        arguments.pop("metric_for_best_model", None)
     if not _saves_at_each_evaluation({**arguments, **given}):
         arguments.pop("load_best_model_at_end", None)
     return {**arguments, **given}

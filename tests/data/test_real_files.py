@@ -108,10 +108,10 @@ def test_any_tree_gives_every_image_once_with_its_folders_name(tree, zipped):
         source = shutil.make_archive(f"{scratch}/archive", "zip", scratch, root.name) if zipped else root
         try:
             splits = load_images(source, validation_fraction=0)
-        except InputError as refusal:  # classes whose files share their names may be images and their masks
-            if "have one name" not in str(refusal):
+        except InputError as refusal:  # such folders may hold images and their masks, or individuals
+            if not any(words in str(refusal) for words in ("have one name", "none of the training split's")):
                 raise
-            splits = load_images(source, validation_fraction=0, layout="folders")
+            splits = load_images(source, validation_fraction=0, layout="folders", hold_out_classes=True)
         found = {name: names_of(split) for name, split in splits.items()}
     assert found == {
         SPLITS.get(split, "train"): sorted(name for name, files in classes.items() for _ in files)

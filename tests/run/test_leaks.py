@@ -132,7 +132,7 @@ def test_lookalikes_are_grouped_whichever_model_is_trained(bursts, classifier, m
 
     # The encoder is now out of reach, so the features come from the cache.
     assert held_out_files(train("classification", bursts, **SMALL, group_by="lookalikes")) == names
-    assert len(load_images(bursts, group_by="lookalikes")["validation"]) == len(names)
+    assert len(load_images(bursts, target="labels", group_by="lookalikes")["validation"]) == len(names)
     assert evaluate("run", bursts, split="validation", group_by="lookalikes")["num_images"] == len(names)
 
     shutil.rmtree("cache")
