@@ -165,6 +165,7 @@ def test_multi_label_classification(cli, train, tmp_path):
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_shipped_recipes_take_steps(cli, recipe, request):
     """On stand-ins for their data and, where they name one, their pretrained model."""
     settings = yaml.safe_load(recipe.read_text())

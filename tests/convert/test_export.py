@@ -108,6 +108,7 @@ def assert_graph_matches(run_graph, model, case, result):
 
 
 @pytest.mark.parametrize("case", HEADS, ids=str)
+@pytest.mark.slow
 def test_onnx_takes_any_batch_size(cli, case):
     model = shallow_model(case)
     result = export(cli, model, case.processor(), "onnx").result

@@ -37,6 +37,7 @@ def test_the_hardware_decides_how_many(monkeypatch):
     assert counts(16) == [0, 0]  # this program is no command of ours
 
 
+@pytest.mark.slow
 def test_a_spawned_worker_reads_arrays_keeps_the_pixel_limit_and_outlives_signals(monkeypatch):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 123)
     arrays = Dataset.from_dict({"image": [np.full((8, 8), 9)]}, Features(image=Array2D((8, 8), "uint8")))

@@ -15,6 +15,7 @@ from transformers import AutoImageProcessor, AutoModel, AutoModelForCausalLM, pi
 from hf_vit_igpt import PatchViTForImageClassification
 
 
+@pytest.mark.slow
 def test_every_class_loads_without_the_package(hub, monkeypatch):
     photo, jobs, expected = save_image(Path("photo.png"), noise_image(20, 30)), [], []
     for index, case in enumerate(CASES):

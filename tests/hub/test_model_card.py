@@ -29,6 +29,7 @@ def code_in(folder, language):
     return code
 
 
+@pytest.mark.slow
 def test_the_cards_example_runs_from_the_hub_and_its_scores_and_images_are_the_runs(cli, hub, capsys, trained):
     folder, task = trained, json.loads((trained / "results.json").read_text())["task"]
     shown = {

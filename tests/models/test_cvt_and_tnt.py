@@ -96,6 +96,7 @@ def test_a_frozen_cvt_keeps_its_statistics():
 
 
 @pytest.mark.parametrize("preset", ["cvt-nano", "tnt-nano"])
+@pytest.mark.slow
 def test_training_with_the_whole_recipe(cli, shades, preset):
     recipe = ["--mixup_alpha", 0.2, "--ema_decay", 0.5, "--layer_decay", 0.9, "--drop_path_rate", 0.1]
     start = ["--model", preset, "--data", shades, "--max_steps", 30, "--per_device_train_batch_size", 8]

@@ -165,6 +165,7 @@ def test_every_head_trains_from_them(kind, model_class, labels):
 
 
 @pytest.mark.parametrize("kind", DISTINCT)
+@pytest.mark.slow
 def test_a_classifier_made_from_them_can_be_used_everywhere(kind, shades):
     saved_encoder(kind)
     run = train("classification", shades, model="stock", max_steps=15, learning_rate=5e-3)

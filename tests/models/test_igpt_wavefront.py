@@ -166,6 +166,7 @@ def test_the_joint_optimiser_steps_as_pytorchs_two_do(monkeypatch):
 
 
 @pytest.mark.parametrize("task", ["next-pixel", "masked-pixel"])
+@pytest.mark.slow
 def test_a_run_with_muon_resumes_exactly_and_serves_as_a_backbone(task, shades):
     whole = train(task, shades, "whole", **SMALL, layer_decay=0.9)
     resumed = train(task, shades, "resumed", **SMALL, layer_decay=0.9, resume_from_checkpoint="whole/checkpoint-10")

@@ -116,6 +116,7 @@ def assert_whole_or_refused(folder, old, new):
 
 
 @pytest.mark.parametrize("replacing", COMMANDS, indirect=True)
+@pytest.mark.slow
 def test_at_every_moment_and_after_every_failure_a_result_is_whole_or_refused(replacing, capsys):
     moments = []
     assert watched(lambda _: moments.append(shutil.copytree("out", f"moment-{len(moments)}")), replacing) == 0

@@ -26,6 +26,7 @@ CAN_PRETEND = hasattr(torch.utils.backend_registration, "_setup_privateuseone_fo
 
 
 @pytest.mark.skipif(not (CAN_PRETEND or torch.cuda.is_available()), reason="this PyTorch has no back ends in Python")
+@pytest.mark.slow
 def test_every_task_keeps_its_tensors_on_the_device(request, shades, boxes, squares, market, restorer):
     saved = request.getfixturevalue
     small = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
