@@ -14,7 +14,7 @@ import pytest
 import torch
 from datasets import Dataset
 from datasets import Image as ImageFeature
-from hypothesis import given, settings
+from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 from PIL import Image
 from tiny import igpt_processor, noise_image, save_image, vit_config, write_class_folders
@@ -108,10 +108,10 @@ def test_any_tree_gives_every_image_once_with_its_folders_name(tree, zipped):
         source = shutil.make_archive(f"{scratch}/archive", "zip", scratch, root.name) if zipped else root
         try:
             splits = load_images(source, validation_fraction=0)
-        except InputError as refusal:  # such folders may hold images and their masks, or individuals
-            if not any(words in str(refusal) for words in ("have one name", "none of the training split's")):
+        except InputError as refusal:  # an ambiguous tree is refused with a command, and does not count as an example
+            if "hf-vit-igpt inspect" not in str(refusal):
                 raise
-            splits = load_images(source, validation_fraction=0, layout="folders", hold_out_classes=True)
+            reject()
         found = {name: names_of(split) for name, split in splits.items()}
     assert found == {
         SPLITS.get(split, "train"): sorted(name for name, files in classes.items() for _ in files)
