@@ -84,7 +84,7 @@ def test_any_shape_however_thin_is_framed_and_augmented(long, short, upright):
 
 
 CLASS_NAMES = st.sampled_from(["cat", "Big Dog", "007", "NA", "None", "é", "猫", "a.b", "[x]", "10", "9", "a*"])
-FILE_NAMES = st.sampled_from(["1.png", "A B.JPG", "deep/er/2.webp", "ü.Jpeg", "train_1.png", "test/3.bmp"])
+FILE_NAMES = st.sampled_from(["1.png", "A B.JPG", "deep/er/2.webp", "ü.Jpeg", "strain_1.png", "latest/3.bmp"])
 CLASSES = st.dictionaries(CLASS_NAMES, st.sets(FILE_NAMES, min_size=1, max_size=3), min_size=2, max_size=3)
 SPLITS = {"Train": "train", "val": "validation", "TEST": "test"}
 
