@@ -48,11 +48,17 @@ def check_num_patches(num_patches: int, height: int, width: int) -> None:
 class PatchGrid:
     """For a config whose images are cut into square patches."""
 
+    image_size: Any
     patch_size: int
 
     @property
     def _has_whole_patches(self) -> bool:
         return True
+
+    def count_patches(self) -> int:
+        """In an image of the config's own size."""
+        num_rows, num_columns = self.patch_grid(*height_and_width(self.image_size))
+        return num_rows * num_columns
 
     def patch_grid(self, height: int, width: int) -> tuple[int, int]:
         """Rows and columns of patches in an image."""

@@ -106,17 +106,22 @@ def load_split_to_score(
         )
     if wanted_split is None and name == "train":
         name = "all"
+    return _add_groups_and_leaks(name, dataset, found, loaded.model, data_options.get("group_by"))
 
+
+def _add_groups_and_leaks(
+    name: str, dataset: Dataset, found: LoadedData, model: Model, group_by: str | None
+) -> ScoredSplit:
     # The same images as a run searches, so that its result is taken from the cache.
     stored = {split: images for split, images in found.splits.items() if isinstance(images, Dataset)}
     duplicates = find_duplicates(list(stored.values()))
     duplicate_groups = duplicates.groups_of(image_keys(dataset))
     groups = merge_groups(group_numbers(dataset), duplicate_groups)
-    if data_options.get("group_by") == LOOKALIKES and GROUP not in dataset.features:
-        groups = merge_groups(groups, find_lookalikes(dataset, strata(dataset), loaded.model.device))
+    if group_by == LOOKALIKES and GROUP not in dataset.features:
+        groups = merge_groups(groups, find_lookalikes(dataset, strata(dataset), model.device))
     is_leak = None
     if name != "train":
-        is_leak = np.isin(duplicate_groups, _find_trained_groups(loaded.model, stored, duplicates, name))
+        is_leak = np.isin(duplicate_groups, _find_trained_groups(model, stored, duplicates, name))
     return ScoredSplit(name=name, dataset=with_groups(dataset, groups), is_leak=is_leak)
 
 

@@ -1,10 +1,7 @@
 """The stage that measures what `optimize` would otherwise need calibration images for."""
 
-import math
-
 from datasets import Dataset
 
-from ..models.base_config import height_and_width
 from ..models.base_processor import VisionImageProcessor
 from ..speed.calibration import sample_pixel_values
 from ..speed.profiling import Measurements, attach_speed_profile, measure_ranges
@@ -22,7 +19,7 @@ def count_profiled_images(task_training: TaskTraining, model: Model) -> int:
     """Zero for a model that gets no profile."""
     if not task_training.saves_speed_profile or not reads_whole_images(model) or blocks_obstacle(model) is not None:
         return 0
-    num_patches = math.prod(model.config.patch_grid(*height_and_width(model.config.image_size)))
+    num_patches = model.config.count_patches()
     return min(max(_MAX_PATCHES // num_patches, _MIN_IMAGES), _MAX_IMAGES)
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 from datasets import DatasetDict
 
-from ...models.base_config import height_and_width
 from ...models.base_processor import VisionImageProcessor
 from ...models.salient_tokens import count_lower_blocks
 from ...models.vit_classification import PatchViTForImageClassification
@@ -83,7 +82,7 @@ def _upper_blocks_defaults(model: Model, splits: DatasetDict, request: RunReques
     if isinstance(model, PatchViTForImageClassification):
         arguments["frozen_blocks"] = count_lower_blocks(model.config.num_hidden_layers)
         if trains_blocks:
-            num_patches = math.prod(model.config.patch_grid(*height_and_width(model.config.image_size)))
+            num_patches = model.config.count_patches()
             arguments["token_fraction"] = round(min(max(_TOKEN_FRACTION, _MIN_TOKENS / num_patches), 1.0), 3)
 
     # With a frozen backbone, a refit would discard what the steps learned.

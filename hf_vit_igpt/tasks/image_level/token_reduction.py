@@ -4,7 +4,6 @@ The model has memorised its training images, so its score on them says nothing. 
 the outputs. Those shifts are added to the held-out predictions, which tell how many images lie near a decision.
 """
 
-import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...models.base_config import REGRESSION, VisionConfig, height_and_width
+from ...models.base_config import REGRESSION
 from ...models.evaluation import evaluation_mode
 from ...models.losses import MULTI_LABEL
 from ...speed.profiling import make_measuring_runner
@@ -49,7 +48,7 @@ class Outputs(NamedTuple):
 
 
 def can_reduce_tokens(model: Model) -> bool:
-    return merging_obstacle(model) is None and _count_patches(model.config) >= _MIN_PATCHES
+    return merging_obstacle(model) is None and model.config.count_patches() >= _MIN_PATCHES
 
 
 def choose_token_reduction(model: Model, images: Sequence[Tensor], held_out: Predictions) -> TokenReduction:
@@ -73,7 +72,7 @@ def choose_token_reduction(model: Model, images: Sequence[Tensor], held_out: Pre
     num_harmless = bisect_left(_REDUCTIONS, True, key=is_harmful)
     if num_harmless == 0:
         return NO_REDUCTION
-    return replace(_REDUCTIONS[num_harmless - 1], min_patches=_count_patches(model.config))
+    return replace(_REDUCTIONS[num_harmless - 1], min_patches=model.config.count_patches())
 
 
 def estimate_accuracy_loss(plain: Tensor, reduced: Tensor, held_out: Tensor) -> float:
@@ -110,10 +109,6 @@ def _fraction_newly_unfamiliar(model: Model, similarities: Tensor, drops: Tensor
 
 def _root_mean_square(values: Tensor) -> Tensor:
     return values.square().mean(0).sqrt()
-
-
-def _count_patches(config: VisionConfig) -> int:
-    return math.prod(config.patch_grid(*height_and_width(config.image_size)))
 
 
 def _predict(model: Model, runner: ViTRunner, images: Sequence[Tensor], reduction: TokenReduction) -> Outputs:
